@@ -1,0 +1,1 @@
+"""Turn any stock Dask worker into a well-set-up GPU worker."""
