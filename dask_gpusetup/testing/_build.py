@@ -1,0 +1,153 @@
+"""Compile the simulated driver on first use, and keep it in the user's cache."""
+
+import functools
+import hashlib
+import os
+import platform
+import shlex
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+from dask_gpusetup.testing import _generate
+
+SOURCES = Path(__file__).with_name("_driver")
+CONTROL_LIBRARY = "libgpusetup-control.so"
+
+_HEADERS = ("cuda.h", "cudaTypedefs.h", "nvml.h")
+_FLAGS = (
+    "-std=gnu11",
+    "-D_GNU_SOURCE",
+    "-O2",
+    "-Wall",
+    "-Wextra",
+    "-fPIC",
+    "-shared",
+    "-pthread",
+    "-Wl,-Bsymbolic",
+    "-Wl,-z,defs",
+    "-Wl,-z,nodelete",
+)
+
+
+class SimulatorUnavailableError(RuntimeError):
+    """The simulator cannot be built on this host."""
+
+
+@functools.cache
+def libraries() -> Path:
+    """Return the directory of the compiled libraries, building them if need be."""
+    if sys.platform != "linux":
+        raise SimulatorUnavailableError(
+            f"The GPU simulator runs only on Linux, and this is {sys.platform}. "
+            "Use a Linux container."
+        )
+    include = find_headers()
+    directory = _cache_directory() / f"simulator-{_fingerprint(include)}"
+    if not directory.is_dir():
+        try:
+            _build_once(include, directory)
+        except OSError as error:
+            raise SimulatorUnavailableError(
+                f"Cannot build the GPU simulator in {directory.parent}: {error}. "
+                "Set XDG_CACHE_HOME to a directory that you can write to."
+            ) from error
+    return directory
+
+
+def find_headers() -> Path:
+    """Return the include directory that NVIDIA's wheels share."""
+    for entry in sys.path:
+        for include in sorted(
+            Path(entry).glob("nvidia/cu[0-9]*/include"), reverse=True
+        ):
+            if all((include / header).is_file() for header in _HEADERS):
+                return include.absolute()
+    raise SimulatorUnavailableError(
+        "The GPU simulator is compiled against NVIDIA's cuda.h and nvml.h, which are "
+        'not installed. Run: pip install "dask-gpusetup[sim]"'
+    )
+
+
+def compile_libraries(include: Path, directory: Path) -> None:
+    compiler = _find_compiler()
+    (directory / "cuda_generated.c").write_text(_generate.cuda_source(include))
+    (directory / "nvml_generated.c").write_text(_generate.nvml_source(include))
+    for library, pattern in {
+        "libcuda.so.1": "cuda_*.c",
+        "libnvidia-ml.so.1": "nvml_*.c",
+        CONTROL_LIBRARY: "control.c",
+    }.items():
+        sources = [
+            SOURCES / "machine.c",
+            *sorted(SOURCES.glob(pattern)),
+            *directory.glob(pattern),
+        ]
+        command = [
+            *compiler,
+            *_FLAGS,
+            *("-isystem", str(include), "-I", str(SOURCES)),
+            *("-Xlinker", f"--version-script={SOURCES / 'exports.map'}"),
+            f"-Wl,-soname,{library}",
+            *map(str, sources),
+            *("-o", str(directory / library)),
+        ]
+        done = subprocess.run(command, capture_output=True, text=True, errors="replace")
+        if done.returncode:
+            raise SimulatorUnavailableError(
+                f"{done.stderr}{shlex.join(compiler)} could not compile {library} for "
+                "the GPU simulator. Set CC to a GCC or Clang that has the C library's "
+                "headers."
+            )
+    # Some loaders try the bare name first, and must not find a real driver by it.
+    for name in ("libcuda.so", "libnvidia-ml.so"):
+        (directory / name).symlink_to(f"{name}.1")
+
+
+def _find_compiler() -> list[str]:
+    chosen = shlex.split(os.environ.get("CC", ""))
+    candidates = [chosen] if chosen else [["cc"], ["gcc"], ["clang"]]
+    for command in candidates:
+        if shutil.which(command[0]):
+            return command
+    tried = ", ".join(command[0] for command in candidates)
+    raise SimulatorUnavailableError(
+        f"The GPU simulator needs a C compiler, and none was found (tried {tried}). "
+        "Install GCC or Clang, or set CC to the one that you have."
+    )
+
+
+def _cache_directory() -> Path:
+    cache = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
+    return Path(cache).absolute() / "dask-gpusetup"
+
+
+def _fingerprint(include: Path) -> str:
+    # Hosts of different kinds may share one home directory.
+    digest = hashlib.sha256(f"{platform.machine()} {platform.libc_ver()}".encode())
+    for path in [
+        Path(__file__),
+        Path(_generate.__file__),
+        *sorted(SOURCES.iterdir()),
+        *(include / header for header in _HEADERS),
+    ]:
+        digest.update(path.read_bytes())
+    return digest.hexdigest()[:16]
+
+
+def _build_once(include: Path, directory: Path) -> None:
+    import fcntl  # not on every platform that imports this module
+
+    directory.parent.mkdir(parents=True, exist_ok=True)
+    with open(directory.parent / "simulator.lock", "a") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if directory.is_dir():
+            return
+        # The directory appears whole or not at all, so readers need no lock.
+        with tempfile.TemporaryDirectory(dir=directory.parent) as scratch:
+            staged = Path(scratch, "libraries")
+            staged.mkdir()
+            compile_libraries(include, staged)
+            staged.rename(directory)

@@ -1,0 +1,41 @@
+"""The script that ``Simulator.run`` starts: make one call and record the outcome.
+
+It is run by path and imports nothing of this package, so the process is as fresh
+as the call needs it to be.
+"""
+
+import faulthandler
+import pickle
+import sys
+import traceback
+from pathlib import Path
+
+_Failure = tuple[bytes | None, str]
+
+
+def _describe(error: BaseException) -> _Failure:
+    import cloudpickle
+
+    text = "".join(traceback.format_exception(error))
+    try:
+        return cloudpickle.dumps(error), text
+    except Exception:
+        return None, text
+
+
+def main(call: Path, outcome: Path) -> None:
+    faulthandler.enable()
+    with call.open("rb") as stream:
+        sys.path[:] = pickle.load(stream)
+        import cloudpickle
+
+        try:
+            function, args = pickle.load(stream)
+            record = cloudpickle.dumps((function(*args), None))
+        except BaseException as error:
+            record = pickle.dumps((None, _describe(error)))
+    outcome.write_bytes(record)
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]), Path(sys.argv[2]))

@@ -1,0 +1,162 @@
+/* The driver API: making and ending contexts, primary or not.
+ *
+ * An ended context keeps its handle, since other threads may still have it current. */
+#include "cuda_internal.h"
+
+#include <unistd.h>
+
+/* This process's use of each visible device. */
+static struct {
+    CUcontext primary;
+    int active_contexts;
+    struct lease lease; /* held while a context is active */
+} uses[MAX_GPUS];
+
+const struct lease *lease_of(CUcontext context)
+{
+    return &uses[context->device].lease;
+}
+
+void close_inherited_leases(void)
+{
+    for (int ordinal = 0; ordinal < visible_count; ordinal++) {
+        if (uses[ordinal].active_contexts)
+            close(uses[ordinal].lease.fd);
+        uses[ordinal].active_contexts = 0;
+    }
+}
+
+static CUresult activate(CUcontext context)
+{
+    CUdevice ordinal = context->device;
+    if (gpu_at(ordinal)->lost)
+        return CUDA_ERROR_UNKNOWN;
+    if (context->active)
+        return CUDA_SUCCESS;
+    if (uses[ordinal].active_contexts == 0) {
+        switch (lease_take(&host, visible[ordinal], &uses[ordinal].lease)) {
+        case LEASE_REFUSED: return CUDA_ERROR_DEVICE_UNAVAILABLE;
+        case LEASE_FAILED: return CUDA_ERROR_OPERATING_SYSTEM;
+        case LEASE_GRANTED: break;
+        }
+    }
+    uses[ordinal].active_contexts++;
+    context->active = true;
+    context->id = next_id();
+    context->peers = 0;
+    return CUDA_SUCCESS;
+}
+
+static void deactivate(CUcontext context)
+{
+    if (!context->active)
+        return;
+    allocation_delete_all(context);
+    context->active = false;
+    if (--uses[context->device].active_contexts == 0)
+        lease_drop(&host, &uses[context->device].lease);
+}
+
+static CUresult new_context(CUdevice ordinal, CUcontext *context)
+{
+    if (!(*context = handle_new(CONTEXT, sizeof **context)))
+        return CUDA_ERROR_OUT_OF_MEMORY;
+    (*context)->device = ordinal;
+    return CUDA_SUCCESS;
+}
+
+static CUresult primary_context(CUdevice ordinal, CUcontext *context)
+{
+    TRY(check_ordinal(ordinal));
+    if (!uses[ordinal].primary)
+        TRY(new_context(ordinal, &uses[ordinal].primary));
+    *context = uses[ordinal].primary;
+    return CUDA_SUCCESS;
+}
+
+CUresult cuDevicePrimaryCtxRetain(CUcontext *retained, CUdevice ordinal)
+{
+    ENTER();
+    REQUIRE(retained);
+    CUcontext context;
+    TRY(primary_context(ordinal, &context));
+    TRY(activate(context));
+    context->retains++;
+    *retained = context;
+    return CUDA_SUCCESS;
+}
+
+CUresult cuDevicePrimaryCtxRelease(CUdevice ordinal)
+{
+    ENTER();
+    CUcontext context;
+    TRY(primary_context(ordinal, &context));
+    if (context->retains == 0)
+        return CUDA_ERROR_INVALID_CONTEXT;
+    if (--context->retains == 0)
+        deactivate(context);
+    return CUDA_SUCCESS;
+}
+
+CUresult cuDevicePrimaryCtxReset(CUdevice ordinal)
+{
+    ENTER();
+    CUcontext context;
+    TRY(primary_context(ordinal, &context));
+    deactivate(context);
+    return CUDA_SUCCESS;
+}
+
+CUresult cuDevicePrimaryCtxGetState(CUdevice ordinal, unsigned int *flags, int *active)
+{
+    ENTER();
+    REQUIRE(flags && active);
+    CUcontext context;
+    TRY(primary_context(ordinal, &context));
+    *flags = context->flags;
+    *active = context->active;
+    return CUDA_SUCCESS;
+}
+
+CUresult cuDevicePrimaryCtxSetFlags(CUdevice ordinal, unsigned int flags)
+{
+    ENTER();
+    REQUIRE(!(flags & ~CU_CTX_FLAGS_MASK));
+    CUcontext context;
+    TRY(primary_context(ordinal, &context));
+    context->flags = flags;
+    return CUDA_SUCCESS;
+}
+
+CUresult cuCtxCreate(CUcontext *created, UNUSED CUctxCreateParams *parameters,
+                     unsigned int flags, CUdevice ordinal)
+{
+    ENTER();
+    REQUIRE(created && !(flags & ~CU_CTX_FLAGS_MASK));
+    TRY(check_ordinal(ordinal));
+    CUcontext context;
+    TRY(new_context(ordinal, &context));
+    context->flags = flags;
+    CUresult result = activate(context);
+    if (result == CUDA_SUCCESS)
+        result = push_context(context);
+    if (result == CUDA_SUCCESS) {
+        *created = context;
+    } else {
+        deactivate(context);
+        handle_delete(context);
+    }
+    return result;
+}
+
+CUresult cuCtxDestroy(CUcontext context)
+{
+    ENTER();
+    REQUIRE(context);
+    if (!handle_is(context, CONTEXT) || !context->active ||
+        context == uses[context->device].primary)
+        return CUDA_ERROR_INVALID_CONTEXT;
+    deactivate(context);
+    pop_if_current(context);
+    return CUDA_SUCCESS;
+}

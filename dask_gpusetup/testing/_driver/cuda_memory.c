@@ -1,0 +1,180 @@
+/* The driver API: allocating and freeing device, managed and page-locked memory.
+ *
+ * Freeing needs no current context, since the pointer names its own. */
+#include "cuda_internal.h"
+
+static CUresult allocate(enum memory_kind kind, size_t size, CUdeviceptr *pointer)
+{
+    ENTER();
+    REQUIRE(pointer);
+    struct allocation *allocation;
+    TRY(allocation_new(kind, size, NULL, &allocation));
+    *pointer = allocation->start;
+    return CUDA_SUCCESS;
+}
+
+static struct allocation *starting_at(CUdeviceptr pointer)
+{
+    struct allocation *allocation = allocation_find(pointer, 1);
+    return allocation && allocation->start == pointer ? allocation : NULL;
+}
+
+CUresult cuMemGetInfo(size_t *free_bytes, size_t *total_bytes)
+{
+    ENTER();
+    CUcontext context;
+    TRY(current_context(&context));
+    size_t total = device_at(context->device)->memory;
+    if (free_bytes)
+        *free_bytes = total - machine_used(&host, visible[context->device]);
+    if (total_bytes)
+        *total_bytes = total;
+    return CUDA_SUCCESS;
+}
+
+CUresult cuMemAlloc(CUdeviceptr *pointer, size_t size)
+{
+    return allocate(DEVICE, size, pointer);
+}
+
+CUresult cuMemAllocPitch(CUdeviceptr *pointer, size_t *pitch, size_t width, size_t height,
+                         unsigned int element_size)
+{
+    TRY(initialized());
+    REQUIRE(pitch && (element_size == 4 || element_size == 8 || element_size == 16));
+    size_t size;
+    *pitch = (width + 511) / 512 * 512;
+    if (__builtin_mul_overflow(*pitch, height, &size))
+        return CUDA_ERROR_OUT_OF_MEMORY;
+    return allocate(DEVICE, size, pointer);
+}
+
+CUresult cuMemAllocManaged(CUdeviceptr *pointer, size_t size, unsigned int flags)
+{
+    TRY(initialized());
+    REQUIRE(flags == CU_MEM_ATTACH_GLOBAL || flags == CU_MEM_ATTACH_HOST);
+    return allocate(MANAGED, size, pointer);
+}
+
+CUresult cuMemFree(CUdeviceptr pointer)
+{
+    ENTER();
+    if (!pointer)
+        return CUDA_SUCCESS;
+    struct allocation *allocation = starting_at(pointer);
+    REQUIRE(is_on_device(allocation));
+    TRY(check_context(allocation->context));
+    allocation_delete(allocation);
+    return CUDA_SUCCESS;
+}
+
+CUresult cuMemAllocAsync(CUdeviceptr *pointer, size_t size, CUstream stream)
+{
+    TRY(cuStreamQuery(stream));
+    REQUIRE(pointer);
+    *pointer = 0;
+    return size ? cuMemAlloc(pointer, size) : CUDA_SUCCESS;
+}
+
+CUresult cuMemFreeAsync(CUdeviceptr pointer, CUstream stream)
+{
+    TRY(cuStreamQuery(stream));
+    return cuMemFree(pointer);
+}
+
+/* Managed memory never moves, so hints about it are only checked. */
+static CUresult check_managed(CUdeviceptr start, size_t size)
+{
+    ENTER();
+    struct allocation *allocation = allocation_find(start, 1);
+    REQUIRE(allocation && allocation->kind == MANAGED);
+    REQUIRE(size && size <= allocation->start + allocation->size - start);
+    return check_context(allocation->context);
+}
+
+CUresult cuMemAdvise(CUdeviceptr start, size_t size, UNUSED CUmem_advise advice,
+                     UNUSED CUmemLocation location)
+{
+    return check_managed(start, size);
+}
+
+CUresult cuMemPrefetchAsync(CUdeviceptr start, size_t size, UNUSED CUmemLocation location,
+                            UNUSED unsigned int flags, CUstream stream)
+{
+    TRY(cuStreamQuery(stream));
+    return check_managed(start, size);
+}
+
+CUresult cuMemHostAlloc(void **pointer, size_t size, unsigned int flags)
+{
+    ENTER();
+    REQUIRE(pointer);
+    *pointer = NULL;
+    CUcontext context;
+    if (!size)
+        return current_context(&context);
+    struct allocation *allocation;
+    TRY(allocation_new(PINNED, size, NULL, &allocation));
+    allocation->flags = flags;
+    *pointer = allocation->bytes;
+    return CUDA_SUCCESS;
+}
+
+CUresult cuMemAllocHost(void **pointer, size_t size)
+{
+    return cuMemHostAlloc(pointer, size, 0);
+}
+
+CUresult cuMemFreeHost(void *pointer)
+{
+    ENTER();
+    if (!pointer)
+        return CUDA_SUCCESS;
+    struct allocation *allocation = starting_at((uintptr_t)pointer);
+    REQUIRE(allocation && allocation->kind == PINNED);
+    allocation_delete(allocation);
+    return CUDA_SUCCESS;
+}
+
+CUresult cuMemHostRegister(void *pointer, size_t size, unsigned int flags)
+{
+    ENTER();
+    REQUIRE(pointer && size && (uintptr_t)pointer < DEVICE_OFFSET);
+    struct allocation *allocation = allocation_find((uintptr_t)pointer, size);
+    if (allocation)
+        return allocation->kind == REGISTERED ? CUDA_ERROR_HOST_MEMORY_ALREADY_REGISTERED
+                                              : CUDA_ERROR_INVALID_VALUE;
+    TRY(allocation_new(REGISTERED, size, pointer, &allocation));
+    allocation->flags = flags;
+    return CUDA_SUCCESS;
+}
+
+CUresult cuMemHostUnregister(void *pointer)
+{
+    ENTER();
+    struct allocation *allocation = starting_at((uintptr_t)pointer);
+    if (!allocation || allocation->kind != REGISTERED)
+        return CUDA_ERROR_HOST_MEMORY_NOT_REGISTERED;
+    allocation_delete(allocation);
+    return CUDA_SUCCESS;
+}
+
+CUresult cuMemHostGetDevicePointer(CUdeviceptr *mapped, void *pointer, unsigned int flags)
+{
+    ENTER();
+    CUcontext context;
+    TRY(current_context(&context));
+    struct allocation *allocation = allocation_find((uintptr_t)pointer, 1);
+    REQUIRE(mapped && !flags && allocation && allocation->kind != DEVICE);
+    *mapped = (uintptr_t)pointer;
+    return CUDA_SUCCESS;
+}
+
+CUresult cuMemHostGetFlags(unsigned int *flags, void *pointer)
+{
+    ENTER();
+    struct allocation *allocation = allocation_find((uintptr_t)pointer, 1);
+    REQUIRE(flags && allocation && !is_on_device(allocation));
+    *flags = allocation->flags | CU_MEMHOSTALLOC_DEVICEMAP;
+    return CUDA_SUCCESS;
+}

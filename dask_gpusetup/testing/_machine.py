@@ -1,0 +1,128 @@
+"""The file that a simulated machine's processes share, as seen from Python."""
+
+import ctypes
+import functools
+import os
+import weakref
+from collections.abc import Iterable
+from ctypes import POINTER, c_bool, c_char_p, c_double, c_int, c_uint64, c_void_p
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from dask_gpusetup.testing._build import CONTROL_LIBRARY, libraries
+from dask_gpusetup.testing._gpu import (
+    COMPUTE_MODES,
+    SimulatedGPU,
+    instance_name,
+    to_bytes,
+)
+
+MACHINE_VARIABLE = "GPUSETUP_SIMULATED_MACHINE"
+
+# The result and the arguments of each function in control.c.
+_NAME_UUID_MEMORY = [c_char_p, c_char_p, c_uint64]
+_SIGNATURES: dict[str, tuple[Any, list[Any]]] = {
+    "create": (c_void_p, [c_char_p, c_bool, c_bool, c_uint64, c_char_p, c_char_p]),
+    "close": (None, [c_void_p]),
+    "add_gpu": (
+        None,
+        [
+            c_void_p,
+            *_NAME_UUID_MEMORY,
+            c_double,
+            c_int,
+            c_bool,
+            c_bool,
+            c_void_p,
+            c_int,
+        ],
+    ),
+    "add_instance": (None, [c_void_p, *_NAME_UUID_MEMORY]),
+    "used_memory": (c_uint64, [c_void_p, c_int]),
+    "lose_gpu": (None, [c_void_p, c_int]),
+    "copies": (None, [c_void_p, c_int, POINTER(c_uint64), POINTER(c_uint64)]),
+    "reset_copies": (None, [c_void_p]),
+}
+
+
+@dataclass(frozen=True)
+class Copies:
+    """How many copies were made in each direction, and of how many bytes."""
+
+    to_host: int = 0
+    to_device: int = 0
+    on_device: int = 0
+    bytes_to_host: int = 0
+    bytes_to_device: int = 0
+
+
+@functools.cache
+def _control() -> ctypes.CDLL:
+    library = ctypes.CDLL(str(libraries() / CONTROL_LIBRARY), use_errno=True)
+    for name, (result, arguments) in _SIGNATURES.items():
+        function = getattr(library, f"control_{name}")
+        function.restype, function.argtypes = result, arguments
+    return library
+
+
+class Machine:
+    """A new machine file. It stays mapped for as long as this object lives."""
+
+    def __init__(
+        self,
+        path: Path,
+        *,
+        nvml: bool,
+        broken: bool,
+        pinned_limit: int | None,
+        unsupported: Iterable[str],
+        hanging: Iterable[str],
+    ) -> None:
+        self._handle = _control().control_create(
+            bytes(path),
+            nvml,
+            broken,
+            2**64 - 1 if pinned_limit is None else pinned_limit,
+            ",".join(unsupported).encode(),
+            ",".join(hanging).encode(),
+        )
+        if not self._handle:
+            code = ctypes.get_errno()
+            raise OSError(code, os.strerror(code), str(path))
+        weakref.finalize(self, _control().control_close, self._handle).atexit = False
+
+    def add_gpu(self, gpu: SimulatedGPU, uuid: str, mig_uuids: list[str]) -> None:
+        cpus = range(os.cpu_count() or 1) if gpu.cpus is None else gpu.cpus
+        _control().control_add_gpu(
+            self._handle,
+            gpu.name.encode(),
+            uuid.encode(),
+            to_bytes("memory", gpu.memory),
+            gpu.speed,
+            COMPUTE_MODES[gpu.compute_mode],
+            gpu.unified_memory,
+            gpu.nvlink,
+            (c_int * len(cpus))(*cpus),
+            len(cpus),
+        )
+        for size, mig_uuid in zip(gpu.mig, mig_uuids, strict=True):
+            memory = to_bytes("mig", size)
+            name = instance_name(gpu, memory)
+            _control().control_add_instance(
+                self._handle, name.encode(), mig_uuid.encode(), memory
+            )
+
+    def used_memory(self, gpu_index: int) -> int:
+        return int(_control().control_used_memory(self._handle, gpu_index))
+
+    def lose_gpu(self, gpu_index: int) -> None:
+        _control().control_lose_gpu(self._handle, gpu_index)
+
+    def copies(self, pid: int | None) -> Copies:
+        counts, sizes = (c_uint64 * 3)(), (c_uint64 * 3)()
+        _control().control_copies(self._handle, pid or 0, counts, sizes)
+        return Copies(counts[0], counts[1], counts[2], sizes[0], sizes[1])
+
+    def reset_copies(self) -> None:
+        _control().control_reset_copies(self._handle)

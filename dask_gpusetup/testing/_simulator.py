@@ -1,0 +1,193 @@
+"""A simulated machine with GPUs, for the processes that are started on it."""
+
+import difflib
+import os
+import re
+import shutil
+import tempfile
+import weakref
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, Self, TypeVar
+
+from dask_gpusetup.testing._build import find_headers, libraries
+from dask_gpusetup.testing._call import call_in_process
+from dask_gpusetup.testing._generate import nvml_functions
+from dask_gpusetup.testing._gpu import MAX_GPUS, SimulatedGPU, complete_uuid, to_bytes
+from dask_gpusetup.testing._machine import MACHINE_VARIABLE, Copies, Machine
+
+T = TypeVar("T")
+
+
+class Simulator:
+    """A machine with simulated GPUs. Use it in a ``with`` block.
+
+    A process runs on the machine if it is *started* with :attr:`env` in its
+    environment. The process that makes the simulator is left as it is.
+
+    Parameters
+    ----------
+    gpus
+        A count of default GPUs, or the GPUs in PCI order.
+    unsupported
+        NVML functions, named without ``_vN``, that answer ``NOT_SUPPORTED``.
+    hanging
+        NVML functions that never return.
+    nvml
+        If false, NVML seems not to be installed, as on Jetson.
+    broken
+        If true, both libraries report a driver/library version mismatch.
+    pinned_limit
+        The page-locked memory that one process may have. By default, any amount.
+
+    Attributes
+    ----------
+    env
+        The variables to add to a child's environment.
+    uuids
+        The GPUs' UUIDs, in PCI order.
+    """
+
+    env: dict[str, str]
+    uuids: list[str]
+
+    def __init__(
+        self,
+        gpus: int | Sequence[SimulatedGPU] = 4,
+        *,
+        unsupported: Iterable[str] = (),
+        hanging: Iterable[str] = (),
+        nvml: bool = True,
+        broken: bool = False,
+        pinned_limit: int | str | None = None,
+    ) -> None:
+        cards = _as_gpus(gpus)
+        self.uuids = _unique_uuids(cards)
+        self._mig_uuids = [[complete_uuid("MIG-") for _ in gpu.mig] for gpu in cards]
+        unsupported = _nvml_names("unsupported", unsupported)
+        hanging = _nvml_names("hanging", hanging)
+        if pinned_limit is not None:
+            pinned_limit = to_bytes("pinned_limit", pinned_limit, minimum=0)
+        search_path = [str(libraries()), os.environ.get("LD_LIBRARY_PATH")]
+
+        directory = Path(tempfile.mkdtemp(prefix="gpusetup-simulator-"))
+        self._remove = weakref.finalize(self, _remove, directory, os.getpid())
+        (directory / "claims").mkdir()
+        self._machine = Machine(
+            directory / "machine",
+            nvml=nvml,
+            broken=broken,
+            pinned_limit=pinned_limit,
+            unsupported=unsupported,
+            hanging=hanging,
+        )
+        for gpu, uuid, mig in zip(cards, self.uuids, self._mig_uuids, strict=True):
+            self._machine.add_gpu(gpu, uuid, mig)
+        self.env = {
+            "LD_LIBRARY_PATH": os.pathsep.join(filter(None, search_path)),
+            MACHINE_VARIABLE: str(directory / "machine"),
+            "DASK_GPUSETUP__CLAIMS_DIRECTORY": str(directory / "claims"),
+        }
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        self._remove()
+
+    def __repr__(self) -> str:
+        return f"<Simulator: {len(self.uuids)} GPUs>"
+
+    def run(
+        self,
+        function: Callable[..., T],
+        *args: Any,
+        env: Mapping[str, str | None] | None = None,
+        timeout: float | None = 120,
+    ) -> T:
+        """Return ``function(*args)``, as called in a fresh process on this machine.
+
+        Its exception is raised here, with the remote traceback as the cause. A crash
+        is a ``ChildProcessError``. After ``timeout`` seconds the process and its
+        children are killed, and ``TimeoutError`` is raised. ``env`` adds variables
+        to those inherited, and unsets the ones that are ``None``.
+        """
+        if not self._remove.alive:
+            raise RuntimeError(
+                "This simulator has ended. Call run() inside its `with` block."
+            )
+        merged = {**os.environ, **self.env, **(env or {})}
+        variables = {name: text for name, text in merged.items() if text is not None}
+        return call_in_process(function, args, variables, timeout)
+
+    def mig_uuids(self, gpu_index: int) -> list[str]:
+        """Return the UUIDs of a GPU's MIG instances."""
+        return list(self._mig_uuids[self._checked(gpu_index)])
+
+    def used_memory(self, gpu_index: int) -> int:
+        """Return the bytes that all processes hold on a GPU and its MIG instances."""
+        return self._machine.used_memory(self._checked(gpu_index))
+
+    def copies(self, pid: int | None = None) -> Copies:
+        """Count the copies made by one process, or by all, living or not."""
+        return self._machine.copies(pid)
+
+    def reset_copies(self) -> None:
+        """Start every process's count of copies again from zero."""
+        self._machine.reset_copies()
+
+    def lose_gpu(self, gpu_index: int) -> None:
+        """Make a GPU fall off the bus, under any process that is using it."""
+        self._machine.lose_gpu(self._checked(gpu_index))
+
+    def _checked(self, gpu_index: int) -> int:
+        if gpu_index not in range(len(self.uuids)):
+            raise IndexError(
+                f"There is no GPU {gpu_index!r}: this machine has {len(self.uuids)}, "
+                "numbered from 0."
+            )
+        return gpu_index
+
+
+def _as_gpus(gpus: int | Sequence[SimulatedGPU]) -> list[SimulatedGPU]:
+    if isinstance(gpus, int):
+        if 0 <= gpus <= MAX_GPUS:
+            return [SimulatedGPU()] * gpus
+    elif (
+        isinstance(gpus, Sequence)
+        and len(gpus) <= MAX_GPUS
+        and all(isinstance(gpu, SimulatedGPU) for gpu in gpus)
+    ):
+        return list(gpus)
+    raise ValueError(
+        f"gpus={gpus!r} must be a count from 0 to {MAX_GPUS}, or a list of up to "
+        f"{MAX_GPUS} SimulatedGPU."
+    )
+
+
+def _unique_uuids(gpus: list[SimulatedGPU]) -> list[str]:
+    uuids = [complete_uuid(gpu.uuid or "GPU-") for gpu in gpus]
+    for uuid in uuids:
+        if uuids.count(uuid) > 1:
+            raise ValueError(f"Two GPUs have uuid={uuid!r}. Give each its own.")
+    return uuids
+
+
+def _nvml_names(argument: str, names: Iterable[str]) -> set[str]:
+    chosen = {names} if isinstance(names, str) else set(names)
+    if not chosen:
+        return chosen
+    known = {re.sub(r"_v\d+$", "", name) for name in nvml_functions(find_headers())}
+    for name in sorted(chosen - known):
+        close = difflib.get_close_matches(name, known, n=1)
+        raise ValueError(
+            f"{argument} has {name!r}, which is not the name of an NVML function "
+            "without its _vN." + (f" Did you mean {close[0]!r}?" if close else "")
+        )
+    return chosen
+
+
+def _remove(directory: Path, owner: int) -> None:
+    # A forked child that exits must not take the machine away from its parent.
+    if os.getpid() == owner:
+        shutil.rmtree(directory, ignore_errors=True)
