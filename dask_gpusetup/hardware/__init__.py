@@ -1,0 +1,1 @@
+"""What this host has: devices, visibility rules, claims. Not public."""

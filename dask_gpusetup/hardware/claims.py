@@ -1,0 +1,130 @@
+"""Host-wide claims, by which workers that know nothing of each other spread out.
+
+Each device has a lock file. Its first `_WHOLE` bytes stand for the device, and slot
+*i* of *n* locks that part of them, so launches with different *n* cannot overcommit
+it. Slots past the *n*-th are for workers that share a full device.
+"""
+
+from __future__ import annotations
+
+import itertools
+import logging
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager
+from pathlib import Path
+from typing import NamedTuple
+
+from dask_gpusetup._errors import SetupError
+from dask_gpusetup.hardware.device import Device
+from dask_gpusetup.hardware.lock_file import LockFile
+
+logger = logging.getLogger(__name__)
+
+# Workers of different releases meet in these files, so this number never changes.
+_WHOLE = 720720 * 1024
+
+
+class _Opening(NamedTuple):
+    """The first free slot of a device. The best one sorts first."""
+
+    overcommits: bool
+    claimed: int
+    slot: int
+    span: range
+
+
+class Claim:
+    """A held slot. It lasts until `release`, or until the process ends."""
+
+    def __init__(
+        self, device: Device, slots: int, file: LockFile, opening: _Opening
+    ) -> None:
+        self.device = device
+        self.index = opening.slot
+        self.overcommits = opening.overcommits
+        self._slots = slots
+        self._file = file
+        self._lost = False
+
+    def refresh(self) -> None:
+        """Keep the lock file alive, and claim again if it has been deleted."""
+        if self._file.is_current():
+            self._file.touch()
+            return
+        try:
+            renewed = claim([self.device], self._slots, self._file.path.parent)
+        except SetupError as error:
+            if not self._lost:
+                logger.warning("The claim on %s has lapsed: %s", self.device, error)
+            self._lost = True
+        else:
+            self._file.close()
+            self._file, self._lost = renewed._file, False
+
+    def release(self) -> None:
+        self._file.close()
+
+
+def claim(devices: Sequence[Device], slots: int, directory: Path) -> Claim:
+    """Take one of ``slots`` slots on the least claimed device; the first, of equals.
+
+    If every device is full, the claim says that it `overcommits`.
+    """
+    # No mutex is needed, which a stopped process could hold for ever: rivals that
+    # choose one device try for the same slot, and the losers look again.
+    with _explained(directory):
+        while True:
+            with ExitStack() as stack:
+                files = [
+                    stack.enter_context(closing(_lock_file(directory, device)))
+                    for device in devices
+                ]
+                openings = [_first_opening(file, slots) for file in files]
+            best = min(range(len(devices)), key=lambda i: openings[i][:2])
+            file = _lock_file(directory, devices[best])
+            if file.try_lock(openings[best].span) and file.is_current():
+                return Claim(devices[best], slots, file, openings[best])
+            file.close()
+
+
+def claimed_shares(device: Device, directory: Path) -> list[float]:
+    """The part of ``device`` that each of its present claimants holds."""
+    if not (directory / _file_name(device)).exists():
+        return []
+    with _explained(directory), closing(_lock_file(directory, device)) as file:
+        return [len(span) / _WHOLE for span in file.locked_by_others()]
+
+
+def _file_name(device: Device) -> str:
+    return device.uuid.replace("/", "-") + ".lock"
+
+
+def _lock_file(directory: Path, device: Device) -> LockFile:
+    return LockFile(directory, _file_name(device))
+
+
+def _first_opening(file: LockFile, slots: int) -> _Opening:
+    held = file.locked_by_others()
+    claimed = sum(map(len, held))
+    if any(len(span) > _WHOLE for span in held):
+        raise OSError(f"another program has locked {file.path}")
+    width = _WHOLE // slots
+    for index in itertools.count():
+        layer, place = divmod(index, slots)
+        start = layer * _WHOLE + place * width
+        span = range(start, start + width)
+        if all(span.stop <= other.start or other.stop <= start for other in held):
+            break
+    return _Opening(layer > 0 or claimed + width > _WHOLE, claimed, index, span)
+
+
+@contextmanager
+def _explained(directory: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise SetupError(
+            f"GPUs cannot be claimed in {str(directory)!r} ({error})",
+            "Remove what is in the way, or set gpusetup.claims-directory to a local "
+            "directory, not a link, that all workers of this host can write to",
+        ) from None

@@ -1,0 +1,96 @@
+"""The CUDA driver in this process."""
+
+from __future__ import annotations
+
+import functools
+import sys
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from dask_gpusetup._errors import SetupError
+from dask_gpusetup.hardware.nvml import REPAIR_DRIVER
+from dask_gpusetup.hardware.probe import has_driver
+
+_FIXES = {
+    "CUDA_ERROR_OUT_OF_MEMORY": "Free memory on the GPU; `nvidia-smi` shows who has it",
+    "CUDA_ERROR_DEVICE_UNAVAILABLE": (
+        "The GPU's compute mode admits no further process: run one worker per GPU, "
+        "or set `nvidia-smi -c DEFAULT`"
+    ),
+    "CUDA_ERROR_NOT_INITIALIZED": (
+        "CUDA cannot be used in a process forked after it started: "
+        "start workers with `spawn`"
+    ),
+}
+
+
+def api() -> Any:
+    """The ``cuda.bindings.driver`` module, which is slow to import and Linux only."""
+    from cuda.bindings import driver
+
+    return driver
+
+
+def call(function: str, *args: Any) -> Any:
+    """Call the driver and return its results, raising `SetupError` on failure."""
+    status, *results = getattr(api(), function)(*args)
+    if status:
+        fix = _FIXES.get(status.name, REPAIR_DRIVER)
+        raise SetupError(f"{function} failed with {status.name}", fix)
+    return results[0] if len(results) == 1 else tuple(results)
+
+
+def started_on() -> list[str] | None:
+    """The bare UUIDs of the devices that CUDA has here, by ordinal.
+
+    ``None`` if CUDA has not started, so that the visible list can still be changed.
+    Asking does not start it.
+    """
+    if sys.platform != "linux" or not has_driver():
+        return None
+    status, count = api().cuDeviceGetCount()
+    if status:
+        return None
+    return [_uuid(call("cuDeviceGet", ordinal)) for ordinal in range(count)]
+
+
+def _uuid(device: Any) -> str:
+    # Only version 2 tells MIG instances apart. CUDA 13 gave it the plain name.
+    versioned = hasattr(api(), "cuDeviceGetUuid_v2")
+    found = call("cuDeviceGetUuid_v2" if versioned else "cuDeviceGetUuid", device)
+    return str(uuid.UUID(bytes=bytes(found.bytes)))
+
+
+@functools.cache
+def primary_context() -> Any:
+    """Start CUDA, and return the context that libraries share on the first device.
+
+    It is never released: that would free memory that others may still point to.
+    """
+    call("cuInit", 0)
+    return call("cuDevicePrimaryCtxRetain", call("cuDeviceGet", 0))
+
+
+@contextmanager
+def current_context() -> Iterator[None]:
+    """Make the primary context current in this thread for a block."""
+    call("cuCtxPushCurrent", primary_context())
+    try:
+        yield
+    finally:
+        call("cuCtxPopCurrent")
+
+
+def context_uuid() -> str:
+    """The bare UUID of the device that the primary context is really on."""
+    with current_context():
+        return _uuid(call("cuCtxGetDevice"))
+
+
+def free_memory() -> int:
+    """Bytes that can still be allocated on this process's device."""
+    with current_context():
+        free, _total = call("cuMemGetInfo")
+    return int(free)

@@ -1,0 +1,146 @@
+"""The devices that this host has, and those that this process may use."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import os
+import warnings
+
+from dask_gpusetup._errors import SetupError
+from dask_gpusetup.hardware import driver, nvml, visibility
+from dask_gpusetup.hardware.device import Card, Device, Host, bare_uuid
+from dask_gpusetup.hardware.probe import probe
+from dask_gpusetup.hardware.visibility import Selection
+
+VISIBLE = "CUDA_VISIBLE_DEVICES"
+ORDER = "CUDA_DEVICE_ORDER"
+PCI_ORDER = "PCI_BUS_ID"
+
+
+def list_devices() -> list[Device]:
+    """Every GPU of this host in PCI order, whatever ``CUDA_VISIBLE_DEVICES`` says.
+
+    A GPU in MIG mode yields its instances. The list is empty on a host without a
+    driver; a broken driver raises `SetupError`. CUDA is not started.
+    """
+    return read_host().devices
+
+
+def visible_devices() -> list[Device]:
+    """The devices that CUDA would use in this environment, in CUDA's order.
+
+    Warns of entries in ``CUDA_VISIBLE_DEVICES`` that CUDA would drop. A Slurm job
+    that was given no GPU has none. CUDA is not started.
+    """
+    devices, problems = inherited(read_host())
+    for problem in problems:
+        warnings.warn(problem, stacklevel=2)
+    return devices
+
+
+def current_device() -> Device | None:
+    """The device that this process computes on, or ``None`` if it has none.
+
+    Once CUDA has started, this is the driver's word. Until then it is the device
+    that CUDA will start on.
+    """
+    if started := driver.started_on():
+        return _device_with_uuid(started[0])
+    return next(iter(inherited(read_host()).devices), None)
+
+
+@functools.cache
+def _device_with_uuid(uuid: str) -> Device | None:
+    return next((d for d in list_devices() if bare_uuid(d.uuid) == uuid), None)
+
+
+def read_host() -> Host:
+    host = nvml.read_host()
+    if host is None:
+        return Host(tuple(Card(d.uuid, d.name, (d,)) for d in probe(PCI_ORDER)))
+    cards = (
+        dataclasses.replace(card, devices=tuple(map(_completed, card.devices)))
+        for card in host.cards
+    )
+    return dataclasses.replace(host, cards=tuple(cards))
+
+
+def _completed(device: Device) -> Device:
+    """Fill in from the driver what NVML did not know."""
+    if device.name and device.total_memory:
+        return device
+    for seen in probe(PCI_ORDER, device.uuid if device.is_mig else None):
+        if bare_uuid(seen.uuid) == bare_uuid(device.uuid):
+            return dataclasses.replace(
+                device,
+                name=device.name or seen.name,
+                total_memory=device.total_memory or seen.total_memory,
+                unified_memory=seen.unified_memory,
+            )
+    raise SetupError(
+        f"neither NVML nor the CUDA driver describes {device}", nvml.REPAIR_DRIVER
+    )
+
+
+def select(text: str, host: Host) -> Selection:
+    """What ``text`` would mean as ``CUDA_VISIBLE_DEVICES`` in this environment."""
+    return visibility.select(text, host, lambda: _cuda_order(host))
+
+
+def inherited(host: Host) -> Selection:
+    """The devices that this process's environment allows it."""
+    text = os.environ.get(VISIBLE)
+    if text is None:
+        return Selection(_allowed_when_unset(host), [])
+    # The usual ways to hide every GPU on purpose.
+    if not host.cards or text.strip() in ("-1", "NoDevFiles"):
+        return Selection([], [])
+    devices, problems = select(text, host)
+    return Selection(devices, [f"{VISIBLE}={text!r}: {p}" for p in problems])
+
+
+def why_hidden(host: Host) -> str:
+    """Why a device, or every device, is not among the `inherited` ones."""
+    if not host.devices:
+        return "this host has no NVIDIA driver or no GPU"
+    if VISIBLE in os.environ:
+        return f"{VISIBLE} is {os.environ[VISIBLE]!r}"
+    return "it was not given to this Slurm job (see --gpus)"
+
+
+def _allowed_when_unset(host: Host) -> list[Device]:
+    if "SLURM_JOB_ID" not in os.environ:
+        return [device for card in _cuda_order(host) for device in card.devices]
+    granted = os.environ.get("SLURM_STEP_GPUS") or os.environ.get("SLURM_JOB_GPUS")
+    indices = granted.split(",") if granted else []
+    # Slurm counts over the whole node, even when a cgroup hides the other GPUs.
+    if len(indices) >= len(host.cards):
+        return host.devices
+    return [device for device in host.devices if str(device.index) in indices]
+
+
+def _cuda_order(host: Host) -> list[Card]:
+    """The cards as indices count them: by default, the fastest first."""
+    order = PCI_ORDER if os.environ.get(ORDER) == PCI_ORDER else "FASTEST_FIRST"
+    names = {card.name for card in host.cards}
+    one_model = len(names) <= 1 and "" not in names
+    if not host.has_gaps and (order == PCI_ORDER or one_model):
+        return list(host.cards)
+    ranks = {bare_uuid(seen.uuid): seen.index for seen in probe(order)}
+
+    def rank(card: Card) -> int:
+        # Older drivers leave out all MIG instances but one.
+        uuids = [card.uuid, *(device.uuid for device in card.devices)]
+        return min(ranks.get(bare_uuid(uuid), len(ranks)) for uuid in uuids)
+
+    return sorted(host.cards, key=rank)
+
+
+def needs_uuids(host: Host) -> bool:
+    """Whether indices in PCI order would be a poor way to name devices here."""
+    return (
+        host.has_gaps
+        or any(card.in_mig_mode for card in host.cards)
+        or visibility.names_uuid(os.environ.get(VISIBLE, ""))
+    )
