@@ -1,0 +1,31 @@
+"""Dask's own GPU monitor."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from distributed.diagnostics import nvml
+
+if TYPE_CHECKING:
+    from distributed import Worker
+
+
+def refresh_gpu_monitor(worker: Worker, has_gpu: bool) -> None:
+    """Correct what Dask's GPU monitor cached before the worker's GPU was chosen.
+
+    With no GPU visible it would go on reporting the host's first.
+    """
+    monitor = worker.monitor
+    if not monitor.gpu_name:
+        return
+    if has_gpu:
+        found = nvml.one_time()
+        monitor.gpu_name = found["name"]
+        monitor.gpu_memory_total = found["memory-total"]
+        monitor.update()
+        return
+    monitor.gpu_name = None
+    for quantity in [name for name in monitor.quantities if name.startswith("gpu")]:
+        del monitor.quantities[quantity]
+    worker.metrics.pop("gpu", None)
+    worker.startup_information.pop("gpu", None)

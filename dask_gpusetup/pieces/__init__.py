@@ -1,0 +1,1 @@
+"""The pieces, and what puts them in force. Import them from ``dask_gpusetup``."""

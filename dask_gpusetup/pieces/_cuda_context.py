@@ -1,0 +1,34 @@
+"""Start CUDA on the worker's GPU before any task does."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from distributed import Worker
+
+from dask_gpusetup._errors import SetupError
+from dask_gpusetup.hardware import driver
+from dask_gpusetup.hardware.device import bare_uuid
+from dask_gpusetup.pieces._piece import Applied, Piece
+from dask_gpusetup.pieces._slot import Slot
+
+
+@dataclass(frozen=True, repr=False)
+class CUDAContext(Piece):
+    """Create the CUDA context, and prove by UUID that it is on the assigned GPU.
+
+    Undoing the piece leaves the context: libraries may have memory in it.
+    """
+
+    stage = 20
+
+    def apply(self, worker: Worker, slot: Slot) -> Applied:
+        assert slot.device is not None
+        uuid = slot.device.uuid
+        found = driver.context_uuid()
+        if found != bare_uuid(uuid):
+            raise SetupError(
+                f"CUDA started on GPU-{found}, not on the assigned {slot.device}",
+                "Let nothing else in the worker change CUDA_VISIBLE_DEVICES",
+            )
+        return Applied(status=lambda: {"uuid": uuid})

@@ -1,0 +1,74 @@
+"""Act when a module is imported, without importing it."""
+
+from __future__ import annotations
+
+import sys
+import threading
+from collections.abc import Callable, Collection, Sequence
+from importlib.abc import Loader, MetaPathFinder
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+from typing import Any
+
+
+class ImportWatch(MetaPathFinder):
+    """Within a ``with`` block, call back after any of ``modules`` is imported.
+
+    If one of them imports another, the call waits until the outer one is whole.
+    """
+
+    def __init__(self, modules: Collection[str], callback: Callable[[], None]) -> None:
+        self._modules = modules
+        self._callback = callback
+        self._thread = threading.local()
+
+    def __enter__(self) -> None:
+        sys.meta_path.insert(0, self)
+
+    def __exit__(self, *exc_info: object) -> None:
+        sys.meta_path.remove(self)
+
+    def find_spec(
+        self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
+        if name not in self._modules:
+            return None
+        finders = list(sys.meta_path)
+        later = finders[finders.index(self) + 1 :] if self in finders else []
+        for finder in later:
+            spec = finder.find_spec(name, path, target)
+            if spec is not None:
+                if spec.loader is not None:
+                    spec.loader = _WatchedLoader(spec.loader, self._execute)
+                return spec
+        return None
+
+    def _execute(self, loader: Loader, module: ModuleType) -> None:
+        if getattr(self._thread, "busy", False):
+            loader.exec_module(module)
+            return
+        self._thread.busy = True
+        try:
+            loader.exec_module(module)
+            self._callback()
+        finally:
+            self._thread.busy = False
+
+
+class _WatchedLoader(Loader):
+    def __init__(
+        self, loader: Loader, execute: Callable[[Loader, ModuleType], None]
+    ) -> None:
+        self._loader = loader
+        self._execute = execute
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._loader, name)
+
+    def create_module(self, spec: ModuleSpec) -> ModuleType | None:
+        return self._loader.create_module(spec)
+
+    def exec_module(self, module: ModuleType) -> None:
+        assert module.__spec__ is not None
+        module.__loader__ = module.__spec__.loader = self._loader
+        self._execute(self._loader, module)

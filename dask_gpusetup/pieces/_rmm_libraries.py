@@ -1,0 +1,107 @@
+"""Route CuPy, Numba and PyTorch to RMM's current resource, whichever that is."""
+
+from __future__ import annotations
+
+import functools
+import logging
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+
+from dask_gpusetup._errors import SetupError
+from dask_gpusetup.pieces._import_watch import ImportWatch
+
+logger = logging.getLogger(__name__)
+
+
+def _route_cupy(undo: ExitStack) -> None:
+    import cupy
+    from rmm.allocators.cupy import rmm_cupy_allocator
+
+    undo.callback(cupy.cuda.set_allocator, cupy.cuda.get_allocator())
+    cupy.cuda.set_allocator(rmm_cupy_allocator)
+
+
+def _route_numba(undo: ExitStack) -> None:
+    from numba import cuda
+    from numba.cuda.cudadrv import driver
+    from rmm.allocators.numba import RMMNumbaManager
+
+    # A context keeps the manager that it was made with.
+    for device in driver.driver.devices.values():
+        context = device.primary_context
+        if context and not isinstance(context.memory_manager, RMMNumbaManager):
+            raise RuntimeError("Numba has already used the GPU with its own allocator")
+    undo.callback(setattr, driver, "_memory_manager", driver._memory_manager)
+    cuda.set_memory_manager(RMMNumbaManager)
+
+
+def _route_torch(undo: ExitStack) -> None:
+    _change_torch_allocator()
+
+
+@functools.cache
+def _change_torch_allocator() -> None:
+    """PyTorch takes one change, before its first allocation, and keeps it for good."""
+    import torch
+    from rmm.allocators.torch import rmm_torch_allocator
+
+    if rmm_torch_allocator is None:
+        raise RuntimeError("this build of PyTorch cannot use the GPU")
+    torch.cuda.memory.change_current_allocator(rmm_torch_allocator)
+
+
+# Each library's module whose import means that it may allocate, and its router.
+_ROUTES: dict[str, tuple[str, Callable[[ExitStack], None]]] = {
+    "cupy": ("cupy", _route_cupy),
+    "numba": ("numba.cuda", _route_numba),
+    "torch": ("torch", _route_torch),
+}
+
+
+@contextmanager
+def routing(libraries: Sequence[str] | str) -> Iterator[set[str]]:
+    """Route ``libraries`` for a block. Yields the live set of those routed so far."""
+    routed: set[str] = set()
+    with ExitStack() as undo:
+        if libraries == "auto":
+            for library in _ROUTES:
+                _route_when_imported(library, routed, undo)
+        else:
+            for library in libraries:
+                _route_now(library, undo)
+                routed.add(library)
+        yield routed
+
+
+def _route_now(library: str, undo: ExitStack) -> None:
+    try:
+        _ROUTES[library][1](undo)
+    except Exception as error:
+        raise SetupError(
+            f"{library} cannot be routed to the pool ({error})",
+            "Install it with CUDA support and set the pool up before it allocates, "
+            "or leave it out of `libraries`",
+        ) from error
+
+
+def _route_when_imported(library: str, routed: set[str], undo: ExitStack) -> None:
+    module = _ROUTES[library][0]
+    tried = False
+
+    def route() -> None:
+        nonlocal tried
+        if tried or module not in sys.modules:
+            return
+        tried = True
+        try:
+            _route_now(library, undo)
+        except SetupError as error:
+            # The import that led here is the user's, and must not fail.
+            logger.warning("%s", error)
+        else:
+            routed.add(library)
+
+    # RMM's adaptor imports the library, and is only half there at that moment.
+    undo.enter_context(ImportWatch([module, f"rmm.allocators.{library}"], route))
+    route()

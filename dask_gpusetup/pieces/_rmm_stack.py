@@ -1,0 +1,195 @@
+"""Build an RMM resource stack, and install it. Importing this imports RMM."""
+
+from __future__ import annotations
+
+import os
+import re
+import socket
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import psutil
+from dask.utils import format_bytes
+from distributed import Worker
+from rmm import mr
+
+from dask_gpusetup._errors import SetupError
+from dask_gpusetup.hardware import driver, nvml
+from dask_gpusetup.hardware.device import Device
+from dask_gpusetup.pieces._slot import Slot
+from dask_gpusetup.pieces._values import load_reference
+
+if TYPE_CHECKING:
+    from dask_gpusetup.pieces._rmm_pool import RMMPool
+
+# The worker's own GPU is first in its visible list.
+_OWN_DEVICE = 0
+_NO_LIMIT = 2**62
+# A killed worker's claim is free a moment before its memory is.
+_PREDECESSOR_WAIT_SECONDS = 5
+_POOLS = (mr.PoolMemoryResource, mr.ArenaMemoryResource, mr.CudaAsyncMemoryResource)
+
+
+class Stack:
+    """A built stack, of which `top` is what libraries allocate from."""
+
+    def __init__(
+        self, top: mr.DeviceMemoryResource, size: int, maximum: int | None
+    ) -> None:
+        self.top: mr.DeviceMemoryResource | None = top
+        self.maximum = maximum
+        self._size = size
+
+    def allocated(self) -> int:
+        for layer in _layers(self.top):
+            if isinstance(layer, mr.LimitingResourceAdaptor):
+                return layer.get_allocated_bytes()
+        return 0
+
+    def reserved(self) -> int:
+        for layer in _layers(self.top):
+            if isinstance(layer, mr.PoolMemoryResource):
+                return layer.pool_size()
+        return max(self._size, self.allocated())
+
+    def release(self) -> None:
+        """Let go of the stack. Its memory is freed once no buffer points into it."""
+        for layer in _layers(self.top):
+            if isinstance(layer, mr.LoggingResourceAdaptor):
+                layer.flush()
+        self.top = None
+
+
+def _layers(top: mr.DeviceMemoryResource | None) -> Iterator[mr.DeviceMemoryResource]:
+    while top is not None:
+        yield top
+        top = getattr(top, "upstream_mr", None)
+
+
+def build(
+    pool: RMMPool, slot: Slot, worker_name: str, make_room: Callable[[int], bool]
+) -> Stack:
+    assert slot.device is not None
+    figures = pool.plan(slot).figures
+    size, maximum = figures["size"], figures["maximum"]
+    _check_no_other_pool()
+    if not pool.managed:
+        _wait_for_room(size, slot.device)
+    try:
+        with driver.current_context():
+            top = _allocator(pool, size, maximum, figures.get("release-threshold"))
+    except MemoryError as error:
+        raise _does_not_fit(size, slot.device, f" (RMM: {error})") from None
+
+    # Always there, as the cheapest count of the bytes in use.
+    top = mr.LimitingResourceAdaptor(top, maximum or _NO_LIMIT)
+    top = mr.FailureCallbackResourceAdaptor(top, make_room)
+    if pool.log_directory:
+        top = mr.LoggingResourceAdaptor(top, _log_file(pool.log_directory, worker_name))
+    if pool.track_allocations:
+        top = mr.TrackingResourceAdaptor(top)
+    if pool.statistics:  # rmm.statistics looks only at the top.
+        top = mr.StatisticsResourceAdaptor(top)
+    return Stack(top, size, maximum)
+
+
+def _allocator(
+    pool: RMMPool, size: int, maximum: int | None, release_threshold: int | None
+) -> mr.DeviceMemoryResource:
+    if pool.kind == "async":
+        return mr.CudaAsyncMemoryResource(size or None, release_threshold)
+    base = _base(pool)
+    if pool.kind == "pool":
+        return mr.PoolMemoryResource(base, size, maximum)
+    if pool.kind == "arena":
+        return mr.ArenaMemoryResource(base, size)
+    return base
+
+
+def _base(pool: RMMPool) -> mr.DeviceMemoryResource:
+    if pool.upstream is None:
+        return mr.ManagedMemoryResource() if pool.managed else mr.CudaMemoryResource()
+    make = pool.upstream
+    base = (load_reference(make) if isinstance(make, str) else make)()
+    if not isinstance(base, mr.DeviceMemoryResource):
+        raise SetupError(
+            f"upstream returned {base!r}", "Have it return an RMM memory resource"
+        )
+    return base
+
+
+def _log_file(directory: str, worker_name: str) -> str:
+    folder = Path(directory).expanduser()
+    folder.mkdir(parents=True, exist_ok=True)
+    # Hosts may share the directory, and a restarted worker has its old name.
+    label = f"{worker_name.rpartition('/')[2]}_{socket.gethostname()}_{os.getpid()}"
+    return str(folder / f"rmm_log_{re.sub(r'[^A-Za-z0-9_-]', '-', label)}.txt")
+
+
+def _check_no_other_pool() -> None:
+    # It would stay reserved beside ours, and we cannot tell what lives in it.
+    for layer in _layers(mr.get_per_device_resource(_OWN_DEVICE)):
+        if isinstance(layer, _POOLS):
+            raise SetupError(
+                f"other code has already given this worker a {type(layer).__name__}",
+                "Start the worker without that pool (dask-cuda's rmm_pool_size or "
+                "rmm_async, or rmm.reinitialize), or drop this one",
+            )
+
+
+def _wait_for_room(size: int, device: Device) -> None:
+    # On unified memory "free" leaves out the page cache, which would give way.
+    if device.unified_memory:
+        return
+    deadline = time.monotonic() + _PREDECESSOR_WAIT_SECONDS
+    while driver.free_memory() < size:
+        if time.monotonic() > deadline:
+            raise _does_not_fit(size, device)
+        time.sleep(0.05)
+
+
+def _does_not_fit(size: int, device: Device, detail: str = "") -> SetupError:
+    holders = ", ".join(
+        f"{_process_name(pid)} with {format_bytes(held) if held else 'some'}"
+        for pid, held in nvml.memory_by_process(device).items()
+    )
+    return SetupError(
+        f"asked for {format_bytes(size)}, but {device} has "
+        f"{format_bytes(driver.free_memory())} free of "
+        f"{format_bytes(device.total_memory)}{detail}; the rest is held by "
+        f"{holders or 'the driver, or by processes that NVML does not list'}",
+        "Lower the size (--rmm-pool-size), free the GPU, or set --workers-per-gpu "
+        "if workers share it",
+    )
+
+
+def _process_name(pid: int) -> str:
+    if pid == os.getpid():
+        return "this worker"
+    with suppress(psutil.Error):
+        return f"process {pid} ({psutil.Process(pid).name()})"
+    return f"process {pid}"
+
+
+@contextmanager
+def installed(stack: Stack, worker: Worker) -> Iterator[None]:
+    """Make ``stack`` the device's resource, and the source of Dask's RMM plot."""
+    assert stack.top is not None
+    before = mr.get_per_device_resource(_OWN_DEVICE)
+    metric = worker.metrics.get("rmm")
+    mr.set_per_device_resource(_OWN_DEVICE, stack.top)
+    # Dask's own metric knows the size of only one kind of pool.
+    worker.metrics["rmm"] = lambda _: {
+        "rmm-used": stack.allocated(),
+        "rmm-total": stack.reserved(),
+    }
+    try:
+        yield
+    finally:
+        mr.set_per_device_resource(_OWN_DEVICE, before)
+        del worker.metrics["rmm"]
+        if metric:
+            worker.metrics["rmm"] = metric

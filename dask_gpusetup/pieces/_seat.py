@@ -1,0 +1,201 @@
+"""A slot that this process has taken: claimed, and written to the environment."""
+
+from __future__ import annotations
+
+import logging
+import os
+from collections.abc import Sequence
+from contextlib import ExitStack
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import dask
+
+from dask_gpusetup._errors import SetupError
+from dask_gpusetup.hardware import driver, inventory
+from dask_gpusetup.hardware.device import Device, Host, bare_uuid
+from dask_gpusetup.pieces._device_assignment import (
+    DeviceAssignment,
+    candidates,
+    check_gpu_not_required,
+    make_slot,
+)
+from dask_gpusetup.pieces._piece import Plan, blaming, in_effect
+from dask_gpusetup.pieces._slot import Slot
+
+if TYPE_CHECKING:
+    from dask_gpusetup.hardware.claims import Claim
+
+logger = logging.getLogger(__name__)
+
+# Not $TMPDIR, which differs between the jobs that must meet here.
+_DEFAULT_CLAIMS_DIRECTORY = "/tmp/dask-gpusetup-claims"
+_START_LATER = (
+    "Find the import or preload that starts CUDA and move it into a task or "
+    "--pre-import, or choose the GPU earlier with --preload-nanny dask_gpusetup"
+)
+
+
+def claims_directory() -> Path:
+    # A nanny's config can hide the variables that it sets for its worker.
+    configured = dask.config.get("gpusetup.claims-directory", None) or os.environ.get(
+        "DASK_GPUSETUP__CLAIMS_DIRECTORY"
+    )
+    return Path(str(configured or _DEFAULT_CLAIMS_DIRECTORY)).expanduser().absolute()
+
+
+class Seat:
+    """The worker's hold on its GPU. The share can change later; the GPU cannot.
+
+    ``assignment=None`` is for a piece that came without one: the worker stays where
+    CUDA has started, and otherwise gets the default assignment. ``given`` lists the
+    UUIDs of a slot that a launcher has chosen, the worker's own first.
+    """
+
+    def __init__(
+        self, assignment: DeviceAssignment | None, given: Sequence[str] | None = None
+    ) -> None:
+        self.assignment = assignment or DeviceAssignment()
+        self.slot = Slot()
+        self._held = ExitStack()
+        self._early = ExitStack()
+        self._claim: Claim | None = None
+        self._given = given
+        started = driver.started_on()
+        if assignment is None and started and given is None:
+            self._given = started
+        self._take(self.assignment, staying=False)
+
+    def change(self, assignment: DeviceAssignment) -> None:
+        """Hold the same GPU on other terms, or raise and keep the present ones."""
+        self.release_claim()
+        self._held.close()
+        try:
+            self._take(assignment, staying=True)
+        except SetupError:
+            self._hold(self.assignment, self.slot)
+            raise
+
+    def keep_in_effect(self, plan: Plan) -> None:
+        """Set a plan's variables and config now, for as long as the seat is held."""
+        self._early.enter_context(in_effect(plan))
+
+    def refresh(self) -> None:
+        if self._claim:
+            self._claim.refresh()
+
+    def release_claim(self) -> None:
+        if self._claim:
+            self._claim.release()
+            self._claim = None
+
+    def release(self) -> None:
+        """Give up the claim, and put the inherited variables back."""
+        self.release_claim()
+        self._early.close()
+        self._held.close()
+
+    def _take(self, assignment: DeviceAssignment, staying: bool) -> None:
+        with blaming(assignment), ExitStack() as on_error:
+            on_error.callback(self.release_claim)
+            slot = self._choose(assignment, staying)
+            if staying and slot.device != self.slot.device:
+                raise SetupError(
+                    f"this worker has {self.slot.device or 'no GPU'}, "
+                    "and cannot change GPUs while it runs",
+                    "Start new workers with this assignment",
+                )
+            _check_not_too_late(assignment, slot)
+            on_error.pop_all()
+        self._hold(assignment, slot)
+
+    def _hold(self, assignment: DeviceAssignment, slot: Slot) -> None:
+        self.assignment, self.slot = assignment, slot
+        if slot.device and not self._claim:
+            self._claim = _claim([slot.device], assignment)
+        self._held.enter_context(in_effect(assignment.plan(slot)))
+
+    def _choose(self, assignment: DeviceAssignment, staying: bool) -> Slot:
+        if assignment.devices == ():
+            return Slot()
+        host = inventory.read_host()
+        devices = self._candidates(assignment, host, staying)
+        if not devices:
+            check_gpu_not_required(assignment, host)
+            if not staying and self._given is None:
+                logger.warning("This is a CPU worker: %s", inventory.why_hidden(host))
+            return Slot()
+
+        choices = _started_first(devices)
+        if staying and self.slot.device in devices:
+            choices = [device for device in devices if device == self.slot.device]
+        elif self._given:
+            choices = devices[:1]
+        self._claim = claim = _claim(choices, assignment)
+        if claim.overcommits and not _may_share(assignment, choices, claim.device):
+            self.release_claim()
+            return Slot()
+        by_uuid = inventory.needs_uuids(host)
+        return make_slot(assignment, devices, claim.device, claim.index, by_uuid)
+
+    def _candidates(
+        self, assignment: DeviceAssignment, host: Host, staying: bool
+    ) -> list[Device]:
+        if self._given is None or (staying and assignment.devices is not None):
+            devices, problems = candidates(assignment, host)
+            for problem in problems:
+                logger.warning("%s", problem)
+            return devices
+        known = {bare_uuid(device.uuid): device for device in host.devices}
+        uuids = [bare_uuid(uuid) for uuid in self._given]
+        if uuids and uuids[0] not in known:
+            raise SetupError(
+                f"the worker was given {self._given[0]}, which this host does not have",
+                "List slots on the worker's own host, or give the worker none",
+            )
+        return [known[uuid] for uuid in uuids if uuid in known]
+
+
+def _claim(devices: Sequence[Device], assignment: DeviceAssignment) -> Claim:
+    from dask_gpusetup.hardware.claims import claim  # Linux only
+
+    return claim(devices, assignment.workers_per_gpu, claims_directory())
+
+
+def _started_first(devices: list[Device]) -> list[Device]:
+    """Among equally free GPUs, the one that CUDA has started on is the only choice."""
+    first = (driver.started_on() or [])[:1]
+    return sorted(devices, key=lambda device: bare_uuid(device.uuid) not in first)
+
+
+def _may_share(
+    assignment: DeviceAssignment, choices: Sequence[Device], device: Device
+) -> bool:
+    full = (
+        f"every slot is claimed ({assignment.workers_per_gpu} on each of "
+        f"{len(choices)} GPUs)"
+    )
+    fix = "Start fewer workers, or divide each GPU with --workers-per-gpu"
+    if assignment.when_full == "error":
+        raise SetupError(full, fix)
+    if assignment.when_full == "cpu":
+        logger.info("This is a CPU worker: %s", full)
+        return False
+    logger.warning("This worker shares %s, since %s. %s.", device, full, fix)
+    return True
+
+
+def _check_not_too_late(assignment: DeviceAssignment, slot: Slot) -> None:
+    started = driver.started_on()
+    if not started:
+        return
+    if slot.device is None or bare_uuid(slot.device.uuid) != started[0]:
+        raise SetupError(
+            f"CUDA has already started on {inventory.current_device()}, "
+            f"but this worker is to have {slot.device or 'no GPU'}",
+            _START_LATER,
+        )
+    if assignment.hide_peers and len(started) > 1:
+        raise SetupError(
+            f"CUDA has already started with {len(started)} GPUs in view", _START_LATER
+        )

@@ -1,0 +1,79 @@
+"""Amounts of device memory: bytes, or a fraction of the worker's slot."""
+
+from __future__ import annotations
+
+import math
+import re
+from decimal import Decimal
+from numbers import Integral, Real
+from typing import Any, TypeAlias
+
+from dask.utils import byte_sizes
+
+#: What a user may write.
+Size: TypeAlias = int | float | str | None
+
+_TEXT = re.compile(
+    r"(?P<number>(?:[0-9]+(?:_[0-9]+)*\.?[0-9]*|\.[0-9]+)(?:e[+-]?[0-9]{1,2})?)"
+    r"\s*(?P<unit>[a-z]*|%)"
+)
+_HOW = "Write bytes with a unit ('8GiB'), a fraction (0.5) or a percentage ('50%')."
+# A bare number up to here is far likelier to mean gigabytes or per cent than bytes.
+_LARGEST_AMBIGUOUS = 100
+_LARGEST = 2**62
+
+
+def parse_size(value: Any) -> int | float | None:
+    """The normal form: an ``int`` of bytes, a ``float`` fraction, or ``None``."""
+    if isinstance(value, str):
+        return _parse_text(value.strip().lower())
+    if value is None:
+        return None
+    if isinstance(value, bool) or not isinstance(value, Real):
+        raise ValueError(f"is not a size. {_HOW}")
+    return _parse_number(int(value) if isinstance(value, Integral) else float(value))
+
+
+def _parse_number(number: int | float) -> int | float | None:
+    if number == 0:
+        return None
+    if not 0 < number <= _LARGEST:
+        raise ValueError(f"is out of range. {_HOW}")
+    if isinstance(number, float) and number <= 1:
+        return number
+    if number <= _LARGEST_AMBIGUOUS or number != int(number):
+        raise ValueError(f"is ambiguous: it could be bytes or a share. {_HOW}")
+    return int(number)
+
+
+def _parse_text(text: str) -> int | float | None:
+    if text == "none":
+        return None
+    if "," in text:
+        raise ValueError(
+            "has a comma, which could mark decimals or thousands. "
+            "Write it like '1.5GB' or '1500MB'."
+        )
+    match = _TEXT.fullmatch(text)
+    if not match or (match["unit"] != "%" and match["unit"] not in byte_sizes):
+        raise ValueError(f"is not a size. {_HOW}")
+    number, unit = Decimal(match["number"]), match["unit"]
+    if number == 0:
+        return None
+    if not unit:
+        whole = match["number"].isdigit()
+        return _parse_number(int(number) if whole else float(number))
+    if unit == "%":
+        if number > 100:
+            raise ValueError("is more than the whole. Write at most '100%'.")
+        return float(number / 100)
+    nbytes = int(number * byte_sizes[unit])
+    if not _LARGEST_AMBIGUOUS < nbytes <= _LARGEST:
+        raise ValueError(f"is out of range. {_HOW}")
+    return nbytes
+
+
+def to_bytes(size: Size, whole: int) -> int | None:
+    """``size`` in bytes, where a fraction is a fraction of ``whole``."""
+    parsed = parse_size(size)
+    return math.floor(parsed * whole) if isinstance(parsed, float) else parsed
