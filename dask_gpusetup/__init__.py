@@ -1,1 +1,63 @@
-"""Turn any stock Dask worker into a well-set-up GPU worker."""
+"""Turn any stock Dask worker into a well-set-up GPU worker.
+
+Importing this package changes nothing and touches no GPU library.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from dask_gpusetup._errors import ConfigError as ConfigError
+    from dask_gpusetup._errors import SetupError as SetupError
+    from dask_gpusetup._make_worker import make_worker as make_worker
+    from dask_gpusetup._setup import GPUSetup as GPUSetup
+    from dask_gpusetup.hardware.device import Device as Device
+    from dask_gpusetup.hardware.inventory import current_device as current_device
+    from dask_gpusetup.hardware.inventory import list_devices as list_devices
+    from dask_gpusetup.hardware.inventory import visible_devices as visible_devices
+    from dask_gpusetup.pieces._cpu_affinity import CPUAffinity as CPUAffinity
+    from dask_gpusetup.pieces._cuda_context import CUDAContext as CUDAContext
+    from dask_gpusetup.pieces._device_assignment import (
+        DeviceAssignment as DeviceAssignment,
+    )
+    from dask_gpusetup.pieces._piece import Applied as Applied
+    from dask_gpusetup.pieces._piece import Piece as Piece
+    from dask_gpusetup.pieces._piece import Plan as Plan
+    from dask_gpusetup.pieces._pre_import import PreImport as PreImport
+    from dask_gpusetup.pieces._resource_tags import ResourceTags as ResourceTags
+    from dask_gpusetup.pieces._rmm_pool import RMMPool as RMMPool
+    from dask_gpusetup.pieces._slot import Slot as Slot
+
+# Every `dask` command imports this package, so each name is loaded on first use.
+_MODULES = {
+    "Applied": "pieces._piece",
+    "CPUAffinity": "pieces._cpu_affinity",
+    "CUDAContext": "pieces._cuda_context",
+    "ConfigError": "_errors",
+    "Device": "hardware.device",
+    "DeviceAssignment": "pieces._device_assignment",
+    "GPUSetup": "_setup",
+    "Piece": "pieces._piece",
+    "Plan": "pieces._piece",
+    "PreImport": "pieces._pre_import",
+    "RMMPool": "pieces._rmm_pool",
+    "ResourceTags": "pieces._resource_tags",
+    "SetupError": "_errors",
+    "Slot": "pieces._slot",
+    "current_device": "hardware.inventory",
+    "dask_setup": "_preload",
+    "list_devices": "hardware.inventory",
+    "make_worker": "_make_worker",
+    "visible_devices": "hardware.inventory",
+}
+
+if not TYPE_CHECKING:
+    __all__ = [name for name in _MODULES if name != "dask_setup"]
+
+    def __getattr__(name: str) -> Any:
+        if name not in _MODULES:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return getattr(importlib.import_module(f"{__name__}.{_MODULES[name]}"), name)
+
+    def __dir__() -> list[str]:
+        return __all__

@@ -5,7 +5,7 @@ import importlib
 import click
 
 # Every `dask` command loads this module, so subcommands are imported on use.
-_COMMANDS = ("demo", "devices", "simulate")
+_COMMANDS = ("demo", "devices", "doctor", "plan", "simulate", "status", "worker")
 
 
 class _LazyGroup(click.Group):

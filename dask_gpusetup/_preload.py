@@ -1,0 +1,65 @@
+"""``--preload dask_gpusetup``, for a worker, a nanny or a scheduler."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+import click
+from distributed import Nanny, Worker, WorkerPlugin
+
+from dask_gpusetup import _command_line
+from dask_gpusetup._dask_private.plugins import add_starting_plugin
+from dask_gpusetup._make_worker import make_worker
+from dask_gpusetup.pieces._last_word import end_command_with
+from dask_gpusetup.settings.flags import click_options
+
+
+class _PreloadCommand(click.Command):
+    """Puts off parsing, since Dask only logs an error that is raised there."""
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        # Dask calls this once while it parses its own command, and then in each server.
+        outer = click.get_current_context(silent=True)
+        if outer is not None and outer is not ctx:
+            _command_line.take_part_in(outer, args)
+        ctx.params = {"argv": list(args)}
+        return []
+
+
+class _FailedPreload(WorkerPlugin):
+    name = "gpusetup-failed-preload"
+
+    def __init__(self, error: Exception) -> None:
+        self.error = error
+
+    def setup(self, worker: Worker) -> None:
+        raise self.error
+
+
+async def _preload(server: Any, argv: list[str]) -> None:
+    if isinstance(server, Worker):
+        await _on_worker(server, argv)
+    elif isinstance(server, Nanny):
+        _on_nanny(server)
+    else:
+        # A scheduler takes no GPU, but should not pass bad settings in silence.
+        _command_line.setup_from_flags(argv)
+
+
+async def _on_worker(worker: Worker, argv: list[str]) -> None:
+    try:
+        _command_line.check_no_flag_was_lost(argv)
+        setup = _command_line.setup_from_flags(argv)
+        await worker.plugin_add(setup, name="gpusetup-preload", catch_errors=False)
+    except Exception as error:
+        end_command_with(error)
+        add_starting_plugin(worker, _FailedPreload(error))
+
+
+def _on_nanny(nanny: Nanny) -> None:
+    if nanny.Worker is not make_worker:
+        nanny.Worker = functools.partial(make_worker, worker_class=nanny.Worker)
+
+
+dask_setup = _PreloadCommand("dask_setup", callback=_preload, params=[*click_options()])

@@ -1,0 +1,1 @@
+"""From profiles, YAML, variables and flags to pieces, and back. Not public."""

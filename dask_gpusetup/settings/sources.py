@@ -1,0 +1,55 @@
+"""Gather the layers of settings, in their order of precedence."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from typing import Any
+
+import dask
+
+from dask_gpusetup.pieces._piece import Piece
+from dask_gpusetup.settings import profiles, travel
+from dask_gpusetup.settings.flags import flag_layers
+from dask_gpusetup.settings.layers import Layer, build, merge, read_layer
+from dask_gpusetup.settings.registry import canonical
+
+_PREFIX = "DASK_GPUSETUP__"
+
+
+def configured_layers() -> list[Layer]:
+    """Dask's config, over the variables that it may or may not have read."""
+    # A nanny replaces its worker's whole section by its own, variables included.
+    variables = {k: v for k, v in os.environ.items() if k.startswith(_PREFIX)}
+    from_environment = dask.config.collect_env(variables)
+    layers = [read_layer(from_environment, f"{_PREFIX}* variables", True)]
+    for key, section in dask.config.config.items():
+        if canonical(key) == "gpusetup":
+            layers.append(read_layer(section, "Dask's gpusetup config", True))
+    return layers
+
+
+def all_layers(flags: Mapping[str, Any] | None = None) -> list[Layer]:
+    """All that a worker of this process would go by, the weakest first."""
+    given = flag_layers(flags or {})
+    if not (travelled := os.environ.get(travel.SETTINGS_VARIABLE)):
+        return with_profile([*configured_layers(), *given])
+    # A launcher's set-up is whole, so the host's config does not add to it.
+    sent = read_layer(travel.decode(travelled), travel.SETTINGS_VARIABLE)
+    return [*with_profile([Layer(sent.source, base=sent.base), *given]), sent]
+
+
+def with_profile(layers: list[Layer]) -> list[Layer]:
+    """``layers``, over the last profile that any of them names."""
+    named = [layer.base for layer in layers if layer.base is not None]
+    base = named[-1] if named else profiles.DEFAULT
+    if base is False:
+        return layers
+    defined: dict[str, Any] = {}
+    for layer in (*configured_layers(), *layers):
+        defined |= layer.profiles
+    return profiles.profile_layers(base, defined) + layers
+
+
+def pieces_from(layers: list[Layer]) -> list[Piece]:
+    return [build(section) for section in merge(layers).values()]

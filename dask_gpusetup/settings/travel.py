@@ -1,0 +1,79 @@
+"""A set-up as data, on its way from a launcher to a worker.
+
+Cluster managers mangle quotes and spaces, so it travels in one variable whose value
+has neither: ``v1.``, then JSON in URL-safe base64 without padding. Users store job
+scripts and manifests that hold it, so every version stays readable.
+"""
+
+from __future__ import annotations
+
+import base64
+import json
+import os
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from dask_gpusetup._errors import ConfigError
+from dask_gpusetup.pieces._piece import Piece, arguments
+from dask_gpusetup.pieces._values import reference_to
+from dask_gpusetup.settings.registry import canonical, section_name
+
+SETTINGS_VARIABLE = "GPUSETUP_SETTINGS"
+#: The UUIDs of a slot that a launcher has chosen, the worker's own first.
+SLOT_VARIABLE = "GPUSETUP_SLOT"
+_VERSION = "v1"
+
+
+def to_settings(pieces: Iterable[Piece]) -> dict[str, Any]:
+    """Plain data that builds exactly these pieces, whatever the default profile is."""
+    settings: dict[str, Any] = {"profile": False}
+    for piece in pieces:
+        given = {canonical(k): _plain(v, piece) for k, v in arguments(piece).items()}
+        settings[section_name(piece)] = given or True
+    return settings
+
+
+def _plain(value: Any, piece: Piece) -> Any:
+    if value is None or isinstance(value, str | int | float):
+        return value
+    if isinstance(value, list | tuple):
+        return [_plain(item, piece) for item in value]
+    if isinstance(value, Mapping) and all(isinstance(key, str) for key in value):
+        return {key: _plain(item, piece) for key, item in value.items()}
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if reference := reference_to(value):
+        return reference
+    raise ConfigError(
+        f"{piece!r} cannot be written as settings, since {value!r} is not plain data. "
+        "Give a function that can be imported by name, or use client.register_plugin."
+    )
+
+
+def encode(pieces: Iterable[Piece]) -> str:
+    text = json.dumps(to_settings(pieces), separators=(",", ":"))
+    payload = base64.urlsafe_b64encode(text.encode()).decode().rstrip("=")
+    return f"{_VERSION}.{payload}"
+
+
+def decode(value: str) -> Any:
+    version, _, payload = value.partition(".")
+    if version != _VERSION:
+        raise ConfigError(
+            f"{SETTINGS_VARIABLE} has the format {version!r:.20}, not {_VERSION!r}. "
+            "Upgrade dask-gpusetup on the worker, or unset the variable."
+        )
+    try:
+        padded = payload + "=" * (-len(payload) % 4)
+        return json.loads(base64.b64decode(padded, altchars="-_", validate=True))
+    except (ValueError, RecursionError):
+        raise ConfigError(
+            f"{SETTINGS_VARIABLE}={value!r:.40} is damaged, perhaps cut short. "
+            "Make it again from the set-up."
+        ) from None
+
+
+def take_slot() -> list[str] | None:
+    """The UUIDs of this worker's given slot, which its children must not inherit."""
+    value = os.environ.pop(SLOT_VARIABLE, None)
+    return None if value is None else [uuid for uuid in value.split(",") if uuid]

@@ -1,0 +1,90 @@
+"""YAML as people write it, read strictly and within limits."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from dask_gpusetup._errors import ConfigError
+
+MOST_BYTES = 64 * 1024
+MOST_DEPTH = 20
+MOST_VALUES = 20_000  # counting every use of an alias in full
+
+
+def read_file(path: Path) -> Any:
+    try:
+        with path.open("rb") as file:
+            content = file.read(MOST_BYTES + 1)
+    except OSError as error:
+        raise ConfigError(
+            f"{str(path)!r} cannot be read ({error.strerror}). Check the path."
+        ) from None
+    return parse(content, str(path))
+
+
+def parse(content: bytes, source: str) -> Any:
+    """``content`` is UTF-8, or UTF-16 with a byte-order mark."""
+    if len(content) > MOST_BYTES:
+        raise ConfigError(
+            f"{source} is larger than {MOST_BYTES} bytes. Is it the right file?"
+        )
+    try:
+        return yaml.load(content, _Loader)
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        problem = str(error.problem).replace("character '\\t'", "a tab")
+        raise ConfigError(f"In {source}{line}: {problem}. Mend the YAML.") from None
+    except yaml.YAMLError as error:
+        reason = getattr(error, "reason", error)
+        raise ConfigError(
+            f"{source} is not text ({reason}). Save it as UTF-8."
+        ) from None
+    except ValueError as error:  # such as a date that does not exist
+        raise ConfigError(f"In {source}: {error}. Put that value in quotes.") from None
+
+
+class _Loader(yaml.SafeLoader):
+    def __init__(self, stream: bytes) -> None:
+        super().__init__(stream)
+        self._depth = 0
+        self._values = 0
+        self._values_in: dict[yaml.Node, int] = {}
+
+    def compose_node(self, parent: yaml.Node | None, index: Any) -> yaml.Node:
+        event = self.peek_event()  # type: ignore[no-untyped-call]
+        if self._depth >= MOST_DEPTH:
+            raise _refusal(f"nesting is deeper than {MOST_DEPTH} levels", event)
+        before = self._values
+        self._depth += 1
+        node = super().compose_node(parent, index)
+        self._depth -= 1
+        assert node is not None
+        if not isinstance(event, yaml.AliasEvent):
+            self._values += 1
+            self._values_in[node] = self._values - before
+            _check_no_repeated_key(node)
+        elif node in self._values_in:
+            self._values += self._values_in[node]
+        else:
+            raise _refusal(f"the alias {event.anchor!r} contains itself", event)
+        if self._values > MOST_VALUES:
+            raise _refusal(f"there are more than {MOST_VALUES} values", event)
+        return node
+
+
+def _check_no_repeated_key(node: yaml.Node) -> None:
+    if not isinstance(node, yaml.MappingNode):
+        return
+    seen = set()
+    for key, _ in node.value:
+        if isinstance(key, yaml.ScalarNode):
+            if key.value in seen:
+                raise _refusal(f"the key {key.value!r} is repeated", key)
+            seen.add(key.value)
+
+
+def _refusal(problem: str, place: Any) -> yaml.MarkedYAMLError:
+    return yaml.MarkedYAMLError(problem=problem, problem_mark=place.start_mark)
