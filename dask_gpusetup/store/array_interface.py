@@ -1,0 +1,52 @@
+"""Arithmetic on the CUDA array interface."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+#: A stretch of device memory: its address and its size.
+Span = tuple[int, int]
+
+
+def reach(
+    shape: Sequence[int], strides: Sequence[int] | None, itemsize: int
+) -> tuple[int, int]:
+    """Where an array's bytes start, relative to its first element, and their number."""
+    if 0 in shape:
+        return 0, 0
+    if strides is None:
+        return 0, math.prod(shape) * itemsize
+    steps = [(n - 1) * stride for n, stride in zip(shape, strides, strict=True)]
+    return sum(step for step in steps if step < 0), sum(map(abs, steps)) + itemsize
+
+
+def extent(array: Any) -> Span:
+    """The memory between the lowest and the highest byte of an array."""
+    interface = array.__cuda_array_interface__
+    start, nbytes = reach(
+        interface["shape"], interface.get("strides"), _itemsize(interface)
+    )
+    return (interface["data"][0] or 0) + start, nbytes
+
+
+def data_size(array: Any) -> int:
+    """The bytes of an array's elements, whatever lies between them."""
+    interface = array.__cuda_array_interface__
+    return reach(interface["shape"], None, _itemsize(interface))[1]
+
+
+def is_device_frame(frame: object) -> bool:
+    # The class is asked first: in cuDF, reading the attribute counts as a write.
+    name = "__cuda_array_interface__"
+    return hasattr(type(frame), name) or hasattr(frame, name)
+
+
+def _itemsize(interface: Mapping[str, Any]) -> int:
+    typestr = interface["typestr"]
+    match = re.match(r"[<>|=]?([a-zA-Z])(\d+)", typestr)
+    if match is None:
+        raise ValueError(f"{typestr!r} is no type string of the CUDA array interface")
+    return int(match[2]) * (4 if match[1] == "U" else 1)

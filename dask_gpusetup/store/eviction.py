@@ -1,0 +1,104 @@
+"""Which value leaves the device next: the one that is needed last."""
+
+from __future__ import annotations
+
+import heapq
+import itertools
+from collections import OrderedDict
+
+from dask.typing import Key
+
+#: When something happens: a task's priority, so that the smaller comes first.
+Moment = tuple[float, ...]
+
+
+class Schedule:
+    """What is known of the work to come. This one knows nothing.
+
+    Its methods are called from any thread.
+    """
+
+    def running(self) -> frozenset[object]:
+        """The tasks that run now."""
+        return frozenset()
+
+    def in_use(self, key: Key) -> bool:
+        """Whether a running task has ``key`` as an input."""
+        return False
+
+    def next_use(self, key: Key) -> Moment | None:
+        """When a task will next need ``key``, if any is known to."""
+        return None
+
+
+class EvictionOrder:
+    """Keys that no task waits for come first, least recently used first; then the
+    others, latest use first. Keys that are in use do not come at all.
+
+    The schedule is asked about a key only when its turn comes, so that every
+    operation takes constant or logarithmic time, amortised.
+    """
+
+    def __init__(self, schedule: Schedule) -> None:
+        self.schedule = schedule
+        self._recent: OrderedDict[Key, None] = OrderedDict()
+        #: A heap, latest use first. An item counts while its number is in _numbers.
+        self._awaited: list[tuple[Moment, int, Key]] = []
+        self._numbers: dict[Key, int] = {}
+        self._counter = itertools.count()
+        #: Keys that were in use by these tasks.
+        self._busy: dict[Key, None] = {}
+        self._running: frozenset[object] = frozenset()
+
+    def touch(self, key: Key, *, first: bool = False) -> None:
+        """Add a key or note its use. With ``first``, it is the next to be tried."""
+        self.discard(key)
+        self._recent[key] = None
+        if first:
+            self._recent.move_to_end(key, last=False)
+
+    def discard(self, key: Key) -> None:
+        self._recent.pop(key, None)
+        if self._busy:
+            self._busy.pop(key, None)
+        if self._numbers and self._numbers.pop(key, None) is not None:
+            self._compact()
+
+    def pop(self) -> Key | None:
+        """Remove and return the next key to evict, or None if there is none."""
+        if self._busy and self._running != self.schedule.running():
+            self._recent.update(self._busy)
+            self._busy.clear()
+        while self._recent or self._numbers:
+            if self._recent:
+                key, expected = self._recent.popitem(last=False)
+                rank: Moment | None = expected
+            else:
+                rank, number, key = heapq.heappop(self._awaited)
+                if self._numbers.get(key) != number:
+                    continue
+                del self._numbers[key]
+            if self._is_due(key, rank):
+                return key
+        return None
+
+    def _is_due(self, key: Key, rank: Moment | None) -> bool:
+        """Whether ``key`` still ranks as it did. If not, it is put where it belongs."""
+        running = self.schedule.running()
+        if self.schedule.in_use(key):
+            if not self._busy:
+                self._running = running
+            self._busy[key] = None
+            return False
+        moment = self.schedule.next_use(key)
+        if moment is None or (new_rank := tuple(-n for n in moment)) == rank:
+            return True
+        number = self._numbers[key] = next(self._counter)
+        heapq.heappush(self._awaited, (new_rank, number, key))
+        return False
+
+    def _compact(self) -> None:
+        if len(self._awaited) > 2 * len(self._numbers) + 64:
+            numbers = self._numbers
+            self._awaited = [i for i in self._awaited if numbers.get(i[2]) == i[1]]
+            heapq.heapify(self._awaited)

@@ -1,0 +1,83 @@
+"""cuDF's frames, series and indexes, and the buffers that they are made of."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+from dask_gpusetup.hardware.copies import Copier
+from dask_gpusetup.store.array_interface import Span
+from dask_gpusetup.store.device_type import DeviceType, HeaderAndFrames
+from dask_gpusetup.store.registry import frame_type
+from dask_gpusetup.store.serialized_types import CudaSerialized
+
+cudf = sys.modules["cudf"]
+_buffers = sys.modules["cudf.core.buffer"]
+_spilling = sys.modules["cudf.core.buffer.spill_manager"]
+
+
+class SpilledByCuDF(DeviceType):
+    """An object made while cuDF's own spilling is on: cuDF moves its buffers."""
+
+    spills = False
+
+    def allocations(self, value: Any) -> list[Span]:
+        return []
+
+
+class CuDFObject(CudaSerialized):
+    host_frames = True
+
+    def of(self, value: Any) -> DeviceType:
+        return self if _spilling.get_global_manager() is None else _SPILLED_BY_CUDF
+
+    def allocations(self, value: Any) -> list[Span]:
+        # Serializing would copy every column that is a slice, or is shared.
+        try:
+            return [self.allocation(buffer) for buffer in _buffers_of(value)]
+        except AttributeError:  # not a table, or a release laid out otherwise
+            return super().allocations(value)
+
+    def for_sending(
+        self, description: Any, frames: list[memoryview]
+    ) -> HeaderAndFrames | None:
+        message = super().for_sending(description, frames)
+        if message is not None:
+            message[0]["sub-header"]["writeable"] = (None,) * len(frames)
+        return message
+
+    def locate(self, frame: Any) -> Span:
+        # Unlike the array interface, this does not count as a write.
+        return (
+            (frame.ptr, frame.size) if hasattr(frame, "ptr") else super().locate(frame)
+        )
+
+    def allocation(self, frame: Any) -> Span:
+        return self.locate(getattr(frame, "owner", frame))
+
+    def allocate(self, nbytes: int, copier: Copier) -> Any:
+        return _buffers.as_buffer(sys.modules["rmm"].DeviceBuffer(size=nbytes))
+
+
+_SPILLED_BY_CUDF = SpilledByCuDF()
+
+
+def _buffers_of(table: Any) -> Iterator[Any]:
+    if isinstance(table, cudf.RangeIndex):
+        return
+    if isinstance(table, cudf.DataFrame | cudf.Series):
+        yield from _buffers_of(table.index)
+    columns = [column.plc_column for column in table._columns]
+    for column in table._columns:
+        if isinstance(column.dtype, cudf.CategoricalDtype):
+            columns.append(column.categories.plc_column)
+    while columns:
+        column = columns.pop()
+        yield from (b for b in (column.data(), column.null_mask()) if b is not None)
+        columns += column.children()
+
+
+def device_type_of(cls: type) -> DeviceType | None:
+    serializable = sys.modules["cudf.core.abc"].Serializable
+    return CuDFObject(frame_type) if issubclass(cls, serializable) else None

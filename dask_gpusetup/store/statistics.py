@@ -1,0 +1,62 @@
+"""What a store holds, and what it has moved."""
+
+from __future__ import annotations
+
+import functools
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+
+@dataclass(frozen=True)
+class SpillStatistics:
+    """A snapshot. Sizes are of device data, in bytes, before any compression."""
+
+    #: The limit in force, or None if values spill only on demand.
+    limit: int | None
+    device_bytes: int
+    host_bytes: int
+    disk_bytes: int
+    #: Page-locked host memory, in use or waiting to be used again.
+    pinned_bytes: int
+    #: Copies from device to host, since the store was made.
+    spill_count: int
+    spill_bytes: int
+    spill_seconds: float
+    #: Copies from host or disk to device.
+    unspill_count: int
+    unspill_bytes: int
+    unspill_seconds: float
+
+
+class Traffic:
+    """Running totals of the copies in one direction, each shown as an NVTX range."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.count = 0
+        self.nbytes = 0
+        self.seconds = 0.0
+
+    @contextmanager
+    def record(self, nbytes: int) -> Iterator[None]:
+        nvtx = _nvtx()
+        start = time.perf_counter()
+        with (
+            nvtx.annotate(self.name, domain="dask_gpusetup") if nvtx else nullcontext()
+        ):
+            yield
+        self.seconds += time.perf_counter() - start
+        self.count += 1
+        self.nbytes += nbytes
+
+
+@functools.cache
+def _nvtx() -> Any:
+    try:
+        import nvtx
+    except ImportError:
+        return None
+    return nvtx
