@@ -1,9 +1,13 @@
-"""The two errors that this package raises."""
+"""The two errors that this package raises, and where a worker reports the rest."""
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Iterable
 from difflib import get_close_matches
+
+# Beneath the worker's, to share its level and format and reach get_worker_logs().
+logger = logging.getLogger("distributed.worker.gpusetup")
 
 
 class ConfigError(ValueError):

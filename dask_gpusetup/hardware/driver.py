@@ -25,6 +25,9 @@ _FIXES = {
     ),
 }
 
+# The process's own device comes first in its visible list, unless `move_to` is called.
+_own_ordinal = 0
+
 
 def api() -> Any:
     """The ``cuda.bindings.driver`` module, which is slow to import and Linux only."""
@@ -43,7 +46,7 @@ def call(function: str, *args: Any) -> Any:
 
 
 def started_on() -> list[str] | None:
-    """The bare UUIDs of the devices that CUDA has here, by ordinal.
+    """The bare UUIDs of the devices that CUDA has here, the process's own first.
 
     ``None`` if CUDA has not started, so that the visible list can still be changed.
     Asking does not start it.
@@ -53,7 +56,24 @@ def started_on() -> list[str] | None:
     status, count = api().cuDeviceGetCount()
     if status:
         return None
-    return [_uuid(call("cuDeviceGet", ordinal)) for ordinal in range(count)]
+    ordinals = [*range(_own_ordinal, count), *range(_own_ordinal)]
+    return [_uuid(call("cuDeviceGet", ordinal)) for ordinal in ordinals]
+
+
+def own_ordinal() -> int:
+    return _own_ordinal
+
+
+def is_unused() -> bool:
+    """Whether CUDA, which has started, has no context on any device yet."""
+    devices = (call("cuDeviceGet", i) for i in range(call("cuDeviceGetCount")))
+    return not any(call("cuDevicePrimaryCtxGetState", d)[1] for d in devices)
+
+
+def move_to(bare_uuid: str) -> None:
+    """Make another device of a CUDA that `is_unused` the process's own."""
+    global _own_ordinal
+    _own_ordinal = (started_on() or []).index(bare_uuid)
 
 
 def _uuid(device: Any) -> str:
@@ -65,12 +85,12 @@ def _uuid(device: Any) -> str:
 
 @functools.cache
 def primary_context() -> Any:
-    """Start CUDA, and return the context that libraries share on the first device.
+    """Start CUDA, and return the context that libraries share on our own device.
 
     It is never released: that would free memory that others may still point to.
     """
     call("cuInit", 0)
-    return call("cuDevicePrimaryCtxRetain", call("cuDeviceGet", 0))
+    return call("cuDevicePrimaryCtxRetain", call("cuDeviceGet", _own_ordinal))
 
 
 @contextmanager

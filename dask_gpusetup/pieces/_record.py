@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 from collections.abc import Mapping
 from contextlib import ExitStack
 from dataclasses import asdict, dataclass
@@ -13,9 +12,10 @@ from tornado.ioloop import PeriodicCallback
 
 from dask_gpusetup._dask_private.monitor import refresh_gpu_monitor
 from dask_gpusetup._dask_private.resources import set_resources
-from dask_gpusetup._errors import SetupError
+from dask_gpusetup._errors import SetupError, logger
 from dask_gpusetup.hardware import driver
 from dask_gpusetup.pieces._device_assignment import DeviceAssignment
+from dask_gpusetup.pieces._late_move import late_move
 from dask_gpusetup.pieces._piece import (
     Applied,
     Piece,
@@ -28,8 +28,6 @@ from dask_gpusetup.pieces._piece import (
 )
 from dask_gpusetup.pieces._seat import Seat
 from dask_gpusetup.pieces._slot import Slot
-
-logger = logging.getLogger(__name__)
 
 _EXTENSION = "gpusetup"
 _CLAIM_REFRESH_MS = 1000
@@ -99,7 +97,7 @@ class Record:
 
     def _slot(self, assignment: DeviceAssignment | None, on_error: ExitStack) -> Slot:
         if self.seat is None:
-            self.sit(Seat(assignment))
+            self.sit(Seat(assignment, move=late_move(self.worker)))
         assert self.seat is not None
         if assignment is not None and assignment != self.seat.assignment:
             before = self.seat.assignment

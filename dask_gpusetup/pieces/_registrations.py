@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import logging
 from collections.abc import Awaitable, Mapping
 
 from distributed import Worker
@@ -17,11 +16,10 @@ from dask_gpusetup._dask_private.plugins import (
     withdraw_plugin,
 )
 from dask_gpusetup._dask_private.resources import announce
+from dask_gpusetup._errors import logger
 from dask_gpusetup.pieces._last_word import end_command_with
 from dask_gpusetup.pieces._piece import Piece, PiecePlugin
 from dask_gpusetup.pieces._record import Record
-
-logger = logging.getLogger(__name__)
 
 _EXTENSION = "gpusetup-registrations"
 

@@ -25,8 +25,6 @@ from dask_gpusetup.pieces._values import load_reference
 if TYPE_CHECKING:
     from dask_gpusetup.pieces._rmm_pool import RMMPool
 
-# The worker's own GPU is first in its visible list.
-_OWN_DEVICE = 0
 _NO_LIMIT = 2**62
 # A killed worker's claim is free a moment before its memory is.
 _PREDECESSOR_WAIT_SECONDS = 5
@@ -131,7 +129,7 @@ def _log_file(directory: str, worker_name: str) -> str:
 
 def _check_no_other_pool() -> None:
     # It would stay reserved beside ours, and we cannot tell what lives in it.
-    for layer in _layers(mr.get_per_device_resource(_OWN_DEVICE)):
+    for layer in _layers(mr.get_per_device_resource(driver.own_ordinal())):
         if isinstance(layer, _POOLS):
             raise SetupError(
                 f"other code has already given this worker a {type(layer).__name__}",
@@ -178,9 +176,9 @@ def _process_name(pid: int) -> str:
 def installed(stack: Stack, worker: Worker) -> Iterator[None]:
     """Make ``stack`` the device's resource, and the source of Dask's RMM plot."""
     assert stack.top is not None
-    before = mr.get_per_device_resource(_OWN_DEVICE)
+    before = mr.get_per_device_resource(driver.own_ordinal())
     metric = worker.metrics.get("rmm")
-    mr.set_per_device_resource(_OWN_DEVICE, stack.top)
+    mr.set_per_device_resource(driver.own_ordinal(), stack.top)
     # Dask's own metric knows the size of only one kind of pool.
     worker.metrics["rmm"] = lambda _: {
         "rmm-used": stack.allocated(),
@@ -189,7 +187,7 @@ def installed(stack: Stack, worker: Worker) -> Iterator[None]:
     try:
         yield
     finally:
-        mr.set_per_device_resource(_OWN_DEVICE, before)
+        mr.set_per_device_resource(driver.own_ordinal(), before)
         del worker.metrics["rmm"]
         if metric:
             worker.metrics["rmm"] = metric

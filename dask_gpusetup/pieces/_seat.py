@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-import logging
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import dask
 
-from dask_gpusetup._errors import SetupError
+from dask_gpusetup._errors import SetupError, logger
 from dask_gpusetup.hardware import driver, inventory
 from dask_gpusetup.hardware.device import Device, Host, bare_uuid
 from dask_gpusetup.pieces._device_assignment import (
@@ -26,13 +25,12 @@ from dask_gpusetup.pieces._slot import Slot
 if TYPE_CHECKING:
     from dask_gpusetup.hardware.claims import Claim
 
-logger = logging.getLogger(__name__)
-
 # Not $TMPDIR, which differs between the jobs that must meet here.
 _DEFAULT_CLAIMS_DIRECTORY = "/tmp/dask-gpusetup-claims"
 _START_LATER = (
-    "Find the import or preload that starts CUDA and move it into a task or "
-    "--pre-import, or choose the GPU earlier with --preload-nanny dask_gpusetup"
+    "Choose the GPU earlier, with --preload dask_gpusetup or --preload-nanny "
+    "dask_gpusetup, or move the import that starts CUDA into a task or --pre-import "
+    "(`dask gpusetup doctor --script` finds it)"
 )
 
 
@@ -49,11 +47,15 @@ class Seat:
 
     ``assignment=None`` is for a piece that came without one: the worker stays where
     CUDA has started, and otherwise gets the default assignment. ``given`` lists the
-    UUIDs of a slot that a launcher has chosen, the worker's own first.
+    UUIDs of a slot that a launcher has chosen, the worker's own first. ``move``
+    is for a process that can still change GPUs though CUDA has started.
     """
 
     def __init__(
-        self, assignment: DeviceAssignment | None, given: Sequence[str] | None = None
+        self,
+        assignment: DeviceAssignment | None,
+        given: Sequence[str] | None = None,
+        move: Callable[[Device], None] | None = None,
     ) -> None:
         self.assignment = assignment or DeviceAssignment()
         self.slot = Slot()
@@ -62,9 +64,9 @@ class Seat:
         self._claim: Claim | None = None
         self._given = given
         started = driver.started_on()
-        if assignment is None and started and given is None:
+        if assignment is None and started and given is None and move is None:
             self._given = started
-        self._take(self.assignment, staying=False)
+        self._take(self.assignment, staying=False, move=move)
 
     def change(self, assignment: DeviceAssignment) -> None:
         """Hold the same GPU on other terms, or raise and keep the present ones."""
@@ -95,7 +97,12 @@ class Seat:
         self._early.close()
         self._held.close()
 
-    def _take(self, assignment: DeviceAssignment, staying: bool) -> None:
+    def _take(
+        self,
+        assignment: DeviceAssignment,
+        staying: bool,
+        move: Callable[[Device], None] | None = None,
+    ) -> None:
         with blaming(assignment), ExitStack() as on_error:
             on_error.callback(self.release_claim)
             slot = self._choose(assignment, staying)
@@ -105,6 +112,8 @@ class Seat:
                     "and cannot change GPUs while it runs",
                     "Start new workers with this assignment",
                 )
+            if move and slot.device and not assignment.hide_peers:
+                move(slot.device)
             _check_not_too_late(assignment, slot)
             on_error.pop_all()
         self._hold(assignment, slot)
@@ -163,7 +172,7 @@ def _claim(devices: Sequence[Device], assignment: DeviceAssignment) -> Claim:
 
 
 def _started_first(devices: list[Device]) -> list[Device]:
-    """Among equally free GPUs, the one that CUDA has started on is the only choice."""
+    """Among equally free GPUs, the one that CUDA has started on comes first."""
     first = (driver.started_on() or [])[:1]
     return sorted(devices, key=lambda device: bare_uuid(device.uuid) not in first)
 
