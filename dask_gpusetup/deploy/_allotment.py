@@ -1,0 +1,96 @@
+"""How many GPUs a job, Pod or machine asks for, and how many workers it runs."""
+
+from __future__ import annotations
+
+import dataclasses
+import importlib
+import re
+from dataclasses import dataclass
+from types import ModuleType
+from typing import Any
+
+from dask_gpusetup._errors import ConfigError, SetupError
+from dask_gpusetup._setup import GPUSetup
+from dask_gpusetup.pieces import _values
+from dask_gpusetup.pieces._device_assignment import DeviceAssignment
+from dask_gpusetup.settings import travel
+
+
+@dataclass(frozen=True)
+class Allotment:
+    #: The set-up as the workers get it: without GPUs, one that takes none.
+    setup: GPUSetup
+    gpus: int
+    #: One for each slot, or one CPU worker.
+    workers: int
+
+    @property
+    def env(self) -> dict[str, str]:
+        return {travel.SETTINGS_VARIABLE: travel.encode(self.setup)}
+
+
+def allot(setup: GPUSetup, gpus: int | None, requested: int | None = None) -> Allotment:
+    """Settle the number of GPUs. ``requested`` is what the user's own options ask for.
+
+    Where neither says, it is the number of the set-up's ``devices``, or else one.
+    """
+    assignment = checked(setup).get(DeviceAssignment) or DeviceAssignment()
+    devices = assignment.devices
+    named = None if devices is None else len(_values.entries(devices))
+    if gpus is None:
+        gpus = next(n for n in (requested, named, 1) if n is not None)
+    gpus = count("gpus", gpus)
+    if requested not in (None, gpus):
+        raise ConfigError(
+            f"gpus={gpus} contradicts the {requested} that your own options ask for. "
+            "Drop one of the two."
+        )
+    if not gpus:
+        if assignment.require_gpu:
+            raise ConfigError(
+                f"gpus=0 contradicts {assignment!r}. Ask for a GPU, or drop require_gpu."
+            )
+        # A job that asked for no GPU may still see those of its neighbours.
+        return Allotment(setup | dataclasses.replace(assignment, devices=()), 0, 1)
+    if named is not None and not 0 < named <= gpus:
+        raise ConfigError(
+            f"gpus={gpus} contradicts {assignment!r}, which names {named} GPUs. "
+            "Drop `devices`, and the workers use whichever GPUs they are given."
+        )
+    return Allotment(setup, gpus, (named or gpus) * assignment.workers_per_gpu)
+
+
+def checked(setup: GPUSetup) -> GPUSetup:
+    if not isinstance(setup, GPUSetup):
+        raise ConfigError(
+            f"The first argument is {setup!r}, not a GPUSetup. Write it like "
+            "GPUSetup.from_profile() | RMMPool(0.5)."
+        )
+    return setup
+
+
+def count(name: str, value: Any, least: int = 0) -> int:
+    try:
+        return _values.whole_number(least, 100_000)(value)
+    except ValueError as error:
+        raise ConfigError(f"{name}={value!r} {error}") from None
+
+
+def word(name: str, value: Any, example: str) -> str:
+    """A value that is safe where a manager offers no way to quote one."""
+    if not isinstance(value, str) or not re.fullmatch(r"\w[\w.+-]*", value, re.ASCII):
+        raise ConfigError(
+            f"{name}={value!r} is not one word of letters, digits and . _ + -. "
+            f"Write it like {example!r}."
+        )
+    return value
+
+
+def manager_module(module: str, package: str) -> ModuleType:
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise SetupError(
+            f"This needs {module}, which cannot be imported ({error})",
+            f"Install it with: pip install {package}",
+        ) from None

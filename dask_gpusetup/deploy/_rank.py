@@ -1,0 +1,56 @@
+"""Workers that are ranks of a parallel job, each built in its rank's own process."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from typing import Any
+
+from distributed import Nanny, Worker
+from distributed.utils import import_term
+
+from dask_gpusetup._make_worker import make_worker
+from dask_gpusetup._setup import GPUSetup
+from dask_gpusetup.deploy._allotment import checked
+from dask_gpusetup.settings import travel
+
+# How many ranks share this node, from Open MPI, MPICH and Slurm.
+_LOCAL_SIZE = ("OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS", "SLURM_NTASKS_PER_NODE")
+
+
+def options(setup: GPUSetup, own: Mapping[str, Any]) -> dict[str, Any]:
+    """``own``, with the ``worker_class`` and ``worker_options`` that runners take."""
+    worker_options = {
+        **(own.get("worker_options") or {}),
+        "gpusetup_settings": travel.encode(checked(setup)),
+    }
+    if own.get("worker_class") != f"{__name__}.worker":
+        worker_options["gpusetup_class"] = own.get("worker_class")
+    return {
+        **own,
+        "worker_class": f"{__name__}.worker",
+        "worker_options": worker_options,
+    }
+
+
+def worker(
+    *args: Any, gpusetup_settings: str, gpusetup_class: str | None, **options: Any
+) -> Worker | Nanny:
+    # Only now is it known that this rank is a worker, and not the client.
+    os.environ[travel.SETTINGS_VARIABLE] = gpusetup_settings
+    setup = GPUSetup.from_config()
+    slots = setup.slots()
+    if slots[0].device:
+        options.setdefault("nthreads", 1)
+        # "auto" would give one thread's share of the node's memory.
+        if options.get("memory_limit", "auto") == "auto":
+            options["memory_limit"] = 1 / max(len(slots), _ranks_on_this_node())
+    worker_class = import_term(gpusetup_class) if gpusetup_class else Worker
+    if isinstance(worker_class, type) and issubclass(worker_class, Nanny):
+        return worker_class(*args, **setup.worker_options(**options))
+    return make_worker(*args, worker_class=worker_class, **options)
+
+
+def _ranks_on_this_node() -> int:
+    sizes = (os.environ.get(name, "") for name in _LOCAL_SIZE)
+    return next((int(size) for size in sizes if size.isdigit()), 1)

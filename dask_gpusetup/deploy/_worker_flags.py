@@ -1,0 +1,101 @@
+"""What a stock ``dask worker`` command needs to start workers with a set-up."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Sequence
+from pathlib import PurePosixPath
+
+from dask_gpusetup._errors import ConfigError
+from dask_gpusetup._setup import PRELOAD
+from dask_gpusetup.deploy._allotment import Allotment, count
+
+# The nanny's preload is early enough for UCX, and leaves the worker's preloads alone:
+# --preload replaces the configured ones, and refuses a second one that has flags.
+_WITH_NANNY = f"--preload-nanny={PRELOAD}"
+_WITHOUT_NANNY = f"--worker-class={PRELOAD}.make_worker"
+_LAST_RESORT = f"--preload={PRELOAD}"
+_ROUTES = (_WITH_NANNY, _WITHOUT_NANNY, _LAST_RESORT)
+_SIZING = re.compile(r"--(nworkers|nthreads|memory-limit)=\d+")
+
+
+def value_of(flag: str, words: Iterable[object]) -> str | None:
+    """The flag's last value, ``""`` if it has none, or ``None`` if it is absent."""
+    found = re.findall(
+        rf"(?<!\S){flag}(?:[=\s]+([^\s-]\S*)|(?!\S))", " ".join(map(str, words))
+    )
+    return found[-1] if found else None
+
+
+def with_setup(
+    own: Sequence[str],
+    allotment: Allotment,
+    threads_per_worker: int | None,
+    memory: int | None = None,
+) -> list[str]:
+    """``own`` flags, then ours. One that the user has given is not given again.
+
+    ``memory`` is for all of the command's workers together.
+    """
+    own = without_setup(own)
+    workers = allotment.workers
+    if (given := value_of("--nworkers", own)) and given.isdigit():
+        workers = max(int(given), 1)
+    sizing = {
+        "--nworkers": workers if workers > 1 else None,
+        "--nthreads": threads(allotment, threads_per_worker),
+        "--memory-limit": memory and memory // workers,
+    }
+    added = [f"{f}={n}" for f, n in sizing.items() if n and value_of(f, own) is None]
+    return [*own, route(own, workers), *added]
+
+
+def threads(allotment: Allotment, threads_per_worker: int | None) -> int | None:
+    """One for a GPU worker by default, since its tasks share one GPU's memory."""
+    if threads_per_worker is not None:
+        return count("threads_per_worker", threads_per_worker, least=1)
+    return 1 if allotment.gpus else None
+
+
+def route(own: Sequence[str], workers: int) -> str:
+    if value_of("--no-nanny", own) is None:
+        return _WITH_NANNY
+    if workers > 1:
+        raise ConfigError(
+            f"One command cannot start {workers} workers without nannies. "
+            "Keep the nannies, or ask for one GPU with one worker on it."
+        )
+    return _WITHOUT_NANNY if value_of("--worker-class", own) is None else _LAST_RESORT
+
+
+def without_setup(words: Sequence[str]) -> list[str]:
+    """Take back what `with_setup` added: a route, and the sizes that follow it."""
+    kept, ours = [], False
+    for word in words:
+        ours = word in _ROUTES or (ours and bool(_SIZING.fullmatch(str(word))))
+        if not ours:
+            kept.append(word)
+    return kept
+
+
+def respelled(command: Sequence[str], role: str) -> list[str]:
+    """``dask worker`` for ``dask-worker``, which distributed dropped in 2026.6."""
+    words: list[str] = []
+    for word in command:
+        if PurePosixPath(str(word)).name == f"dask-{role}" and not any(
+            earlier.startswith("-") for earlier in words[-1:]
+        ):
+            words += [word.removesuffix(f"-{role}"), role]
+        else:
+            words.append(str(word))
+    return words
+
+
+def check_is_stock_worker(command: Sequence[str]) -> None:
+    names = [PurePosixPath(word).name for word in respelled(command, "worker")]
+    pairs = zip(names, names[1:], strict=False)
+    if ("dask", "worker") not in pairs and "distributed.cli.dask_worker" not in names:
+        raise ConfigError(
+            f"The worker command {list(command)!r} is not Dask's own, so it may not "
+            "take Dask's flags. Give it as a list of words with 'dask', 'worker' in it."
+        )

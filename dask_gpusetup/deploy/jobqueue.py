@@ -1,0 +1,204 @@
+"""Options for dask-jobqueue's clusters, and for its ``SLURMRunner``."""
+
+from __future__ import annotations
+
+import shlex
+from collections.abc import Mapping
+from typing import Any
+
+import dask
+
+from dask_gpusetup._errors import ConfigError
+from dask_gpusetup._setup import PRELOAD, GPUSetup
+from dask_gpusetup.deploy import _rank, _worker_flags
+from dask_gpusetup.deploy._allotment import Allotment, allot, count, word
+from dask_gpusetup.deploy._batch_systems import DIRECTIVES, SPEC, SYSTEMS, BatchSystem
+from dask_gpusetup.settings.travel import SETTINGS_VARIABLE
+
+__all__ = ["options", "runner_options"]
+
+_ARGS = "worker_extra_args"
+_PROLOGUE = "job_script_prologue"
+# dask-jobqueue reads the old name only while the new one is empty.
+_OLD_NAMES = {_ARGS: "extra", _PROLOGUE: "env_extra", DIRECTIVES: "job_extra"}
+
+
+def options(
+    setup: GPUSetup,
+    cluster_class: type,
+    /,
+    *,
+    gpus: int | None = None,
+    gpu_type: str | None = None,
+    threads_per_worker: int | None = None,
+    request_gpus: bool = True,
+    **own: Any,
+) -> dict[str, Any]:
+    """Keyword arguments for ``cluster_class``, whose jobs run a worker for each slot.
+
+    Parameters
+    ----------
+    cluster_class
+        ``SLURMCluster``, ``PBSCluster``, ``LSFCluster``, ``SGECluster`` or
+        ``HTCondorCluster``.
+    gpus
+        For each job. By default what your own directives ask for, or else one.
+        ``0`` makes CPU workers.
+    gpu_type
+        The model, as Slurm, LSF or HTCondor names it.
+    threads_per_worker
+        One for a GPU worker by default. The job still gets all of ``cores``.
+    request_gpus
+        If false, write no request: for queues that hand out whole nodes, and for
+        other batch systems.
+    **own
+        The cluster's own arguments. These, and their values in Dask's config, are
+        added to. ``memory`` is the job's, and is divided among its workers.
+
+    Examples
+    --------
+    >>> SLURMCluster(  # doctest: +SKIP
+    ...     **options(setup, SLURMCluster, gpus=4, cores=32, memory="256GB")
+    ... )
+    """
+    job = _Job(cluster_class, own)
+    requested = job.system.requested(job.options) if job.system else None
+    allotment = allot(setup, gpus, requested)
+    if gpu_type is not None:
+        word("gpu_type", gpu_type, "a100")
+        if requested is not None or not (request_gpus and allotment.gpus):
+            raise ConfigError(
+                f"gpu_type={gpu_type!r} would be lost, since no request for GPUs is "
+                "added here. Drop it, or name the model in your own directive."
+            )
+    job.size(allotment)
+    if request_gpus and allotment.gpus and requested is None:
+        job.ask(allotment.gpus, gpu_type)
+    job.add_flags(_worker_flags.threads(allotment, threads_per_worker))
+    job.export(allotment.env[SETTINGS_VARIABLE])
+    return job.options
+
+
+def runner_options(setup: GPUSetup, /, **own: Any) -> dict[str, Any]:
+    """Keyword arguments for ``SLURMRunner``: each worker rank takes a GPU of its node.
+
+    Your own ``worker_class`` and ``worker_options`` are kept. Ask for the GPUs in the
+    ``srun`` or ``sbatch`` command.
+    """
+    return _rank.options(setup, own)
+
+
+def _without_setup(cluster_class: type, own: Mapping[str, Any]) -> dict[str, Any]:
+    """A cluster's options less its GPUs, set-up and worker count, for other jobs."""
+    job = _Job(cluster_class, own)
+    rest = job.system.without_request(job.options) if job.system else job.options
+    return {**rest, "processes": None}
+
+
+class _Job:
+    """A copy of the user's options, filled in from Dask's config, to add to."""
+
+    def __init__(self, cluster_class: type, own: Mapping[str, Any]) -> None:
+        job_class = own.get("job_cls") or getattr(cluster_class, "job_cls", None)
+        if not isinstance(job_class, type):
+            raise ConfigError(
+                f"{cluster_class!r} is not a dask-jobqueue cluster class. "
+                "Write it like options(setup, SLURMCluster, gpus=4, memory='256GB')."
+            )
+        names = [getattr(base, "config_name", None) for base in job_class.__mro__]
+        self._section = own.get("config_name") or names[0]
+        self._kind = next((name for name in names if name in SYSTEMS), self._section)
+        self.system: BatchSystem | None = SYSTEMS.get(self._kind)
+        self.options = dict(own)
+        for name, old_name in _OLD_NAMES.items():
+            self.options[name] = self._collection(name, old_name)
+        for name in ("cores", "memory", SPEC):
+            if (value := self._get(name)) is not None:
+                self.options[name] = value
+        self._take_back_setup()
+
+    def _get(self, name: str) -> Any:
+        if self.options.get(name) is not None:
+            return self.options[name]
+        return dask.config.get(f"jobqueue.{self._section}.{name}", None)
+
+    def _collection(self, name: str, old_name: str) -> Any:
+        value = self._get(name) or self._get(old_name) or ()
+        kind = dict if (self._kind, name) == ("htcondor", DIRECTIVES) else list
+        if value and not isinstance(value, Mapping if kind is dict else list | tuple):
+            raise ConfigError(f"{name}={value!r} must be a {kind.__name__}.")
+        return kind(value)
+
+    def _take_back_setup(self) -> None:
+        self.options[_ARGS] = _worker_flags.without_setup(self.options[_ARGS])
+        ours = (f"export {SETTINGS_VARIABLE}=", f"setenv {SETTINGS_VARIABLE} ")
+        self.options[_PROLOGUE] = [
+            line
+            for line in self.options[_PROLOGUE]
+            if line and not line.startswith(ours)
+        ]
+
+    def size(self, allotment: Allotment) -> None:
+        if self.options.get("memory") is None:
+            raise ConfigError(
+                "The job has no memory. Give that of all its workers together, like "
+                f"memory='64GB', or set jobqueue.{self._section}.memory."
+            )
+        if self.options.get("processes") is None and allotment.gpus:
+            self.options["processes"] = allotment.workers
+        workers = count("processes", self._get("processes") or 1, least=1)
+        cores = count("cores", self.options.get("cores") or workers, least=1)
+        if cores < workers:
+            raise ConfigError(
+                f"cores={cores} is too few for the job's {workers} workers. "
+                f"Ask for {workers} or more."
+            )
+        self.options["cores"] = cores
+
+    def ask(self, gpus: int, gpu_type: str | None) -> None:
+        if self.system is None:
+            raise ConfigError(
+                f"There is no known way to ask {self._kind!r} for GPUs. Write the "
+                "request in job_extra_directives, and pass request_gpus=False."
+            )
+        self.options |= self.system.ask(self.options, gpus, gpu_type)
+
+    def add_flags(self, threads: int | None) -> None:
+        command = self._get("worker_command")
+        if command not in (None, "distributed.cli.dask_worker"):
+            raise ConfigError(
+                f"worker_command={command!r} is not Dask's own worker, which is what "
+                "takes a set-up. Pass worker_command='distributed.cli.dask_worker'."
+            )
+        args, workers = self.options[_ARGS], self._get("processes")
+        if self._kind == "htcondor":
+            args += _flags_for_short_uuids(args)
+        nanny = [] if self.options.get("nanny", True) else ["--no-nanny"]
+        args.append(_worker_flags.route([*nanny, *args], workers or 1))
+        # dask-jobqueue divides the cores into threads, and the last flag wins.
+        divided = self.options["cores"] // workers if workers else None
+        own = _worker_flags.value_of("--nthreads", args)
+        if threads not in (None, divided) and own is None:
+            args.append(f"--nthreads={threads}")
+
+    def export(self, settings: str) -> None:
+        if "csh" in (self._get("shebang") or ""):
+            line = f"setenv {SETTINGS_VARIABLE} {settings}"
+        else:
+            line = f"export {SETTINGS_VARIABLE}={settings}"
+        # After any directives, and never between a wrapper's `\` and the worker.
+        lines = self.options[_PROLOGUE]
+        commands = (at for at, own in enumerate(lines) if not own.startswith("#"))
+        lines.insert(next(commands, len(lines)), line)
+
+
+def _flags_for_short_uuids(args: list[str]) -> list[str]:
+    """HTCondor's ``GPU-5b3e91c0`` crashes a nanny, unless our preload spells it out."""
+    configured = dask.config.get("distributed.worker.preload", None) or []
+    if _worker_flags.value_of("--preload", args) is not None:
+        configured = []
+    elif isinstance(configured, str):
+        configured = [configured]
+    # The flag replaces the configured preloads, so name those too.
+    own = [f"--preload {shlex.quote(name)}" for name in configured if name != PRELOAD]
+    return [*own, f"--preload={PRELOAD}"]

@@ -1,0 +1,70 @@
+import pickle
+import subprocess
+import sys
+from collections import defaultdict
+from pathlib import Path
+
+import pytest
+from distributed import Client
+
+from dask_gpusetup import deploy
+from tests.harness import wait_until
+from tests.managers.evidence import SETUP, check, gather
+from tests.servers.slurm import CLUSTER_OPTIONS
+
+pytestmark = pytest.mark.slow
+
+
+def _two_jobs(slurm):
+    from dask_jobqueue import SLURMCluster
+
+    options = deploy.jobqueue.options(
+        SETUP,
+        SLURMCluster,
+        gpus=2,
+        gpu_type="sim",
+        cores=8,
+        memory="2GiB",
+        job_script_prologue=["export OWN=kept"],
+        worker_extra_args=["--resources", "OWN=1"],
+        **CLUSTER_OPTIONS,
+    )
+    with SLURMCluster(**options) as cluster, Client(cluster) as client:
+        cluster.scale(4)
+        found = gather(client, 4), slurm.jobs("%b %C")
+    wait_until(lambda: not slurm.jobs(), "the jobs to end")
+    return found
+
+
+def test_two_jobs_on_a_node_each_use_the_gpus_that_slurm_gave(slurm, simulator):
+    found, jobs = slurm.run(_two_jobs)
+    assert [job.split("gpu:")[1] for job in jobs] == ["sim:2 8"] * 2
+    used = defaultdict(set)
+    for worker in check(found, simulator.uuids):
+        used[worker["env"]["SLURM_JOB_GPUS"]].add(simulator.uuids.index(worker["uuid"]))
+        assert (worker["threads"], worker["memory"]) == (1, 2**30)
+        assert (worker["env"]["OWN"], worker["resources"]["OWN"]) == ("kept", 1)
+    assert used == {"0,1": {0, 1}, "2,3": {2, 3}}
+
+
+def rank():
+    from dask_jobqueue.slurm import SLURMRunner
+
+    options = deploy.jobqueue.runner_options(
+        SETUP,
+        scheduler_options={"host": "127.0.0.1", "dashboard": False},
+        worker_options={"resources": {"OWN": 1}},
+    )
+    with SLURMRunner(**options) as runner, Client(runner.scheduler_address) as client:
+        Path("found").write_bytes(pickle.dumps(gather(client, 2)))
+
+
+def _srun(slurm):
+    script = f"import {__name__} as test; test.rank()"
+    subprocess.run(["srun", "-n4", "--gres=gpu:2", sys.executable, "-c", script])
+    return pickle.loads(Path("found").read_bytes())
+
+
+def test_runner_ranks_take_a_gpu_each(slurm, simulator):
+    for worker in check(slurm.run(_srun), simulator.uuids[:2]):
+        assert (worker["threads"], worker["resources"]["OWN"]) == (1, 1)

@@ -1,0 +1,1 @@
+"""Real servers for tests, each inside a host of its own: see `host.py`."""
