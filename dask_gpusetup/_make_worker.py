@@ -10,6 +10,7 @@ import dask
 from distributed import Worker
 
 from dask_gpusetup import _command_line
+from dask_gpusetup._dask_private import launch
 from dask_gpusetup._dask_private.plugins import add_starting_plugin
 from dask_gpusetup._setup import PRELOAD
 from dask_gpusetup.pieces._device_assignment import DeviceAssignment
@@ -17,6 +18,7 @@ from dask_gpusetup.pieces._last_word import end_command_with
 from dask_gpusetup.pieces._piece import plan_for
 from dask_gpusetup.pieces._record import Record
 from dask_gpusetup.pieces._seat import Seat
+from dask_gpusetup.pieces._ucx_config import UCXConfig
 from dask_gpusetup.settings import travel
 
 
@@ -43,6 +45,9 @@ def make_worker(
             end_command_with(error)
             raise
         worker = worker_class(*args, **options)
+        if launch.is_ucx(launch.protocol_of(worker)) and not setup.get(UCXConfig):
+            setup |= UCXConfig()
+            seat.keep_in_effect(plan_for(UCXConfig(), seat.slot))
         on_error.pop_all()
     Record.of(worker).sit(seat)
     add_starting_plugin(worker, setup)

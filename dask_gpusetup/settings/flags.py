@@ -8,6 +8,7 @@ from typing import Any
 
 import click
 
+from dask_gpusetup.pieces._sizes import parse_size
 from dask_gpusetup.settings.layers import Layer
 from dask_gpusetup.settings.registry import BUILT_IN, keys_of
 
@@ -24,10 +25,44 @@ class Flag:
     help: str
     #: From the flag's value to the setting's.
     convert: Callable[[Any], Any] = lambda value: value
+    #: Whether a value asks for the piece. If not, it only adjusts one that is there.
+    asks: Callable[[Any], bool] = lambda value: value is not False
+    #: Whether a value turns the piece off.
+    refuses: Callable[[Any], bool] = lambda value: False
+    #: Arguments that the piece gets if only flags that have these ask for it.
+    when_alone: Mapping[str, Any] | None = None
+    #: The keyword, where dask-cuda's is not spelt like its flag.
+    spelling: str | None = None
+
+    @property
+    def name(self) -> str:
+        return self.declaration.split("/")[0]
 
     @property
     def keyword(self) -> str:
-        return self.declaration.split("/")[0].removeprefix("--").replace("-", "_")
+        return self.spelling or self.name.removeprefix("--").replace("-", "_")
+
+
+def _is_no_size(value: Any) -> bool:
+    try:
+        return parse_size(value) is None
+    except ValueError:  # which the piece reports
+        return False
+
+
+def _device_limit(value: Any) -> Any:
+    """dask-cuda's ``default`` is the piece's ``auto``, and its ``auto`` the whole."""
+    return {"default": "auto", "auto": 1.0}.get(str(value).strip().lower(), value)
+
+
+def _ucx_switch(name: str, key: str, help: str) -> Flag:
+    # A no counts too, since the protocol, which may be ucx://, is not known here.
+    declaration = f"--enable-{name}/--disable-{name}"
+    return Flag(declaration, f"ucx-config.{key}", None, help, asks=lambda value: True)
+
+
+# As in dask-cuda, these options use RMM but are no reason to keep a pool.
+_NO_POOL = {"kind": "direct"}
 
 
 FLAGS = (
@@ -65,7 +100,8 @@ FLAGS = (
         "--rmm-pool-size",
         "rmm-pool.size",
         "SIZE",
-        "What the RMM pool reserves at the start: 8GiB, 0.5 or 50%.",
+        "What the RMM pool reserves at the start: 8GiB, 0.5 or 50%. 0 for no pool.",
+        refuses=_is_no_size,
     ),
     Flag(
         "--rmm-maximum-pool-size",
@@ -78,6 +114,7 @@ FLAGS = (
         "rmm-pool.managed",
         None,
         "Allocate managed memory.",
+        when_alone=_NO_POOL,
     ),
     Flag(
         "--rmm-async/--no-rmm-async",
@@ -97,19 +134,49 @@ FLAGS = (
         "rmm-pool.libraries",
         "LIST",
         "Import these now and route them to the pool: cupy, numba, torch.",
+        when_alone=_NO_POOL,
+        spelling="rmm_allocator_external_lib_list",
     ),
     Flag(
         "--rmm-log-directory",
         "rmm-pool.log-directory",
         "DIRECTORY",
         "Where each worker logs its allocations.",
+        when_alone=_NO_POOL,
     ),
     Flag(
         "--rmm-track-allocations/--no-rmm-track-allocations",
         "rmm-pool.track-allocations",
         None,
         "Remember each live allocation.",
+        when_alone=_NO_POOL,
     ),
+    Flag(
+        "--device-memory-limit",
+        "spill-policy.device-limit",
+        "SIZE",
+        "Spill results above this size to the host. 'default' leaves room for tasks, "
+        "'auto' is the worker's whole share, and 0 spills on demand only.",
+        convert=_device_limit,
+        asks=lambda value: value != "default" and not _is_no_size(value),
+    ),
+    Flag(
+        "--enable-cudf-spill/--disable-cudf-spill",
+        "spill-policy.cudf",
+        None,
+        "Turn on cuDF's own spilling.",
+    ),
+    Flag(
+        "--cudf-spill-stats",
+        "spill-policy.cudf-statistics",
+        "LEVEL",
+        "With --enable-cudf-spill, how much cuDF records about it: 0, 1 or 2.",
+        asks=lambda value: False,
+    ),
+    _ucx_switch("tcp-over-ucx", "tcp", "Let ucx:// use TCP."),
+    _ucx_switch("infiniband", "infiniband", "Let ucx:// use InfiniBand."),
+    _ucx_switch("nvlink", "nvlink", "Let ucx:// use NVLink."),
+    _ucx_switch("rdmacm", "rdmacm", "With InfiniBand, connect through RDMACM."),
     Flag(
         "--pre-import",
         "pre-import.modules",
@@ -117,6 +184,7 @@ FLAGS = (
         "Modules to import once the GPU is chosen, with commas between them.",
     ),
 )
+KEYWORDS = (PROFILE, *(flag.keyword for flag in FLAGS))
 
 
 def click_options() -> list[click.Option]:
@@ -147,11 +215,13 @@ def flag_layers(given: Mapping[str, Any]) -> list[Layer]:
             continue
         section, key = flag.setting.split(".")
         piece = BUILT_IN[section]
-        layer = Layer(flag.declaration.split("/")[0])
-        layer.sections[piece] = {keys_of(piece)[key].name: flag.convert(value)}
-        # Saying no to a piece's option is no way to ask for the piece.
-        if value is False:
+        layer = Layer(flag.name)
+        arguments = {keys_of(piece)[key].name: flag.convert(value)}
+        layer.sections[piece] = None if flag.refuses(value) else arguments
+        if not flag.asks(value):
             layer.adjusts_only.add(piece)
+        elif flag.when_alone:
+            layer.when_alone[piece] = dict(flag.when_alone)
         layers.append(layer)
-    # ...so those come last, when the others have had their say.
+    # Those that only adjust come last, when the others have had their say.
     return sorted(layers, key=lambda layer: bool(layer.adjusts_only))

@@ -28,6 +28,8 @@ class Layer:
     profiles: dict[str, Any] = field(default_factory=dict)
     #: Sections that count only if a lower layer has turned them on.
     adjusts_only: set[type[Piece]] = field(default_factory=set)
+    #: Arguments for a section that only layers with such arguments have turned on.
+    when_alone: dict[type[Piece], dict[str, Any]] = field(default_factory=dict)
 
 
 class Setting(NamedTuple):
@@ -144,17 +146,28 @@ def _arguments(
 def merge(layers: Iterable[Layer]) -> dict[str, Section]:
     """The sections that are on, by kind of piece. Later layers win, key by key."""
     merged: dict[str, Section] = {}
+    alone: dict[str, dict[str, Setting]] = {}
     for layer in layers:
         for piece, arguments in layer.sections.items():
+            kind = piece.section
             if arguments is None:
-                merged.pop(piece.section, None)
-            elif piece.section in merged or piece not in layer.adjusts_only:
-                below = merged.get(piece.section, Section(piece, layer.source, {}))
-                given = {k: Setting(v, layer.source) for k, v in arguments.items()}
-                merged[piece.section] = Section(
-                    piece, below.source, below.settings | given
-                )
-    return merged
+                merged.pop(kind, None)
+            elif kind in merged or piece not in layer.adjusts_only:
+                if kind not in merged:
+                    alone[kind] = _settings(layer.when_alone.get(piece, {}), layer)
+                elif piece not in (*layer.when_alone, *layer.adjusts_only):
+                    alone[kind] = {}
+                below = merged.get(kind, Section(piece, layer.source, {}))
+                settings = below.settings | _settings(arguments, layer)
+                merged[kind] = Section(piece, below.source, settings)
+    return {
+        kind: section._replace(settings=section.settings | alone[kind])
+        for kind, section in merged.items()
+    }
+
+
+def _settings(arguments: Mapping[str, Any], layer: Layer) -> dict[str, Setting]:
+    return {name: Setting(value, layer.source) for name, value in arguments.items()}
 
 
 def build(section: Section) -> Piece:

@@ -13,6 +13,8 @@ from dask_gpusetup.pieces._piece import Piece
 from dask_gpusetup.pieces._pre_import import PreImport
 from dask_gpusetup.pieces._resource_tags import ResourceTags
 from dask_gpusetup.pieces._rmm_pool import RMMPool
+from dask_gpusetup.pieces._spill_policy import SpillPolicy
+from dask_gpusetup.pieces._ucx_config import UCXConfig
 from dask_gpusetup.pieces._values import is_reference, load_reference, reference_to
 
 _ENTRY_POINTS = "dask_gpusetup.pieces"
@@ -22,8 +24,10 @@ BUILT_IN: dict[str, type[Piece]] = {
     for piece in (
         DeviceAssignment,
         CPUAffinity,
+        UCXConfig,
         CUDAContext,
         RMMPool,
+        SpillPolicy,
         PreImport,
         ResourceTags,
     )

@@ -1,0 +1,78 @@
+"""What the launchers need of ``SpecCluster``, ``Nanny`` and the UCX back ends."""
+
+from __future__ import annotations
+
+import importlib
+import sys
+from collections.abc import Awaitable, Callable
+from typing import TYPE_CHECKING, Any
+
+import distributed.utils
+from distributed.comm.registry import get_backend
+from distributed.deploy.cluster import Cluster
+
+from dask_gpusetup._dask_private import private
+from dask_gpusetup._errors import SetupError
+
+if TYPE_CHECKING:
+    from distributed import Nanny, SpecCluster, Worker
+
+#: What a nanny adds to its own process's environment, beside its ``pre_spawn_env``.
+PARENT_VARIABLE = "__DASK_PARENT_PID"
+# Each back end, and the name under which it keeps its library once that has started.
+_UCX_BACKENDS = {"distributed_ucxx.ucxx": "ucxx", "distributed.comm.ucx": "ucp"}
+
+
+def is_ucx(protocol: str) -> bool:
+    return protocol in ("ucx", "ucxx")
+
+
+def protocol_of(server: Worker | Nanny) -> str:
+    """The protocol that ``server`` listens with, or will, without ``://``."""
+    return str(private(server, "_protocol") or "tcp").removesuffix("://")
+
+
+def started_ucx_library() -> Any:
+    """The ``ucxx`` or ``ucp`` module, if Dask has started either in this process."""
+    found = (getattr(sys.modules.get(m), n, None) for m, n in _UCX_BACKENDS.items())
+    return next(filter(None, found), None)
+
+
+def start_ucx(protocol: str) -> None:
+    """Start UCX as the first connection would, with the config that is set now."""
+    try:
+        module = importlib.import_module(type(get_backend(protocol)).__module__)
+        # From 2025.9 on, distributed's own module is a stub without this function.
+        vars(module)["init_once"]()
+    except (ImportError, KeyError, ValueError) as error:
+        raise SetupError(
+            f"{protocol}:// has no library here ({type(error).__name__}: {error})",
+            "Install dask-gpusetup's extra `ucx-cu12` or `ucx-cu13`",
+        ) from None
+
+
+def keep_forkserver_preload() -> None:
+    """Stop Dask from importing NumPy and pandas here, to set a list of its own."""
+    private(distributed.utils, "_forkserver_preload_set")
+    distributed.utils._forkserver_preload_set = True
+
+
+def keep_absent_workers(cluster: SpecCluster) -> None:
+    """Drop the timer that closes a nanny whose worker happens to be restarting."""
+    update = private(Cluster, "_update_worker_status")
+    vars(cluster)["_update_worker_status"] = update.__get__(cluster)
+
+
+def around_corrections(
+    cluster: SpecCluster,
+    wrapper: Callable[[Callable[[], Awaitable[None]]], Awaitable[None]],
+) -> None:
+    """Pass ``wrapper`` each round of starting and closing workers, for it to run."""
+    stock = private(cluster, "_correct_state_internal")
+    vars(cluster)["_correct_state_internal"] = lambda: wrapper(stock)
+
+
+def close(cluster: SpecCluster) -> Awaitable[None]:
+    """Close on the cluster's own loop, whether or not it is asynchronous."""
+    closing: Awaitable[None] = private(cluster, "_close")()
+    return closing

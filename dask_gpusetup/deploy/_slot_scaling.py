@@ -1,0 +1,141 @@
+"""Make a stock ``SpecCluster`` scale over this host's slots."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Awaitable, Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+from distributed import SpecCluster
+from distributed.core import Status
+
+from dask_gpusetup._dask_private import launch
+from dask_gpusetup._errors import ConfigError
+from dask_gpusetup.deploy._host_options import HostOptions, own_error
+from dask_gpusetup.pieces._seat import claims_directory
+from dask_gpusetup.pieces._slot import Slot
+
+if TYPE_CHECKING:
+    from dask_gpusetup.deploy._groups import WorkerGroup
+
+
+class SlotScaling:
+    """Stands in for the methods of one cluster that take its workers to be alike."""
+
+    cluster: SpecCluster
+
+    def __init__(
+        self, host: HostOptions, n_workers: int | None, groups: Sequence[WorkerGroup]
+    ) -> None:
+        self._host = host
+        self._groups = groups
+        self._slots = {_name(slot): slot for slot in host.slots if slot.device}
+        takes_cpus = not self._slots or host.setup._assignment.when_full == "cpu"
+        self._most = math.inf if takes_cpus else len(self._slots)
+        self._first_count = len(host.slots) if n_workers is None else n_workers
+        self._check_room(self._first_count)
+        self._started = False
+
+    def take_over(self, cluster: SpecCluster) -> None:
+        """Start the first workers: now, or when an asynchronous cluster is awaited."""
+        self.cluster = cluster
+        vars(cluster).update(
+            new_worker_spec=self._new_worker_spec,
+            scale=functools.partial(self._scale, cluster.scale),
+            adapt=functools.partial(self._adapt, cluster.adapt),
+        )
+        launch.keep_absent_workers(cluster)
+        launch.around_corrections(cluster, self._correct)
+        if cluster.called_from_running_loop:
+            return
+        try:
+            cluster.sync(self._await_cluster)
+        except BaseException:
+            cluster.close()
+            raise
+
+    async def _await_cluster(self) -> None:
+        await self.cluster
+
+    def _check_room(self, count: int) -> None:
+        if count > self._most:
+            raise ConfigError(
+                f"{count} workers do not fit in this host's {self._most} slots. Start "
+                "fewer, or pass workers_per_gpu=, or when_full='cpu'."
+            )
+
+    def _new_worker_spec(self) -> dict[int | str, dict[str, Any]]:
+        taken = self.cluster.worker_spec
+        self._check_room(len(taken) + 1)
+        name: int | str
+        if free := [name for name in self._slots if name not in taken]:
+            name = min(free, key=lambda name: self._load(self._slots[name]))
+        else:
+            names = (f"cpu-{number}" for number in range(len(taken) + 1))
+            name = next(name for name in names if name not in taken)
+        options = self._host.for_slot(self._slots.get(name, Slot()))
+        return {name: {"cls": self._host.nanny_class, "options": options}}
+
+    def _load(self, slot: Slot) -> float:
+        """How much of the slot's GPU is claimed, or soon will be by this cluster."""
+        from dask_gpusetup.hardware.claims import claimed_shares  # Linux only
+
+        assert slot.device is not None
+        own = [
+            self._slots.get(name, Slot()).device for name in self.cluster.worker_spec
+        ]
+        claimed = sum(claimed_shares(slot.device, claims_directory()))
+        return max(claimed, own.count(slot.device) / slot.workers_per_gpu)
+
+    def _scale(self, stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        before = dict(self.cluster.worker_spec)
+        try:
+            return stock(*args, **kwargs)
+        except ConfigError:
+            self.cluster.worker_spec = before
+            raise
+
+    def _adapt(self, stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        self._check_room(kwargs.get("minimum") or 0)
+        maximum = min(kwargs.pop("maximum", None) or math.inf, self._most)
+        return stock(*args, maximum=maximum, **kwargs)
+
+    async def _correct(self, stock: Callable[[], Awaitable[None]]) -> None:
+        cluster = self.cluster
+        first, self._started = not self._started, True
+        self._forget((Status.closed,))  # so that they are started again, if wanted
+        try:
+            if first:
+                while len(cluster.worker_spec) < self._first_count:
+                    cluster.worker_spec.update(self._new_worker_spec())
+            await stock()
+            if first and self._groups:
+                await self._add_groups()
+        except Exception as error:
+            for name in self._forget((Status.failed, Status.closed)):
+                cluster.worker_spec.pop(name, None)
+            if first:
+                await launch.close(cluster)
+            cause = own_error(error)
+            raise cause from cause.__cause__
+
+    async def _add_groups(self) -> None:
+        from dask_gpusetup.deploy._groups import worker_groups
+
+        for group in self._groups:
+            await worker_groups(self.cluster).add(group)
+
+    def _forget(self, statuses: Sequence[Status]) -> list[int | str]:
+        workers = self.cluster.workers
+        names = [name for name, nanny in workers.items() if nanny.status in statuses]
+        for name in names:
+            del workers[name]
+        return names
+
+
+def _name(slot: Slot) -> int | str:
+    """The GPU as the worker's ``CUDA_VISIBLE_DEVICES`` names it, and the share."""
+    assert slot.device is not None
+    gpu = slot.device.uuid if slot.by_uuid else slot.device.index
+    return gpu if slot.workers_per_gpu == 1 else f"{gpu}-{slot.index}"

@@ -1,0 +1,50 @@
+"""UCX starts when a server listens, which is before any preload runs."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import dask
+from distributed import Worker
+
+from dask_gpusetup._dask_private import launch
+from dask_gpusetup._errors import SetupError
+from dask_gpusetup.hardware import inventory
+from dask_gpusetup.pieces._record import Record
+from dask_gpusetup.pieces._ucx_config import EARLY_ROUTE, UCXConfig
+
+
+def configure_command(ucx: UCXConfig | None, params: Mapping[str, Any]) -> None:
+    """Set the transports while ``dask scheduler`` or ``dask worker`` is parsed."""
+    if ucx is None:
+        return
+    if "scheduler" not in params:
+        given = f"{params.get('protocol') or ''} {params.get('host') or ''}"
+        if "ucx" not in given:
+            ucx._check_protocol(params.get("protocol") or "tcp")
+        ucx.configure()
+        return
+    # On the early route each worker does this itself, and only nannies are left.
+    early = f"{params.get('worker_class')} {params.get('preload_nanny')}"
+    gpu = "dask_gpusetup" not in early and _visible_count() > 0
+    dask.config.set(ucx._config(gpu, context=gpu))
+
+
+def check_preload_is_in_time(worker: Worker) -> None:
+    """Refuse if UCX has started on a GPU that nobody has chosen for this worker."""
+    record = Record.find(worker)
+    chosen = (record is not None and record.seat is not None) or any(
+        preload.name == "dask_cuda.initialize" for preload in worker.preloads
+    )
+    if chosen or not launch.is_ucx(launch.protocol_of(worker)):
+        return
+    if (count := _visible_count()) > 1:
+        raise SetupError(
+            f"ucx:// starts CUDA before --preload can choose among {count} GPUs",
+            EARLY_ROUTE,
+        )
+
+
+def _visible_count() -> int:
+    return len(inventory.inherited(inventory.read_host()).devices)
