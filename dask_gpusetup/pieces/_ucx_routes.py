@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from typing import Any
-
+import click
 import dask
 from distributed import Worker
 
@@ -15,11 +13,12 @@ from dask_gpusetup.pieces._record import Record
 from dask_gpusetup.pieces._ucx_config import EARLY_ROUTE, UCXConfig
 
 
-def configure_command(ucx: UCXConfig | None, params: Mapping[str, Any]) -> None:
+def configure_command(ucx: UCXConfig | None, command: click.Context) -> None:
     """Set the transports while ``dask scheduler`` or ``dask worker`` is parsed."""
     if ucx is None:
         return
-    if "scheduler" not in params:
+    params = command.params
+    if all(parameter.name != "scheduler" for parameter in command.command.params):
         given = f"{params.get('protocol') or ''} {params.get('host') or ''}"
         if "ucx" not in given:
             ucx._check_protocol(params.get("protocol") or "tcp")
