@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import ctypes
 import functools
+import os
 import sys
 import uuid
 from collections.abc import Iterator
@@ -10,20 +12,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from dask_gpusetup._errors import SetupError
-from dask_gpusetup.hardware.nvml import REPAIR_DRIVER
-from dask_gpusetup.hardware.probe import has_driver
-
-_FIXES = {
-    "CUDA_ERROR_OUT_OF_MEMORY": "Free memory on the GPU; `nvidia-smi` shows who has it",
-    "CUDA_ERROR_DEVICE_UNAVAILABLE": (
-        "The GPU's compute mode admits no further process: run one worker per GPU, "
-        "or set `nvidia-smi -c DEFAULT`"
-    ),
-    "CUDA_ERROR_NOT_INITIALIZED": (
-        "CUDA cannot be used in a process forked after it started: "
-        "start workers with `spawn`"
-    ),
-}
+from dask_gpusetup.hardware.fixes import fix_for
 
 # The process's own device comes first in its visible list, unless `move_to` is called.
 _own_ordinal = 0
@@ -40,8 +29,7 @@ def call(function: str, *args: Any) -> Any:
     """Call the driver and return its results, raising `SetupError` on failure."""
     status, *results = getattr(api(), function)(*args)
     if status:
-        fix = _FIXES.get(status.name, REPAIR_DRIVER)
-        raise SetupError(f"{function} failed with {status.name}", fix)
+        raise SetupError(f"{function} failed with {status.name}", fix_for(status.name))
     return results[0] if len(results) == 1 else tuple(results)
 
 
@@ -51,11 +39,16 @@ def started_on() -> list[str] | None:
     ``None`` if CUDA has not started, so that the visible list can still be changed.
     Asking does not start it.
     """
-    if sys.platform != "linux" or not has_driver():
+    if sys.platform != "linux":
         return None
-    status, count = api().cuDeviceGetCount()
-    if status:
+    # Not through the bindings, which raise on the toolkit's stub of the driver.
+    try:
+        loaded = ctypes.CDLL("libcuda.so.1", mode=os.RTLD_NOLOAD)
+    except OSError:
         return None
+    if loaded.cuDeviceGetCount(ctypes.byref(found := ctypes.c_int())):
+        return None
+    count = found.value
     ordinals = [*range(_own_ordinal, count), *range(_own_ordinal)]
     return [_uuid(call("cuDeviceGet", ordinal)) for ordinal in ordinals]
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 import os
 import threading
 from collections.abc import Callable
@@ -11,10 +10,8 @@ from typing import Any, TypeVar
 
 import pynvml
 
-from dask_gpusetup._errors import SetupError
+from dask_gpusetup._errors import SetupError, logger
 from dask_gpusetup.hardware.device import Card, Device, Host
-
-logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
@@ -23,7 +20,14 @@ REPAIR_DRIVER = (
     "Check that `nvidia-smi` works; after a driver upgrade the host needs a reboot"
 )
 _CPU_MASK_BITS = 64
-_UNREACHABLE = (pynvml.NVMLError_GpuIsLost, pynvml.NVMLError_NoPermission)
+_UNREACHABLE = (
+    pynvml.NVMLError_GpuIsLost,
+    pynvml.NVMLError_InsufficientPower,
+    pynvml.NVMLError_IrqIssue,
+    pynvml.NVMLError_NoPermission,
+    # What many drivers say of a GPU that has fallen off the bus.
+    pynvml.NVMLError_Unknown,
+)
 
 
 def ask(question: Callable[[], T]) -> T | None:
@@ -69,7 +73,8 @@ def optional(query: Callable[..., Any], *args: Any) -> Any:
     """The answer to one query, or ``None`` if it fails."""
     try:
         return query(*args)
-    except pynvml.NVMLError:
+    # On WSL2, driver 555 gives names that are not text.
+    except (pynvml.NVMLError, UnicodeDecodeError):
         return None
 
 
@@ -82,14 +87,18 @@ def read_host() -> Host | None:
     return host
 
 
-def _read_host() -> Host:
+def _read_host() -> Host | None:
     count = pynvml.nvmlDeviceGetCount()
     cards = []
+    unexplained = 0
     for index in range(count):
         try:
             cards.append(_read_card(index))
         except _UNREACHABLE as error:
             logger.warning("GPU %d is left out: %s", index, error)
+            unexplained += isinstance(error, pynvml.NVMLError_Unknown)
+    if count and unexplained == count:
+        return None  # The fault may be NVML's own, so the driver is asked.
     return Host(tuple(cards), has_gaps=len(cards) < count)
 
 
@@ -114,9 +123,11 @@ def _read_card(index: int) -> Card:
 
 def _read_device(handle: Any, index: int, cpus: tuple[int, ...]) -> Device:
     memory = optional(pynvml.nvmlDeviceGetMemoryInfo, handle)
+    uuid = pynvml.nvmlDeviceGetUUID(handle)
     return Device(
         index=index,
-        uuid=pynvml.nvmlDeviceGetUUID(handle),
+        # CUDA and Dask know a UUID by its prefix, which NVML does not promise.
+        uuid=uuid if uuid.startswith(("GPU-", "MIG-")) else f"GPU-{uuid}",
         name=optional(pynvml.nvmlDeviceGetName, handle) or "",
         total_memory=memory.total if memory else 0,
         cpus=cpus,

@@ -12,6 +12,7 @@ from pathlib import Path
 
 from dask_gpusetup._errors import SetupError
 from dask_gpusetup.hardware.device import Device
+from dask_gpusetup.hardware.fixes import fix_for
 from dask_gpusetup.hardware.nvml import REPAIR_DRIVER
 
 # cuInit is slow on a large host whose driver is not in persistence mode.
@@ -55,6 +56,8 @@ def probe(order: str, visible: str | None = None) -> tuple[Device, ...]:
         ) from None
     if done.returncode:
         lines = done.stderr.strip().splitlines() or [f"exit status {done.returncode}"]
-        raise SetupError(f"the NVIDIA driver is broken ({lines[-1]})", REPAIR_DRIVER)
+        raise SetupError(
+            f"the NVIDIA driver is broken ({lines[-1]})", fix_for(lines[-1])
+        )
     found = json.loads(done.stdout)
     return tuple(Device(index, **fields) for index, fields in enumerate(found))

@@ -1,7 +1,9 @@
 """Compile the simulated driver on first use, and keep it in the user's cache."""
 
+import contextlib
 import functools
 import hashlib
+import importlib.metadata
 import os
 import platform
 import shlex
@@ -12,11 +14,16 @@ import tempfile
 from pathlib import Path
 
 from dask_gpusetup.testing import _generate
+from dask_gpusetup.testing._generate import Headers
 
 SOURCES = Path(__file__).with_name("_driver")
 CONTROL_LIBRARY = "libgpusetup-control.so"
 
-_HEADERS = ("cuda.h", "cudaTypedefs.h", "nvml.h")
+# By CUDA version: where NVIDIA's wheels put cuda.h, and where nvml.h.
+_INCLUDE = {
+    "13": ("nvidia/cu13/include", "nvidia/cu13/include"),
+    "12": ("nvidia/cuda_runtime/include", "nvidia/nvml_dev/include"),
+}
 _FLAGS = (
     "-std=gnu11",
     "-D_GNU_SOURCE",
@@ -44,11 +51,11 @@ def libraries() -> Path:
             f"The GPU simulator runs only on Linux, and this is {sys.platform}. "
             "Use a Linux container."
         )
-    include = find_headers()
-    directory = _cache_directory() / f"simulator-{_fingerprint(include)}"
+    headers = find_headers()
+    directory = _cache_directory() / f"simulator-{_fingerprint(headers)}"
     if not directory.is_dir():
         try:
-            _build_once(include, directory)
+            _build_once(headers, directory)
         except OSError as error:
             raise SimulatorUnavailableError(
                 f"Cannot build the GPU simulator in {directory.parent}: {error}. "
@@ -57,24 +64,33 @@ def libraries() -> Path:
     return directory
 
 
-def find_headers() -> Path:
-    """Return the include directory that NVIDIA's wheels share."""
-    for entry in sys.path:
-        for include in sorted(
-            Path(entry).glob("nvidia/cu[0-9]*/include"), reverse=True
-        ):
-            if all((include / header).is_file() for header in _HEADERS):
-                return include.absolute()
+def find_headers() -> Headers:
+    """Return NVIDIA's headers, of the same CUDA as ``cuda-bindings`` if possible."""
+    wanted = "13"
+    with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+        wanted = importlib.metadata.version("cuda-bindings").partition(".")[0]
+    for version in sorted(_INCLUDE, key=lambda version: version != wanted):
+        cuda, nvml = _INCLUDE[version]
+        found = [_on_path(cuda, "cuda.h"), _on_path(cuda, "cudaTypedefs.h")]
+        found.append(_on_path(nvml, "nvml.h"))
+        if all(found):
+            return Headers(*filter(None, found))
+    extra = "sim-cu12" if wanted == "12" else "sim"
     raise SimulatorUnavailableError(
         "The GPU simulator is compiled against NVIDIA's cuda.h and nvml.h, which are "
-        'not installed. Run: pip install "dask-gpusetup[sim]"'
+        f'not installed. Run: pip install "dask-gpusetup[{extra}]"'
     )
 
 
-def compile_libraries(include: Path, directory: Path) -> None:
+def _on_path(folder: str, name: str) -> Path | None:
+    places = (Path(entry, folder, name).absolute() for entry in sys.path)
+    return next((place for place in places if place.is_file()), None)
+
+
+def compile_libraries(headers: Headers, directory: Path) -> None:
     compiler = _find_compiler()
-    (directory / "cuda_generated.c").write_text(_generate.cuda_source(include))
-    (directory / "nvml_generated.c").write_text(_generate.nvml_source(include))
+    (directory / "cuda_generated.c").write_text(_generate.cuda_source(headers))
+    (directory / "nvml_generated.c").write_text(_generate.nvml_source(headers))
     for library, pattern in {
         "libcuda.so.1": "cuda_*.c",
         "libnvidia-ml.so.1": "nvml_*.c",
@@ -88,7 +104,9 @@ def compile_libraries(include: Path, directory: Path) -> None:
         command = [
             *compiler,
             *_FLAGS,
-            *("-isystem", str(include), "-I", str(SOURCES)),
+            *("-isystem", str(headers.cuda.parent)),
+            *("-isystem", str(headers.nvml.parent)),
+            *("-I", str(SOURCES)),
             *("-Xlinker", f"--version-script={SOURCES / 'exports.map'}"),
             f"-Wl,-soname,{library}",
             *map(str, sources),
@@ -124,20 +142,20 @@ def _cache_directory() -> Path:
     return Path(cache).absolute() / "dask-gpusetup"
 
 
-def _fingerprint(include: Path) -> str:
+def _fingerprint(headers: Headers) -> str:
     # Hosts of different kinds may share one home directory.
     digest = hashlib.sha256(f"{platform.machine()} {platform.libc_ver()}".encode())
     for path in [
         Path(__file__),
         Path(_generate.__file__),
         *sorted(SOURCES.iterdir()),
-        *(include / header for header in _HEADERS),
+        *headers,
     ]:
         digest.update(path.read_bytes())
     return digest.hexdigest()[:16]
 
 
-def _build_once(include: Path, directory: Path) -> None:
+def _build_once(headers: Headers, directory: Path) -> None:
     import fcntl  # not on every platform that imports this module
 
     directory.parent.mkdir(parents=True, exist_ok=True)
@@ -149,5 +167,5 @@ def _build_once(include: Path, directory: Path) -> None:
         with tempfile.TemporaryDirectory(dir=directory.parent) as scratch:
             staged = Path(scratch, "libraries")
             staged.mkdir()
-            compile_libraries(include, staged)
+            compile_libraries(headers, staged)
             staged.rename(directory)

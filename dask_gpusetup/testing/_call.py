@@ -7,11 +7,11 @@ import signal
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NoReturn, TypeVar, cast
 
-import cloudpickle
+import cloudpickle  # type: ignore[import-untyped, unused-ignore]
 
 T = TypeVar("T")
 
@@ -25,14 +25,17 @@ class RemoteTraceback(Exception):
 def call_in_process(
     function: Callable[..., T],
     args: tuple[Any, ...],
-    env: Mapping[str, str],
+    changes: Mapping[str, str | None],
     timeout: float | None,
+    python: Sequence[str] = (sys.executable,),
 ) -> T:
+    merged = {**os.environ, **changes}
+    env = {variable: text for variable, text in merged.items() if text is not None}
     name = getattr(function, "__qualname__", repr(function))
     with tempfile.TemporaryDirectory(prefix="gpusetup-call-") as scratch:
         call, outcome = Path(scratch, "call"), Path(scratch, "outcome")
         call.write_bytes(pickle.dumps(sys.path) + cloudpickle.dumps((function, args)))
-        command = [sys.executable, "-P", str(_CHILD), str(call), str(outcome)]
+        command = [*python, "-P", str(_CHILD), str(call), str(outcome)]
         try:
             status = _run(command, env, timeout)
         except subprocess.TimeoutExpired:

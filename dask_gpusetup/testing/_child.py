@@ -10,12 +10,10 @@ import sys
 import traceback
 from pathlib import Path
 
-_Failure = tuple[bytes | None, str]
+import cloudpickle  # type: ignore[import-untyped, unused-ignore]
 
 
-def _describe(error: BaseException) -> _Failure:
-    import cloudpickle
-
+def _describe(error: BaseException) -> tuple[bytes | None, str]:
     text = "".join(traceback.format_exception(error))
     try:
         return cloudpickle.dumps(error), text
@@ -27,8 +25,6 @@ def main(call: Path, outcome: Path) -> None:
     faulthandler.enable()
     with call.open("rb") as stream:
         sys.path[:] = pickle.load(stream)
-        import cloudpickle
-
         try:
             function, args = pickle.load(stream)
             record = cloudpickle.dumps((function(*args), None))

@@ -9,22 +9,29 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable
 from pathlib import Path
+from typing import NamedTuple
 
 
-def nvml_functions(include: Path) -> set[str]:
+class Headers(NamedTuple):
+    cuda: Path
+    typedefs: Path
+    nvml: Path
+
+
+def nvml_functions(headers: Headers) -> set[str]:
     """Return the symbols that ``nvml.h`` declares."""
-    return set(re.findall(r"DECLDIR\s+(nvml\w+)\s*\(", _read(include / "nvml.h")))
+    return set(re.findall(r"DECLDIR\s+(nvml\w+)\s*\(", _read(headers.nvml)))
 
 
-def nvml_source(include: Path) -> str:
-    return _fallbacks(nvml_functions(include))
+def nvml_source(headers: Headers) -> str:
+    return _fallbacks(nvml_functions(headers))
 
 
-def cuda_source(include: Path) -> str:
+def cuda_source(headers: Headers) -> str:
     """Return the fallbacks, and the tables that ``cuda_tables.h`` declares."""
-    entry_points = _entry_points(_read(include / "cudaTypedefs.h"))
+    entry_points = _entry_points(_read(headers.typedefs))
     errors = re.findall(
-        r"\b(CUDA_SUCCESS|CUDA_ERROR_\w+)\s*=\s*(\d+)", _read(include / "cuda.h")
+        r"\b(CUDA_SUCCESS|CUDA_ERROR_\w+)\s*=\s*(\d+)", _read(headers.cuda)
     )
     return "\n".join(
         [

@@ -40,7 +40,7 @@ _SIGNATURES: dict[str, tuple[Any, list[Any]]] = {
     ),
     "add_instance": (None, [c_void_p, *_NAME_UUID_MEMORY]),
     "used_memory": (c_uint64, [c_void_p, c_int]),
-    "lose_gpu": (None, [c_void_p, c_int]),
+    "lose_gpu": (None, [c_void_p, c_int, c_bool]),
     "copies": (None, [c_void_p, c_int, POINTER(c_uint64), POINTER(c_uint64)]),
     "reset_copies": (None, [c_void_p]),
 }
@@ -116,8 +116,8 @@ class Machine:
     def used_memory(self, gpu_index: int) -> int:
         return int(_control().control_used_memory(self._handle, gpu_index))
 
-    def lose_gpu(self, gpu_index: int) -> None:
-        _control().control_lose_gpu(self._handle, gpu_index)
+    def lose_gpu(self, gpu_index: int, unexplained: bool) -> None:
+        _control().control_lose_gpu(self._handle, gpu_index, unexplained)
 
     def copies(self, pid: int | None) -> Copies:
         counts, sizes = (c_uint64 * 3)(), (c_uint64 * 3)()

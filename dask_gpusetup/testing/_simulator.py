@@ -39,6 +39,8 @@ class Simulator:
         If true, both libraries report a driver/library version mismatch.
     pinned_limit
         The page-locked memory that one process may have. By default, any amount.
+    all_users
+        If true, any Unix user's processes can run on the machine, and change it.
 
     Attributes
     ----------
@@ -60,6 +62,7 @@ class Simulator:
         nvml: bool = True,
         broken: bool = False,
         pinned_limit: int | str | None = None,
+        all_users: bool = False,
     ) -> None:
         cards = _as_gpus(gpus)
         self.uuids = _unique_uuids(cards)
@@ -68,7 +71,7 @@ class Simulator:
         hanging = _nvml_names("hanging", hanging)
         if pinned_limit is not None:
             pinned_limit = to_bytes("pinned_limit", pinned_limit, minimum=0)
-        search_path = [str(libraries()), os.environ.get("LD_LIBRARY_PATH")]
+        driver = libraries()
 
         directory = Path(tempfile.mkdtemp(prefix="gpusetup-simulator-"))
         self._remove = weakref.finalize(self, _remove, directory, os.getpid())
@@ -83,6 +86,11 @@ class Simulator:
         )
         for gpu, uuid, mig in zip(cards, self.uuids, self._mig_uuids, strict=True):
             self._machine.add_gpu(gpu, uuid, mig)
+        if all_users:
+            # The cache is in a home directory, which others may be unable to enter.
+            driver = shutil.copytree(driver, directory / "driver", symlinks=True)
+            _open_to_all(directory)
+        search_path = [str(driver), os.environ.get("LD_LIBRARY_PATH")]
         self.env = {
             "LD_LIBRARY_PATH": os.pathsep.join(filter(None, search_path)),
             MACHINE_VARIABLE: str(directory / "machine"),
@@ -116,9 +124,7 @@ class Simulator:
             raise RuntimeError(
                 "This simulator has ended. Call run() inside its `with` block."
             )
-        merged = {**os.environ, **self.env, **(env or {})}
-        variables = {name: text for name, text in merged.items() if text is not None}
-        return call_in_process(function, args, variables, timeout)
+        return call_in_process(function, args, {**self.env, **(env or {})}, timeout)
 
     def mig_uuids(self, gpu_index: int) -> list[str]:
         """Return the UUIDs of a GPU's MIG instances."""
@@ -136,9 +142,12 @@ class Simulator:
         """Start every process's count of copies again from zero."""
         self._machine.reset_copies()
 
-    def lose_gpu(self, gpu_index: int) -> None:
-        """Make a GPU fall off the bus, under any process that is using it."""
-        self._machine.lose_gpu(self._checked(gpu_index))
+    def lose_gpu(self, gpu_index: int, *, unknown_error: bool = False) -> None:
+        """Make a GPU fall off the bus, under any process that is using it.
+
+        NVML then says "GPU is lost" of it or, as real drivers also do, "Unknown Error".
+        """
+        self._machine.lose_gpu(self._checked(gpu_index), unknown_error)
 
     def _checked(self, gpu_index: int) -> int:
         if gpu_index not in range(len(self.uuids)):
@@ -185,6 +194,13 @@ def _nvml_names(argument: str, names: Iterable[str]) -> set[str]:
             "without its _vN." + (f" Did you mean {close[0]!r}?" if close else "")
         )
     return chosen
+
+
+def _open_to_all(directory: Path) -> None:
+    for path in (directory, directory / "driver", *directory.glob("driver/*")):
+        path.chmod(0o755)
+    (directory / "machine").chmod(0o666)
+    (directory / "claims").chmod(0o1777)
 
 
 def _remove(directory: Path, owner: int) -> None:

@@ -83,8 +83,9 @@ uint64_t control_used_memory(struct attachment *at, int gpu)
     return machine_used(at, at->machine->gpus[gpu].device);
 }
 
-void control_lose_gpu(struct attachment *at, int gpu)
+void control_lose_gpu(struct attachment *at, int gpu, bool unexplained)
 {
+    at->machine->gpus[gpu].loss_unexplained = unexplained;
     at->machine->gpus[gpu].lost = true;
 }
 

@@ -42,7 +42,7 @@ void parse_uuid(const struct device *device, CUuuid *uuid)
     }
 }
 
-CUresult cuDeviceGetUuid(CUuuid *uuid, CUdevice ordinal)
+CUresult cuDeviceGetUuid_v2(CUuuid *uuid, CUdevice ordinal)
 {
     TRY(check_query(uuid, ordinal));
     parse_uuid(device_at(ordinal), uuid);

@@ -1,7 +1,8 @@
 /* Shared by the files of libcuda.so.1.
  *
  * cuda.h renames functions to their newest version (cuMemAlloc to cuMemAlloc_v2), so
- * that is the one a definition gives. Older ones are in cuda_legacy.c. */
+ * that is the one a definition gives. Where CUDA 12 and 13 differ on which that is, the
+ * version is spelt out. Older ones are in cuda_legacy.c. */
 #pragma once
 
 #include <cuda.h>
@@ -9,8 +10,8 @@
 #include "common.h"
 #include "machine.h"
 
-#if CUDA_VERSION < 13000
-#error "The simulator needs the headers of CUDA 13 or later."
+#if CUDA_VERSION < 12080
+#error "The simulator needs the headers of CUDA 12.8 or later."
 #endif
 
 #define REQUIRE(condition) TRY((condition) ? CUDA_SUCCESS : CUDA_ERROR_INVALID_VALUE)

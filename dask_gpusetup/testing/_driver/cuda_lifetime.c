@@ -128,8 +128,8 @@ CUresult cuDevicePrimaryCtxSetFlags(CUdevice ordinal, unsigned int flags)
     return CUDA_SUCCESS;
 }
 
-CUresult cuCtxCreate(CUcontext *created, UNUSED CUctxCreateParams *parameters,
-                     unsigned int flags, CUdevice ordinal)
+CUresult cuCtxCreate_v4(CUcontext *created, UNUSED CUctxCreateParams *parameters,
+                        unsigned int flags, CUdevice ordinal)
 {
     ENTER();
     REQUIRE(created && !(flags & ~CU_CTX_FLAGS_MASK));

@@ -92,14 +92,15 @@ static CUresult check_managed(CUdeviceptr start, size_t size)
     return check_context(allocation->context);
 }
 
-CUresult cuMemAdvise(CUdeviceptr start, size_t size, UNUSED CUmem_advise advice,
-                     UNUSED CUmemLocation location)
+CUresult cuMemAdvise_v2(CUdeviceptr start, size_t size, UNUSED CUmem_advise advice,
+                        UNUSED CUmemLocation location)
 {
     return check_managed(start, size);
 }
 
-CUresult cuMemPrefetchAsync(CUdeviceptr start, size_t size, UNUSED CUmemLocation location,
-                            UNUSED unsigned int flags, CUstream stream)
+CUresult cuMemPrefetchAsync_v2(CUdeviceptr start, size_t size,
+                               UNUSED CUmemLocation location, UNUSED unsigned int flags,
+                               CUstream stream)
 {
     TRY(cuStreamQuery(stream));
     return check_managed(start, size);

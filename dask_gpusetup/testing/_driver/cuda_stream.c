@@ -241,7 +241,7 @@ static CUresult check_timed(CUevent event)
     return timed ? CUDA_SUCCESS : CUDA_ERROR_INVALID_HANDLE;
 }
 
-CUresult cuEventElapsedTime(float *milliseconds, CUevent start, CUevent end)
+CUresult cuEventElapsedTime_v2(float *milliseconds, CUevent start, CUevent end)
 {
     ENTER();
     REQUIRE(milliseconds);

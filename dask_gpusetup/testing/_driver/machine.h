@@ -39,6 +39,7 @@ struct gpu {
     bool unified_memory;
     bool nvlink;
     atomic_bool lost;
+    atomic_bool loss_unexplained;
     int instance_count;
     int instances[MAX_INSTANCES]; /* indices into machine.devices */
     int device;                   /* likewise, for the card itself */

@@ -9,8 +9,7 @@ enum { NVLINKS = 18 };
 static nvmlReturn_t give_handle(int index, nvmlDevice_t *out)
 {
     REQUIRE(out);
-    if (gpu_of(handle_of(index))->lost)
-        return NVML_ERROR_GPU_IS_LOST;
+    TRY(check_present(gpu_of(handle_of(index))));
     *out = handle_of(index);
     return NVML_SUCCESS;
 }

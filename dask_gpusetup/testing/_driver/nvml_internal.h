@@ -13,6 +13,7 @@ enum accepts { CARD = 1, INSTANCE = 2, ANY_DEVICE = CARD | INSTANCE };
 
 /* Checks that NVML is initialised, then plays any fault set for the function. */
 nvmlReturn_t enter(const char *function);
+nvmlReturn_t check_present(const struct gpu *gpu);
 nvmlReturn_t enter_device(const char *function, nvmlDevice_t handle, enum accepts kind);
 nvmlReturn_t copy_text(char *out, unsigned int size, const char *text);
 

@@ -7,7 +7,11 @@
 #include <string.h>
 #include <unistd.h>
 
+#if CUDA_VERSION < 13000
+#define DRIVER_VERSION "575.57.08"
+#else
 #define DRIVER_VERSION "580.95.05"
+#endif
 
 struct attachment host;
 static atomic_int init_count;
@@ -36,6 +40,13 @@ nvmlReturn_t enter(const char *function)
     return init_count > 0 ? play_faults(function) : NVML_ERROR_UNINITIALIZED;
 }
 
+nvmlReturn_t check_present(const struct gpu *gpu)
+{
+    if (!gpu->lost)
+        return NVML_SUCCESS;
+    return gpu->loss_unexplained ? NVML_ERROR_UNKNOWN : NVML_ERROR_GPU_IS_LOST;
+}
+
 nvmlReturn_t enter_device(const char *function, nvmlDevice_t handle, enum accepts kind)
 {
     TRY(enter(function));
@@ -43,7 +54,7 @@ nvmlReturn_t enter_device(const char *function, nvmlDevice_t handle, enum accept
     REQUIRE(offset % sizeof(struct device) == 0 &&
             offset / sizeof(struct device) < (size_t)host.machine->device_count);
     REQUIRE(kind & (device_of(handle)->instance < 0 ? CARD : INSTANCE));
-    return gpu_of(handle)->lost ? NVML_ERROR_GPU_IS_LOST : NVML_SUCCESS;
+    return check_present(gpu_of(handle));
 }
 
 /* The body of every function in nvml.h that is not written out. */

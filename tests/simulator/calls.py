@@ -1,0 +1,73 @@
+"""Short forms of driver calls, for functions that run on the simulator."""
+
+import importlib.util
+import os
+import pickle
+import uuid
+
+from cuda.bindings import driver as cu
+
+MiB = 2**20
+
+
+def require(*modules):
+    """Go on only if these are installed. They are not imported: that may start CUDA."""
+    from tests.harness import missing  # too slow to import in every child
+
+    for module in modules:
+        if importlib.util.find_spec(module) is None:
+            missing(f"{module} is not installed")
+
+
+def ok(answer):
+    """Return the values of a call that must succeed."""
+    status, *values = answer
+    assert status == cu.CUresult.CUDA_SUCCESS, status
+    return values[0] if len(values) == 1 else values
+
+
+def error(answer):
+    return answer[0].name.removeprefix("CUDA_ERROR_")
+
+
+def use_gpu(ordinal=0):
+    ok(cu.cuInit(0))
+    context = ok(cu.cuDevicePrimaryCtxRetain(ordinal))
+    ok(cu.cuCtxSetCurrent(context))
+    return context
+
+
+def device_uuid(ordinal):
+    # CUDA 12's plain function names the card that a MIG instance is on.
+    read_uuid = getattr(cu, "cuDeviceGetUuid_v2", cu.cuDeviceGetUuid)
+    return str(uuid.UUID(bytes=ok(read_uuid(ordinal)).bytes))
+
+
+def allocate(size):
+    return int(ok(cu.cuMemAlloc(size)))
+
+
+def read(pointer, size):
+    data = bytearray(size)
+    ok(cu.cuMemcpyDtoH(data, pointer, size))
+    return bytes(data)
+
+
+def in_fork(function, *args):
+    """Call in a forked child, which is much quicker than a fresh process."""
+    receiving, sending = os.pipe()
+    if (pid := os.fork()) == 0:
+        try:
+            os.write(sending, pickle.dumps(function(*args)))
+        except BaseException as failure:
+            os.write(sending, pickle.dumps(failure))
+        finally:
+            os._exit(0)
+    os.close(sending)
+    with open(receiving, "rb") as stream:
+        data = stream.read()
+    status = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+    result = pickle.loads(data) if data else status
+    if isinstance(result, BaseException):
+        raise result
+    return result
