@@ -16,7 +16,7 @@ LOOPBACK = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"}
 MiB = 2**20
 
 
-def wait_until(condition, what="the condition", timeout=120):
+def wait_until(condition, what="the condition", timeout=90):
     """Return the first true value of ``condition()``."""
     deadline = time.monotonic() + timeout
     while not (found := condition()):

@@ -1,0 +1,144 @@
+"""The contract that every piece keeps, as one check."""
+
+from __future__ import annotations
+
+import asyncio
+import copy
+import dataclasses
+import json
+import os
+from typing import Any
+
+import cloudpickle
+import dask
+from distributed import Client, Scheduler, Worker
+
+from dask_gpusetup._setup import GPUSetup
+from dask_gpusetup.hardware import driver
+from dask_gpusetup.hardware.device import Device
+from dask_gpusetup.pieces._device_assignment import DeviceAssignment
+from dask_gpusetup.pieces._piece import Piece, plan_for
+from dask_gpusetup.pieces._record import Record
+from dask_gpusetup.pieces._slot import Slot
+from dask_gpusetup.pieces._values import reference_to
+from dask_gpusetup.testing._simulator import Simulator
+
+_SLOTS = (Slot(Device(0, "GPU-0", "NVIDIA H100", 2**30), cpus=(0,)), Slot())
+
+
+def check_piece(piece: Piece) -> None:
+    """Raise `AssertionError`, naming the rule, unless ``piece`` keeps the contract.
+
+    A piece is an immutable value. Its plan is pure, plain data. On a worker with a
+    simulated GPU of 1 GiB, and on one without, registering it twice applies it once,
+    stored values stay readable, and unregistering it leaves the worker as it was.
+    """
+    _check_value(piece)
+    for slot in _SLOTS:
+        _check_plan(piece, slot)
+    hidden = dict.fromkeys(["CUDA_VISIBLE_DEVICES", "SLURM_JOB_ID"])
+    with Simulator(gpus=1) as simulator:
+        simulator.run(_run_worker, piece, DeviceAssignment(), env=hidden)
+        if not isinstance(piece, DeviceAssignment):
+            simulator.run(_run_worker, piece, DeviceAssignment(devices=[]), env=hidden)
+
+
+def _require(holds: object, piece: Piece, rule: str) -> None:
+    if not holds:
+        raise AssertionError(f"{piece!r} breaks the contract of a piece: {rule}")
+
+
+def _check_value(piece: Piece) -> None:
+    _require(
+        "__dataclass_params__" in vars(type(piece)),
+        piece,
+        "its class must be decorated with @dataclass(frozen=True)",
+    )
+    twin = cloudpickle.loads(cloudpickle.dumps(piece))
+    _require(twin == piece, piece, "a pickled copy must equal it")
+    try:
+        hashes_alike = hash(twin) == hash(piece)
+    except TypeError:
+        hashes_alike = False
+    _require(hashes_alike, piece, "it must be hashable, so hold tuples, not lists")
+    _require(
+        dataclasses.replace(piece) == piece,
+        piece,
+        "it must accept its own arguments in their normal form",
+    )
+    if reference_to(type(piece)):
+        written = json.loads(json.dumps(GPUSetup(piece).to_config()))
+        _require(
+            GPUSetup.from_config(written) == GPUSetup(piece),
+            piece,
+            "it must come back equal from its settings",
+        )
+
+
+def _check_plan(piece: Piece, slot: Slot) -> None:
+    before = _surroundings()
+    plan = plan_for(piece, slot)
+    _require(_surroundings() == before, piece, "plan() must change nothing")
+    _require(plan_for(piece, slot) == plan, piece, "plan() must not vary")
+    _require(_is_plain(vars(plan)), piece, "plan() must return plain data")
+
+
+def _is_plain(data: object) -> bool:
+    try:
+        json.dumps(data)
+    except TypeError:
+        return False
+    return True
+
+
+def _surroundings() -> dict[str, Any]:
+    return {
+        "environment": dict(os.environ),
+        "Dask config": copy.deepcopy(dask.config.config),
+    }
+
+
+def _state(worker: Worker) -> dict[str, Any]:
+    return _surroundings() | {
+        "resources": dict(worker.state.total_resources),
+        "store": id(worker.data),
+        "periodic callbacks": set(worker.periodic_callbacks),
+        "CPU affinity": os.sched_getaffinity(0),
+        "free device memory": driver.started_on() and driver.free_memory(),
+    }
+
+
+def _run_worker(piece: Piece, assignment: DeviceAssignment) -> None:
+    asyncio.run(_check_on_worker(piece, assignment))
+
+
+async def _check_on_worker(piece: Piece, assignment: DeviceAssignment) -> None:
+    local: dict[str, Any] = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"}
+    async with (
+        Scheduler(dashboard=False, **local) as scheduler,
+        Worker(scheduler.address, nthreads=1, plugins=(assignment,), **local) as worker,
+        Client(scheduler.address, asynchronous=True) as client,
+    ):
+        record = Record.of(worker)
+        if assignment.devices is None:
+            driver.primary_context()
+        stored = await client.scatter(b"stored")
+        before = _state(worker)
+
+        await client.register_plugin(piece, name="first")
+        entry = record.entries[piece.section]
+        await client.register_plugin(piece, name="second")
+        _require(
+            record.entries[piece.section] is entry,
+            piece,
+            "a copy that has travelled to the worker must equal the one there",
+        )
+        _require(_is_plain(record.describe()), piece, "its status must be plain data")
+        _require(await stored == b"stored", piece, "stored values must stay readable")
+
+        del entry
+        await client.unregister_worker_plugin("second")
+        await client.unregister_worker_plugin("first")
+        changed = [name for name, now in _state(worker).items() if now != before[name]]
+        _require(not changed, piece, f"undoing it must restore: {', '.join(changed)}")
+        _require(await stored == b"stored", piece, "undoing it must keep stored values")

@@ -1,0 +1,53 @@
+import os
+import random
+from dataclasses import dataclass, field
+
+import pytest
+
+from dask_gpusetup import Piece, Plan
+from dask_gpusetup.settings.registry import BUILT_IN
+from dask_gpusetup.testing import check_piece
+from tests.on_worker import UPSTREAM
+from tests.pieces.third_party import KernelCache
+
+ARGUMENTS = {
+    "device-assignment": {"workers_per_gpu": 2},
+    "pre-import": {"modules": "colorsys"},
+    "resource-tags": {"extra": {"FAST": 1}},
+    "rmm-pool": {"size": 0.5, "upstream": UPSTREAM},
+}
+
+
+@pytest.mark.parametrize("kind", [*BUILT_IN.values(), KernelCache])
+def test_every_piece_keeps_the_contract(kind):
+    check_piece(kind(**ARGUMENTS.get(kind.section, {})))
+
+
+@dataclass(frozen=True)
+class Unhashable(Piece):
+    names: list = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Wavering(Piece):
+    def plan(self, slot):
+        return Plan(figures={"draw": random.random()})
+
+
+@dataclass(frozen=True)
+class Untidy(Piece):
+    def apply(self, worker, slot):
+        os.environ["LEFT_BEHIND"] = "1"
+
+
+@pytest.mark.parametrize(
+    ("kind", "rule"),
+    [
+        (Unhashable, "hashable"),
+        (Wavering, "not vary"),
+        (Untidy, "restore: environment"),
+    ],
+)
+def test_the_contract_catches(kind, rule):
+    with pytest.raises(AssertionError, match=rule):
+        check_piece(kind())

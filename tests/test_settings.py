@@ -1,0 +1,148 @@
+import json
+import re
+
+import dask
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from dask_gpusetup import (
+    ConfigError,
+    CPUAffinity,
+    CUDAContext,
+    DeviceAssignment,
+    GPUSetup,
+    PreImport,
+    ResourceTags,
+    RMMPool,
+)
+from dask_gpusetup._command_line import setup_from_flags
+from dask_gpusetup.settings import travel
+from tests.on_worker import driver_backed
+from tests.pieces.third_party import KernelCache
+
+
+def test_a_setup_is_ordered_and_immutable():
+    setup = GPUSetup(ResourceTags(), RMMPool(0.5), DeviceAssignment())
+    assert list(setup) == [DeviceAssignment(), RMMPool(0.5), ResourceTags()]
+    assert (setup | RMMPool(0.25)).get(RMMPool) == RMMPool(0.25)
+    assert setup.without(RMMPool, ResourceTags) == GPUSetup(DeviceAssignment())
+    assert setup.get(RMMPool) == RMMPool(0.5)
+
+
+def test_a_contradiction_names_both_pieces():
+    with pytest.raises(ConfigError, match=r"size=0\.5\).*contradicts.*size=0\.25"):
+        GPUSetup(RMMPool(0.5), RMMPool(0.25))
+
+
+def test_later_spellings_win(monkeypatch):
+    def size(*flags):
+        return setup_from_flags(["--gpu-profile", "pool", *flags]).get(RMMPool).size
+
+    assert size() == 0.8
+    with dask.config.set({"gpusetup.rmm-pool.size": "60%"}):
+        assert size() == 0.6
+        # As in a process that starts with the variable set.
+        monkeypatch.setenv("DASK_GPUSETUP__RMM_POOL__SIZE", "0.4")
+        with dask.config.set({"gpusetup.rmm-pool.size": 0.4}):
+            assert size() == 0.4
+            assert size("--rmm-pool-size", "0.2") == 0.2
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "piece"),
+    [
+        ("DEVICE_ASSIGNMENT__DEVICES", "0", DeviceAssignment([0])),
+        ("DEVICE_ASSIGNMENT__DEVICES", "0,1", DeviceAssignment([0, 1])),
+        ("DEVICE_ASSIGNMENT__HIDE_PEERS", "yes", DeviceAssignment(hide_peers=True)),
+        ("RMM_POOL__SIZE", "8e9", RMMPool(8_000_000_000)),
+        ("PRE_IMPORT__MODULES", "json,os.path", PreImport(["json", "os.path"])),
+    ],
+)
+def test_variables_are_normalised(monkeypatch, name, value, piece):
+    monkeypatch.setenv(f"DASK_GPUSETUP__{name}", value)
+    assert GPUSetup.from_config().get(type(piece)) == piece
+
+
+def test_false_turns_a_piece_off():
+    with dask.config.set({"gpusetup.cpu-affinity": False}):
+        assert GPUSetup.from_config() == GPUSetup.from_profile().without(CPUAffinity)
+
+
+@pytest.mark.parametrize(
+    ("config", "message"),
+    [
+        ({"rmm-pol": True}, "'rmm-pol'. Did you mean 'rmm-pool'"),
+        ({"rmm-pool": {"sise": 0.5}}, "'rmm-pool.sise'. Did you mean 'size'"),
+        ({"rmm-pool": {"size": 1.5}}, r"rmm-pool.size in .*size=1\.5 is ambiguous"),
+        ({"rmm-pool": 0.5}, "keys under it: size"),
+        ({"pre-import": True}, "needs 'modules'"),
+        ({"os:getcwd": True}, "subclass of dask_gpusetup.Piece"),
+    ],
+)
+def test_bad_settings_are_named(config, message):
+    with pytest.raises(ConfigError, match=message):
+        GPUSetup.from_config({"gpusetup": config})
+
+
+def test_an_unknown_flag_gets_a_suggestion():
+    with pytest.raises(ConfigError, match="--rmm-pool-size"):
+        setup_from_flags(["--rmm-pool-sise", "0.5"])
+
+
+def test_a_third_party_piece_is_named_through_its_entry_point(tmp_path, monkeypatch):
+    metadata = tmp_path / "kernels-1.0.dist-info"
+    metadata.mkdir()
+    (metadata / "METADATA").write_text("Name: kernels\nVersion: 1.0\n")
+    (metadata / "entry_points.txt").write_text(
+        "[dask_gpusetup.pieces]\nkernel-cache = tests.pieces.third_party:KernelCache\n"
+    )
+    monkeypatch.syspath_prepend(tmp_path)
+    config = {"gpusetup": {"profile": False, "kernel-cache": {"directory": "here"}}}
+    setup = GPUSetup.from_config(config)
+    assert setup == GPUSetup(KernelCache("here"))
+    assert setup.to_config() == config
+
+
+def test_a_function_is_written_by_name_or_refused():
+    setup = GPUSetup(RMMPool(upstream=driver_backed))
+    assert GPUSetup.from_config(json.loads(json.dumps(setup.to_config()))) == setup
+    with pytest.raises(ConfigError, match="imported by name"):
+        GPUSetup(RMMPool(upstream=lambda: None)).to_config()
+
+
+text = st.text(min_size=1)
+pieces = st.one_of(
+    st.just(CUDAContext()),
+    st.builds(ResourceTags, st.dictionaries(text, st.floats(0, 1e12))),
+    st.builds(
+        RMMPool,
+        size=st.floats(0, 1) | st.integers(101, 2**40),
+        log_directory=st.none() | text,
+    ),
+    st.builds(
+        DeviceAssignment,
+        devices=st.none() | st.lists(st.integers(0, 15), unique=True),
+        workers_per_gpu=st.integers(1, 8),
+    ),
+)
+
+
+@settings(derandomize=True, deadline=None, database=None)
+@given(st.lists(pieces, unique_by=type))
+def test_any_setup_travels_intact_in_one_plain_word(chosen):
+    setup = GPUSetup(*chosen)
+    word = setup.worker_options()["env"][travel.SETTINGS_VARIABLE]
+    assert re.fullmatch(r"[\w.-]+", word, re.ASCII)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv(travel.SETTINGS_VARIABLE, word)
+        assert GPUSetup.from_config() == setup
+
+
+@pytest.mark.parametrize(
+    ("word", "message"), [("v9.e30", "Upgrade"), ("v1.eyJwcm9m", "damaged")]
+)
+def test_settings_that_did_not_arrive_whole_are_refused(monkeypatch, word, message):
+    monkeypatch.setenv(travel.SETTINGS_VARIABLE, word)
+    with pytest.raises(ConfigError, match=message):
+        GPUSetup.from_config()
