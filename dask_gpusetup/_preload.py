@@ -6,10 +6,11 @@ import functools
 from typing import Any
 
 import click
-from distributed import Nanny, Worker, WorkerPlugin
+from distributed import Nanny, Scheduler, Worker, WorkerPlugin
 
 from dask_gpusetup import _command_line
 from dask_gpusetup._dask_private.plugins import add_starting_plugin
+from dask_gpusetup._dask_private.scheduling.install import watch
 from dask_gpusetup._make_worker import make_worker
 from dask_gpusetup.pieces._last_word import end_command_with
 from dask_gpusetup.settings.flags import click_options
@@ -43,8 +44,7 @@ async def _preload(server: Any, argv: list[str]) -> None:
     elif isinstance(server, Nanny):
         _on_nanny(server)
     else:
-        # A scheduler takes no GPU, but should not pass bad settings in silence.
-        _command_line.setup_from_flags(argv)
+        _on_scheduler(server, argv)
 
 
 async def _on_worker(worker: Worker, argv: list[str]) -> None:
@@ -60,6 +60,16 @@ async def _on_worker(worker: Worker, argv: list[str]) -> None:
 def _on_nanny(nanny: Nanny) -> None:
     if nanny.Worker is not make_worker:
         nanny.Worker = functools.partial(make_worker, worker_class=nanny.Worker)
+
+
+def _on_scheduler(scheduler: Scheduler, argv: list[str]) -> None:
+    # From a later layer, since Dask takes one preload with flags.
+    from dask_gpusetup.diagnostics._dashboard import add_dashboard_page
+
+    # A scheduler takes no GPU, but should not pass bad settings in silence.
+    _command_line.setup_from_flags(argv)
+    watch(scheduler)
+    add_dashboard_page(scheduler)
 
 
 dask_setup = _PreloadCommand("dask_setup", callback=_preload, params=[*click_options()])

@@ -59,7 +59,11 @@ class Record:
     @classmethod
     def of(cls, worker: Worker) -> Record:
         if _EXTENSION not in worker.extensions:
+            # From a later layer, since this is the one place on every route.
+            from dask_gpusetup.diagnostics._on_worker import publish
+
             worker.extensions[_EXTENSION] = cls(worker)
+            publish(worker.extensions[_EXTENSION])
         found: Record = worker.extensions[_EXTENSION]
         return found
 

@@ -16,6 +16,7 @@ from dask_gpusetup._dask_private.plugins import (
     withdraw_plugin,
 )
 from dask_gpusetup._dask_private.resources import announce
+from dask_gpusetup._dask_private.scheduling.install import watch_from
 from dask_gpusetup._errors import logger
 from dask_gpusetup.pieces._last_word import end_command_with
 from dask_gpusetup.pieces._piece import Piece, PiecePlugin
@@ -42,6 +43,7 @@ class Registrations:
         return found
 
     def add(self, plugin: PiecePlugin) -> Awaitable[None]:
+        watch_from(self._worker)
         names = [name for name, p in self._worker.plugins.items() if p is plugin]
         name = names[-1] if names else repr(plugin)
         if is_starting(self._worker):
