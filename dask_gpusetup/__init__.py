@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from dask_gpusetup._errors import SetupError as SetupError
     from dask_gpusetup._make_worker import make_worker as make_worker
     from dask_gpusetup._setup import GPUSetup as GPUSetup
+    from dask_gpusetup.deploy._gpu_workers import GPUWorkers as GPUWorkers
     from dask_gpusetup.deploy._groups import WorkerGroup as WorkerGroup
     from dask_gpusetup.deploy._groups import reserve_workers as reserve_workers
     from dask_gpusetup.deploy._groups import restrict as restrict
@@ -50,6 +51,7 @@ _MODULES = {
     "DeviceAssignment": "pieces._device_assignment",
     "GPUDashboard": "diagnostics._dashboard",
     "GPUSetup": "_setup",
+    "GPUWorkers": "deploy._gpu_workers",
     "Piece": "pieces._piece",
     "Plan": "pieces._piece",
     "PreImport": "pieces._pre_import",

@@ -13,6 +13,8 @@ import click
 from dask_gpusetup._errors import ConfigError, SetupError
 from dask_gpusetup._setup import GPUSetup
 from dask_gpusetup.hardware import inventory
+from dask_gpusetup.pieces._ucx_config import UCXConfig
+from dask_gpusetup.pieces._ucx_routes import configure_command
 from dask_gpusetup.settings import flags, sources
 
 
@@ -69,9 +71,11 @@ def take_part_in(command: click.Context, argv: list[str]) -> None:
         argv = [address, *argv]
         _override(command, scheduler=None, preload_argv=tuple(argv))
     try:
-        setup_from_flags(argv)
+        setup = setup_from_flags(argv)
         if "scheduler" in command.params:
             _spell_out_visible_list()
+        # A server listens, and so starts UCX, before its preloads run.
+        configure_command(setup.get(UCXConfig), command)
     except (ConfigError, SetupError) as error:
         raise SystemExit(f"{type(error).__name__}: {error}") from None
 

@@ -13,6 +13,8 @@ from dask_gpusetup._dask_private.plugins import add_starting_plugin
 from dask_gpusetup._dask_private.scheduling.install import watch
 from dask_gpusetup._make_worker import make_worker
 from dask_gpusetup.pieces._last_word import end_command_with
+from dask_gpusetup.pieces._ucx_config import UCXConfig
+from dask_gpusetup.pieces._ucx_routes import check_preload_is_in_time
 from dask_gpusetup.settings.flags import click_options
 
 
@@ -51,6 +53,7 @@ async def _on_worker(worker: Worker, argv: list[str]) -> None:
     try:
         _command_line.check_no_flag_was_lost(argv)
         setup = _command_line.setup_from_flags(argv)
+        check_preload_is_in_time(worker)
         await worker.plugin_add(setup, name="gpusetup-preload", catch_errors=False)
     except Exception as error:
         end_command_with(error)
@@ -66,8 +69,8 @@ def _on_scheduler(scheduler: Scheduler, argv: list[str]) -> None:
     # From a later layer, since Dask takes one preload with flags.
     from dask_gpusetup.diagnostics._dashboard import add_dashboard_page
 
-    # A scheduler takes no GPU, but should not pass bad settings in silence.
-    _command_line.setup_from_flags(argv)
+    if ucx := _command_line.setup_from_flags(argv).get(UCXConfig):
+        ucx.configure()
     watch(scheduler)
     add_dashboard_page(scheduler)
 

@@ -5,11 +5,12 @@ from __future__ import annotations
 import os
 import re
 import socket
+import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import psutil
 from dask.utils import format_bytes
@@ -40,6 +41,7 @@ class Stack:
         self.top: mr.DeviceMemoryResource | None = top
         self.maximum = maximum
         self._size = size
+        self._driver_pool = _driver_pool(top)
 
     def allocated(self) -> int:
         for layer in _layers(self.top):
@@ -48,6 +50,8 @@ class Stack:
         return 0
 
     def reserved(self) -> int:
+        if self.top is not None and self._driver_pool is not None:
+            return driver.reserved_by(self._driver_pool)
         for layer in _layers(self.top):
             if isinstance(layer, mr.PoolMemoryResource):
                 return layer.pool_size()
@@ -65,6 +69,19 @@ def _layers(top: mr.DeviceMemoryResource | None) -> Iterator[mr.DeviceMemoryReso
     while top is not None:
         yield top
         top = getattr(top, "upstream_mr", None)
+
+
+def _driver_pool(top: mr.DeviceMemoryResource) -> Any:
+    """The driver's pool behind ``kind="async"``, which RMM has no way to ask for."""
+    for layer in _layers(top):
+        if isinstance(layer, mr.CudaAsyncMemoryResource):
+            with driver.current_context():
+                pointer = layer.allocate(1)
+                try:
+                    return driver.pool_of(pointer)
+                finally:
+                    layer.deallocate(pointer, 1)
+    return None
 
 
 def build(
@@ -98,7 +115,7 @@ def _allocator(
     pool: RMMPool, size: int, maximum: int | None, release_threshold: int | None
 ) -> mr.DeviceMemoryResource:
     if pool.kind == "async":
-        return mr.CudaAsyncMemoryResource(size or None, release_threshold)
+        return mr.CudaAsyncMemoryResource(size, release_threshold)
     base = _base(pool)
     if pool.kind == "pool":
         return mr.PoolMemoryResource(base, size, maximum)
@@ -135,6 +152,13 @@ def _check_no_other_pool() -> None:
                 f"other code has already given this worker a {type(layer).__name__}",
                 "Start the worker without that pool (dask-cuda's rmm_pool_size or "
                 "rmm_async, or rmm.reinitialize), or drop this one",
+            )
+        if isinstance(layer, mr.LimitingResourceAdaptor) and (
+            live := layer.get_allocated_bytes()
+        ):
+            raise SetupError(
+                f"{format_bytes(live)} from RMM's present resource is still in use",
+                "Release that and try again, or restart the workers first",
             )
 
 
@@ -187,6 +211,11 @@ def installed(stack: Stack, worker: Worker) -> Iterator[None]:
     try:
         yield
     finally:
+        # PyTorch stays routed, and frees into whichever resource is current by then.
+        # A later pool must know of such tensors, so they are counted.
+        counted = isinstance(before, mr.LimitingResourceAdaptor)
+        if "rmm.allocators.torch" in sys.modules and not counted:
+            before = mr.LimitingResourceAdaptor(before, _NO_LIMIT)
         mr.set_per_device_resource(driver.own_ordinal(), before)
         del worker.metrics["rmm"]
         if metric:
