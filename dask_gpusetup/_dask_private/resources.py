@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import pickle
 from collections.abc import Callable, Mapping
+from time import time
 from typing import TYPE_CHECKING, Any
 
-from distributed.core import clean_exception
+from distributed.core import Status, clean_exception
 from distributed.protocol.pickle import dumps
+from distributed.worker_state_machine import UnpauseEvent
 
 if TYPE_CHECKING:
     from distributed import Worker
@@ -47,24 +49,33 @@ async def announce(worker: Worker) -> None:
         state.resources.clear()
         dask_scheduler.add_resources(address, resources)
         state.used_resources.update(in_use)
+        dask_scheduler.check_idle_saturated(state)
         if state in dask_scheduler.running:
             woken = dask_scheduler.bulk_schedule_unrunnable_after_adding_worker(state)
-            dask_scheduler.transitions(woken, f"gpusetup-tags-{address}")
+            stimulus = f"gpusetup-tags-{address}"
+            dask_scheduler.transitions(woken, stimulus)
+            dask_scheduler.stimulus_queue_slots_maybe_opened(stimulus_id=stimulus)
 
+    if worker.status is Status.running:
+        # Tasks that are already here may now fit beside those that run.
+        worker.handle_stimulus(UnpauseEvent(stimulus_id=f"gpusetup-tags-{time()}"))
     information = await worker.get_startup_information()
     gpu = {key: value for key, value in information.items() if key == "gpu"}
-    await _run_on_scheduler(
-        worker, update, worker.contact_address, worker.state.total_resources, gpu
+    resources = worker.state.total_resources
+    await run_on_scheduler(
+        worker.scheduler, update, worker.contact_address, resources, gpu
     )
 
 
-async def _run_on_scheduler(
-    worker: Worker, function: Callable[..., None], *args: Any
-) -> None:
-    response = await worker.scheduler.run_function(
+async def run_on_scheduler(
+    connection: Any, function: Callable[..., Any], *args: Any
+) -> Any:
+    """``Client.run_on_scheduler``, for whoever has an RPC connection and no client."""
+    response = await connection.run_function(
         function=dumps(function), args=pickle.dumps(args), kwargs=pickle.dumps({})
     )
     if response["status"] == "error":
         _, error, _ = clean_exception(**response)
         assert error is not None
         raise error
+    return response["result"]
