@@ -1,0 +1,77 @@
+"""What a scheduler knows, and what its workers answer it.
+
+The scheduler is sent this file as text, so nothing here may need this package.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import json
+import time
+from typing import Any
+
+from distributed.protocol import Serialize, Serialized, deserialize
+
+# That of `worker_facts`, which cannot be imported here.
+_NAME = "gpusetup"
+
+
+async def collect(describe: bytes, timeout: float, dask_scheduler: Any) -> str:
+    """Ask every worker at once, and give up on each after ``timeout`` seconds.
+
+    ``Scheduler.broadcast`` would wait for the slowest, and hold a connection to it.
+    """
+    workers = list(dask_scheduler.workers.values())
+    return json.dumps(
+        {
+            "workers": await asyncio.gather(
+                *(_ask(dask_scheduler, state, describe, timeout) for state in workers)
+            ),
+            "scheduler": {
+                "address": dask_scheduler.address,
+                "workers": len(workers),
+                "threads": sum(state.nthreads for state in workers),
+                "worker-ttl": dask_scheduler.worker_ttl,
+                "extensions": list(dask_scheduler.extensions),
+            },
+        },
+        default=repr,
+    )
+
+
+async def _ask(
+    scheduler: Any, state: Any, describe: bytes, timeout: float
+) -> dict[str, Any]:
+    known = {
+        "name": str(state.name),
+        "address": state.address,
+        "ip": state.host,
+        "state": state.status.name,
+        "threads": state.nthreads,
+        "tags": dict(state.resources),
+        "heartbeat": state.metrics.get(_NAME),
+    }
+    worker = scheduler.rpc(state.address)
+    try:
+        async with asyncio.timeout(timeout):
+            if known["heartbeat"]:
+                # Unlike `run`, this leaves no line in the worker's log.
+                return known | {"answer": await getattr(worker, _NAME)(close=True)}
+            response = await worker.run(function=describe, close=True)
+    except TimeoutError:
+        silence = time.time() - state.last_seen
+        problem = f"no answer within {timeout:g} s; last heartbeat {silence:.0f} s ago"
+    except Exception as error:
+        problem = f"{type(error).__name__}: {error}"
+    else:
+        if response["status"] == "OK":
+            return known | {"answer": _unwrapped(response["result"])}
+        problem = response["exception_text"]
+    return known | {"error": problem}
+
+
+def _unwrapped(result: Any) -> Any:
+    # A scheduler's connections leave results as they were sent.
+    if isinstance(result, Serialized):
+        return deserialize(result.header, result.frames)
+    return result.data if isinstance(result, Serialize) else result

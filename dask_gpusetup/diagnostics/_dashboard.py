@@ -1,0 +1,84 @@
+"""A scheduler plugin that adds a page to Dask's dashboard."""
+
+from __future__ import annotations
+
+import asyncio
+import time
+from collections import deque
+
+from distributed import Scheduler, SchedulerPlugin
+from tornado.ioloop import PeriodicCallback
+
+from dask_gpusetup._dask_private import web
+from dask_gpusetup._dask_private.remote import HEARTBEAT_METRIC, ask_workers
+from dask_gpusetup.diagnostics._report import Report, build_report
+from dask_gpusetup.diagnostics._usage import TIERS
+
+SAMPLE_MS = 1000
+SAMPLES = 1800
+_REPORT_SECONDS = 3
+_PAGE = "gpusetup"
+_SAMPLER = "gpusetup-dashboard"
+
+
+class ClusterWatch:
+    """What the page shows, shared by all who have it open."""
+
+    def __init__(self, scheduler: Scheduler) -> None:
+        self._scheduler = scheduler
+        self._asking: asyncio.Task[None] | None = None
+        self._report: Report | None = None
+        self._next_report = 0.0
+        #: The time in milliseconds, and the cluster's bytes in each tier.
+        self.history: deque[dict[str, float]] = deque(maxlen=SAMPLES)
+
+    def sample(self) -> None:
+        """Add up the latest heartbeats, which asks nothing of the workers."""
+        totals = dict.fromkeys(TIERS, 0.0)
+        for worker in self._scheduler.workers.values():
+            if tiers := worker.metrics.get(HEARTBEAT_METRIC, {}).get("memory"):
+                for tier in TIERS:
+                    totals[tier] += tiers[tier]
+        self.history.append({"time": time.time() * 1000, **totals})
+
+    def report(self) -> Report | None:
+        """The latest report. Workers are asked only while somebody calls this."""
+        idle = self._asking is None or self._asking.done()
+        if idle and time.monotonic() >= self._next_report:
+            self._asking = asyncio.create_task(self._ask())
+        return self._report
+
+    async def _ask(self) -> None:
+        self._report = build_report(await ask_workers(self._scheduler, _REPORT_SECONDS))
+        self._next_report = time.monotonic() + _REPORT_SECONDS
+
+
+class GPUDashboard(SchedulerPlugin):
+    """Add the page ``/gpusetup`` to the dashboard, if the scheduler has one.
+
+    ``dask scheduler --preload dask_gpusetup`` does this too. The scheduler needs this
+    package, but no GPU.
+
+    Examples
+    --------
+    >>> client.register_plugin(GPUDashboard())  # doctest: +SKIP
+    """
+
+    name = "gpusetup-dashboard"
+    idempotent = True
+
+    async def start(self, scheduler: Scheduler) -> None:
+        add_dashboard_page(scheduler)
+
+
+def add_dashboard_page(scheduler: Scheduler) -> None:
+    """The page stays until the scheduler closes. A second call changes nothing."""
+    if _SAMPLER in scheduler.periodic_callbacks or not web.has_dashboard(scheduler):
+        return
+    from dask_gpusetup.diagnostics._dashboard_page import fill_document
+
+    # Not a plugin's work, since the scheduler calls each plugin for every transition.
+    watch = ClusterWatch(scheduler)
+    web.add_page(scheduler, _PAGE, lambda doc: fill_document(doc, watch))
+    scheduler.periodic_callbacks[_SAMPLER] = PeriodicCallback(watch.sample, SAMPLE_MS)
+    scheduler.periodic_callbacks[_SAMPLER].start()

@@ -1,0 +1,44 @@
+"""Make a worker's set-up visible: to reports, the dashboard and Prometheus."""
+
+from __future__ import annotations
+
+import socket
+import sys
+from typing import TYPE_CHECKING, Any
+
+from dask_gpusetup._dask_private.worker_facts import publish_facts
+from dask_gpusetup.diagnostics import _usage
+
+if TYPE_CHECKING:
+    from dask_gpusetup.pieces._record import Record
+
+
+def publish(record: Record) -> None:
+    """Call this once for each worker. Its tasks pay nothing: all is read on demand."""
+    publish_facts(record.worker, lambda: _heartbeat(record))
+    # Dask has imported it if it is installed, and if the worker serves /metrics.
+    if "prometheus_client" in sys.modules:
+        from dask_gpusetup.diagnostics import _metrics
+
+        _metrics.register()
+
+
+def memory_pieces(record: Record) -> _usage.Pieces:
+    """The pieces that hold memory. The status of a third party's could be slow."""
+    return {
+        section: {"figures": entry.plan.figures, "status": entry.applied.status()}
+        for section in (_usage.POOL, _usage.SPILL)
+        if (entry := record.entries.get(section))
+    }
+
+
+def _heartbeat(record: Record) -> dict[str, Any]:
+    """Enough to plot memory, and to place a worker that no longer answers."""
+    gpu = None
+    if device := record.seat and record.seat.slot.device:
+        gpu = {"index": device.index, "uuid": device.uuid, "model": device.name}
+    return {
+        "hostname": socket.gethostname(),
+        "gpu": gpu,
+        "memory": _usage.bytes_by_tier(memory_pieces(record)),
+    }

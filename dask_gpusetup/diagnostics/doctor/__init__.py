@@ -1,0 +1,1 @@
+"""Check that this host can run the set-up that the settings ask for."""
