@@ -81,7 +81,12 @@ class SpillPolicy(Piece):
                 f"{format_bytes(slot.device.total_memory)} of {slot.device}",
                 "Lower it (--device-memory-limit), or give it as a fraction like 0.8",
             )
-        env = {"CUDF_SPILL": "on", "CUDF_SPILL_STATS": str(self.cudf_statistics)}
+        env = {
+            "CUDF_SPILL": "on",
+            "CUDF_SPILL_STATS": str(self.cudf_statistics),
+            # Turned on once it is known whether a pool reports failures in its place.
+            "CUDF_SPILL_ON_DEMAND": "off",
+        }
         return Plan(env=env if self.cudf else {}, figures={"device-limit": limit})
 
     def apply(self, worker: Worker, slot: Slot) -> Applied:

@@ -9,7 +9,7 @@ from itertools import islice
 from typing import Any
 
 from dask_gpusetup.store.device_type import DeviceType
-from dask_gpusetup.store.registry import device_type
+from dask_gpusetup.store.registry import device_type, is_host_type
 
 Leaves = list[tuple[DeviceType, Any]]
 
@@ -60,41 +60,53 @@ def find(value: object) -> Leaves:
     return leaves
 
 
+def is_plain(value: object) -> bool:
+    """Whether a quick look shows that any process can unpickle ``value``."""
+    pending = [value]
+    for item in pending:
+        children = _children(item)
+        if not is_host_type(type(item)) or len(pending) + len(children) > _BUDGET:
+            return False
+        pending += [child for child in children if type(child) not in _ATOMS]
+    return True
+
+
 def substitute(value: Any, swap: Callable[[Any], Any]) -> Any:
     """Rebuild ``value`` with ``swap(item)`` for each item for which that differs.
 
     Containers in which nothing changes are kept as they are, and one that appears
     twice is rebuilt once.
     """
-    rebuilt: dict[int, Any] = {}
-    entered: set[int] = set()
-    cyclic: set[int] = set()
+    return _Substitution(swap).visit(value)
 
-    def visit(item: Any) -> Any:
+
+class _Substitution:
+    # Not a closure: one that calls itself would keep arrays until a collection.
+    def __init__(self, swap: Callable[[Any], Any]) -> None:
+        self._swap = swap
+        self._rebuilt: dict[int, Any] = {}
+        self._entered: set[int] = set()
+        self._cyclic: set[int] = set()
+
+    def visit(self, item: Any) -> Any:
         if type(item) in _ATOMS:
             return item
-        swapped = swap(item)
+        swapped = self._swap(item)
         if swapped is not item:
             return swapped
-        if id(item) in rebuilt:
-            return rebuilt[id(item)]
-        if id(item) in entered:
-            cyclic.add(id(item))
+        if id(item) in self._rebuilt:
+            return self._rebuilt[id(item)]
+        if id(item) in self._entered:
+            self._cyclic.add(id(item))
             return item
-        entered.add(id(item))
+        self._entered.add(id(item))
         old = list(_children(item))
-        new = [visit(child) for child in old]
+        new = [self.visit(child) for child in old]
         changed = any(a is not b for a, b in zip(old, new, strict=True))
-        if changed and id(item) in cyclic:
+        if changed and id(item) in self._cyclic:
             raise ValueError("a container of device values contains itself")
-        rebuilt[id(item)] = _rebuild(item, new) if changed else item
-        return rebuilt[id(item)]
-
-    try:
-        return visit(value)
-    finally:
-        # The closure refers to itself, and would keep arrays until a collection.
-        del visit
+        self._rebuilt[id(item)] = _rebuild(item, new) if changed else item
+        return self._rebuilt[id(item)]
 
 
 def _children(item: Any) -> Collection[Any]:

@@ -5,7 +5,8 @@ from __future__ import annotations
 import sys
 from typing import Any
 
-from dask_gpusetup.hardware.copies import Copier, Memory
+from dask_gpusetup.hardware import copies, driver
+from dask_gpusetup.hardware.copies import Memory
 
 
 class DeviceBytes:
@@ -26,17 +27,17 @@ class DeviceBytes:
         self.nbytes = nbytes
 
     @classmethod
-    def allocate(cls, nbytes: int, copier: Copier) -> DeviceBytes:
+    def allocate(cls, nbytes: int) -> DeviceBytes:
         """Take memory from RMM's resource if one is set, or else from the driver."""
         if nbytes == 0:
             return cls(None, (0, 0), 0, 0)
         rmm = sys.modules.get("rmm.mr")
-        resource = rmm.get_per_device_resource(copier.ordinal) if rmm else None
+        resource = rmm.get_per_device_resource(driver.own_ordinal()) if rmm else None
         if rmm and resource and not isinstance(resource, rmm.CudaMemoryResource):
             address = resource.allocate(nbytes)
             memory = Memory(address, resource.deallocate, address, nbytes)
         else:
-            memory = copier.allocate_device(nbytes)
+            memory = copies.allocate_device(nbytes)
         return cls(memory, (memory.address, nbytes), memory.address, nbytes)
 
     def __len__(self) -> int:

@@ -4,18 +4,17 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable, Iterator, MutableMapping
-from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
 
 from dask.typing import Key
 from distributed.spill import SpillBuffer
 
-from dask_gpusetup.hardware.copies import Copier
 from dask_gpusetup.store import containers
 from dask_gpusetup.store.device_tier import DeviceTier
 from dask_gpusetup.store.disk_tier import DiskBackedTier
-from dask_gpusetup.store.eviction import Schedule
+from dask_gpusetup.store.envelope import Packer, Recipient, Sealed
+from dask_gpusetup.store.eviction import Schedule, UnknownSchedule
 from dask_gpusetup.store.faults import FaultLog
 from dask_gpusetup.store.host_buffers import HostBuffers
 from dask_gpusetup.store.host_tier import HostTier
@@ -24,17 +23,15 @@ from dask_gpusetup.store.statistics import SpillStatistics
 
 #: How long an unused host buffer is kept, in seconds.
 _KEEP_BUFFERS = 30.0
-#: How long a failed allocation waits for the store. Its thread may hold a library's
-#: lock that the thread inside the store needs.
-_LOCK_TIMEOUT = 120.0
 
-_sending: ContextVar[bool] = ContextVar("sending", default=False)
+#: Keys that are about to be read in order to be sent. Each such read takes its key out.
+sending: ContextVar[dict[Key, Recipient] | None] = ContextVar("sending", default=None)
 
 
 class DeviceStore(MutableMapping[Key, Any]):
     """A device tier over ``host``, which may already hold values.
 
-    Device values stay on the GPU up to ``limit``, and beyond it are copied into
+    Device values stay on the GPU up to a limit, and beyond it are copied into
     ``host``; all other values go straight there. Only reading a value moves it to the
     device. A failure to spill is logged, never raised, and loses nothing. All methods
     may be called from any thread.
@@ -43,93 +40,77 @@ class DeviceStore(MutableMapping[Key, Any]):
     ----------
     host
         The worker's own store. It must not be used directly until `retire` is done.
-    limit
-        How much may stay on the device.
-    immutable
-        Keep the host copy of an unspilled value, so that spilling it again is free.
+    limit, immutable, pinned_limit
+        As for `resume`.
     schedule
         Says which values are in use, and when the others are needed.
-    pinned_limit
-        The most host memory to pin, in bytes.
-    copier
-        The GPU; by default the first that the process sees.
+    has_gpu
+        Without one, device values that arrive are kept as they came, and each read
+        gives their form on the host.
     """
 
     def __init__(
         self,
         host: MutableMapping[Key, Any],
-        limit: Limit,
+        limit: Limit | None,
         *,
         immutable: bool = False,
-        schedule: Schedule | None = None,
         pinned_limit: int = 2**30,
-        copier: Copier | None = None,
+        schedule: Schedule | None = None,
+        has_gpu: bool = True,
     ) -> None:
         self.host = host
-        copier = copier or Copier()
+        self._has_gpu = has_gpu
         self._faults = faults = FaultLog()
-        buffers = HostBuffers(copier, pinned_limit, faults)
+        self._lock = threading.RLock()
+        buffers = HostBuffers(faults)
         self._host = (
             DiskBackedTier(host, buffers, faults)
             if type(host) is SpillBuffer
             else HostTier(host, buffers)
         )
         self._device = DeviceTier(
-            self._host, copier, faults, schedule or Schedule(), self._search_host
+            self._host, faults, schedule or UnknownSchedule(), self._lock
         )
-        self._lock = threading.RLock()
+        self._packer = Packer(buffers, self._lock, faults)
         self._keys: dict[Key, None] = dict.fromkeys(host)
-        #: Host values that were only glanced at, and those not looked at at all.
-        self._glanced: set[Key] = set()
-        self._unseen: set[Key] = set()
+        self._sealed: set[Key] = set()
         self._on_empty: Callable[[], None] | None = None
-        self._retired = False
-        self._thread = threading.local()
-        self.resume(limit, immutable=immutable)
+        self.resume(limit, immutable=immutable, pinned_limit=pinned_limit)
 
     def __setitem__(self, key: Key, value: Any) -> None:
         with self._lock:
-            leaves = [] if self._retired else self._glance(key, value)
-            spans = self._device.spans(key, leaves) if leaves else set()
             if key in self._keys:
                 self._forget(key)
             try:
-                if leaves:
-                    size = self._device.add(key, value, spans)
-                else:
-                    self._host.put(key, value)
-            except BaseException:
+                self._device.put(key, value)
+            except BaseException:  # from a store of the user's own making
                 self._keys.pop(key, None)
                 raise
             self._keys[key] = None
-            if leaves is None:
-                self._glanced.add(key)
-            if not leaves:
-                self._host.trim()
-            elif size:
-                self._device.enforce(size, newest=key)
+            if type(value) is Sealed:
+                self._sealed.add(key)
 
     def __getitem__(self, key: Key) -> Any:
         with self._lock:
-            entry = self._device.entries.get(key)
-            if entry is not None:
-                if entry.spilled is not None and _sending.get():
-                    stand_in = entry.spilled.for_sending()
-                    if stand_in is not None:
-                        return stand_in
-                return self._device.get(key)
             if key not in self._keys:
                 raise KeyError(key)
-            value = self._host.get(key)
-            if key in self._unseen and (size := self._adopt(key, value)):
-                self._device.enforce(size)
+            if (wanted := sending.get()) and key in wanted:
+                return self._to_send(key, wanted.pop(key))
+            value = self._device.get(key)
+            if type(value) is not Sealed:
+                return value
+            value = self._open(value)
+            if self._has_gpu:
+                self[key] = value
             return value
 
     def __delitem__(self, key: Key) -> None:
         with self._lock:
             del self._keys[key]
             self._forget(key)
-            self._close_if_empty()
+            if self._on_empty is not None:
+                self._close_if_empty()
 
     # These take no lock: the event loop asks all the time, and must not wait for a
     # thread that is spilling.
@@ -160,8 +141,11 @@ class DeviceStore(MutableMapping[Key, Any]):
     @property
     def fast(self) -> Any:
         """True-ish if `evict` has something to do. Missing if ``host`` has none."""
+        memory = self.host.fast  # type: ignore[attr-defined]
+        if memory:
+            return memory
         with self._lock:
-            return self.host.fast or self._host.buffers.idle_bytes > 0  # type: ignore[attr-defined]
+            return self._host.buffers.idle_bytes > 0 or memory
 
     def evict(self) -> int:
         """Free some host memory and return how much, or -1: Dask's manual eviction."""
@@ -170,10 +154,10 @@ class DeviceStore(MutableMapping[Key, Any]):
 
     def statistics(self) -> SpillStatistics:
         """A snapshot, in constant time and without waiting for a spill."""
-        ledger, host = self._device.ledger, self._host
+        ledger, host, limit = self._device.ledger, self._host, self._device.limit
         spills, unspills = ledger.spills, ledger.unspills
         return SpillStatistics(
-            self._device.limit.nbytes,
+            limit.nbytes,
             ledger.device_bytes,
             max(0, host.part_bytes - host.disk_bytes),
             host.disk_bytes,
@@ -182,28 +166,23 @@ class DeviceStore(MutableMapping[Key, Any]):
             *(unspills.count, unspills.nbytes, unspills.seconds),
         )
 
-    @staticmethod
-    @contextmanager
-    def sending() -> Iterator[None]:
-        """Within this, a spilled value is read as a stand-in for Dask to serialize."""
-        token = _sending.set(True)
+    def receive(self, letter: Any) -> Any:
+        """What to store for a value from a peer. Any error waits for its reader."""
+        sealed = Sealed(letter)
+        if sealed.holds_device_data and not self._has_gpu:
+            return sealed
         try:
-            yield
-        finally:
-            _sending.reset(token)
+            return self._open(sealed)
+        except Exception:
+            return sealed
 
     def spill_on_demand(self, nbytes: int) -> bool:
         """Make room after an allocation failed; say whether to try it again."""
-        if not self._lock.acquire(timeout=_LOCK_TIMEOUT):
-            return False
-        try:
-            self._device.free(nbytes)
-            # Another thread may have made the room, while this one waited.
-            freed = self._device.ledger.freed_bytes
-            seen, self._thread.freed = getattr(self._thread, "freed", 0), freed
-            return freed != seen
-        finally:
-            self._lock.release()
+        return self._device.make_room(nbytes)
+
+    def is_entered(self) -> bool:
+        """Whether the calling thread is inside the store, holding others up."""
+        return bool(self._lock._is_owned())  # type: ignore[attr-defined]
 
     def maintain(self) -> None:
         """Give way to a neighbour, retry a disk, free old buffers. Call it often."""
@@ -219,17 +198,26 @@ class DeviceStore(MutableMapping[Key, Any]):
         finally:
             self._lock.release()
 
-    def resume(self, limit: Limit, *, immutable: bool) -> None:
-        """Take charge of the device values in ``host``: at first, or after `retire`."""
+    def resume(
+        self, limit: Limit | None, *, immutable: bool, pinned_limit: int
+    ) -> None:
+        """Take charge of the device values in ``host``: at first, or after `retire`.
+
+        Parameters
+        ----------
+        limit
+            How much may stay on the device. With None there is no device tier.
+        immutable
+            Keep the host copy of an unspilled value, so that its next spill is free.
+        pinned_limit
+            The most host memory to pin, in bytes.
+        """
         with self._lock:
-            self._retired, self._on_empty = False, None
-            self._device.limit, self._device.immutable = limit, immutable
-            self._unseen = self._keys.keys() - self._device.entries.keys()
-            for key in self:
-                if key in self._unseen and self._host.in_memory(key):
-                    self._adopt(key, self._host.peek(key))
-            if self._device.ledger.device_bytes:
-                self._device.enforce()
+            self._on_empty = None
+            self._host.buffers.pinned_limit = pinned_limit
+            self._device.immutable = immutable
+            if limit is not None:
+                self._device.take_over(list(self._keys), limit)
 
     def retire(self, on_empty: Callable[[], None]) -> None:
         """Hand every value to ``host``, and call ``on_empty`` once it has them all.
@@ -238,61 +226,36 @@ class DeviceStore(MutableMapping[Key, Any]):
         one at a time when they are read, until they are deleted.
         """
         with self._lock:
-            self._retired, self._on_empty = True, on_empty
-            self._glanced.clear()
-            self._unseen.clear()
-            self._device.limit = Limit(0)
-            for key, entry in list(self._device.entries.items()):
-                if entry.held is not None:
-                    try:
-                        self._host.put(key, entry.value)
-                    except Exception as error:
-                        self._faults.report("A value cannot be handed back", error, key)
-                    else:
-                        self._device.remove(key)
+            self._on_empty = on_empty
+            self._device.hand_back()
             self._close_if_empty()
 
-    def _glance(self, key: Key, value: object) -> containers.Leaves | None:
-        try:
-            return containers.glance(value)
-        except Exception as error:  # a container of the user's own making
-            self._faults.report("A value cannot be searched for arrays", error, key)
-            return []
+    def _to_send(self, key: Key, to: Recipient) -> Any:
+        entry = self._device.entries.get(key)
+        if entry is None:
+            value = self._host.get(key)
+            if not self._has_gpu and type(value) is not Sealed:
+                return value
+            return self._packer.wrap(value, self._device.glance(key, value) or [], to)
+        spilled = entry.spilled
+        is_direct = entry.held is not None and to.direct and to.has_gpu
+        if spilled and not is_direct and (to.has_gpu or not spilled.has_host_form):
+            outline, nbytes = spilled.for_sending()
+            return self._packer.wrap_spilled(outline, spilled.type, nbytes, to)
+        value = self._device.get(key)
+        return self._packer.wrap(value, containers.find(value), to)
+
+    def _open(self, sealed: Sealed) -> Any:
+        if not self._has_gpu:
+            return sealed.open()
+        return self._device.with_room(sealed.open, sealed.nbytes)
 
     def _forget(self, key: Key) -> None:
-        if key in self._device.entries:
-            self._device.remove(key)
-        else:
-            self._glanced.discard(key)
-            self._unseen.discard(key)
-            self._host.delete(key)
-
-    def _adopt(self, key: Key, value: object, *, search: bool = False) -> int:
-        """Move a value from the host tier to the device tier, if it belongs there."""
-        self._unseen.discard(key)
-        leaves = containers.find(value) if search else self._glance(key, value)
-        if leaves is None:
-            self._glanced.add(key)
-        if not leaves:
-            return 0
-        spans = self._device.spans(key, leaves)
-        self._host.delete(key)
-        return self._device.add(key, value, spans)
-
-    def _search_host(self) -> bool:
-        """The last resort: look right through the values that were only glanced at."""
-        found = 0
-        while self._glanced:
-            key = self._glanced.pop()
-            if self._host.in_memory(key):
-                try:
-                    found += self._adopt(key, self._host.peek(key), search=True)
-                except Exception as error:
-                    self._faults.report("A value cannot be searched", error, key)
-        return found > 0
+        self._sealed.discard(key)
+        self._device.delete(key)
 
     def _close_if_empty(self) -> None:
-        if self._on_empty is not None and not self._device.entries:
+        if self._on_empty is not None and not (self._device.entries or self._sealed):
             on_empty, self._on_empty = self._on_empty, None
             self._host.close()
             on_empty()

@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from pickle import PickleBuffer
 from typing import Any
 
 from dask.utils import typename
 from distributed.protocol import pickle
 
-from dask_gpusetup.hardware.copies import Copier
 from dask_gpusetup.store.array_interface import Span, extent
 from dask_gpusetup.store.device_bytes import DeviceBytes
+from dask_gpusetup.store.parcel import Parcel
 
-#: A header and its frames, as Dask's serializers return them.
-HeaderAndFrames = tuple[dict[str, Any], list[Any]]
+#: Each frame's bytes on the host, after the type that it had on the device, if any.
+HostFrames = list[tuple["DeviceType | None", memoryview]]
 
 
 class DeviceType:
@@ -26,6 +26,10 @@ class DeviceType:
 
     #: False if the type's own library spills it, so that the store only keeps it.
     spills = True
+    #: Whether Dask can send it from the device, over a connection that allows that.
+    direct = True
+    #: Whether its form for a host must be made by the sender, from the whole value.
+    has_host_form = False
 
     def of(self, value: Any) -> DeviceType | None:
         """What handles this one value; None if it is on the host after all."""
@@ -43,14 +47,33 @@ class DeviceType:
         """The inverse of `split`."""
         raise NotImplementedError
 
-    def for_sending(
-        self, description: Any, frames: list[memoryview]
-    ) -> HeaderAndFrames | None:
-        """What Dask would send for the value, made from host copies of its frames.
+    def to_send(self, value: Any) -> Any:
+        """The value without what cannot leave the process."""
+        return value
 
-        None if that cannot be done without the value itself.
-        """
+    def host_form(self, value: Any) -> Any:
+        """What a process without a GPU gets in its place, if `has_host_form`."""
         return None
+
+    def parcel(self, description: Any, frames: HostFrames, host_form: Any) -> Parcel:
+        """What another process rebuilds the value from."""
+        cls, header = description
+        return Parcel(
+            "device_value",
+            typename(cls),
+            # Pickled apart, since a receiver reads only the one that it can.
+            None if header is None else pickle.dumps(header),
+            [
+                (owner is not None and owner.module, PickleBuffer(f))
+                for owner, f in frames
+            ],
+            None if host_form is None else PickleBuffer(pickle.dumps(host_form)),
+        )
+
+    #: The module whose allocator a receiver puts such a frame in; None for any.
+    module: str | None = None
+    #: Whether `view` can return a part of a frame.
+    has_views = True
 
     def locate(self, frame: Any) -> Span:
         """Where a frame's bytes are."""
@@ -60,12 +83,9 @@ class DeviceType:
         """The whole of the allocation that a frame lies in."""
         return frame.allocation if type(frame) is DeviceBytes else extent(frame)
 
-    def allocate(self, nbytes: int, copier: Copier) -> Any:
+    def allocate(self, nbytes: int) -> Any:
         """A new frame."""
-        return DeviceBytes.allocate(nbytes, copier)
-
-    #: Whether `view` can return a part of a frame.
-    has_views = True
+        return DeviceBytes.allocate(nbytes)
 
     def view(self, frame: Any, start: int, stop: int) -> Any:
         """A frame that shares a part of the memory of one from `allocate`."""
@@ -73,15 +93,3 @@ class DeviceType:
 
     def release_cache(self) -> None:
         """Give back the memory that the allocator holds and does not use."""
-
-
-def dask_message(
-    cls: type, header: dict[str, Any], frames: Sequence[Any]
-) -> HeaderAndFrames:
-    """Wrap a type's own header as the ``dask`` family of serializers does."""
-    return {
-        "sub-header": header,
-        "type": typename(cls),
-        "type-serialized": pickle.dumps(cls),
-        "serializer": "dask",
-    }, list(frames)

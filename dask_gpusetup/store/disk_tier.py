@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import os
 import time
-from collections.abc import Hashable, Iterator, MutableMapping
-from contextlib import AbstractContextManager, suppress
+from collections.abc import Iterator, MutableMapping
+from contextlib import suppress
 from typing import Any
 
 from dask.typing import Key
-from distributed.metrics import context_meter
 from distributed.spill import MaxSpillExceeded, PickleError, SpillBuffer
 
+from dask_gpusetup._dask_private.store import SpillBufferParts
 from dask_gpusetup.store.faults import FaultLog
 from dask_gpusetup.store.host_buffers import HostBuffers
 from dask_gpusetup.store.host_tier import HostTier
@@ -31,34 +31,35 @@ class DiskBackedTier(HostTier):
         self, data: SpillBuffer, buffers: HostBuffers, faults: FaultLog
     ) -> None:
         super().__init__(data, buffers)
-        self._buffer: Any = data
+        self._buffer = data
+        self._layers = layers = SpillBufferParts(data)
         self._faults = faults
         #: Values that cannot be pickled, with their weights.
         self._kept: dict[Key, tuple[object, float]] = {}
         self._failed_at: float | None = None
-        self._disk = self._buffer.slow.data
-        self._disk.d = _ForgivingFiles(self._disk.d, faults)
+        self._files = layers.files
+        layers.files = _ForgivingFiles(self._files, faults)
 
     def put(self, key: Key, value: object) -> None:
         self._buffer.set_noevict(key, value)
 
     def get(self, key: Key) -> Any:
-        if key in self._buffer.fast.d:
+        if key in self._layers.in_memory:
             return self._buffer[key]
         value = self.peek(key)
         if key not in self._kept and self._failed_at is None:
-            weight = self._disk.weight_by_key[key].memory
+            weight = self._layers.weight_from_disk(key)
             if weight <= self._buffer.n:
                 self.put(key, value)
                 self.trim()
         return value
 
     def peek(self, key: Key) -> Any:
-        if key in self._buffer.fast.d:
-            return self._buffer.fast.d[key]
+        if key in self._layers.in_memory:
+            return self._layers.in_memory[key]
         if key in self._kept:
             return self._kept[key][0]
-        with self._metrics():
+        with self._layers.counting():
             return self._buffer.slow[key]
 
     def delete(self, key: Key) -> None:
@@ -68,7 +69,7 @@ class DiskBackedTier(HostTier):
             del self._buffer[key]
 
     def in_memory(self, key: Key) -> bool:
-        return key in self._buffer.fast.d or key in self._kept
+        return key in self._layers.in_memory or key in self._kept
 
     def delete_part(self, name: Key) -> None:
         if not self.in_memory(name):
@@ -85,10 +86,10 @@ class DiskBackedTier(HostTier):
                 pass
 
     def evict(self) -> int:
-        memory = self._buffer.fast
+        memory = self._layers.memory
         while memory:
             try:
-                with self._metrics():
+                with self._layers.counting():
                     key, _, weight = memory.evict()
             except PickleError as error:
                 self._keep(error)
@@ -107,15 +108,15 @@ class DiskBackedTier(HostTier):
         for key, (value, _) in list(self._kept.items()):
             self.delete(key)
             self.put(key, value)
-        self._disk.d = self._disk.d.files
+        self._layers.files = self._files
 
     def _excess(self) -> float:
-        memory = self._buffer.fast
+        memory = self._layers.memory
         return float(memory.total_weight + memory.offset - memory.n)
 
     def _keep(self, error: PickleError) -> None:
-        key, memory = error.key, self._buffer.fast
-        self._kept[key] = memory.d[key], memory.weights[key]
+        key, memory = error.key, self._layers.memory
+        self._kept[key] = self._layers.in_memory[key], memory.weights[key]
         memory.offset += memory.weights[key]
         del memory[key]
         self._faults.report(
@@ -126,18 +127,10 @@ class DiskBackedTier(HostTier):
         if isinstance(error, MaxSpillExceeded):
             error = OSError("distributed.worker.memory.max-spill has been reached")
         self._faults.report(
-            f"Cannot spill to {self._disk.d.files.directory}, so data stays in host "
+            f"Cannot spill to {self._files.directory}, so data stays in host "
             "memory until there is room",
             error,
         )
-
-    def _metrics(self) -> AbstractContextManager[None]:
-        totals = self._buffer.cumulative_metrics
-
-        def add(label: Hashable, value: float, unit: str) -> None:
-            totals[label, unit] += value
-
-        return context_meter.add_callback(add)
 
 
 class _ForgivingFiles(MutableMapping[Key, Any]):

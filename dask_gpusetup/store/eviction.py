@@ -5,6 +5,7 @@ from __future__ import annotations
 import heapq
 import itertools
 from collections import OrderedDict
+from typing import Protocol
 
 from dask.typing import Key
 
@@ -12,22 +13,27 @@ from dask.typing import Key
 Moment = tuple[float, ...]
 
 
-class Schedule:
-    """What is known of the work to come. This one knows nothing.
-
-    Its methods are called from any thread.
-    """
+class Schedule(Protocol):
+    """What is known of the work to come. Its methods are called from any thread."""
 
     def running(self) -> frozenset[object]:
         """The tasks that run now."""
-        return frozenset()
 
     def in_use(self, key: Key) -> bool:
         """Whether a running task has ``key`` as an input."""
-        return False
 
     def next_use(self, key: Key) -> Moment | None:
         """When a task will next need ``key``, if any is known to."""
+
+
+class UnknownSchedule:
+    def running(self) -> frozenset[object]:
+        return frozenset()
+
+    def in_use(self, key: Key) -> bool:
+        return False
+
+    def next_use(self, key: Key) -> Moment | None:
         return None
 
 
@@ -71,8 +77,8 @@ class EvictionOrder:
             self._busy.clear()
         while self._recent or self._numbers:
             if self._recent:
-                key, expected = self._recent.popitem(last=False)
-                rank: Moment | None = expected
+                key, _ = self._recent.popitem(last=False)
+                rank: Moment | None = None
             else:
                 rank, number, key = heapq.heappop(self._awaited)
                 if self._numbers.get(key) != number:

@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import logging
 from collections.abc import Hashable
 
-# Under distributed.worker, so that ``client.get_worker_logs()`` shows it.
-logger = logging.getLogger("distributed.worker.gpusetup.spill")
+from dask_gpusetup._errors import logger
 
 
 class FaultLog:
@@ -37,4 +35,6 @@ class FaultLog:
 def is_out_of_memory(error: BaseException) -> bool:
     """Whether an allocator ran out. PyTorch and Numba raise no `MemoryError`."""
     text = str(error).lower().replace("_", " ")
-    return isinstance(error, MemoryError) or "out of memory" in text
+    if isinstance(error, MemoryError) or "out of memory" in text:
+        return True
+    return error.__cause__ is not None and is_out_of_memory(error.__cause__)

@@ -11,11 +11,14 @@ from collections import OrderedDict, defaultdict, deque
 from contextlib import suppress
 from typing import Any, SupportsIndex
 
-from dask_gpusetup.hardware.copies import Copier, CopyError
+from dask_gpusetup.hardware import copies
+from dask_gpusetup.hardware.copies import CopyError
 from dask_gpusetup.store.faults import FaultLog
 
 #: Below this size, pinning memory costs more than it saves.
 _SMALL = 64 * 1024
+#: The most to keep for later use, unless that is only a couple of buffers.
+_MOST_IDLE = 4 * 2**30
 
 
 class HostBytes:
@@ -50,17 +53,16 @@ class _Block:
 
 
 class HostBuffers:
-    """Hands out host memory, pinned while the bound allows, and uses it again.
+    """Hands out host memory, pinned while `pinned_limit` allows, and uses it again.
 
     A buffer comes back when the last view of it dies, so one that is being sent or
     written to disk is never handed out. Views may die in any thread; all methods are
     called under the store's lock.
     """
 
-    def __init__(self, copier: Copier, bound: int, faults: FaultLog) -> None:
-        self._copier = copier
+    def __init__(self, faults: FaultLog) -> None:
         self._faults = faults
-        self._pinned_bound = self._idle_bound = bound
+        self.pinned_limit = 0
         self.pinned_bytes = 0
         self._idle_bytes = 0
         self._returned: deque[_Block] = deque()
@@ -86,7 +88,7 @@ class HostBuffers:
             self._idle[block] = time.monotonic()
             self._shelves[block.capacity, block.pinned][block] = None
             self._idle_bytes += block.capacity
-        while self._idle_bytes > self._idle_bound:
+        while self._idle_bytes > _MOST_IDLE and len(self._idle) > 2:
             self._free_oldest()
         return self._idle_bytes
 
@@ -115,17 +117,22 @@ class HostBuffers:
         return None
 
     def _pin(self, capacity: int) -> _Block | None:
-        if self.pinned_bytes + capacity > self._pinned_bound:
+        if capacity > self.pinned_limit:
             return None
+        # Idle buffers of sizes that are no longer asked for must not use the bound up.
+        while self.pinned_bytes + capacity > self.pinned_limit:
+            if not self._idle:
+                return None
+            self._free_oldest()
         try:
-            memory = self._copier.allocate_pinned(capacity)
+            memory = copies.allocate_pinned(capacity)
         except (MemoryError, CopyError) as error:
             self._faults.report(
                 "No more host memory can be pinned; spilling goes on, more slowly, "
                 "through pageable memory",
                 error,
             )
-            self._pinned_bound = self.pinned_bytes + capacity - 1
+            self.pinned_limit = self.pinned_bytes + capacity - 1
             return None
         self.pinned_bytes += capacity
         return _Block(memory, memory.address, capacity, pinned=True)

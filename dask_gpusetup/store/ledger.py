@@ -14,7 +14,7 @@ from typing import Any
 
 from dask.typing import Key
 
-from dask_gpusetup.hardware.copies import Copier
+from dask_gpusetup.hardware import copies, driver
 from dask_gpusetup.store.array_interface import Span
 from dask_gpusetup.store.device_type import DeviceType
 from dask_gpusetup.store.host_tier import HostTier
@@ -59,9 +59,8 @@ class Frame:
 class Ledger:
     """If a method raises, every frame still has its bytes in one place or the other."""
 
-    def __init__(self, host: HostTier, copier: Copier) -> None:
+    def __init__(self, host: HostTier) -> None:
         self._host = host
-        self._copier = copier
         self._allocations: dict[Span, Allocation] = {}
         #: Allocations that only frames keep alive; `flush` frees them.
         self.loose: OrderedDict[Allocation, None] = OrderedDict()
@@ -103,11 +102,14 @@ class Ledger:
         """Move the frames of a loose allocation to the host, which frees it."""
         uncopied = [frame for frame in allocation.frames if frame.segment is None]
         if uncopied:
-            self._copier.wait()
+            copies.wait()
+        for frame in uncopied:
+            # cuDF moves a buffer that is written to while it is shared.
+            frame.address, _ = frame.owner.locate(frame.device)
         for start, stop, frames in _overlapping(uncopied):
             with self.spills.record(stop - start):
                 part = self._host.buffers.take(stop - start)
-                self._copier.to_host(part.view, start)
+                copies.to_host(part.view, start)
             segment = Segment(self._host.add_part(part, stop - start))
             for frame in frames:
                 frame.segment = segment
@@ -128,8 +130,8 @@ class Ledger:
         """
         start, stop, frames = _needed(segment)
         owner = frames[0].owner
-        with self._copier.current():
-            block = owner.allocate(stop - start, self._copier)
+        with driver.current_context():
+            block = owner.allocate(stop - start)
             address, _ = owner.locate(block)
             views = []
             for frame in frames:
@@ -139,7 +141,7 @@ class Ledger:
                 views.append(block if is_whole else owner.view(block, offset, end))
         with self.unspills.record(stop - start):
             source = self._host.peek(segment.name).view
-            self._copier.to_device(address, source[start:stop])
+            copies.to_device(address, source[start:stop])
         allocation = self.hold(owner.allocation(block))
         for frame, view in zip(frames, views, strict=True):
             frame.address = address + segment.frames[frame] - start
@@ -158,8 +160,8 @@ class Ledger:
             return parts[segment][start : start + frame.nbytes]
         view = self._host.buffers.take(frame.nbytes).view
         if frame.nbytes:  # on an allocation that another value holds
-            self._copier.wait()
-            self._copier.to_host(view, frame.address)
+            copies.wait()
+            copies.to_host(view, frame.owner.locate(frame.device)[0])
         return view
 
     def _attach(self, frame: Frame, device: Any, allocation: Allocation) -> None:

@@ -5,8 +5,6 @@ from __future__ import annotations
 import time
 from collections.abc import Callable
 
-#: The part of the budget that stored values may fill. The rest is for running tasks.
-AUTO_FRACTION = 0.8
 #: Memory is short when less than this part of the budget can be had.
 _SHORT = 0.9
 #: How long a measurement of free memory is trusted, in seconds.
@@ -20,8 +18,11 @@ class Limit:
         #: The limit in force.
         self.nbytes = nbytes
 
-    def update(self, held: int, size: int, release_caches: Callable[[], None]) -> None:
-        """Called as a value of ``size`` bytes arrives; ``held`` are on the device."""
+    def update(
+        self, held: int, size: int, release_caches: Callable[[], None]
+    ) -> int | None:
+        """The limit as ``size`` bytes arrive; ``held`` are on the device."""
+        return self.nbytes
 
 
 class AutoLimit(Limit):
@@ -29,13 +30,18 @@ class AutoLimit(Limit):
 
     Parameters
     ----------
+    fraction
+        The part that stored values may fill. The rest is for running tasks.
     budget
         Returns the most that this worker could ever allocate.
     free
         Returns what it could allocate now.
     """
 
-    def __init__(self, budget: Callable[[], int], free: Callable[[], int]) -> None:
+    def __init__(
+        self, fraction: float, budget: Callable[[], int], free: Callable[[], int]
+    ) -> None:
+        self._fraction = fraction
         self._budget = budget
         self._free = free
         self._given_way: int | None = None
@@ -45,21 +51,22 @@ class AutoLimit(Limit):
 
     @property
     def nbytes(self) -> int:  # type: ignore[override]
-        full = int(self._budget() * AUTO_FRACTION)
+        full = int(self._budget() * self._fraction)
         return full if self._given_way is None else min(full, self._given_way)
 
-    def update(self, held: int, size: int, release_caches: Callable[[], None]) -> None:
+    def update(self, held: int, size: int, release_caches: Callable[[], None]) -> int:
         if size:
             # The size of a large recent value, which tasks are likely to make again.
             self._large = max(size, self._large - self._large // 8)
         # Asking the driver costs more than storing a small array.
         self._allowance -= size
         if self._allowance > 0 and time.monotonic() < self._measured_at + _FRESH:
-            return
+            return self.nbytes
         self._measure(held)
         if self._given_way is not None and held + size > self._given_way:
             release_caches()
             self._measure(held)
+        return self.nbytes
 
     def _measure(self, held: int) -> None:
         free = self._free()
@@ -67,7 +74,7 @@ class AutoLimit(Limit):
         if available >= self._budget() * _SHORT:
             self._given_way = None
         else:
-            headroom = max(int(available * (1 - AUTO_FRACTION)), 2 * self._large)
+            headroom = max(int(available * (1 - self._fraction)), 2 * self._large)
             self._given_way = max(0, available - headroom)
         self._measured_at = time.monotonic()
         self._allowance = free // 32

@@ -9,10 +9,10 @@ from typing import Any
 
 from distributed.protocol import cuda_serialize
 
-from dask_gpusetup.hardware.copies import Copier
+from dask_gpusetup.hardware import driver
 from dask_gpusetup.store.array_interface import Span
 from dask_gpusetup.store.device_type import DeviceType
-from dask_gpusetup.store.serialized_types import CudaSerialized, HostSerialized
+from dask_gpusetup.store.serialized_types import CudaSerialized, InterfaceOnly
 
 #: Each has a module in ``libraries``, loaded when its first value is seen.
 _LIBRARIES = ("cudf", "cupy", "numba", "rmm", "torch")
@@ -22,7 +22,7 @@ _known: dict[type, DeviceType] = {}
 _registered: dict[type, DeviceType] = {}
 _never: set[type] = set()
 _UNKNOWN_FRAME = DeviceType()
-_HOST_SERIALIZED = HostSerialized()
+_INTERFACE_ONLY = InterfaceOnly()
 
 
 def device_type(value: object) -> DeviceType | None:
@@ -31,16 +31,20 @@ def device_type(value: object) -> DeviceType | None:
     if cls in _never:
         return None
     if cls not in _known:
-        package = str(cls.__module__).partition(".")[0]
-        if package in _HOST_PACKAGES:
+        if is_host_type(cls):
             _never.add(cls)
             return None
-        found = _look_up(cls, package)
+        found = _look_up(cls)
         if found is None:
             # Not remembered: a serializer may be registered later.
-            return _HOST_SERIALIZED if _has_interface(value) else None
+            return _INTERFACE_ONLY if _has_interface(value) else None
         _known[cls] = found
     return _known[cls].of(value)
+
+
+def is_host_type(cls: type) -> bool:
+    """Whether ``cls`` is of a package that knows nothing of GPUs."""
+    return str(cls.__module__).partition(".")[0] in _HOST_PACKAGES
 
 
 def frame_type(frame: object) -> DeviceType:
@@ -52,7 +56,7 @@ def frame_type(frame: object) -> DeviceType:
 def release_caches() -> None:
     """Ask every allocator that has been seen to give back what it does not use."""
     for found in set(_known.copy().values()):
-        with suppress(Exception):
+        with suppress(Exception), driver.current_context():
             found.release_cache()
 
 
@@ -62,7 +66,6 @@ def register_device_type(
     allocate: Callable[[int], Any] | None = None,
     allocation: Callable[[Any], tuple[int, int]] | None = None,
     release_cache: Callable[[], object] | None = None,
-    host_frames: bool = False,
 ) -> None:
     """Tell spilling more about a type than Dask's ``cuda`` serializer for it does.
 
@@ -82,10 +85,6 @@ def register_device_type(
         whole allocation that the array keeps alive.
     release_cache
         Frees the memory that the allocator holds and does not use.
-    host_frames
-        True if the type's ``dask`` serializer returns the header of its ``cuda``
-        serializer and the same frames, copied to the host. A spilled value is then
-        sent without returning to the device.
     """
     if not isinstance(cls, type):
         raise TypeError(f"Expected a class, not {cls!r}: pass type(value) instead")
@@ -103,7 +102,6 @@ def register_device_type(
             "cuda_serialize and cuda_deserialize from distributed.protocol"
         )
     found = _registered[cls] = _Registered(allocate, allocation, release_cache)
-    found.host_frames = host_frames
     found.has_views = allocate is None or hasattr(cls, "__getitem__")
     for seen in [seen for seen in _known.copy() if issubclass(seen, cls)]:
         del _known[seen]
@@ -127,9 +125,9 @@ class _Registered(CudaSerialized):
         address, nbytes = (self._allocation or super().allocation)(frame)
         return address, nbytes
 
-    def allocate(self, nbytes: int, copier: Copier) -> Any:
+    def allocate(self, nbytes: int) -> Any:
         if self._allocate is None:
-            return super().allocate(nbytes, copier)
+            return super().allocate(nbytes)
         return self._allocate(nbytes)
 
     def release_cache(self) -> None:
@@ -137,7 +135,8 @@ class _Registered(CudaSerialized):
             self._release_cache()
 
 
-def _look_up(cls: type, package: str) -> DeviceType | None:
+def _look_up(cls: type) -> DeviceType | None:
+    package = str(cls.__module__).partition(".")[0]
     for base in cls.__mro__:
         if base in _registered:
             return _registered[base]

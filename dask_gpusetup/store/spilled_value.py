@@ -2,20 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple, SupportsIndex
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 from dask.typing import Key
-from distributed.protocol import Serialized, dask_serialize, deserialize
 from distributed.sizeof import safe_sizeof
 
+from dask_gpusetup.hardware import copies, driver
 from dask_gpusetup.store import containers
 from dask_gpusetup.store.array_interface import is_device_frame
-from dask_gpusetup.store.device_type import DeviceType, HeaderAndFrames
+from dask_gpusetup.store.device_type import DeviceType, HostFrames
 from dask_gpusetup.store.host_buffers import HostBytes
 from dask_gpusetup.store.host_tier import HostTier
-from dask_gpusetup.store.ledger import Frame, Ledger, Segment
+from dask_gpusetup.store.ledger import Allocation, Frame, Ledger, Segment
 from dask_gpusetup.store.registry import frame_type
+from dask_gpusetup.store.serialized_types import HostSerialized
 
 
 class _Hole:
@@ -49,10 +50,13 @@ _BARE = _Rest(_Hole(0), [])
 class SpilledValue:
     """The frames of a value, and what it takes to put the value together again."""
 
-    __slots__ = ("_host", "_leaves", "_ledger", "_rest")
+    __slots__ = ("_host", "_leaves", "_ledger", "_rest", "type", "unframed_bytes")
 
     def __init__(self, value: object, ledger: Ledger, host: HostTier) -> None:
         """Take ``value`` apart. If that fails, nothing has changed."""
+        self.type = type(value)
+        #: The device data that the value's own serializers copied to the host.
+        self.unframed_bytes = 0
         self._ledger = ledger
         self._host = host
         self._leaves: list[_Leaf] = []
@@ -68,6 +72,8 @@ class SpilledValue:
         holes = {id(item): _Hole(n) for n, (_, item) in enumerate(found)}
         outline = containers.substitute(value, lambda item: holes.get(id(item), item))
         # Serializers may allocate, and so cause a flush: add no frame before they end.
+        if any(isinstance(kind, HostSerialized) for kind, _ in found):
+            copies.wait()
         pieces = [(kind, *kind.split(item)) for kind, item in found]
         host_frames: list[HostBytes] = []
         for kind, description, frames in pieces:
@@ -80,45 +86,54 @@ class SpilledValue:
                     leaf.frames.append(len(host_frames))
                     host_frames.append(HostBytes(frame))
         if host_frames or type(outline) is not _Hole:
-            nbytes = sum(frame.capacity for frame in host_frames)
+            nbytes = self.unframed_bytes = sum(f.capacity for f in host_frames)
             self._rest = self._host.add_part(_Rest(outline, host_frames), nbytes)
 
     def frames(self) -> Iterator[Frame]:
         for leaf in self._leaves:
             yield from (frame for frame in leaf.frames if isinstance(frame, Frame))
 
-    def join(self, empty: Callable[[DeviceType], Any]) -> Any:
-        """The value. Its frames must be on the device; ``empty`` makes one of none."""
+    @property
+    def has_host_form(self) -> bool:
+        return any(leaf.type.has_host_form for leaf in self._leaves)
+
+    def load(self, held: list[Allocation], *, keep: bool) -> Any:
+        """The value, on the device. Each allocation made is held, and put in ``held``.
+
+        With ``keep``, the host's copy stays.
+        """
+        for frame in self.frames():
+            if frame.allocation is None and frame.segment is not None:
+                held.append(self._ledger.load(frame.segment, keep=keep))
         rest = self._read_rest()
 
-        def device_frame(frame: Frame | int) -> Any:
+        def whole(frame: Frame | int) -> Any:
             if isinstance(frame, int):
                 return rest.frames[frame].view
-            return frame.device if frame.nbytes else empty(frame.owner)
+            return frame.device if frame.nbytes else frame.owner.allocate(0)
 
-        values = [
-            leaf.type.join(leaf.description, [device_frame(f) for f in leaf.frames])
-            for leaf in self._leaves
-        ]
-        return _fill(rest.outline, values.__getitem__)
+        with driver.current_context():
+            values = [
+                leaf.type.join(leaf.description, [whole(f) for f in leaf.frames])
+                for leaf in self._leaves
+            ]
+        return _fill(rest.outline, values)
 
-    def for_sending(self) -> Any:
-        """A stand-in that Dask serializes as it would the value, or None."""
+    def for_sending(self) -> tuple[Any, int]:
+        """The value with a parcel for each device value, and the bytes in those."""
         rest = self._read_rest()
         parts: dict[Segment, memoryview] = {}
-        messages = []
+        parcels, nbytes = [], 0
         for leaf in self._leaves:
-            frames = [
-                rest.frames[f].view
+            frames: HostFrames = [
+                (None, rest.frames[f].view)
                 if isinstance(f, int)
-                else self._ledger.read(f, parts)
+                else (f.owner, self._ledger.read(f, parts))
                 for f in leaf.frames
             ]
-            message = leaf.type.for_sending(leaf.description, frames)
-            if message is None:
-                return None
-            messages.append(message)
-        return _fill(rest.outline, lambda number: _Message(messages[number]))
+            parcels.append(leaf.type.parcel(leaf.description, frames, None))
+            nbytes += sum(view.nbytes for _, view in frames)
+        return _fill(rest.outline, parcels), nbytes
 
     def discard(self) -> None:
         for frame in self.frames():
@@ -130,32 +145,7 @@ class SpilledValue:
         return _BARE if self._rest is None else self._host.peek(self._rest)
 
 
-def _fill(outline: Any, content: Callable[[int], Any]) -> Any:
+def _fill(outline: Any, content: list[Any]) -> Any:
     return containers.substitute(
-        outline, lambda item: content(item.number) if type(item) is _Hole else item
+        outline, lambda item: content[item.number] if type(item) is _Hole else item
     )
-
-
-class _Message(Serialized):
-    """One device value, ready for the wire, wherever in a container it stands.
-
-    Dask passes it through where it serializes items one by one. Where it pickles the
-    container whole, it becomes a call of Dask's own deserializer.
-    """
-
-    __eq__ = object.__eq__
-    __hash__ = object.__hash__
-
-    def __init__(self, message: HeaderAndFrames) -> None:
-        # Dask writes a dict's key into the header, so each place needs its own.
-        super().__init__(dict(message[0]), list(message[1]))
-
-    def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]:
-        frames = [
-            HostBytes(frame).__reduce_ex__(protocol)[1][0] for frame in self.frames
-        ]
-        return deserialize, (self.header, frames)
-
-
-# Dask goes through a container's items only if the first has a serializer.
-dask_serialize.register(_Message, lambda message: (message.header, message.frames))

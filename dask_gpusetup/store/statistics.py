@@ -15,20 +15,20 @@ class SpillStatistics:
     """A snapshot. Sizes are of device data, in bytes, before any compression."""
 
     #: The limit in force, or None if values spill only on demand.
-    limit: int | None
-    device_bytes: int
-    host_bytes: int
-    disk_bytes: int
+    limit: int | None = None
+    device_bytes: int = 0
+    host_bytes: int = 0
+    disk_bytes: int = 0
     #: Page-locked host memory, in use or waiting to be used again.
-    pinned_bytes: int
+    pinned_bytes: int = 0
     #: Copies from device to host, since the store was made.
-    spill_count: int
-    spill_bytes: int
-    spill_seconds: float
+    spill_count: int = 0
+    spill_bytes: int = 0
+    spill_seconds: float = 0.0
     #: Copies from host or disk to device.
-    unspill_count: int
-    unspill_bytes: int
-    unspill_seconds: float
+    unspill_count: int = 0
+    unspill_bytes: int = 0
+    unspill_seconds: float = 0.0
 
 
 class Traffic:

@@ -6,13 +6,13 @@ import sys
 from typing import Any, NamedTuple
 
 from dask_gpusetup.store.array_interface import reach
-from dask_gpusetup.store.device_type import DeviceType, HeaderAndFrames, dask_message
+from dask_gpusetup.store.device_type import DeviceType, HostFrames
+from dask_gpusetup.store.parcel import Parcel
 
 
 class Layout(NamedTuple):
-    cls: type
-    #: The array interface, with its strides spelt out.
-    interface: dict[str, Any]
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
     dtype: Any
     #: Where in the frame the first element is.
     first: int
@@ -36,26 +36,17 @@ class StridedArray(DeviceType):
         return None
 
     def split(self, value: Any) -> tuple[Any, list[Any]]:
-        interface = {**value.__cuda_array_interface__, "strides": tuple(value.strides)}
-        start, nbytes = reach(value.shape, value.strides, value.dtype.itemsize)
-        layout = Layout(
-            type(value), interface, value.dtype, -start, self.extra_of(value)
-        )
+        shape, strides = tuple(value.shape), tuple(value.strides)
+        start, nbytes = reach(shape, strides, value.dtype.itemsize)
+        layout = Layout(shape, strides, value.dtype, -start, self.extra_of(value))
         return layout, [self.bytes_of(value, start, nbytes)]
 
-    def for_sending(
-        self, description: Layout, frames: list[memoryview]
-    ) -> HeaderAndFrames:
+    def parcel(self, description: Layout, frames: HostFrames, host_form: Any) -> Parcel:
         numpy = sys.modules["numpy"]
-        header = dict(description.interface)
-        (frame,) = frames
-        if frame.nbytes:
-            item = numpy.dtype((numpy.void, description.dtype.itemsize))
-            array = numpy.ndarray(
-                header["shape"], item, frame, description.first, header["strides"]
-            )
-            if not (array.flags.c_contiguous or array.flags.f_contiguous):
-                array = numpy.ascontiguousarray(array)
-                header["strides"] = array.strides
-                frame = memoryview(array.reshape(-1).view("u1"))
-        return dask_message(description.cls, header, [frame])
+        shape, strides, dtype, first, _ = description
+        ((_, frame),) = frames
+        if not frame.nbytes:
+            return Parcel("array", self.module, numpy.empty(shape, dtype))
+        # Pickling takes the bytes as they are, or a contiguous copy if it must.
+        array = numpy.ndarray(shape, dtype, frame, first, strides)
+        return Parcel("array", self.module, array)

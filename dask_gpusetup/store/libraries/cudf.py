@@ -6,18 +6,25 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
-from dask_gpusetup.hardware.copies import Copier
 from dask_gpusetup.store.array_interface import Span
-from dask_gpusetup.store.device_type import DeviceType, HeaderAndFrames
+from dask_gpusetup.store.device_type import DeviceType
 from dask_gpusetup.store.registry import frame_type
-from dask_gpusetup.store.serialized_types import CudaSerialized
+from dask_gpusetup.store.serialized_types import CudaSerialized, HostSerialized
 
 cudf = sys.modules["cudf"]
 _buffers = sys.modules["cudf.core.buffer"]
 _spilling = sys.modules["cudf.core.buffer.spill_manager"]
+_TABLES = (cudf.DataFrame, cudf.Series, cudf.Index)
 
 
-class SpilledByCuDF(DeviceType):
+class _BecomesPandas(DeviceType):
+    has_host_form = True
+
+    def host_form(self, value: Any) -> Any:
+        return value.to_pandas() if isinstance(value, _TABLES) else None
+
+
+class SpilledByCuDF(_BecomesPandas, HostSerialized):
     """An object made while cuDF's own spilling is on: cuDF moves its buffers."""
 
     spills = False
@@ -26,8 +33,8 @@ class SpilledByCuDF(DeviceType):
         return []
 
 
-class CuDFObject(CudaSerialized):
-    host_frames = True
+class CuDFObject(_BecomesPandas, CudaSerialized):
+    module = "rmm"
 
     def of(self, value: Any) -> DeviceType:
         return self if _spilling.get_global_manager() is None else _SPILLED_BY_CUDF
@@ -39,24 +46,17 @@ class CuDFObject(CudaSerialized):
         except AttributeError:  # not a table, or a release laid out otherwise
             return super().allocations(value)
 
-    def for_sending(
-        self, description: Any, frames: list[memoryview]
-    ) -> HeaderAndFrames | None:
-        message = super().for_sending(description, frames)
-        if message is not None:
-            message[0]["sub-header"]["writeable"] = (None,) * len(frames)
-        return message
-
     def locate(self, frame: Any) -> Span:
         # Unlike the array interface, this does not count as a write.
-        return (
-            (frame.ptr, frame.size) if hasattr(frame, "ptr") else super().locate(frame)
-        )
+        if hasattr(frame, "ptr"):
+            return frame.ptr, frame.size
+        return super().locate(frame)
 
     def allocation(self, frame: Any) -> Span:
-        return self.locate(getattr(frame, "owner", frame))
+        is_buffer = isinstance(frame, _buffers.Buffer)
+        return self.locate(frame.owner if is_buffer else frame)
 
-    def allocate(self, nbytes: int, copier: Copier) -> Any:
+    def allocate(self, nbytes: int) -> Any:
         return _buffers.as_buffer(sys.modules["rmm"].DeviceBuffer(size=nbytes))
 
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import sys
 from typing import Any
 
-from dask_gpusetup.hardware.copies import Copier
 from dask_gpusetup.store.array_interface import Span, extent
 from dask_gpusetup.store.device_type import DeviceType
 from dask_gpusetup.store.strided_array import Layout, StridedArray
@@ -14,6 +13,8 @@ cupy = sys.modules["cupy"]
 
 
 class CuPyArray(StridedArray):
+    module = "cupy"
+
     def allocation(self, frame: Any) -> Span:
         memory = frame.data.mem
         # Memory that CuPy does not own may be of unknown size.
@@ -24,13 +25,13 @@ class CuPyArray(StridedArray):
 
     def join(self, description: Layout, frames: list[Any]) -> Any:
         return cupy.ndarray(
-            description.interface["shape"],
+            description.shape,
             description.dtype,
             memptr=frames[0].data + description.first,
-            strides=description.interface["strides"],
+            strides=description.strides,
         )
 
-    def allocate(self, nbytes: int, copier: Copier) -> Any:
+    def allocate(self, nbytes: int) -> Any:
         return cupy.empty(nbytes, "u1")
 
     def release_cache(self) -> None:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import sys
 from typing import Any
 
-from dask_gpusetup.hardware.copies import Copier
 from dask_gpusetup.store.array_interface import Span, is_device_frame
 from dask_gpusetup.store.device_type import DeviceType
 from dask_gpusetup.store.registry import frame_type
@@ -13,6 +12,8 @@ from dask_gpusetup.store.strided_array import Layout, StridedArray
 
 
 class NumbaArray(StridedArray):
+    module = "numba.cuda"
+
     def __init__(self, cls: type) -> None:
         self._array = cls
 
@@ -35,14 +36,14 @@ class NumbaArray(StridedArray):
     def join(self, description: Layout, frames: list[Any]) -> Any:
         memory = frames[0].gpu_data
         return self._array(
-            description.interface["shape"],
-            description.interface["strides"],
+            description.shape,
+            description.strides,
             description.dtype,
             stream=description.extra,
             gpu_data=memory.view(description.first) if description.first else memory,
         )
 
-    def allocate(self, nbytes: int, copier: Copier) -> Any:
+    def allocate(self, nbytes: int) -> Any:
         return self._array((nbytes,), (1,), "u1")
 
     def view(self, frame: Any, start: int, stop: int) -> Any:

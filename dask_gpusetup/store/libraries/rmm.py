@@ -5,9 +5,8 @@ from __future__ import annotations
 import sys
 from typing import Any
 
-from dask_gpusetup.hardware.copies import Copier
 from dask_gpusetup.store.array_interface import Span
-from dask_gpusetup.store.device_type import DeviceType, HeaderAndFrames, dask_message
+from dask_gpusetup.store.device_type import DeviceType
 
 rmm = sys.modules["rmm"]
 
@@ -15,23 +14,19 @@ rmm = sys.modules["rmm"]
 class RMMBuffer(DeviceType):
     """A buffer is its own frame."""
 
+    module = "rmm"
     has_views = False
 
     def allocation(self, frame: Any) -> Span:
         return frame.ptr, frame.capacity()
 
     def split(self, value: Any) -> tuple[Any, list[Any]]:
-        return {**value.__cuda_array_interface__, "strides": (1,)}, [value]
+        return (type(value), None), [value]
 
     def join(self, description: Any, frames: list[Any]) -> Any:
         return frames[0]
 
-    def for_sending(
-        self, description: Any, frames: list[memoryview]
-    ) -> HeaderAndFrames:
-        return dask_message(rmm.DeviceBuffer, dict(description), frames)
-
-    def allocate(self, nbytes: int, copier: Copier) -> Any:
+    def allocate(self, nbytes: int) -> Any:
         return rmm.DeviceBuffer(size=nbytes)
 
 

@@ -1,0 +1,88 @@
+"""What happens when the pool cannot give what a thread asks for."""
+
+from __future__ import annotations
+
+import gc
+import threading
+import time
+
+from dask.typing import Key
+from distributed import Worker
+from distributed.utils import thread_state
+
+from dask_gpusetup._dask_private.store import WorkerSchedule
+from dask_gpusetup.pieces import _spill_cudf
+from dask_gpusetup.pieces._device_memory import DeviceMemory
+from dask_gpusetup.store.device_store import DeviceStore
+from dask_gpusetup.store.registry import release_caches
+
+#: How long a task waits for another to finish, in seconds. That one may be waiting
+#: for it in turn, in a way that cannot be seen from here.
+_PATIENCE = 60.0
+_POLL = 0.02
+
+
+class OnDemand:
+    """Called with the bytes that are wanted; says whether to try again."""
+
+    def __init__(
+        self, worker: Worker, store: DeviceStore, memory: DeviceMemory, cudf: bool
+    ) -> None:
+        self._loop = worker.loop
+        self._loop_thread = threading.get_ident()
+        self._schedule = WorkerSchedule(worker)
+        self._store = store
+        self._memory = memory
+        self._cudf = cudf
+        self._waiting: set[Key] = set()
+        self._lock = threading.Lock()
+
+    def __call__(self, nbytes: int) -> bool:
+        pool = self._memory.pool
+        if pool and pool.maximum and nbytes > pool.maximum:
+            return False
+        before = self._schedule.executing_keys()
+        return (
+            (self._cudf and _spill_cudf.spill(nbytes))
+            or self._store.spill_on_demand(nbytes)
+            or self._collect()
+            or self._outwait(before)
+        )
+
+    def _collect(self) -> bool:
+        """The arrays of a task that failed live on in its traceback's cycles."""
+        pool = self._memory.pool
+        if pool is None:
+            return False
+        before = pool.allocated()
+        gc.collect()
+        release_caches()
+        return pool.allocated() < before
+
+    def _outwait(self, running: set[Key]) -> bool:
+        """Wait for one of the other tasks to end, since they hold all that is left."""
+        key = getattr(thread_state, "key", None)
+        # The event loop, and a thread inside the store, would hold those tasks up.
+        is_loop = threading.get_ident() == self._loop_thread
+        if key not in running or is_loop or self._store.is_entered():
+            return False
+        deadline = time.monotonic() + _PATIENCE
+        try:
+            while time.monotonic() < deadline:
+                with self._lock:
+                    if not running <= self._schedule.executing_keys():
+                        break
+                    # If all are waiting, the last to come fails, and frees the rest.
+                    if self._schedule.executing_keys() - {key} <= self._waiting:
+                        self._waiting.discard(key)
+                        return False
+                    self._waiting.add(key)
+                time.sleep(_POLL)
+            else:
+                return False
+        finally:
+            self._waiting.discard(key)
+        # The result of the task that ended can spill once the loop has stored it.
+        stored = threading.Event()
+        self._loop.add_callback(stored.set)
+        return stored.wait(_PATIENCE)

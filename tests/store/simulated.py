@@ -1,0 +1,105 @@
+"""Run many tests in one process on one simulated GPU, since a process is dear."""
+
+import asyncio
+import functools
+import gc
+import importlib
+import inspect
+import logging
+import multiprocessing
+import os
+import resource
+import tempfile
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import contextmanager
+
+import pytest
+from distributed.spill import SpillBuffer
+
+from dask_gpusetup.testing import SimulatedGPU, Simulator
+from tests.harness import MiB
+
+GPU_MEMORY = 128 * MiB
+
+
+@pytest.fixture(scope="module")
+def gpu_process():
+    with Simulator([SimulatedGPU(GPU_MEMORY)]) as simulator:
+        spawn = multiprocessing.get_context("spawn")
+        with pytest.MonkeyPatch.context() as patch:
+            for name in list(os.environ):
+                if name.startswith(("CUDA_VISIBLE", "SLURM_", "DASK_GPUSETUP")):
+                    patch.delenv(name)
+            for name, value in simulator.env.items():
+                patch.setenv(name, value)
+            pool = ProcessPoolExecutor(1, spawn)
+            pid = pool.submit(os.getpid).result()
+        try:
+            yield pool
+        finally:
+            pool.shutdown(wait=False)
+            for child in multiprocessing.active_children():
+                if child.pid == pid:
+                    child.kill()
+
+
+def on_gpu(test):
+    """Run a test, plain or async, in `gpu_process`. It may be parametrized."""
+
+    @functools.wraps(test)
+    def forward(gpu_process, **arguments):
+        gpu_process.submit(_run, test.__module__, test.__name__, arguments).result()
+
+    own = inspect.Parameter("gpu_process", inspect.Parameter.POSITIONAL_OR_KEYWORD)
+    given = inspect.signature(test).parameters.values()
+    forward.__signature__ = inspect.Signature([own, *given])
+    return forward
+
+
+def _run(module, name, arguments):
+    from dask_gpusetup.store.registry import release_caches
+
+    test = getattr(importlib.import_module(module), name).__wrapped__
+    gc.collect()
+    release_caches()
+    try:
+        if inspect.iscoroutinefunction(test):
+            asyncio.run(test(**arguments))
+        else:
+            test(**arguments)
+    except pytest.fail.Exception as error:  # which cannot be pickled
+        raise AssertionError(str(error)) from error
+
+
+@contextmanager
+def disk_store(target, **options):
+    """Dask's own store, and its directory."""
+    with tempfile.TemporaryDirectory() as directory:
+        yield SpillBuffer(directory, target, **options), directory
+
+
+@contextmanager
+def failing_disk():
+    """Writes to any file fail, after their first 4 kB."""
+    before = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (4096, before[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, before)
+
+
+@contextmanager
+def logged():
+    """The messages that the package logs in a block, kept from going elsewhere."""
+    messages = []
+    handler = logging.Handler()
+    handler.emit = lambda record: messages.append(record.getMessage())
+    logger = logging.getLogger("distributed.worker.gpusetup")
+    logger.addHandler(handler)
+    logger.propagate = False
+    try:
+        yield messages
+    finally:
+        logger.propagate = True
+        logger.removeHandler(handler)

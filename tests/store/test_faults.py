@@ -1,0 +1,162 @@
+"""No fault fails another key, or loses or hides a value."""
+
+import os
+import subprocess
+import sys
+import threading
+
+import numpy as np
+from distributed.spill import SpillBuffer
+
+from dask_gpusetup.store.device_store import DeviceStore
+from dask_gpusetup.store.limits import Limit
+from dask_gpusetup.testing import SimulatedGPU
+from dask_gpusetup.testing._call import call_in_process
+from tests.harness import missing, wait_until
+from tests.store.arrays import Labelled, MiB, checksum, expected, numba_array, pattern
+from tests.store.simulated import disk_store, logged, on_gpu
+
+
+def fill(store, keys):
+    for i in keys:
+        store[i] = pattern(i) if i % 2 else numba_array(i)
+
+
+def assert_intact(store, keys):
+    assert [checksum(store[i]) for i in keys] == list(map(expected, keys))
+
+
+def _on_a_small_disk(directory):
+    def mount(options):
+        subprocess.run(
+            ["mount", "-t", "tmpfs", "-o", options, "x", directory], check=True
+        )
+
+    mount("size=5m")
+    host = SpillBuffer(directory, target=3 * MiB)
+    store = DeviceStore(host, Limit(2 * MiB))
+    with logged() as messages:
+        fill(store, range(24))
+        assert len(host.disk) == len(os.listdir(directory)) == 4
+        assert_intact(store, range(24))
+        assert len(messages) == 1
+        assert "No space left" in messages[0]
+
+        mount("remount,size=64m")
+        wait_until(lambda: store.maintain() or host.memory.total_weight <= 3 * MiB)
+
+        mount("remount,ro")
+        fill(store, range(24, 32))
+        assert_intact(store, range(32))
+        store.clear()
+        assert not store
+        assert not host
+        assert len(messages) == 3
+        assert all("Read-only" in message for message in messages[1:])
+
+
+def test_a_full_and_then_a_read_only_disk(simulate_gpus, tmp_path):
+    own_mounts = ["unshare", "-m" if os.geteuid() == 0 else "-rm"]
+    if subprocess.run([*own_mounts, "mount", "-t", "tmpfs", "x", tmp_path]).returncode:
+        missing("needs a mount namespace")
+    env = simulate_gpus(1).env
+    (disk := tmp_path / "disk").mkdir()
+    python = [*own_mounts, sys.executable]
+    call_in_process(_on_a_small_disk, (str(disk),), env, 120, python)
+
+
+@on_gpu
+def test_max_spill_and_dasks_figures():
+    with disk_store(2 * MiB, max_spill=5 * MiB) as (host, _), logged() as messages:
+        store = DeviceStore(host, Limit(0))
+        for i in range(12):
+            store[i] = numba_array(i)
+        now = store.statistics()
+        assert (now.disk_bytes, now.host_bytes) == (4 * MiB, 8 * MiB)
+        assert 4 * MiB < store.spilled_total.disk < 5 * MiB
+        assert store.cumulative_metrics["disk-write", "count"] == 4
+        assert_intact(store, range(12))
+        assert len(messages) == 1
+        assert "max-spill" in messages[0]
+        store.clear()
+        assert store.spilled_total == (0, 0)
+        assert store.statistics().disk_bytes == 0
+
+
+@on_gpu
+def test_dasks_compression_applies():
+    import dask
+    from distributed.protocol.compression import compressions
+    from numba import cuda
+
+    assert "zlib" in compressions
+    zlib = dask.config.set({"distributed.worker.memory.spill-compression": "zlib"})
+    with zlib, disk_store(1) as (host, _):
+        store = DeviceStore(host, Limit(0))
+        store["x"] = cuda.to_device(np.zeros(MiB, "u1"))
+        assert 0 < store.spilled_total.disk < MiB // 50
+        assert checksum(store["x"]) == checksum(np.zeros(MiB, "u1"))
+
+
+@on_gpu
+def test_a_value_that_cannot_be_pickled_holds_up_no_other():
+    lock = threading.Lock()
+    with disk_store(2 * MiB) as (host, _), logged() as messages:
+        store = DeviceStore(host, Limit(2 * MiB))
+        store["mixed"] = [lock, numba_array(100)]
+        store["host"] = [lock, pattern(101)]
+        fill(store, range(14))
+        assert len(host.disk) >= 11
+        assert_intact(store, range(14))
+        for key, seed in [("mixed", 100), ("host", 101)]:
+            assert store[key][0] is lock
+            assert checksum(store[key][1]) == expected(seed)
+        assert len(messages) == 1
+        assert "cannot be pickled" in messages[0]
+        store.clear()
+        assert host.offset == 0
+
+
+@on_gpu
+def test_a_value_that_cannot_be_taken_apart_stays_on_the_gpu():
+    store = DeviceStore({}, Limit(3 * MiB))
+    loop = [numba_array(101)]
+    loop.append(loop)
+    store["broken"], store["loop"] = Labelled("a", numba_array(100)), loop
+    Labelled.broken = True
+    try:
+        with logged() as messages:
+            for i in range(8):
+                store[i] = numba_array(i)
+            assert_intact(store, range(8))
+    finally:
+        Labelled.broken = False
+    assert store.statistics().device_bytes == 3 * MiB
+    assert checksum(store["broken"].array) == expected(100)
+    assert store["loop"] is loop
+    assert len(messages) == 2
+    assert "this serializer is broken" in messages[0]
+
+
+def _with_little_to_pin_and_a_second_gpu():
+    from numba import cuda
+
+    store = DeviceStore({}, Limit(0))
+    with logged() as messages:
+        for i in range(6):
+            store[i] = numba_array(i)
+        assert store.statistics().pinned_bytes == 2 * MiB
+        with cuda.gpus[1]:
+            store["elsewhere"] = numba_array(7)
+        assert store.statistics().device_bytes == MiB
+        assert_intact(store, range(6))
+    with cuda.gpus[1]:
+        assert checksum(store["elsewhere"].copy_to_host()) == expected(7)
+    return messages
+
+
+def test_pageable_fall_back_and_a_value_on_another_gpu(simulate_gpus):
+    sim = simulate_gpus([SimulatedGPU()] * 2, pinned_limit="2.5MiB")
+    pageable, elsewhere = sim.run(_with_little_to_pin_and_a_second_gpu)
+    assert "pageable memory" in pageable
+    assert "is on GPU 1" in elsewhere
