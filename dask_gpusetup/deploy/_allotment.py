@@ -48,7 +48,7 @@ def allot(setup: GPUSetup, gpus: int | None, requested: int | None = None) -> Al
     if not gpus:
         if assignment.require_gpu:
             raise ConfigError(
-                f"gpus=0 contradicts {assignment!r}. Ask for a GPU, or drop require_gpu."
+                f"gpus=0 contradicts {assignment!r}. Drop one of the two."
             )
         # A job that asked for no GPU may still see those of its neighbours.
         return Allotment(setup | dataclasses.replace(assignment, devices=()), 0, 1)

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable, Sequence
+from itertools import pairwise
 from pathlib import PurePosixPath
 
 from dask_gpusetup._errors import ConfigError
 from dask_gpusetup._setup import PRELOAD
 from dask_gpusetup.deploy._allotment import Allotment, count
 
+MODULE = "distributed.cli.dask_worker"
 # The nanny's preload is early enough for UCX, and leaves the worker's preloads alone:
 # --preload replaces the configured ones, and refuses a second one that has flags.
 _WITH_NANNY = f"--preload-nanny={PRELOAD}"
@@ -80,22 +82,23 @@ def without_setup(words: Sequence[str]) -> list[str]:
 
 def respelled(command: Sequence[str], role: str) -> list[str]:
     """``dask worker`` for ``dask-worker``, which distributed dropped in 2026.6."""
-    words: list[str] = []
-    for word in command:
-        if PurePosixPath(str(word)).name == f"dask-{role}" and not any(
-            earlier.startswith("-") for earlier in words[-1:]
-        ):
-            words += [word.removesuffix(f"-{role}"), role]
-        else:
-            words.append(str(word))
+    words = [str(word) for word in command]
+    for at, word in enumerate(words):
+        if PurePosixPath(word).name == "dask":
+            break
+        if PurePosixPath(word).name == f"dask-{role}":
+            words[at : at + 1] = word.removesuffix(f"-{role}"), role
+            break
     return words
 
 
-def check_is_stock_worker(command: Sequence[str]) -> None:
+def is_stock_worker(command: Sequence[str]) -> bool:
     names = [PurePosixPath(word).name for word in respelled(command, "worker")]
-    pairs = zip(names, names[1:], strict=False)
-    if ("dask", "worker") not in pairs and "distributed.cli.dask_worker" not in names:
-        raise ConfigError(
-            f"The worker command {list(command)!r} is not Dask's own, so it may not "
-            "take Dask's flags. Give it as a list of words with 'dask', 'worker' in it."
-        )
+    return ("dask", "worker") in pairwise(names) or MODULE in names
+
+
+def not_stock_worker(command: object) -> ConfigError:
+    return ConfigError(
+        f"The worker command {command!r} is not Dask's own, so it may not take Dask's "
+        "flags. Give it as a list of words that has 'dask', 'worker' in it."
+    )

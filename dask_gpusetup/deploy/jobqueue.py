@@ -165,10 +165,10 @@ class _Job:
 
     def add_flags(self, threads: int | None) -> None:
         command = self._get("worker_command")
-        if command not in (None, "distributed.cli.dask_worker"):
+        if command not in (None, _worker_flags.MODULE):
             raise ConfigError(
                 f"worker_command={command!r} is not Dask's own worker, which is what "
-                "takes a set-up. Pass worker_command='distributed.cli.dask_worker'."
+                f"takes a set-up. Pass worker_command={_worker_flags.MODULE!r}."
             )
         args, workers = self.options[_ARGS], self._get("processes")
         if self._kind == "htcondor":

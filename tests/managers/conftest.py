@@ -1,6 +1,7 @@
 import pytest
 
 from tests.servers.host import Host
+from tests.servers.kubernetes import kubernetes  # noqa: F401
 from tests.servers.slurm import slurm  # noqa: F401
 
 

@@ -83,7 +83,11 @@ class Host:
         simulator, the process and its children run on it.
         """
         call = (self._server, self.directory, function, args)
-        python = [*_UNSHARE, "bash", "-c", _INIT, str(self.directory), sys.executable]
+        python = [
+            *(*_UNSHARE, "bash", "-c", _INIT, str(self.directory)),
+            # This limit holds even if pytest is killed.
+            *("timeout", "--signal=KILL", str(timeout + 10), sys.executable),
+        ]
         proxies = {name: None for name in os.environ if name.lower().endswith("_proxy")}
         try:
             return call_in_process(
@@ -91,7 +95,7 @@ class Host:
             )
         except BaseException:
             for log in sorted(self.directory.rglob("*.log")):
-                print(f"--- {log}\n{log.read_text(errors='replace')[-3000:]}")
+                print(f"--- {log}\n{log.read_text(errors='replace')[-2000:]}")
             raise
 
 

@@ -1,0 +1,241 @@
+"""Manifests for the dask-kubernetes operator.
+
+Each function takes a manifest of yours, such as ``make_cluster_spec`` returns, and
+returns a new one.
+"""
+
+from __future__ import annotations
+
+import re
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+from dask_gpusetup._errors import ConfigError
+from dask_gpusetup._setup import GPUSetup
+from dask_gpusetup.deploy import _pods, _worker_flags
+from dask_gpusetup.deploy._allotment import allot, count
+from dask_gpusetup.deploy._pods import Placement, Spec
+
+__all__ = ["cluster_spec", "worker_group", "worker_spec"]
+
+# Which labels of the node selector came with the GPUs, so a group can leave them out.
+_ADDED_LABELS = "dask-gpusetup/node-selector"
+
+
+def cluster_spec(
+    setup: GPUSetup,
+    cluster: Mapping[str, Any],
+    /,
+    *,
+    scheduler_gpus: int | None = None,
+    **options: Any,
+) -> Spec:
+    """A ``DaskCluster`` whose default workers have GPUs and the set-up.
+
+    Parameters
+    ----------
+    cluster
+        A ``DaskCluster`` manifest.
+    scheduler_gpus
+        GPUs for the scheduler, of the workers' kind. By default it gets what the
+        manifest gives it.
+    **options
+        Those of `worker_spec`.
+
+    Examples
+    --------
+    >>> spec = cluster_spec(setup, make_cluster_spec("a"), gpus=1)  # doctest: +SKIP
+    >>> cluster = KubeCluster(custom_cluster_spec=spec)  # doctest: +SKIP
+    """
+    manifest = _cluster(cluster)
+    spec = manifest["spec"]
+    spec["worker"] = worker_spec(setup, spec["worker"], **options)
+    _place_scheduler(spec["scheduler"], scheduler_gpus, options)
+    return manifest
+
+
+def worker_spec(
+    setup: GPUSetup,
+    worker: Mapping[str, Any],
+    /,
+    *,
+    gpus: int | None = None,
+    mig: str | None = None,
+    gpu_type: str | None = None,
+    node_selector: Mapping[str, str] | None = None,
+    threads_per_worker: int | None = None,
+) -> Spec:
+    """The ``worker`` part of a manifest, as for ``add_worker_group(custom_spec=)``.
+
+    Parameters
+    ----------
+    worker
+        Such a part, as ``make_worker_spec`` returns.
+    gpus
+        For each Pod, which runs a worker for each slot. By default what ``worker``
+        asks for, or else one. ``0`` makes CPU workers.
+    mig
+        Ask for MIG instances of this profile, like ``"1g.10gb"``, not whole GPUs.
+    gpu_type
+        The value of the nodes' ``nvidia.com/gpu.product`` label.
+    node_selector
+        Further labels that the nodes must have.
+    threads_per_worker
+        One for a GPU worker by default.
+    """
+    spec: Spec = _pods.plain(worker)
+    container = _worker_container(spec)
+    allotment = allot(setup, gpus, _pods.requested(container))
+    placement = Placement(mig, gpu_type, node_selector)
+    added = placement.selector.keys() - spec["spec"].get("nodeSelector", {}).keys()
+    placement.apply(spec["spec"], container, allotment.gpus)
+    if added and allotment.gpus:
+        annotations = spec.setdefault("metadata", {}).setdefault("annotations", {})
+        annotations[_ADDED_LABELS] = ",".join(sorted(added))
+    _pods.set_env(container, allotment.env)
+
+    _respell(container, "worker")
+    command = container.get("command", [])
+    container["args"] = _worker_flags.with_setup(
+        [*command, *container.get("args", [])],
+        allotment,
+        threads_per_worker,
+        _pods.memory(container),
+    )[len(command) :]
+    if allotment.workers > 1:
+        warnings.warn(
+            f"Each Pod runs {allotment.workers} workers, and the operator can only "
+            "scale down Pods that run one. To scale down, use one slot for each Pod.",
+            stacklevel=2,
+        )
+    return spec
+
+
+def worker_group(
+    setup: GPUSetup,
+    cluster: Mapping[str, Any],
+    name: str,
+    /,
+    *,
+    n_workers: int = 1,
+    image: str | None = None,
+    resources: Mapping[str, Any] | None = None,
+    env: Mapping[str, str] | None = None,
+    **options: Any,
+) -> Spec:
+    """A ``DaskWorkerGroup`` of Pods like the cluster's, with their own GPUs and set-up.
+
+    Parameters
+    ----------
+    cluster
+        The ``DaskCluster`` manifest. The group takes its workers' image, command,
+        environment and volumes, but not their GPUs.
+    name
+        The group's name, as for ``KubeCluster.scale(n, worker_group=name)``.
+    n_workers
+        How many Pods to start.
+    image, resources, env
+        Where the group's container differs. ``resources`` has ``limits`` and
+        ``requests``, and replaces the cluster's; ``env`` adds to the cluster's.
+    **options
+        Those of `worker_spec`.
+    """
+    manifest = _cluster(cluster)
+    valid = isinstance(name, str) and re.fullmatch(
+        "[a-z0-9]([a-z0-9-]*[a-z0-9])?", name
+    )
+    if not valid or name == "default":
+        raise ConfigError(
+            f"{name!r} cannot name a group. Use small letters, digits and -, and leave "
+            "'default' to the cluster's own workers."
+        )
+    worker = manifest["spec"]["worker"]
+    container = _worker_container(worker)
+    _pods.drop_gpus(worker["spec"], container)
+    added = worker.get("metadata", {}).get("annotations", {}).pop(_ADDED_LABELS, "")
+    for label in added.split(","):
+        worker["spec"].get("nodeSelector", {}).pop(label, None)
+    worker["replicas"] = count("n_workers", n_workers)
+    container |= _pods.plain({"image": image, "resources": resources})
+    _pods.set_env(container, env or {})
+
+    metadata = manifest["metadata"]
+    namespace = {"namespace": metadata["namespace"]} if "namespace" in metadata else {}
+    return {
+        "apiVersion": manifest["apiVersion"],
+        "kind": "DaskWorkerGroup",
+        "metadata": {"name": f"{metadata['name']}-{name}", **namespace},
+        "spec": {
+            "cluster": metadata["name"],
+            "worker": worker_spec(setup, worker, **options),
+        },
+    }
+
+
+def _cluster(cluster: Mapping[str, Any]) -> Spec:
+    if not isinstance(cluster, Mapping) or cluster.get("kind") != "DaskCluster":
+        raise ConfigError(
+            f"{cluster!r:.60} is not a DaskCluster manifest. Make one with "
+            "dask_kubernetes.operator.make_cluster_spec(name, image=...)."
+        )
+    manifest: Spec = _pods.plain(cluster)
+    for section, key in (
+        ("metadata", "name"),
+        ("spec", "worker"),
+        ("spec", "scheduler"),
+    ):
+        if key not in manifest.get(section, {}):
+            raise ConfigError(f"The DaskCluster has no {section}.{key}. Add that.")
+    return manifest
+
+
+def _containers(part: Spec) -> list[Spec]:
+    containers = (
+        part.get("spec", {}).get("containers") if isinstance(part, dict) else []
+    )
+    if not containers:
+        raise ConfigError(
+            f"{part!r:.60} has no spec.containers. Start from what "
+            "dask_kubernetes.operator.make_worker_spec or make_cluster_spec returns."
+        )
+    return list(containers)
+
+
+def _worker_container(worker: Spec) -> Spec:
+    containers = _containers(worker)
+    commands = [[*c.get("command", []), *c.get("args", [])] for c in containers]
+    for container, command in zip(containers, commands, strict=True):
+        if _worker_flags.is_stock_worker(command):
+            return container
+    raise _worker_flags.not_stock_worker(commands[0])
+
+
+def _respell(container: Spec, role: str) -> None:
+    for key in ("command", "args"):
+        if key in container:
+            before = container[key]
+            container[key] = _worker_flags.respelled(before, role)
+            if len(container[key]) > len(before):
+                return
+
+
+def _place_scheduler(
+    scheduler: Spec, gpus: int | None, options: Mapping[str, Any]
+) -> None:
+    containers = _containers(scheduler)
+    named = (c for c in containers if c.get("name") == "scheduler")
+    container = next(named, containers[0])
+    _respell(container, "scheduler")
+    own = _pods.requested(container)
+    gpus = own if gpus is None else count("scheduler_gpus", gpus)
+    if own not in (None, gpus):
+        raise ConfigError(
+            f"scheduler_gpus={gpus} contradicts the {own} that the manifest gives the "
+            "scheduler, as make_cluster_spec(resources=...) does. Take the GPUs out of "
+            "those resources, and use gpus= for the workers."
+        )
+    if gpus:
+        kind = {k: options.get(k) for k in ("mig", "gpu_type", "node_selector")}
+        placement = Placement() if own else Placement(**kind)
+        placement.apply(scheduler["spec"], container, gpus)

@@ -1,0 +1,129 @@
+"""A real API server, controller manager and Dask operator, with a stand-in node."""
+
+import importlib.util
+import os
+import secrets
+import subprocess
+import sys
+from contextlib import contextmanager
+from pathlib import Path
+
+import pytest
+import yaml
+
+from tests.harness import missing
+from tests.servers import host
+from tests.servers.node import Node
+
+
+class Kubernetes:
+    def __init__(self, node):
+        self.node = node
+
+    def apply(self, *manifests):
+        """``kubectl apply``, which refuses any field that the CRDs do not have."""
+        kubectl("apply", "--validate=strict", "-f-", text=yaml.dump_all(manifests))
+
+    def pods(self):
+        return self.node.pods()
+
+
+@pytest.fixture
+def kubernetes(simulator, tmp_path):
+    """A `Host` whose ``run(function)`` calls ``function(Kubernetes)``.
+
+    ``KubeCluster`` and ``kubectl`` work there, in the namespace ``default``, for one
+    cluster at a time. Its scheduler is at ``127.0.0.1:8786``.
+    """
+    host.need(
+        *("etcd", "kube-apiserver", "kube-controller-manager", "kubectl"),
+        install="conda install -c conda-forge etcd kubernetes-server kubernetes-client",
+    )
+    host.need("openssl", install="apt install openssl")
+    if not importlib.util.find_spec("dask_kubernetes"):
+        missing("pip install dask-kubernetes")
+    uuids = list(simulator.uuids)
+    return host.Host(tmp_path, lambda directory: _running(directory, uuids))
+
+
+def kubectl(*argv, text=None):
+    done = subprocess.run(
+        ["kubectl", "--cache-dir=cache", *argv],
+        input=text,
+        capture_output=True,
+        text=True,
+    )
+    assert not done.returncode, done.stderr
+    return done.stdout
+
+
+@contextmanager
+def _running(directory, uuids):
+    token = secrets.token_hex()
+    _configure(directory, token)
+    host.start(
+        *("etcd", "etcd", "--data-dir=etcd"),
+        "--listen-client-urls=http://127.0.0.1:2379",
+        "--advertise-client-urls=http://127.0.0.1:2379",
+    )
+    server = host.start(
+        *("kube-apiserver", "kube-apiserver", "--etcd-servers=http://127.0.0.1:2379"),
+        *("--bind-address=127.0.0.1", "--advertise-address=127.0.0.1"),
+        *("--endpoint-reconciler-type=none", "--service-cluster-ip-range=10.0.0.0/24"),
+        *("--tls-cert-file=server.crt", "--tls-private-key-file=server.key"),
+        *("--token-auth-file=tokens.csv", "--authorization-mode=RBAC"),
+        "--service-account-issuer=https://127.0.0.1",
+        "--service-account-key-file=server.key",
+        "--service-account-signing-key-file=server.key",
+        "--disable-admission-plugins=ServiceAccount",
+    )
+    node = Node("https://127.0.0.1:6443", directory / "server.crt", token, uuids)
+    host.wait_for(node.server_is_ready, "the API server", server)
+    package = Path(importlib.util.find_spec("dask_kubernetes").origin).parent
+    definitions = package / "operator/deployment/helm/dask-kubernetes-operator/crds"
+    kubectl("create", "-f", definitions)
+    kubectl("wait", "--for=condition=Established", "--timeout=120s", "crd", "--all")
+    # Only now, or its garbage collector takes half a minute to notice the CRDs.
+    host.start(
+        *("kube-controller-manager", "kube-controller-manager", "--secure-port=0"),
+        *("--kubeconfig=kubeconfig", "--leader-elect=false"),
+        "--controllers=deployment,replicaset,garbagecollector",
+    )
+    host.start(
+        *("operator", sys.executable, "-m", "kopf", "run", "--standalone"),
+        *("--all-namespaces", "-m", "dask_kubernetes.operator.controller"),
+    )
+    with node:
+        yield Kubernetes(node)
+
+
+def _configure(directory, token):
+    subprocess.run(
+        [
+            *("openssl", "req", "-x509", "-newkey", "rsa:2048", "-nodes", "-days", "1"),
+            *("-subj", "/CN=test", "-addext", "subjectAltName=IP:127.0.0.1"),
+            *("-keyout", "server.key", "-out", "server.crt"),
+        ],
+        check=True,
+        capture_output=True,
+    )
+    Path("tokens.csv").write_text(f"{token},test,test,system:masters\n")
+    server = {
+        "server": "https://127.0.0.1:6443",
+        "certificate-authority": str(directory / "server.crt"),
+    }
+    context = {"cluster": "test", "user": "test", "namespace": "default"}
+    config = {
+        "apiVersion": "v1",
+        "kind": "Config",
+        "clusters": [{"name": "test", "cluster": server}],
+        "users": [{"name": "test", "user": {"token": token}}],
+        "contexts": [{"name": "test", "context": context}],
+        "current-context": "test",
+    }
+    Path("kubeconfig").write_text(yaml.dump(config))
+    os.environ["KUBECONFIG"] = str(directory / "kubeconfig")
+    os.environ["DASK_KUBERNETES__RESOURCE_TIMEOUT"] = str(host.TIMEOUT)
+    # Inside a Pod, these would send the clients to that Pod's own cluster.
+    for name in ("KUBERNETES_SERVICE_HOST", "KUBERNETES_SERVICE_PORT"):
+        os.environ.pop(name, None)
