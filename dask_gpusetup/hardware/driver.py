@@ -107,3 +107,16 @@ def free_memory() -> int:
     with current_context():
         free, _total = call("cuMemGetInfo")
     return int(free)
+
+
+def pool_of(pointer: int) -> Any:
+    """The driver's pool that a stream-ordered allocation came from."""
+    attribute = api().CUpointer_attribute.CU_POINTER_ATTRIBUTE_MEMPOOL_HANDLE
+    return call("cuPointerGetAttribute", attribute, pointer)
+
+
+def reserved_by(pool: Any) -> int:
+    """Bytes that one of the driver's pools has taken from the device."""
+    attribute = api().CUmemPool_attribute.CU_MEMPOOL_ATTR_RESERVED_MEM_CURRENT
+    with current_context():
+        return int(call("cuMemPoolGetAttribute", pool, attribute))

@@ -36,6 +36,9 @@ class ImportWatch(MetaPathFinder):
         finders = list(sys.meta_path)
         later = finders[finders.index(self) + 1 :] if self in finders else []
         for finder in later:
+            # Python 3.11 still takes finders that have only `find_module`.
+            if not hasattr(finder, "find_spec"):
+                continue
             spec = finder.find_spec(name, path, target)
             if spec is not None:
                 if spec.loader is not None:
@@ -44,7 +47,8 @@ class ImportWatch(MetaPathFinder):
         return None
 
     def _execute(self, loader: Loader, module: ModuleType) -> None:
-        if getattr(self._thread, "busy", False):
+        # A lazy importer may have found the module during the block, and run it after.
+        if getattr(self._thread, "busy", False) or self not in sys.meta_path:
             loader.exec_module(module)
             return
         self._thread.busy = True

@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 import functools
-import logging
 import sys
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 
-from dask_gpusetup._errors import SetupError
+from dask_gpusetup._errors import SetupError, logger
+from dask_gpusetup.hardware import driver
 from dask_gpusetup.pieces._import_watch import ImportWatch
-
-logger = logging.getLogger(__name__)
 
 
 def _route_cupy(undo: ExitStack) -> None:
@@ -24,15 +23,27 @@ def _route_cupy(undo: ExitStack) -> None:
 
 def _route_numba(undo: ExitStack) -> None:
     from numba import cuda
-    from numba.cuda.cudadrv import driver
+    from numba.cuda.cudadrv import driver as cudadrv
     from rmm.allocators.numba import RMMNumbaManager
 
-    # A context keeps the manager that it was made with.
-    for device in driver.driver.devices.values():
-        context = device.primary_context
-        if context and not isinstance(context.memory_manager, RMMNumbaManager):
-            raise RuntimeError("Numba has already used the GPU with its own allocator")
-    undo.callback(setattr, driver, "_memory_manager", driver._memory_manager)
+    # A context keeps the manager that it was made with, and UCX makes one early.
+    contexts = [
+        context
+        for device in cudadrv.driver.devices.values()
+        if (context := device.primary_context)
+        and not isinstance(context.memory_manager, RMMNumbaManager)
+    ]
+    for context in contexts:
+        manager = context.memory_manager
+        if not isinstance(manager, cudadrv.NumbaCUDAMemoryManager):
+            raise RuntimeError(f"Numba already allocates with {type(manager).__name__}")
+        if manager.allocations:
+            raise RuntimeError("Numba holds memory from its own allocator")
+    for context in contexts:
+        with driver.current_context():
+            context.memory_manager.deallocations.clear()  # Numba frees lazily.
+        context.memory_manager = RMMNumbaManager(context=context)
+    undo.callback(setattr, cudadrv, "_memory_manager", cudadrv._memory_manager)
     cuda.set_memory_manager(RMMNumbaManager)
 
 
@@ -87,13 +98,14 @@ def _route_now(library: str, undo: ExitStack) -> None:
 
 def _route_when_imported(library: str, routed: set[str], undo: ExitStack) -> None:
     module = _ROUTES[library][0]
-    tried = False
+    # Not waited for: the holder is this thread, or needs an import that it is making.
+    attempt = threading.Lock()
 
     def route() -> None:
-        nonlocal tried
-        if tried or module not in sys.modules:
+        if library in routed or module not in sys.modules:
             return
-        tried = True
+        if not attempt.acquire(blocking=False):
+            return
         try:
             _route_now(library, undo)
         except SetupError as error:
@@ -101,6 +113,8 @@ def _route_when_imported(library: str, routed: set[str], undo: ExitStack) -> Non
             logger.warning("%s", error)
         else:
             routed.add(library)
+        finally:
+            attempt.release()
 
     # RMM's adaptor imports the library, and is only half there at that moment.
     undo.enter_context(ImportWatch([module, f"rmm.allocators.{library}"], route))

@@ -3,6 +3,7 @@
 import importlib.util
 import os
 import pickle
+import traceback
 import uuid
 
 from cuda.bindings import driver as cu
@@ -43,6 +44,21 @@ def device_uuid(ordinal):
     return str(uuid.UUID(bytes=ok(read_uuid(ordinal)).bytes))
 
 
+def enumerate_with(variables):
+    """Start CUDA with these variables. Returns the UUIDs, or the error."""
+    os.environ.pop("CUDA_VISIBLE_DEVICES", None)
+    os.environ.pop("CUDA_DEVICE_ORDER", None)
+    os.environ.update({name: v for name, v in variables.items() if v is not None})
+    if (outcome := error(cu.cuInit(0))) != "CUDA_SUCCESS":
+        return outcome
+    return list(map(device_uuid, range(ok(cu.cuDeviceGetCount()))))
+
+
+def pointer_attribute(name, pointer):
+    key = getattr(cu.CUpointer_attribute, f"CU_POINTER_ATTRIBUTE_{name}")
+    return cu.cuPointerGetAttribute(key, pointer)
+
+
 def allocate(size):
     return int(ok(cu.cuMemAlloc(size)))
 
@@ -60,6 +76,7 @@ def in_fork(function, *args):
         try:
             os.write(sending, pickle.dumps(function(*args)))
         except BaseException as failure:
+            failure.add_note(traceback.format_exc())
             os.write(sending, pickle.dumps(failure))
         finally:
             os._exit(0)

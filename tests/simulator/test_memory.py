@@ -7,12 +7,17 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from dask_gpusetup.testing import SimulatedGPU
-from tests.simulator.calls import MiB, allocate, cu, error, in_fork, ok, read, use_gpu
-
-
-def attribute(name, pointer):
-    key = getattr(cu.CUpointer_attribute, f"CU_POINTER_ATTRIBUTE_{name}")
-    return cu.cuPointerGetAttribute(key, pointer)
+from tests.simulator.calls import (
+    MiB,
+    allocate,
+    cu,
+    error,
+    in_fork,
+    ok,
+    pointer_attribute,
+    read,
+    use_gpu,
+)
 
 
 def test_a_gpu_fills_up_to_the_byte(simulate_gpus):
@@ -42,9 +47,9 @@ def test_only_the_driver_can_follow_a_device_pointer(simulator):
         start, size = ok(cu.cuMemGetAddressRange(pointer + 999))
         assert (int(start), size) == (pointer, 1000)
         assert error(cu.cuMemGetAddressRange(pointer + 1000)) == "NOT_FOUND"
-        assert ok(attribute("DEVICE_ORDINAL", pointer + 5)) == 1
-        assert ok(attribute("MEMORY_TYPE", pointer)) == 2
-        assert error(attribute("MEMORY_TYPE", id(start))) == "INVALID_VALUE"
+        assert ok(pointer_attribute("DEVICE_ORDINAL", pointer + 5)) == 1
+        assert ok(pointer_attribute("MEMORY_TYPE", pointer)) == 2
+        assert error(pointer_attribute("MEMORY_TYPE", id(start))) == "INVALID_VALUE"
         assert error(cu.cuMemcpyHtoD(pointer + 1, bytes(1000), 1000)) == "INVALID_VALUE"
         assert error(cu.cuMemFree(pointer + 256)) == "INVALID_VALUE"
         ok(cu.cuMemFree(pointer))
@@ -53,7 +58,7 @@ def test_only_the_driver_can_follow_a_device_pointer(simulator):
         managed = int(ok(cu.cuMemAllocManaged(4, 1)))
         ok(cu.cuMemsetD8(managed, ord("m"), 4))
         assert ctypes.string_at(managed, 4) == b"mmmm"
-        assert ok(attribute("IS_MANAGED", managed))
+        assert ok(pointer_attribute("IS_MANAGED", managed))
 
     simulator.run(check)
 
@@ -95,7 +100,7 @@ def test_pinned_memory_has_a_limit(simulate_gpus):
     def check():
         use_gpu()
         pinned, own = ok(cu.cuMemHostAlloc(6 * MiB, 0)), bytearray(3 * MiB)
-        assert ok(attribute("MEMORY_TYPE", pinned)) == 1
+        assert ok(pointer_attribute("MEMORY_TYPE", pinned)) == 1
         assert error(cu.cuMemHostAlloc(3 * MiB, 0)) == "OUT_OF_MEMORY"
         assert error(cu.cuMemHostRegister(own, len(own), 0)) == "OUT_OF_MEMORY"
         ok(cu.cuMemFreeHost(pinned))

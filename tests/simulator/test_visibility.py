@@ -3,7 +3,7 @@ import os
 import pytest
 
 from dask_gpusetup.testing import SimulatedGPU, Simulator
-from tests.simulator.calls import MiB, cu, device_uuid, error, in_fork, ok
+from tests.simulator.calls import MiB, cu, enumerate_with, error, in_fork, ok
 
 # A list of PCI indices, or the error of cuInit.
 TABLE = {
@@ -25,15 +25,6 @@ TABLE = {
     "GPU-dd": "NO_DEVICE",
     "GPU-bb,GPU-bb3": "INVALID_DEVICE",
 }
-
-
-def enumerate_with(variables):
-    os.environ.pop("CUDA_VISIBLE_DEVICES", None)
-    os.environ.pop("CUDA_DEVICE_ORDER", None)
-    os.environ.update({name: v for name, v in variables.items() if v is not None})
-    if (outcome := error(cu.cuInit(0))) != "CUDA_SUCCESS":
-        return outcome
-    return list(map(device_uuid, range(ok(cu.cuDeviceGetCount()))))
 
 
 def enumerate_each(environments):
