@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+import asyncio
 import importlib
 import sys
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from queue import Empty
 from typing import TYPE_CHECKING, Any
 
 import distributed.utils
 from distributed.comm.registry import get_backend
+from distributed.core import Status
 from distributed.deploy.cluster import Cluster
 
 from dask_gpusetup._dask_private import private
@@ -57,6 +61,26 @@ def keep_forkserver_preload() -> None:
     distributed.utils._forkserver_preload_set = True
 
 
+async def with_own_error(nanny: Nanny, instantiation: Awaitable[Status]) -> Status:
+    """Await ``nanny.instantiate()``, and raise the error of a worker that failed.
+
+    A nanny polls for that error, and drops it unread if the process ends first.
+    """
+    queues = []
+
+    def keep_queue() -> None:
+        if nanny.process is not None:
+            queues.append(private(nanny.process, "init_result_q"))
+
+    asyncio.get_running_loop().call_soon(keep_queue)
+    status = await instantiation
+    if status == Status.stopped and queues and queues[0] is not None:
+        with suppress(Empty):
+            if error := queues[0].get_nowait().get("exception"):
+                raise error
+    return status
+
+
 def keep_absent_workers(cluster: SpecCluster) -> None:
     """Drop the timer that closes a nanny whose worker happens to be restarting."""
     update = private(Cluster, "_update_worker_status")
@@ -70,6 +94,14 @@ def around_corrections(
     """Pass ``wrapper`` each round of starting and closing workers, for it to run."""
     stock = private(cluster, "_correct_state_internal")
     vars(cluster)["_correct_state_internal"] = lambda: wrapper(stock)
+
+
+def around_waits(
+    cluster: SpecCluster, wrapper: Callable[[Awaitable[None]], Awaitable[None]]
+) -> None:
+    """Pass ``wrapper`` each wait of ``wait_for_workers``, for it to await."""
+    stock = private(cluster, "_wait_for_workers")
+    vars(cluster)["_wait_for_workers"] = lambda *a, **k: wrapper(stock(*a, **k))
 
 
 def close(cluster: SpecCluster) -> Awaitable[None]:

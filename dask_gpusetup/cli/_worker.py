@@ -15,6 +15,7 @@ import click
 from distributed.cli.dask_worker import main as stock_worker
 from distributed.compatibility import asyncio_run
 from distributed.config import get_loop_factory
+from distributed.preloading import validate_preload_argv
 from distributed.proctitle import enable_proctitle_on_current
 
 from dask_gpusetup._errors import ConfigError
@@ -51,7 +52,17 @@ def _stock_parameters() -> Iterator[click.Parameter]:
             parameter = copy.copy(stock)
             if stock.name in _OWN_HELP and isinstance(parameter, click.Option):
                 parameter.help = _OWN_HELP[stock.name]
+            if stock.name == "preload_argv":
+                parameter.callback = _preload_argv
             yield parameter
+
+
+def _preload_argv(ctx: click.Context, param: click.Parameter, words: Any) -> Any:
+    # With no address on the command line, click takes the first unknown flag for one.
+    address = ctx.params.get("scheduler")
+    if isinstance(address, str) and address.startswith("-"):
+        ctx.params["scheduler"], words = None, (address, *words)
+    return validate_preload_argv(ctx, param, words)
 
 
 @click.command(
@@ -90,11 +101,6 @@ def worker(pid_file: str, **options: Any) -> None:
 
 
 def _keywords(flags: dict[str, Any]) -> dict[str, Any]:
-    # With no address on the command line, click takes an unknown flag for one.
-    if (flags["scheduler"] or "").startswith("-"):
-        if not flags["preload"]:
-            raise click.NoSuchOption(flags["scheduler"])
-        flags["preload_argv"] = (flags.pop("scheduler"), *flags["preload_argv"])
     tls = {name: flags.pop(flag) for flag, name in _TLS.items()}
     flags["security"] = {name: path for name, path in tls.items() if path}
     flags["resources"] = _resources(flags["resources"] or "")

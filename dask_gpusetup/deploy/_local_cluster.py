@@ -73,6 +73,7 @@ def local_cluster(
         n_workers = 0
     if options.pop("processes", True) is False:
         raise ConfigError("processes=False cannot work: a GPU is chosen per process.")
+    options.pop("log_spilling", None)  # dask-cuda 26.10 takes it, and logs nothing.
     host = options.pop("ip", None) or host
     setup = take_setup(setup, options)
     security = _security(security)

@@ -40,7 +40,7 @@ def dask_setup(nanny: Nanny) -> None:
 
     async def instantiate_in_place() -> Any:
         with _starting.worker(method, nanny.pre_spawn_env):
-            return await instantiate()
+            return await launch.with_own_error(nanny, instantiate())
 
     vars(nanny)["instantiate"] = nanny.handlers["instantiate"] = instantiate_in_place
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import functools
 import math
 from collections.abc import Awaitable, Callable, Sequence
@@ -18,6 +19,8 @@ from dask_gpusetup.pieces._slot import Slot
 
 if TYPE_CHECKING:
     from dask_gpusetup.deploy._groups import WorkerGroup
+
+_POLL_SECONDS = 0.25
 
 
 class SlotScaling:
@@ -36,6 +39,7 @@ class SlotScaling:
         self._first_count = len(host.slots) if n_workers is None else n_workers
         self._check_room(self._first_count)
         self._started = False
+        self._failure: BaseException | None = None
 
     def take_over(self, cluster: SpecCluster) -> None:
         """Start the first workers: now, or when an asynchronous cluster is awaited."""
@@ -47,6 +51,7 @@ class SlotScaling:
         )
         launch.keep_absent_workers(cluster)
         launch.around_corrections(cluster, self._correct)
+        launch.around_waits(cluster, self._wait)
         if cluster.called_from_running_loop:
             return
         try:
@@ -89,6 +94,7 @@ class SlotScaling:
         return max(claimed, own.count(slot.device) / slot.workers_per_gpu)
 
     def _scale(self, stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        self._failure = None
         before = dict(self.cluster.worker_spec)
         try:
             return stock(*args, **kwargs)
@@ -117,8 +123,19 @@ class SlotScaling:
                 cluster.worker_spec.pop(name, None)
             if first:
                 await launch.close(cluster)
-            cause = own_error(error)
+            self._failure = cause = own_error(error)
             raise cause from cause.__cause__
+
+    async def _wait(self, stock: Awaitable[None]) -> None:
+        """Dask would wait for ever for a worker that failed after ``scale()``."""
+        waiting = asyncio.ensure_future(stock)
+        try:
+            while not (await asyncio.wait([waiting], timeout=_POLL_SECONDS))[0]:
+                if self._failure:
+                    raise self._failure
+            waiting.result()
+        finally:
+            waiting.cancel()
 
     async def _add_groups(self) -> None:
         from dask_gpusetup.deploy._groups import worker_groups
