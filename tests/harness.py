@@ -110,6 +110,13 @@ class Cluster(ExitStack):
         wait_until(ready, f"{count} workers")
         return list(self.scheduler.workers)
 
+    def wait_for_plugins(self, count):
+        """`wait_for`, and for the scheduler's plugins, which come before any task."""
+        workers = self.wait_for(count)
+        for address in workers:
+            self.client.submit(os.getpid, workers=[address], pure=False).result()
+        return workers
+
 
 @asynccontextmanager
 async def in_process(**worker_options):

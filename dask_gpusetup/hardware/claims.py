@@ -8,17 +8,15 @@ it. Slots past the *n*-th are for workers that share a full device.
 from __future__ import annotations
 
 import itertools
-import logging
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
-from dask_gpusetup._errors import SetupError
+from dask_gpusetup._errors import SetupError, logger
 from dask_gpusetup.hardware.device import Device
-from dask_gpusetup.hardware.lock_file import LockFile
-
-logger = logging.getLogger(__name__)
+from dask_gpusetup.hardware.lock_file import LockFile, deleted_while_locked
 
 # Workers of different releases meet in these files, so this number never changes.
 _WHOLE = 720720 * 1024
@@ -52,7 +50,7 @@ class Claim:
             self._file.touch()
             return
         try:
-            renewed = claim([self.device], self._slots, self._file.path.parent)
+            renewed = claim([self.device], self._slots, self._file.path.parent, 0)
         except SetupError as error:
             if not self._lost:
                 logger.warning("The claim on %s has lapsed: %s", self.device, error)
@@ -65,26 +63,37 @@ class Claim:
         self._file.close()
 
 
-def claim(devices: Sequence[Device], slots: int, directory: Path) -> Claim:
+def claim(
+    devices: Sequence[Device],
+    slots: int,
+    directory: Path,
+    patience: float = 5,
+) -> Claim:
     """Take one of ``slots`` slots on the least claimed device; the first, of equals.
 
-    If every device is full, the claim says that it `overcommits`.
+    If every device is full, the claim says that it `overcommits`. Holders whose files
+    have been deleted are given ``patience`` seconds to renew their claims first.
     """
+    deadline = time.monotonic() + patience
     # No mutex is needed, which a stopped process could hold for ever: rivals that
     # choose one device try for the same slot, and the losers look again.
-    with _explained(directory):
-        while True:
-            with ExitStack() as stack:
-                files = [
-                    stack.enter_context(closing(_lock_file(directory, device)))
-                    for device in devices
-                ]
-                openings = [_first_opening(file, slots) for file in files]
+    while True:
+        with _explained(directory), ExitStack() as stack:
+            files: list[LockFile] = []
+            stack.callback(_close_all, files)
+            files.extend(_lock_file(directory, device) for device in devices)
+            if time.monotonic() < deadline and deleted_while_locked(files):
+                time.sleep(0.05)
+                continue
+            openings = [_first_opening(file, slots) for file in files]
             best = min(range(len(devices)), key=lambda i: openings[i][:2])
-            file = _lock_file(directory, devices[best])
-            if file.try_lock(openings[best].span) and file.is_current():
-                return Claim(devices[best], slots, file, openings[best])
-            file.close()
+            if files[best].try_lock(openings[best].span) and files[best].is_current():
+                return Claim(devices[best], slots, files.pop(best), openings[best])
+
+
+def _close_all(files: list[LockFile]) -> None:
+    for file in files:
+        file.close()
 
 
 def claimed_shares(device: Device, directory: Path) -> list[float]:

@@ -8,16 +8,20 @@ from __future__ import annotations
 
 import errno
 import fcntl
+import hashlib
 import os
 import stat
 import struct
 import uuid
 import weakref
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
 _FLOCK = struct.Struct("hhqqi4x")  # type, whence, start, length, pid
 _END = 2**62
+# Past the end, each holder marks one byte whose offset tells the path and the inode.
+_PATH_BYTES, _INODE_BITS = 4, 28
 
 
 class LockFile:
@@ -43,7 +47,14 @@ class LockFile:
             self._control(fcntl.F_OFD_SETLK, span)
         except (BlockingIOError, PermissionError):
             return False
+        self._control(fcntl.F_OFD_SETLK, self._mark(), fcntl.F_RDLCK)
         return True
+
+    def _mark(self) -> range:
+        digest = hashlib.sha256(os.fsencode(self.path)).digest()[:_PATH_BYTES]
+        inode = os.fstat(self._file.fileno()).st_ino % 2**_INODE_BITS
+        offset = _END + (int.from_bytes(digest) << _INODE_BITS) + inode
+        return range(offset, offset + 1)
 
     def locked_by_others(self) -> list[range]:
         found = []
@@ -58,8 +69,10 @@ class LockFile:
                 unexplored += [range(span.start, start), range(stop, span.stop)]
         return found
 
-    def _control(self, command: int, span: range) -> tuple[int, ...]:
-        request = _FLOCK.pack(fcntl.F_WRLCK, os.SEEK_SET, span.start, len(span), 0)
+    def _control(
+        self, command: int, span: range, kind: int = fcntl.F_WRLCK
+    ) -> tuple[int, ...]:
+        request = _FLOCK.pack(kind, os.SEEK_SET, span.start, len(span), 0)
         return _FLOCK.unpack(fcntl.fcntl(self._file, command, request))
 
     def is_current(self) -> bool:
@@ -76,6 +89,18 @@ class LockFile:
 
     def close(self) -> None:
         self._file.close()
+
+
+def deleted_while_locked(files: Iterable[LockFile]) -> bool:
+    """Whether someone still holds a lock on an earlier file of one of these paths."""
+    try:
+        rows = [line.split() for line in Path("/proc/locks").read_text().splitlines()]
+    except OSError:
+        return False
+    present = {file._mark().start for file in files}
+    paths = {mark >> _INODE_BITS for mark in present}
+    marks = {int(row[-2]) for row in rows if "OFDLCK" in row} - present
+    return any(mark >> _INODE_BITS in paths for mark in marks)
 
 
 def _open_directory(directory: Path) -> int:

@@ -9,6 +9,7 @@ from distributed import Worker
 from dask_gpusetup._errors import SetupError
 from dask_gpusetup.hardware import driver
 from dask_gpusetup.hardware.device import bare_uuid
+from dask_gpusetup.pieces._lost_gpu import LostGPUWatch
 from dask_gpusetup.pieces._piece import Applied, Piece
 from dask_gpusetup.pieces._slot import Slot
 
@@ -17,6 +18,7 @@ from dask_gpusetup.pieces._slot import Slot
 class CUDAContext(Piece):
     """Create the CUDA context, and prove by UUID that it is on the assigned GPU.
 
+    If the GPU is lost later, the worker closes and its tasks run elsewhere.
     Undoing the piece leaves the context: libraries may have memory in it.
     """
 
@@ -31,4 +33,5 @@ class CUDAContext(Piece):
                 f"CUDA started on GPU-{found}, not on the assigned {slot.device}",
                 "Let nothing else in the worker change CUDA_VISIBLE_DEVICES",
             )
-        return Applied(status=lambda: {"uuid": uuid})
+        watch = LostGPUWatch(worker, slot.device)
+        return Applied(undo=watch.stop, status=lambda: {"uuid": uuid})

@@ -30,7 +30,7 @@ from dask_gpusetup.pieces._seat import Seat
 from dask_gpusetup.pieces._slot import Slot
 
 _EXTENSION = "gpusetup"
-_CLAIM_REFRESH_MS = 1000
+_CLAIM_REFRESH_MS = 1000  # well within the patience of `claims.claim`
 
 
 @dataclass(frozen=True)

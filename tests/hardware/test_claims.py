@@ -1,5 +1,7 @@
 import os
+import shutil
 import stat
+import threading
 from contextlib import ExitStack
 
 import pytest
@@ -64,6 +66,13 @@ def test_a_claim_is_renewed_after_its_file_is_deleted(take, directory):
     first = take(GPUS[:1])
     (directory / "GPU-0.lock").unlink()
     first.refresh()
+    assert take().device == GPUS[1]
+
+
+def test_a_newcomer_waits_for_claims_that_were_wiped_to_be_renewed(take, directory):
+    first = take()
+    shutil.rmtree(directory)
+    threading.Timer(0.2, first.refresh).start()
     assert take().device == GPUS[1]
 
 

@@ -23,7 +23,7 @@ def test_a_fraction_is_of_each_workers_own_gpu(simulate_gpus, cluster):
     assert [sim.used_memory(i) // MiB for i in range(3)] == [128, 1024, 0]
 
     cluster.worker(*PRELOAD)
-    (address,) = set(cluster.wait_for(3)) - set(first)
+    (address,) = set(cluster.wait_for_plugins(3)) - set(first)
     assert [sim.used_memory(i) // MiB for i in range(3)] == [128, 1024, 512]
 
     # This is what Dask's RMM plot draws.

@@ -105,6 +105,6 @@ def test_a_refused_plugin_costs_nothing(simulate_gpus, cluster):
     assert [sim.used_memory(i) for i in range(2)] == [256 * MiB] * 2
 
     client.restart(timeout=120)
-    cluster.wait_for(2)
+    cluster.wait_for_plugins(2)
     assert sorted(client.run(driver_uuid).values()) == sorted(sim.uuids)
     assert [sim.used_memory(i) for i in range(2)] == [256 * MiB] * 2

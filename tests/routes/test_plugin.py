@@ -1,5 +1,4 @@
 import asyncio
-import os
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
@@ -31,11 +30,10 @@ def test_stock_workers_each_get_a_pool_on_their_own_gpu(simulate_gpus, cluster):
     sim, client = simulate_gpus(3), cluster.client
     cluster.worker()
     cluster.worker()
-    for address in cluster.wait_for(2):
-        client.submit(os.getpid, workers=[address], pure=False).result()
+    cluster.wait_for_plugins(2)
     client.register_plugin(RMMPool(0.5, upstream=UPSTREAM))
     cluster.worker()
-    workers = cluster.wait_for(3)
+    workers = cluster.wait_for_plugins(3)
 
     assert [sim.used_memory(i) for i in range(3)] == [512 * MiB] * 3
     on_event_loop = client.run(current_uuid)

@@ -1,0 +1,43 @@
+"""The long stress run: claim races, then kills and restarts under a spilling job.
+
+It always uses the simulator, which can tell what every process still holds.
+"""
+
+import argparse
+import os
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+from dask_gpusetup.testing import Simulator
+
+ROOT = str(Path(__file__).parent.parent)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--quick", action="store_true", help="fewer rounds")
+    parser.add_argument("--seed", type=int, default=0)
+    options = parser.parse_args()
+    rounds, events = (2, 4) if options.quick else (100, 200)
+
+    sys.path.insert(0, ROOT)
+    os.environ["PYTHONPATH"] = ROOT
+    os.environ.pop("CUDA_VISIBLE_DEVICES", None)
+    from tests.stress.churn import churn
+    from tests.stress.race import race
+
+    began = time.monotonic()
+    with Simulator(8) as sim:
+        sim.run(race, options.seed, rounds, timeout=None)
+    print(f"{rounds} races of 64 claimants for 8 simulated GPUs: all even.", flush=True)
+    with Simulator(3) as sim, tempfile.TemporaryDirectory() as directory:
+        os.environ.update(sim.env)
+        churn(sim, Path(directory), options.seed, events)
+    print(f"{events} kills, restarts and late joins: every result right, nothing left.")
+    print(f"Seed {options.seed}, {time.monotonic() - began:.0f} s.")
+
+
+if __name__ == "__main__":
+    main()
