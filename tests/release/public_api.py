@@ -1,0 +1,76 @@
+"""List the public surface. After adding to it on purpose, run:
+
+python -m tests.release.public_api > tests/release/public_api.txt
+"""
+
+import dataclasses
+import importlib
+import inspect
+import pkgutil
+
+import click
+
+import dask_gpusetup
+from dask_gpusetup import deploy
+from dask_gpusetup.cli import gpusetup
+from dask_gpusetup.settings import profiles, registry
+
+
+def _signature(function):
+    signature = inspect.signature(function)
+    bare = [
+        parameter.replace(
+            annotation=parameter.empty,
+            default=... if callable(parameter.default) else parameter.default,
+        )
+        if parameter.default is not parameter.empty
+        else parameter.replace(annotation=parameter.empty)
+        for parameter in signature.parameters.values()
+    ]
+    return str(signature.replace(parameters=bare, return_annotation=signature.empty))
+
+
+def _object(path, found):
+    if not inspect.isclass(found):
+        yield path + (_signature(found) if inspect.isfunction(found) else "")
+        return
+    own_init = inspect.isfunction(found.__init__)
+    yield path + (_signature(found) if own_init else "")
+    fields = dataclasses.fields(found) if dataclasses.is_dataclass(found) else ()
+    for name in sorted(vars(found).keys() - {field.name for field in fields}):
+        if not name.startswith("_"):
+            member = getattr(found, name)
+            yield from _object(f"{path}.{name}", getattr(member, "__func__", member))
+
+
+def _modules():
+    yield dask_gpusetup
+    for name in ("testing", "testing.fixtures"):
+        yield importlib.import_module(f"dask_gpusetup.{name}")
+    for module in pkgutil.iter_modules(deploy.__path__):
+        if not module.name.startswith("_"):
+            yield importlib.import_module(f"{deploy.__name__}.{module.name}")
+
+
+def _flags(label, command):
+    for parameter in command.params:
+        yield f"{label} {'/'.join(parameter.opts + parameter.secondary_opts)}"
+
+
+def surface():
+    for module in _modules():
+        for name in sorted(module.__all__):
+            yield from _object(f"{module.__name__}.{name}", getattr(module, name))
+    yield from _flags("--preload dask_gpusetup", dask_gpusetup.dask_setup)
+    context = click.Context(gpusetup)
+    for name in gpusetup.list_commands(context):
+        yield f"dask gpusetup {name}"
+        yield from _flags(f"dask gpusetup {name}", gpusetup.get_command(context, name))
+    for section, piece in registry.BUILT_IN.items():
+        yield f"gpusetup.{section}"
+        yield from (f"gpusetup.{section}.{key}" for key in registry.keys_of(piece))
+    yield from (f"profile {name}" for name in profiles.built_in_names())
+
+
+if __name__ == "__main__":
+    print(*surface(), sep="\n")
