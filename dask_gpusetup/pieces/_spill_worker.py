@@ -61,7 +61,7 @@ def install(policy: SpillPolicy, worker: Worker, slot: Slot) -> Applied:
 
 
 def _fitted_store(worker: Worker, slot: Slot) -> DeviceStore:
-    if _EXTENSION not in worker.extensions:
+    if worker.extensions.get(_EXTENSION) is None:
         schedule, has_gpu = WorkerSchedule(worker), slot.device is not None
         store = DeviceStore(worker.data, None, schedule=schedule, has_gpu=has_gpu)
         worker.extensions[_EXTENSION] = _Fitting(worker, store)
@@ -76,19 +76,24 @@ class _Fitting:
         self._worker = worker
         self.store = store
         with ExitStack() as undo:
-            replace_store(worker, store)
-            undo.callback(replace_store, worker, store.host)
             undo.enter_context(transferring(worker, store))
             upkeep = PeriodicCallback(store.maintain, _MAINTENANCE_MS)
             worker.periodic_callbacks[_MAINTENANCE] = upkeep
             undo.callback(worker.periodic_callbacks.pop, _MAINTENANCE)
             upkeep.start()
             undo.callback(upkeep.stop)
+            replace_store(worker, store)
             self._undo = undo.pop_all()
 
-    def remove(self) -> None:
+    def close(self) -> None:
+        """Also called by the closing worker, whose process may live on."""
         self._undo.close()
-        del self._worker.extensions[_EXTENSION]
+
+    def remove(self) -> None:
+        self.close()
+        replace_store(self._worker, self.store.host)
+        # Not deleted: a closing worker is going through its extensions.
+        self._worker.extensions[_EXTENSION] = None
 
 
 def _pinned_limit(policy: SpillPolicy, worker: Worker, slot: Slot) -> int:
