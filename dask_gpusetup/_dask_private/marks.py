@@ -11,7 +11,7 @@ import inspect
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from dask._task_spec import GraphNode, Task, convert_legacy_graph
+from dask._task_spec import Alias, GraphNode, Task, convert_legacy_graph
 from dask.base import (
     collections_to_expr,
     get_name_from_key,
@@ -89,10 +89,11 @@ def _sealed_task() -> tuple[type[Task], Callable[..., Any]]:
 def marked_collection(collection: Any, resources: dict[str, float]) -> Any:
     """An optimised copy, with new keys so that no unmarked twin can stand in."""
     is_frame = not isinstance(collection, Delayed) and hasattr(collection, "expr")
-    if is_frame and not hasattr(collection.expr, "divisions"):
+    is_bag = type(collection).__module__.startswith("dask.bag")
+    if is_bag or (is_frame and not hasattr(collection.expr, "divisions")):
         raise ConfigError(
-            f"A {type(collection).__name__} that is built on expressions cannot be "
-            "restricted. Restrict the function that you map over it."
+            f"This {type(collection).__name__} cannot be restricted, since Dask "
+            "rewrites its tasks. Restrict the function that you map over it."
         )
     expr = collections_to_expr(collection).optimize()
     graph = convert_legacy_graph(dict(expr.__dask_graph__()))
@@ -105,7 +106,7 @@ def marked_collection(collection: Any, resources: dict[str, float]) -> Any:
         return replace_name_in_key(key, {name: f"{name}-{suffix}"})
 
     own = _unrestricted(graph, outputs, annotations.get("resources", {}))
-    if graph.keys().isdisjoint(outputs) or own.isdisjoint(outputs):
+    if all(isinstance(graph[key], Alias) for key in own) or not own.issuperset(outputs):
         raise ConfigError(
             f"This {type(collection).__name__} has been submitted or restricted "
             "already, so there is nothing to restrict. Do that first, and once."

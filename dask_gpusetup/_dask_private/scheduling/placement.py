@@ -109,6 +109,7 @@ class Placement:
         stock_valid = private(scheduler, "valid_workers")
         stock_check = private(scheduler, "check_idle_saturated")
         stock_decide = private(scheduler, "decide_worker_rootish_queuing_disabled")
+        stock_choose = private(scheduler, "decide_worker_non_rootish")
 
         def valid_workers(task: TaskState) -> Any:
             valid = stock_valid(task)
@@ -131,7 +132,14 @@ class Placement:
                 return scheduler.decide_worker_non_rootish(task)
             return stock_decide(task)
 
+        def decide_worker_non_rootish(task: TaskState) -> Any:
+            # With no valid worker, Dask gives a loosely restricted task to any.
+            if self._reserved and task.loose_restrictions and not valid_workers(task):
+                return None
+            return stock_choose(task)
+
         for method in (
+            decide_worker_non_rootish,
             valid_workers,
             check_idle_saturated,
             decide_worker_rootish_queuing_disabled,

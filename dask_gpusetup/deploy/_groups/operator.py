@@ -57,7 +57,7 @@ class OperatorLauncher(Launcher):
         ]:
             raise ConfigError(
                 f"The cluster {own.name!r} has an autoscaler, which would retire the "
-                "group's workers. End it with cluster.scale(n), and adapt groups instead."
+                "group's workers. End it with cluster.scale(n), and adapt groups."
             )
         manifest = self._manifest(own.raw.to_dict())
         kind = new_class("DaskWorkerGroup", manifest["apiVersion"])

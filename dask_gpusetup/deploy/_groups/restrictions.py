@@ -33,7 +33,7 @@ def restrict(work: T, resources: Mapping[str, float] | None = None) -> T:
     Parameters
     ----------
     work
-        A function, or a Dask array, dataframe, bag or ``Delayed``.
+        A function, or a Dask array, dataframe or ``Delayed``.
     resources
         By default ``{"GPU": 1}``. With ``{}`` a collection runs anywhere, even when a
         later step is restricted.
@@ -56,7 +56,7 @@ def restrict(work: T, resources: Mapping[str, float] | None = None) -> T:
     else:
         raise ConfigError(
             f"A {type(work).__name__} cannot be restricted. Pass one function, or one "
-            "Dask array, dataframe, bag or Delayed."
+            "Dask array, dataframe or Delayed."
         )
     with suppress(ValueError):  # No client yet: workers with a set-up see to it.
         _prepare(default_client())

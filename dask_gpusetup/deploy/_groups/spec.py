@@ -110,7 +110,8 @@ class LocalLauncher(SpecLauncher):
         self.options = inherited | given
         self.threads = self.options["nthreads"] = self.options.get("nthreads") or 1
         self.default_maximum = max(1, CPU_COUNT // self.threads)
-        if self.address.startswith("inproc://"):
+        wants_threads = issubclass(own_class, Worker) and group.setup is None
+        if wants_threads or self.address.startswith("inproc://"):
             self._in_this_process(own_class)
             return
         self.job_class = own_class if issubclass(own_class, Nanny) else Nanny
