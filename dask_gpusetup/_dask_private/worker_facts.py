@@ -24,6 +24,8 @@ import dask
 NAME = "gpusetup"
 _LONGEST_TEXT = 200
 
+_latest_survey: concurrent.futures.Future[Any] | None = None
+
 
 def publish_facts(worker: Any, heartbeat: Callable[[], Any]) -> None:
     """Add to the worker's heartbeats, and let it answer without being sent code."""
@@ -52,11 +54,18 @@ async def describe(dask_worker: Any) -> str:
         "record-error": None,
     }
     try:
-        facts["record"] = record and record.describe()
+        facts["record"] = record and _without_peers_details(record.describe())
     except Exception as error:
         facts["record-error"] = f"{type(error).__name__}: {error}"
-    facts["host-gpus"] = await _in_thread(_host_gpus)
+    facts["host-gpus"] = await _survey()
     return json.dumps(facts, default=_plain, skipkeys=True)
+
+
+def _without_peers_details(record: dict[str, Any]) -> dict[str, Any]:
+    # Each peer's list of CPUs would be most of the answer.
+    if slot := record["slot"]:
+        slot["peers"] = [{"uuid": peer["uuid"]} for peer in slot["peers"]]
+    return record
 
 
 def _plain(value: object) -> Any:
@@ -124,19 +133,24 @@ def _other_plugins(worker: Any) -> dict[str, Any]:
     return found
 
 
-def _in_thread(function: Callable[[], Any]) -> asyncio.Future[Any]:
-    # A wedged GPU blocks NVML for good, and a pool would then run out of threads.
-    answer: concurrent.futures.Future[Any] = concurrent.futures.Future()
-    answer.set_running_or_notify_cancel()
+def _survey() -> asyncio.Future[Any]:
+    """`_host_gpus` in a thread: that of an earlier call, if it is still running.
 
-    def run() -> None:
-        try:
-            answer.set_result(function())
-        except Exception as error:
-            answer.set_exception(error)
+    A wedged GPU blocks NVML for good, and must not cost a thread for each report.
+    """
+    global _latest_survey
+    if _latest_survey is None or _latest_survey.done():
+        _latest_survey = answer = concurrent.futures.Future()
+        answer.set_running_or_notify_cancel()
 
-    threading.Thread(target=run, name="gpusetup-report", daemon=True).start()
-    return asyncio.wrap_future(answer)
+        def run() -> None:
+            try:
+                answer.set_result(_host_gpus())
+            except Exception as error:
+                answer.set_exception(error)
+
+        threading.Thread(target=run, name="gpusetup-report", daemon=True).start()
+    return asyncio.wrap_future(_latest_survey)
 
 
 def _host_gpus() -> list[dict[str, Any]]:

@@ -45,12 +45,12 @@ class ClusterWatch:
         """The latest report. Workers are asked only while somebody calls this."""
         idle = self._asking is None or self._asking.done()
         if idle and time.monotonic() >= self._next_report:
+            self._next_report = time.monotonic() + _REPORT_SECONDS
             self._asking = asyncio.create_task(self._ask())
         return self._report
 
     async def _ask(self) -> None:
         self._report = build_report(await ask_workers(self._scheduler, _REPORT_SECONDS))
-        self._next_report = time.monotonic() + _REPORT_SECONDS
 
 
 class GPUDashboard(SchedulerPlugin):

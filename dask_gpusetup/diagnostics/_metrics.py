@@ -46,8 +46,10 @@ class _Collector(Collector):
 
 
 @functools.cache
-def register() -> None:
-    REGISTRY.register(_Collector())
+def register() -> Collector:
+    collector = _Collector()
+    REGISTRY.register(collector)
+    return collector
 
 
 def _identity(record: Record) -> Iterator[Metric]:

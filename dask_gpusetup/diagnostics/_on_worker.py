@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import socket
-import sys
+from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
 from dask_gpusetup._dask_private.worker_facts import publish_facts
@@ -16,8 +16,8 @@ if TYPE_CHECKING:
 def publish(record: Record) -> None:
     """Call this once for each worker. Its tasks pay nothing: all is read on demand."""
     publish_facts(record.worker, lambda: _heartbeat(record))
-    # Dask has imported it if it is installed, and if the worker serves /metrics.
-    if "prometheus_client" in sys.modules:
+    # Where it is installed, Dask imports it in any case.
+    if find_spec("prometheus_client"):
         from dask_gpusetup.diagnostics import _metrics
 
         _metrics.register()

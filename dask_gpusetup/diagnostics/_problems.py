@@ -44,7 +44,8 @@ def _silent(workers: list[Entry]) -> Iterator[Finding]:
                 "fault",
                 "not answering",
                 f"{worker['name']} ({worker['address']}): {worker['error']}",
-                "See its log. It may be dead, or in a call that holds the GIL",
+                "See its log and `nvidia-smi`. It may be dead, in a call that holds "
+                "the GIL, or on a wedged GPU",
             )
         elif worker["pieces-error"]:
             yield Finding(

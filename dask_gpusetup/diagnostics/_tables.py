@@ -56,10 +56,13 @@ def grouped(
     for worker in workers:
         for what, value in rows_of(worker):
             holders[what][value].append(worker["name"])
+    # Pieces of one kind stand together, whatever their arguments.
+    kinds = [what.partition("(")[0] for what in holders]
+    ordered = sorted(holders, key=lambda what: kinds.index(what.partition("(")[0]))
     rows = [
         [what, value, "all" if len(names) == len(workers) else some(names)]
-        for what, values in holders.items()
-        for value, names in values.items()
+        for what in ordered
+        for value, names in holders[what].items()
     ]
     return Table(title, [*headings, "Workers"], rows)
 

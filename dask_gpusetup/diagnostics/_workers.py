@@ -27,15 +27,15 @@ def worker_entries(answers: Iterable[Entry]) -> list[Entry]:
 
 def gpu_entries(answers: Iterable[Entry], workers: list[Entry]) -> list[Entry]:
     """Each GPU that any worker knows of, with the workers on it."""
-    unknown = {"total": None, "used": None, "busy": False}
     found = {
-        w["gpu"]["uuid"]: {"host": w["host"], **w["gpu"], **unknown}
-        for w in workers
-        if w["gpu"]
+        gpu["uuid"]: {"host": answer["hostname"], **gpu}
+        for answer in answers
+        for gpu in answer.get("host-gpus", ())
     }
-    for answer in answers:
-        for gpu in answer.get("host-gpus", ()):
-            found[gpu["uuid"]] = {"host": answer["hostname"], **gpu}
+    unmeasured = {"total": None, "used": None, "busy": False}
+    for worker in workers:
+        if gpu := worker["gpu"]:
+            found.setdefault(gpu["uuid"], {"host": worker["host"], **gpu, **unmeasured})
     users = by_gpu(workers)
     return [
         {**gpu, "workers": [worker["name"] for worker in users.get(gpu["uuid"], ())]}

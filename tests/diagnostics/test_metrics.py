@@ -57,7 +57,7 @@ def test_metrics_follow_spilling(simulator, cluster):
 
 
 @pytest.mark.parametrize("route", ["preload", "worker class", "plugin"])
-def test_every_route_shows_the_real_gpu(simulate_gpus, cluster, route):
+def test_every_route_shows_the_real_gpu(simulate_gpus, cluster, tmp_path, route):
     from distributed.dashboard.components.nvml import GPUCurrentLoad
     from distributed.dashboard.components.rmm import RMMMemoryUsage
 
@@ -66,7 +66,8 @@ def test_every_route_shows_the_real_gpu(simulate_gpus, cluster, route):
         "device-assignment": {"devices": [1]},
         "rmm-pool": {"size": "256MiB", "upstream": UPSTREAM, "libraries": []},
     }
-    env = {"DASK_GPUSETUP__PROFILE": json.dumps(settings)}
+    (tmp_path / "profile.yaml").write_text(json.dumps(settings))
+    env = {"DASK_GPUSETUP__PROFILE": str(tmp_path / "profile.yaml")}
     flags = {
         "preload": PRELOAD,
         "worker class": ("--worker-class", "dask_gpusetup.make_worker"),

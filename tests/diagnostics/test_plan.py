@@ -69,3 +69,12 @@ def test_a_host_without_a_gpu_and_a_pool_that_cannot_fit(simulator):
     [line] = done.stderr.splitlines()
     assert done.returncode == 1
     assert "asked for 2.00 GiB" in line
+
+
+def test_for_a_cluster_manager():
+    done = gpusetup(
+        "plan", "--for", "slurm", "--gpus", 2, "--cores", 2, "--memory", "8GB"
+    )
+    assert done.returncode == 0, done.stderr
+    assert "#SBATCH" in done.stdout
+    assert "Drop --json" in gpusetup("plan", "--for", "slurm", "--json").stderr

@@ -208,3 +208,11 @@ def test_it_covers_dask_cuda_config(simulator):
         *("comm-timeouts connect=30s", "PreImport libraries=fractions", "RMMSetup "),
     ]:
         assert part in text
+
+
+def test_a_wedged_gpu_blocks_neither_the_report_nor_the_worker(simulate_gpus, cluster):
+    simulate_gpus(1, hanging=["nvmlDeviceGetComputeRunningProcesses"])
+    cluster.worker(*PRELOAD)
+    cluster.wait_for(1)
+    assert topics(report(cluster.client, "200ms")) == ["not answering"]
+    assert cluster.client.submit(abs, -1).result(PATIENT) == 1

@@ -16,10 +16,10 @@ from collections.abc import Callable
 from types import FrameType
 from typing import Any, NoReturn
 
-_DASK_MODULE = re.compile(r"distributed\.|dask_")
 _STARTS_DASK = re.compile(
+    r"(distributed\.|dask_)\S*:"
     r"\w*(Client|Cluster|Gateway|Nanny|Runner|Scheduler|Worker)\.__init__"
-    r"|initialize|local_cluster"
+    r"|dask_mpi\S*:initialize|dask_gpusetup\S*:local_cluster"
 )
 
 
@@ -63,9 +63,7 @@ class Watch:
 
     def on_call(self, frame: FrameType, *_: Any) -> Callable[..., Any] | None:
         name = frame.f_code.co_qualname
-        if _STARTS_DASK.fullmatch(name) and _DASK_MODULE.match(
-            str(frame.f_globals.get("__name__"))
-        ):
+        if _STARTS_DASK.fullmatch(f"{frame.f_globals.get('__name__')}:{name}"):
             self.check(frame.f_back)
             self.finish(end=f"{name.removesuffix('.__init__')}()")
         if not self._of_interest(frame):
