@@ -2,4 +2,6 @@
 extends: false
 device-assignment:
   devices: []
+# With no GPU, this only lets the worker receive device results.
+spill-policy: true
 resource-tags: true
