@@ -3,6 +3,7 @@ import os
 import signal
 import sys
 from collections import Counter
+from pathlib import Path
 
 import pytest
 from distributed import Client
@@ -183,3 +184,13 @@ def test_a_scheduler_takes_no_gpu(simulator, cluster, tmp_path):
         assert client.run_on_scheduler(variable, "CUDA_VISIBLE_DEVICES") is None
         assert simulator.used_memory(0) == 0
         assert not os.listdir(simulator.env["DASK_GPUSETUP__CLAIMS_DIRECTORY"])
+
+
+def test_the_dask_worker_script_of_older_versions(simulator, cluster):
+    script = Path(sys.executable).with_name("dask-worker")
+    if not script.exists():
+        pytest.skip("this distributed has no dask-worker script")
+    local = ("--host", "127.0.0.1", "--dashboard-address", "127.0.0.1:0")
+    cluster.run(script, cluster.address, *local, *PRELOAD, "--devices", "2")
+    cluster.wait_for(1)
+    assert list(gpus(cluster).values()) == [simulator.uuids[2]]
