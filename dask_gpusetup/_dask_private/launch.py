@@ -21,8 +21,9 @@ from dask_gpusetup._errors import SetupError
 if TYPE_CHECKING:
     from distributed import Nanny, SpecCluster, Worker
 
-#: What a nanny adds to its own process's environment, beside its ``pre_spawn_env``.
-PARENT_VARIABLE = "__DASK_PARENT_PID"
+#: What a nanny adds to its own process's environment, beside its ``pre_spawn_env``:
+#: the one or the other, by version.
+PARENT_VARIABLES = ("__DASK_PARENT_PID", "DASK_PARENT")
 # Each back end, and the name under which it keeps its library once that has started.
 _UCX_BACKENDS = {"distributed_ucxx.ucxx": "ucxx", "distributed.comm.ucx": "ucp"}
 

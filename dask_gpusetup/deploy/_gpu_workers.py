@@ -51,7 +51,7 @@ class GPUWorkers(ProcessInterface):
         nthreads: int | None = 1,
         **options: Any,
     ) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         if isinstance(scheduler, Cluster):
             scheduler = scheduler.scheduler_address
         configured = dask.config.get("scheduler-address", None)
@@ -91,7 +91,7 @@ class GPUWorkers(ProcessInterface):
             await self.close()
             cause = own_error(error)
             raise cause from cause.__cause__
-        await super().start()
+        self.status = Status.running
 
     def _start_ucx(self) -> None:
         protocol = launch.protocol_of(self.nannies[0])
@@ -109,7 +109,7 @@ class GPUWorkers(ProcessInterface):
     async def close(self, timeout: float = 10) -> None:
         self.status = Status.closing
         await asyncio.gather(*(nanny.close(timeout=timeout) for nanny in self.nannies))
-        await super().close()
+        self.status = Status.closed
 
 
 def _spell_out_listen_address(options: dict[str, Any]) -> None:

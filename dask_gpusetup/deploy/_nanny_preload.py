@@ -28,6 +28,8 @@ _SHARED_MODULES = [
     "dask.multiprocessing",
     "dask_gpusetup._preload",
     "dask_gpusetup.hardware.claims",
+    "dask_gpusetup.pieces._registrations",
+    "dask_gpusetup.pieces._spill_worker",
     "cuda.bindings.driver",
     __name__,
 ]
@@ -55,12 +57,14 @@ class _Starting:
 
     @contextmanager
     def worker(self, method: str, variables: Mapping[str, str]) -> Iterator[None]:
-        env = {**_NO_EARLY_CUDA, **variables, launch.PARENT_VARIABLE: str(os.getpid())}
+        env = {**_NO_EARLY_CUDA, **variables}
         try:
             with self._lock:
                 self._count += 1
                 plan = Plan(env=env, config={START_METHOD: method})
                 self._changes.enter_context(in_effect(plan))
+                for name in set(launch.PARENT_VARIABLES) - os.environ.keys():
+                    self._changes.callback(os.environ.pop, name, None)
                 if method == "forkserver":
                     _start_fork_server()
             yield

@@ -141,8 +141,8 @@ class UCXConfig(Piece):
         self._check_protocol(protocol)
         if not launch.is_ucx(protocol):
             faults = [f"UCX is not in use: this worker talks {protocol}://"]
-            status = {"library": None, "transports": [], "warnings": faults}
-            return Applied(status=lambda: status)
+            unused = {"library": None, "transports": [], "warnings": faults}
+            return Applied(status=lambda: unused)
 
         gpu = slot.device is not None
         faults = []

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Literal
@@ -32,7 +33,11 @@ def profile_layers(
     directory = Path()
     while reference is not False:
         seen = [layer.source for layer in chain]
-        layer, directory = _read(reference, defined, directory, seen)
+        try:
+            layer, directory = _read(reference, defined, directory, seen)
+        except ConfigError as error:
+            whence = f" It is extended by {seen[-1]}." if seen else ""
+            raise ConfigError(f"{error}{whence}") from None
         if layer.source in seen or len(chain) >= LONGEST_CHAIN:
             fault = "in a circle" if layer.source in seen else f"{len(chain)} deep"
             raise ConfigError(
@@ -63,15 +68,12 @@ def _read(
         raw = yaml_file.parse(reference.encode(errors="replace"), source)
         return read_layer(raw, source), directory
 
-    path = directory / Path(reference).expanduser()
-    if path.suffix.lower() in (".yaml", ".yml") or "/" in reference or _is_file(path):
+    path = directory / os.path.expanduser(reference)
+    if (
+        path.suffix.lower() in (".yaml", ".yml")
+        or "/" in reference
+        or os.path.isfile(path)
+    ):
         return read_layer(yaml_file.read_file(path), str(path.resolve())), path.parent
     hint = suggestion(name, [*defined, *built_in_names()])
     raise ConfigError(f"There is no profile or file {reference!r:.80}. {hint}")
-
-
-def _is_file(path: Path) -> bool:
-    try:
-        return path.is_file()
-    except OSError:
-        return False

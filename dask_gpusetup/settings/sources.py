@@ -8,7 +8,8 @@ from typing import Any
 
 import dask
 
-from dask_gpusetup.pieces._piece import Piece
+from dask_gpusetup._errors import ConfigError
+from dask_gpusetup.pieces._piece import Piece, in_order
 from dask_gpusetup.settings import profiles, travel
 from dask_gpusetup.settings.flags import flag_layers
 from dask_gpusetup.settings.layers import Layer, build, merge, read_layer
@@ -52,4 +53,12 @@ def with_profile(layers: list[Layer]) -> list[Layer]:
 
 
 def pieces_from(layers: list[Layer]) -> list[Piece]:
-    return [build(section) for section in merge(layers).values()]
+    sections = merge(layers)
+    pieces = {kind: build(section) for kind, section in sections.items()}
+    try:
+        return list(in_order(pieces))
+    except ConfigError as error:
+        involved = (sections[k] for k, p in pieces.items() if repr(p) in str(error))
+        places = {s.source for section in involved for s in section.settings.values()}
+        where = f"{', '.join(sorted(places))}: " if places else ""
+        raise ConfigError(f"{where}{error}") from None

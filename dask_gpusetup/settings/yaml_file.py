@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from pathlib import Path
 from typing import Any
 
@@ -18,11 +19,16 @@ def read_file(path: Path) -> Any:
     try:
         with path.open("rb") as file:
             content = file.read(MOST_BYTES + 1)
-    except OSError as error:
+    except (OSError, ValueError) as error:
+        reason = getattr(error, "strerror", error)
         raise ConfigError(
-            f"{str(path)!r} cannot be read ({error.strerror}). Check the path."
+            f"{str(path)!r:.300} cannot be read ({reason}). Check the path."
         ) from None
-    return parse(content, str(path))
+    if (found := parse(content, str(path))) is None:
+        raise ConfigError(
+            f"{path} is empty. For the defaults, write 'extends: default'."
+        )
+    return found
 
 
 def parse(content: bytes, source: str) -> Any:
@@ -36,14 +42,16 @@ def parse(content: bytes, source: str) -> Any:
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         problem = str(error.problem).replace("character '\\t'", "a tab")
-        raise ConfigError(f"In {source}{line}: {problem}. Mend the YAML.") from None
+        pasted = "\N{NO-BREAK SPACE}".encode() in content
+        fix = "Replace its non-breaking spaces" if pasted else "Mend the YAML"
+        raise ConfigError(f"In {source}{line}: {problem}. {fix}.") from None
     except yaml.YAMLError as error:
         reason = getattr(error, "reason", error)
         raise ConfigError(
             f"{source} is not text ({reason}). Save it as UTF-8."
         ) from None
-    except ValueError as error:  # such as a date that does not exist
-        raise ConfigError(f"In {source}: {error}. Put that value in quotes.") from None
+    except (ValueError, OverflowError) as error:  # an escape that is no character
+        raise ConfigError(f"In {source}: {error}. Mend the YAML.") from None
 
 
 class _Loader(yaml.SafeLoader):
@@ -52,10 +60,16 @@ class _Loader(yaml.SafeLoader):
         self._depth = 0
         self._values = 0
         self._values_in: dict[yaml.Node, int] = {}
+        self._height_of: dict[yaml.Node | None, int] = {}
 
     def compose_node(self, parent: yaml.Node | None, index: Any) -> yaml.Node:
         event = self.peek_event()  # type: ignore[no-untyped-call]
-        if self._depth >= MOST_DEPTH:
+        target = (
+            self.anchors.get(event.anchor)
+            if isinstance(event, yaml.AliasEvent)
+            else None
+        )
+        if self._depth + self._height_of.get(target, 1) > MOST_DEPTH:
             raise _refusal(f"nesting is deeper than {MOST_DEPTH} levels", event)
         before = self._values
         self._depth += 1
@@ -65,6 +79,9 @@ class _Loader(yaml.SafeLoader):
         if not isinstance(event, yaml.AliasEvent):
             self._values += 1
             self._values_in[node] = self._values - before
+            self._height_of[node] = 1 + max(
+                (self._height_of[child] for child in _children(node)), default=0
+            )
             _check_no_repeated_key(node)
         elif node in self._values_in:
             self._values += self._values_in[node]
@@ -73,6 +90,29 @@ class _Loader(yaml.SafeLoader):
         if self._values > MOST_VALUES:
             raise _refusal(f"there are more than {MOST_VALUES} values", event)
         return node
+
+    def construct_object(self, node: yaml.Node, deep: bool = False) -> Any:
+        if isinstance(node, yaml.ScalarNode) and _is_misread(node):
+            return node.value
+        try:
+            return super().construct_object(node, deep)
+        except (ValueError, LookupError, AttributeError, TypeError):
+            problem = f"{node.value!r:.40} cannot be read as {node.tag.split(':')[-1]}"
+            raise _refusal(problem, node) from None
+
+
+def _is_misread(node: yaml.ScalarNode) -> bool:
+    """YAML takes 010 for 8, 1:3 for 63, and a directory's name for a date."""
+    kind = node.tag.removeprefix("tag:yaml.org,2002:")
+    if kind in ("int", "float"):
+        return bool(re.match("[-+]?0[0-9_]|.*:", node.value))
+    return kind == "timestamp"
+
+
+def _children(node: yaml.Node) -> list[yaml.Node]:
+    if isinstance(node, yaml.MappingNode):
+        return [child for pair in node.value for child in pair]
+    return node.value if isinstance(node, yaml.SequenceNode) else []
 
 
 def _check_no_repeated_key(node: yaml.Node) -> None:

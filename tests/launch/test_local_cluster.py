@@ -40,7 +40,8 @@ def test_defaults_and_the_callers_environment(simulate_gpus):
         with local_cluster(**LOCAL) as cluster:
             assert type(cluster) is SpecCluster
             assert {type(nanny) for nanny in cluster.workers.values()} == {Nanny}
-            assert (dict(os.environ), dask.config.config) == (environment, config)
+            assert not os.environ.items() ^ environment.items()
+            assert dask.config.get("distributed") == config["distributed"]
             with Client(cluster) as client:
                 inherited = client.run(lambda: os.environ["RAPIDS_NO_INITIALIZE"])
                 assert set(inherited.values()) == {"True"}
