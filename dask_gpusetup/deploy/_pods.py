@@ -17,6 +17,7 @@ from dask_gpusetup.deploy._allotment import count, word
 
 Spec = dict[str, Any]
 GPU = "nvidia.com/gpu"
+NAME = "[a-z0-9]([a-z0-9-]*[a-z0-9])?"
 _PRODUCT_LABEL = "nvidia.com/gpu.product"
 _GPU_RESOURCE = re.compile(r"nvidia\.com/(gpu|mig-).*")
 _TOLERATION = {"key": GPU, "operator": "Exists", "effect": "NoSchedule"}

@@ -142,10 +142,7 @@ def worker_group(
         Those of `worker_spec`.
     """
     manifest = _cluster(cluster)
-    valid = isinstance(name, str) and re.fullmatch(
-        "[a-z0-9]([a-z0-9-]*[a-z0-9])?", name
-    )
-    if not valid or name == "default":
+    if name == "default" or not re.fullmatch(_pods.NAME, str(name)):
         raise ConfigError(
             f"{name!r} cannot name a group. Use small letters, digits and -, and leave "
             "'default' to the cluster's own workers."

@@ -5,6 +5,7 @@ function returns or runs out of time, the kernel ends every process in it.
 """
 
 import functools
+import importlib.util
 import os
 import shutil
 import socket
@@ -131,3 +132,8 @@ def wait_for(condition, what, *commands):
 def listens(port):
     with socket.socket() as probe:
         return probe.connect_ex(("127.0.0.1", port)) == 0
+
+
+def need_package(module, package):
+    if not importlib.util.find_spec(module):
+        missing(f"{module} is not installed: pip install '{package}'")

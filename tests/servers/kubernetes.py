@@ -11,7 +11,6 @@ from pathlib import Path
 import pytest
 import yaml
 
-from tests.harness import missing
 from tests.servers import host
 from tests.servers.node import Node
 
@@ -40,8 +39,7 @@ def kubernetes(simulator, tmp_path):
         install="conda install -c conda-forge etcd kubernetes-server kubernetes-client",
     )
     host.need("openssl", install="apt install openssl")
-    if not importlib.util.find_spec("dask_kubernetes"):
-        missing("pip install dask-kubernetes")
+    host.need_package("dask_kubernetes", "dask-kubernetes")
     uuids = list(simulator.uuids)
     return host.Host(tmp_path, lambda directory: _running(directory, uuids))
 

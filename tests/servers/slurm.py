@@ -60,6 +60,7 @@ def slurm(simulator, tmp_path):
     """A `Host` whose ``run(function)`` calls ``function(Slurm)`` with Slurm up."""
     install = "apt install slurmctld slurmd slurm-client munge"
     host.need("slurmctld", "slurmd", "sbatch", "munged", install=install)
+    host.need_package("dask_jobqueue", "dask-jobqueue")
     host.need_root("Slurm")
     return host.Host(tmp_path, _running)
 

@@ -1,0 +1,59 @@
+"""Keyword arguments for managers that build the nannies themselves."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from distributed import Nanny
+from distributed.utils import import_term
+
+from dask_gpusetup._errors import ConfigError
+from dask_gpusetup.deploy._allotment import Allotment
+
+#: For managers that start one class on a machine with several GPUs.
+LAUNCHER = "dask_gpusetup.GPUWorkers"
+
+
+def with_setup(
+    allotment: Allotment, own: Mapping[str, Any], workers: int
+) -> dict[str, Any]:
+    """Options for each of ``workers`` nannies that share a host."""
+    # Dask's "auto" would give each GPU worker one thread's share of the memory.
+    sizes = {"nthreads": 1, "memory_limit": 1 / workers} if allotment.gpus else {}
+    return allotment.setup.worker_options(**{**sizes, **own})
+
+
+def for_launcher(worker_class: str | None, own: Mapping[str, Any]) -> dict[str, Any]:
+    """Options for `LAUNCHER`, in place of the user's ``worker_class`` and its own."""
+    stock = (None, LAUNCHER, "distributed.Nanny", "dask.distributed.Nanny")
+    return dict(own) if worker_class in stock else {**own, "worker_class": worker_class}
+
+
+def check_is_nanny(worker_class: Any) -> None:
+    try:
+        found = (
+            import_term(worker_class) if isinstance(worker_class, str) else worker_class
+        )
+    except (ImportError, AttributeError):
+        return  # It may be installed only where the workers run.
+    if found is not None and not (isinstance(found, type) and issubclass(found, Nanny)):
+        raise ConfigError(
+            f"worker_class={worker_class!r} is not a Nanny, and each worker needs "
+            "a process of its own. Put a Worker class in worker_options instead."
+        )
+
+
+def check_survives_quoting(options: Mapping[str, Any], manager: str) -> None:
+    """These managers put the options in a command as JSON, between single quotes."""
+    for name, value in options.items():
+        try:
+            fault = "has a ' in it" if "'" in json.dumps(value) else None
+        except (TypeError, ValueError):
+            fault = "is not plain data"
+        if fault:
+            raise ConfigError(
+                f"{manager} cannot pass on {name}={value!r}, which {fault}. "
+                "Set it in Dask's config instead."
+            )

@@ -1,0 +1,76 @@
+"""Configuration for a dask-gateway server, for its administrator."""
+
+from __future__ import annotations
+
+import shlex
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from dask_gpusetup._errors import ConfigError
+from dask_gpusetup._setup import GPUSetup
+from dask_gpusetup.deploy import _worker_flags
+from dask_gpusetup.deploy._allotment import allot, checked, manager_module
+
+__all__ = ["options", "profile_option"]
+
+
+def options(
+    setup: GPUSetup, /, *, gpus: int | None = None, **own: Any
+) -> dict[str, Any]:
+    """Values of ``c.ClusterConfig``, or what a ``cluster_options`` handler returns.
+
+    A gateway knows its workers by name, so each of its jobs or Pods runs one worker.
+    ``gpus`` is 1, or 0 for CPU workers. Ask for the GPU in your backend's own settings,
+    among ``own``; ``worker_cmd`` and ``environment`` there are added to.
+    """
+    allotment = allot(setup, gpus)
+    if allotment.gpus > 1:
+        raise ConfigError(
+            f"A gateway's job runs one worker, which cannot use {allotment.gpus} GPUs. "
+            "Pass gpus=1, and scale the cluster to the number of GPUs."
+        )
+    worker = _command(own.get("worker_cmd"), "worker")
+    if not _worker_flags.is_stock_worker(worker):
+        raise _worker_flags.not_stock_worker(worker)
+    worker = _worker_flags.without_setup(worker)
+    return {
+        **({"worker_threads": 1} if allotment.gpus else {}),
+        **own,
+        "scheduler_cmd": _command(own.get("scheduler_cmd"), "scheduler"),
+        "worker_cmd": [*worker, _worker_flags.route(worker, workers=1)],
+        "environment": {**(own.get("environment") or {}), **allotment.env},
+    }
+
+
+def profile_option(
+    profiles: Mapping[str, GPUSetup] | Iterable[str],
+    /,
+    field: str = "gpu_profile",
+    label: str = "GPU profile",
+) -> Any:
+    """A ``Select`` for ``Options``, whose handler then gets the chosen `GPUSetup`.
+
+    ``profiles`` has set-ups by name, or the names of profiles. The first is the
+    default. Users can only choose among them.
+
+    Examples
+    --------
+    >>> c.Backend.cluster_options = Options(  # doctest: +SKIP
+    ...     profile_option(["default", "pool", "cpu"]),
+    ...     handler=lambda chosen: options(chosen.gpu_profile),
+    ... )
+    """
+    if isinstance(profiles, str):
+        profiles = [profiles]
+    if not isinstance(profiles, Mapping):
+        profiles = {name: GPUSetup.from_profile(name) for name in profiles}
+    if not profiles:
+        raise ConfigError("There is no profile to choose. Name one, like ['default'].")
+    choices = [(name, checked(setup)) for name, setup in profiles.items()]
+    fields = manager_module("dask_gateway_server.options", "dask-gateway-server")
+    return fields.Select(field, choices, label=label)
+
+
+def _command(given: str | Sequence[str] | None, role: str) -> list[str]:
+    words = shlex.split(given) if isinstance(given, str) else given
+    return _worker_flags.respelled(words or ["dask", role], role)

@@ -1,0 +1,178 @@
+"""Values for Dask's Helm chart, ``dask/dask``."""
+
+from __future__ import annotations
+
+import copy
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import dask
+
+from dask_gpusetup._errors import ConfigError
+from dask_gpusetup._setup import GPUSetup
+from dask_gpusetup.deploy import _pods, _worker_flags
+from dask_gpusetup.deploy._allotment import allot, count
+from dask_gpusetup.deploy._pods import Placement, Spec
+
+__all__ = ["values", "with_group"]
+
+_GROUPS = "additional_worker_groups"
+
+
+def values(
+    setup: GPUSetup,
+    own: Mapping[str, Any] | None = None,
+    /,
+    *,
+    release: str,
+    gpus: int | None = None,
+    mig: str | None = None,
+    gpu_type: str | None = None,
+    node_selector: Mapping[str, str] | None = None,
+    threads_per_worker: int | None = None,
+) -> Spec:
+    """Your ``own`` values, with GPUs and the set-up for the chart's main workers.
+
+    ``release`` is the name that you give ``helm install``, from which the workers know
+    their scheduler. The other arguments are those of `deploy.kubernetes.worker_spec`.
+    """
+    result = _copy(own or {})
+    worker = result.setdefault("worker", {})
+    _call_dask_worker(worker, _scheduler_address(result, release))
+    placement = Placement(mig, gpu_type, node_selector)
+    _equip(worker, setup, gpus, placement, threads_per_worker)
+    return result
+
+
+def with_group(
+    setup: GPUSetup,
+    own: Mapping[str, Any],
+    name: str,
+    /,
+    *,
+    replicas: int = 1,
+    gpus: int | None = None,
+    mig: str | None = None,
+    gpu_type: str | None = None,
+    node_selector: Mapping[str, str] | None = None,
+    threads_per_worker: int | None = None,
+    **group: Any,
+) -> Spec:
+    """What `values` returned, with one more of ``additional_worker_groups``.
+
+    The group is like the main workers, but has its own GPUs and set-up. Further
+    keywords are the chart's values for it, such as ``resources``; ``env`` and
+    ``extraArgs`` add to the main workers'.
+    """
+    result = _copy(own)
+    main, groups = result.get("worker", {}), result.setdefault(_GROUPS, [])
+    if _name("name", name) in [other.get("name") for other in groups]:
+        raise ConfigError(f"There is a group {name!r} already. Choose another name.")
+    if not count("replicas", replicas):
+        raise ConfigError(
+            "The chart ignores replicas=0 in a group, and takes the main workers' "
+            "number. Leave the group out, or scale it with kubectl."
+        )
+    group = _pods.plain(group)
+    inherited = _pods.plain(
+        {key: main.get(key) for key in ("resources", "tolerations", "nodeSelector")}
+    )
+    _pods.drop_gpus(inherited, inherited)
+    # The chart merges a group's mappings with the main workers', but not its lists.
+    flags = _worker_flags.without_setup(main.get("extraArgs", []))
+    group = {
+        "name": name,
+        "replicas": replicas,
+        **dask.config.merge(inherited, group),
+        "env": _pods.plain([*main.get("env", []), *group.get("env", [])]),
+        "extraArgs": [*flags, *group.get("extraArgs", [])],
+    }
+    placement = Placement(mig, gpu_type, node_selector)
+    _equip(group, setup, gpus, placement, threads_per_worker, main)
+    _cancel_inherited_gpus(group, main)
+    groups.append(group)
+    return result
+
+
+def _copy(own: Mapping[str, Any]) -> Spec:
+    if not isinstance(own, Mapping):
+        raise ConfigError(
+            f"{own!r:.60} is not a mapping of values. Load the YAML first."
+        )
+    # Elsewhere a null means something to Helm: it deletes the chart's default.
+    return {
+        key: _pods.plain(value) if key in ("worker", _GROUPS) else copy.deepcopy(value)
+        for key, value in own.items()
+        if value is not None or key not in ("worker", _GROUPS)
+    }
+
+
+def _name(argument: str, value: object) -> str:
+    if not (isinstance(value, str) and re.fullmatch(_pods.NAME, value)):
+        raise ConfigError(
+            f"{argument}={value!r} is not a Kubernetes name. "
+            "Use small letters, digits and -."
+        )
+    return value
+
+
+def _scheduler_address(own: Spec, release: str) -> str:
+    chart = own.get("nameOverride") or "dask"
+    full = release if chart in _name("release", release) else f"{release}-{chart}"
+    full = (own.get("fullnameOverride") or full)[:63].removesuffix("-")
+    port = (own.get("scheduler") or {}).get("servicePort", 8786)
+    return f"{full}-scheduler:{port}"
+
+
+def _call_dask_worker(worker: Spec, address: str) -> None:
+    """Make the chart run ``dask worker``: distributed 2026.6 dropped ``dask-worker``.
+
+    The chart has room for a one-word command, and puts the address after it. So
+    ``worker`` goes where the address would, and the address among the extra arguments.
+    """
+    image = worker.setdefault("image", {})
+    given = image.get("dask_worker", "dask-worker")
+    if worker.get("custom_scheduler_url") == "worker":
+        return
+    if not _worker_flags.is_stock_worker([given]):
+        raise _worker_flags.not_stock_worker(given)
+    image["dask_worker"] = given.removesuffix("-worker")
+    address = worker.get("custom_scheduler_url") or address
+    worker["custom_scheduler_url"] = "worker"
+    worker["extraArgs"] = [address, *worker.get("extraArgs", [])]
+
+
+def _equip(
+    worker: Spec,
+    setup: GPUSetup,
+    gpus: int | None,
+    placement: Placement,
+    threads_per_worker: int | None,
+    main: Spec | None = None,
+) -> None:
+    allotment = allot(setup, gpus, _pods.requested(worker))
+    placement.apply(worker, worker, allotment.gpus)
+    _pods.set_env(worker, allotment.env)
+    if threads_per_worker is None:
+        threads_per_worker = {**(main or {}), **worker}.get("threads_per_worker")
+    # These come after the chart's own flags, and so win.
+    worker["extraArgs"] = _worker_flags.with_setup(
+        worker.get("extraArgs", []), allotment, threads_per_worker, _pods.memory(worker)
+    )
+
+
+def _cancel_inherited_gpus(group: Spec, main: Spec) -> None:
+    stuck = main.get("nodeSelector", {}).keys() - group.get("nodeSelector", {}).keys()
+    if stuck:
+        raise ConfigError(
+            f"The chart would give group {group['name']!r} the main workers' node "
+            f"selector {min(stuck)}. Give the group a gpu_type, or make the main "
+            "workers the CPU workers and put each kind of GPU in a group."
+        )
+    wanted = _pods.gpu_resources(group)
+    for section in ("limits", "requests"):
+        inherited = main.get("resources", {}).get(section, {})
+        for name in _pods.gpu_resources(main).keys() & inherited:
+            # As text, since the merge takes the number 0 for "not given".
+            group["resources"][section][name] = str(wanted.get(name, 0))

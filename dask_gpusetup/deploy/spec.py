@@ -1,0 +1,49 @@
+"""Options for ``distributed.SpecCluster``."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from distributed import Nanny
+
+from dask_gpusetup._errors import ConfigError
+from dask_gpusetup._setup import GPUSetup
+from dask_gpusetup.deploy import _nanny_options
+from dask_gpusetup.deploy._allotment import allot, checked
+
+__all__ = ["options"]
+
+
+def options(
+    setup: GPUSetup,
+    /,
+    *,
+    gpus: int | None = None,
+    worker: Mapping[str, Any] | None = None,
+    workers: Mapping[Any, Mapping[str, Any]] | None = None,
+    **own: Any,
+) -> dict[str, Any]:
+    """Keyword arguments for ``SpecCluster``: a nanny for each slot of ``gpus`` GPUs.
+
+    By default those are all of this host's. ``worker`` is the spec that they and later
+    ones are made from; your own ``workers`` start beside them, as they are.
+
+    Examples
+    --------
+    >>> SpecCluster(**options(setup))  # doctest: +SKIP
+    """
+    if gpus is None:
+        gpus = len({slot.device for slot in checked(setup).slots()} - {None})
+        # A host without a GPU gets one worker, which says why it has none.
+        gpus = gpus or None
+    allotment = allot(setup, gpus)
+    template = {"cls": Nanny, **(worker or {})}
+    _nanny_options.check_is_nanny(template["cls"])
+    template["options"] = _nanny_options.with_setup(
+        allotment, template.get("options") or {}, allotment.workers
+    )
+    ours = {f"gpu-{number}": dict(template) for number in range(allotment.workers)}
+    if taken := ours.keys() & (workers or {}):
+        raise ConfigError(f"The name {min(taken)!r} is needed. Rename your worker.")
+    return {**own, "worker": template, "workers": {**(workers or {}), **ours}}

@@ -1,0 +1,35 @@
+"""Options for ``distributed.SSHCluster``."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from dask_gpusetup._setup import GPUSetup
+from dask_gpusetup.deploy import _nanny_options
+from dask_gpusetup.deploy._allotment import allot, count
+
+__all__ = ["options"]
+
+
+def options(
+    setup: GPUSetup, /, *, gpus: int | None = None, **own: Any
+) -> dict[str, Any]:
+    """Keyword arguments for ``SSHCluster``: a worker for each slot of ``gpus`` GPUs.
+
+    That is for each entry of ``hosts``, so name a host twice if it has twice as many.
+    Your own ``worker_options`` are added to.
+
+    Examples
+    --------
+    >>> SSHCluster(["head", "a", "b"], **options(setup, gpus=4))  # doctest: +SKIP
+    """
+    allotment = allot(setup, gpus)
+    worker = {"n_workers": allotment.workers, **(own.get("worker_options") or {})}
+    # A host that is named twice has its memory divided among all of its workers.
+    hosts = list(own.get("hosts") or [])[1:]
+    workers = count("n_workers", worker["n_workers"], least=1)
+    workers *= max(map(hosts.count, hosts), default=1)
+    _nanny_options.check_is_nanny(own.get("worker_class"))
+    _nanny_options.check_survives_quoting(worker, "SSHCluster")
+    worker = _nanny_options.with_setup(allotment, worker, workers)
+    return {**own, "worker_options": worker}

@@ -1,0 +1,178 @@
+"""A skein application for YARN, and options for dask-yarn."""
+
+from __future__ import annotations
+
+import copy
+import shlex
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import dask
+from dask.utils import parse_bytes
+
+from dask_gpusetup._errors import ConfigError
+from dask_gpusetup._setup import GPUSetup
+from dask_gpusetup.deploy import _nanny_options, _worker_flags
+from dask_gpusetup.deploy._allotment import allot, count
+
+__all__ = ["application", "options"]
+
+_MiB = 2**20
+_READ_ADDRESS = "import json; print(json.load(open('scheduler.json'))['address'])"
+# The scheduler leaves its address in the application's store, for the workers.
+_SCHEDULER = """\
+{python} -m dask scheduler {flags} --scheduler-file scheduler.json &
+until address=$({python} -c "{read_address}" 2>/dev/null); do
+    kill -0 $! 2>/dev/null || {{ wait $!; exit 1; }}
+    sleep 0.5
+done
+{python} -m skein.cli kv put current --key dask.scheduler --value "$address" || exit
+wait $!
+"""
+_WORKER = """\
+address=$({python} -m skein.cli kv get current --key dask.scheduler --wait) || exit
+exec {python} -m dask worker "$address" --name "$SKEIN_CONTAINER_ID" {flags}
+"""
+
+
+def application(
+    setup: GPUSetup,
+    /,
+    *,
+    memory: str | int,
+    gpus: int | None = None,
+    cores: int | None = None,
+    instances: int = 1,
+    threads_per_worker: int | None = None,
+    worker_args: Sequence[str] = (),
+    scheduler_gpus: int = 0,
+    scheduler_memory: str | int = "2GiB",
+    scheduler_args: Sequence[str] = (),
+    archive: str | None = None,
+    python: str = "python",
+    env: Mapping[str, str] | None = None,
+    files: Mapping[str, Any] | None = None,
+    **own: Any,
+) -> dict[str, Any]:
+    """A skein application, as plain data, that runs Dask's scheduler and workers.
+
+    The scheduler's address is then in ``app.kv["dask.scheduler"]``, and
+    ``app.scale("dask.worker", n)`` changes the number of containers.
+
+    Parameters
+    ----------
+    memory, gpus, cores
+        For each worker container, which runs a worker for each slot.
+    instances
+        How many such containers to start.
+    worker_args, scheduler_args
+        Further flags for ``dask worker`` and ``dask scheduler``, a word each.
+    archive
+        A packed environment to ship and activate, from conda-pack or venv-pack.
+    python
+        The interpreter in the containers. It needs skein, too.
+    env, files
+        For the containers of both services.
+    **own
+        The application's other fields, such as ``queue``, or more ``services``.
+    """
+    allotment = allot(setup, gpus)
+    cores = count("cores", allotment.workers if cores is None else cores, least=1)
+    if threads_per_worker is None and not allotment.gpus:
+        threads_per_worker = cores
+    size = _bytes("memory", memory)
+    worker_flags = _worker_flags.with_setup(
+        _words("worker_args", worker_args), allotment, threads_per_worker, size
+    )
+    # Containers share their node's ports.
+    scheduler_flags = ["--port=0", "--dashboard-address=:0"]
+    scheduler_flags += _words("scheduler_args", scheduler_args)
+    shipped = {**(files or {}), **({"environment": archive} if archive else {})}
+
+    def service(script: str, flags: list[str], **fields: Any) -> dict[str, Any]:
+        script = script.format(
+            python=shlex.quote(python),
+            flags=shlex.join(flags),
+            read_address=_READ_ADDRESS,
+        )
+        activate = "source environment/bin/activate\n" if archive else ""
+        return {**fields, "files": copy.deepcopy(shipped), "script": activate + script}
+
+    services = {
+        "dask.scheduler": service(
+            _SCHEDULER,
+            scheduler_flags,
+            resources={
+                "vcores": 1,
+                "memory": -(-_bytes("scheduler_memory", scheduler_memory) // _MiB),
+                "gpus": count("scheduler_gpus", scheduler_gpus),
+            },
+            env=dict(env or {}),
+        ),
+        "dask.worker": service(
+            _WORKER,
+            worker_flags,
+            instances=count("instances", instances),
+            depends=["dask.scheduler"],
+            # A set-up that fails would fail again, so not for ever.
+            max_restarts=3 * max(instances, 1),
+            resources={
+                "vcores": cores,
+                "memory": -(-size // _MiB),
+                "gpus": allotment.gpus,
+            },
+            env={**(env or {}), **allotment.env},
+        ),
+    }
+    if taken := services.keys() & own.get("services", {}):
+        raise ConfigError(f"The service {min(taken)!r} is written here. Rename yours.")
+    return {"name": "dask", **own, "services": {**own.get("services", {}), **services}}
+
+
+def options(
+    setup: GPUSetup, /, *, gpus: int | None = None, **own: Any
+) -> dict[str, Any]:
+    """Keyword arguments for dask-yarn's ``YarnCluster``.
+
+    Its last release, 0.9, cannot be imported beside a current distributed. Prefer
+    `application`.
+    """
+
+    def given(name: str, key: str) -> Any:
+        value = own.get(f"worker_{name}")
+        return dask.config.get(f"yarn.worker.{key}", None) if value is None else value
+
+    allotment = allot(setup, gpus, given("gpus", "gpus") or None)
+    worker_class = given("class", "worker_class")
+    worker = _nanny_options.for_launcher(
+        worker_class, given("options", "worker_options") or {}
+    )
+    if allotment.gpus:
+        # dask-yarn would give each worker the whole container's cores and memory.
+        size = _bytes("worker_memory", given("memory", "memory") or "2GiB")
+        worker = {"nthreads": 1, "memory_limit": size // allotment.workers, **worker}
+    return {
+        **own,
+        "worker_gpus": allotment.gpus,
+        "worker_class": _nanny_options.LAUNCHER,
+        "worker_options": worker,
+        "worker_env": {**(given("env", "env") or {}), **allotment.env},
+    }
+
+
+def _bytes(name: str, size: str | int) -> int:
+    try:
+        found = parse_bytes(size)
+    except (ValueError, TypeError, AttributeError):
+        found = 0
+    if found < _MiB:
+        raise ConfigError(
+            f"{name}={size!r} is not a size of 1 MiB or more. Write one like '32GiB'."
+        )
+    return found
+
+
+def _words(name: str, flags: Sequence[str]) -> list[str]:
+    if isinstance(flags, str):
+        raise ConfigError(f"{name}={flags!r} must be a list of words.")
+    return [str(word) for word in flags]

@@ -1,0 +1,105 @@
+"""From what `deploy` returns to what a machine would be told to run."""
+
+import os
+import re
+import subprocess
+
+import dask
+import yaml
+
+from dask_gpusetup import GPUSetup, deploy
+from dask_gpusetup.settings import travel
+from tests.servers.host import need_package
+
+CLUSTERS = {
+    "slurm": "SLURMCluster",
+    "pbs": "PBSCluster",
+    "lsf": "LSFCluster",
+    "sge": "SGECluster",
+    "htcondor": "HTCondorCluster",
+}
+#: A checkout of the chart ``dask/dask``, for the real ``helm`` to render.
+CHART = os.environ.get("DASK_HELM_CHART")
+
+
+def setup_in(variables):
+    """The set-up that a worker would find in its environment."""
+    if isinstance(variables, list):
+        [variables] = [
+            {entry["name"]: entry["value"]}
+            for entry in variables
+            if entry["name"] == travel.SETTINGS_VARIABLE
+        ]
+    settings = travel.decode(variables[travel.SETTINGS_VARIABLE])
+    return GPUSetup.from_config({"gpusetup": settings})
+
+
+def cluster_class(system):
+    need_package("dask_jobqueue", "dask-jobqueue")
+    import dask_jobqueue
+
+    return getattr(dask_jobqueue, CLUSTERS[system])
+
+
+def job_script(setup, system, address="tcp://127.0.0.1:8786", **own):
+    cluster = cluster_class(system)
+    own = {"memory": "4GiB", **({"disk": "1GB"} if system == "htcondor" else {}), **own}
+    options = deploy.jobqueue.options(setup, cluster, **own)
+    return cluster.job_cls(address, name=system, **options).job_script()
+
+
+def job_command(script):
+    """The command that runs a job script, or an HTCondor submit file's executable."""
+    if not (found := re.search('^Arguments = "(.*)"$', script, re.MULTILINE)):
+        return ["bash", "-c", script]
+    words = re.findall(r"'((?:[^']|'')*)'|(\S+)", found[1].replace('""', '"'))
+    executable = re.search("^Executable = (.*)$", script, re.MULTILINE)[1]
+    return [executable, *(bare or quoted.replace("''", "'") for quoted, bare in words)]
+
+
+def docker_line(cloud_init):
+    """The one command that starts Dask. The others install things, or power off."""
+    commands = yaml.safe_load(cloud_init)["runcmd"]
+    [line] = [line for line in commands if line.startswith("docker run")]
+    return line
+
+
+def chart_workers(values, release):
+    """The Pod of the chart's main workers, then those of its groups."""
+    if not CHART:
+        main = values["worker"]
+        groups = values.get("additional_worker_groups", [])
+        merged = [dask.config.merge(main, _not_empty(group)) for group in groups]
+        return [_chart_pod(worker) for worker in (main, *merged)]
+    text = subprocess.check_output(
+        ["helm", "template", release, CHART, "-f-"], input=yaml.dump(values), text=True
+    )
+    found = {
+        manifest["metadata"]["name"].partition("-worker")[2]: manifest["spec"]
+        for manifest in yaml.safe_load_all(text)
+        if manifest
+        and manifest["metadata"].get("labels", {}).get("component") == "worker"
+    }
+    names = [
+        f"-{group['name']}" for group in values.get("additional_worker_groups", [])
+    ]
+    return [found[name]["template"]["spec"] for name in ("", *names)]
+
+
+def _not_empty(values):
+    return {
+        key: _not_empty(value) if isinstance(value, dict) else value
+        for key, value in values.items()
+        if value
+    }
+
+
+def _chart_pod(worker):
+    args = [worker["image"]["dask_worker"], worker["custom_scheduler_url"]]
+    if limits := worker.get("resources", {}).get("limits"):
+        args += ["--nthreads", str(limits.get("cpu", 1))]
+        args += ["--memory-limit", limits.get("memory", "4GiB")]
+    args += ["--no-dashboard", "--dashboard-address", "8790", *worker["extraArgs"]]
+    container = {key: worker[key] for key in ("env", "resources") if key in worker}
+    pod = {key: worker[key] for key in ("tolerations", "nodeSelector") if key in worker}
+    return {**pod, "containers": [{**container, "args": args}]}
