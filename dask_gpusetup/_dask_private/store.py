@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, MutableMapping
+import importlib
+from collections.abc import Callable, Hashable, MutableMapping
 from contextlib import AbstractContextManager
 from itertools import islice
 from typing import TYPE_CHECKING, Any
@@ -27,6 +28,15 @@ def replace_store(worker: Worker, store: MutableMapping[Key, Any]) -> None:
         private(holder, "data")
     for holder in holders:
         holder.data = store
+
+
+def wrap_deserializers(wrap: Callable[[Any], Any]) -> None:
+    """Put ``wrap(loads)`` in the place of each of Dask's families of deserializers."""
+    # As an attribute of its package, this name is the function.
+    module = importlib.import_module("distributed.protocol.serialize")
+    families = private(module, "families")
+    for name, (dumps, loads, *rest) in list(families.items()):
+        families[name] = (dumps, wrap(loads), *rest)
 
 
 class WorkerSchedule:

@@ -19,6 +19,7 @@ from dask_gpusetup.store import arrival
 from dask_gpusetup.store.device_store import DeviceStore, sending
 from dask_gpusetup.store.envelope import RECEIVERS, Recipient
 from dask_gpusetup.store.parcel import own_arrival
+from dask_gpusetup.store.stock_senders import deserializing_leniently
 
 #: How long a peer has to say whether it has a GPU, in seconds.
 _ANSWER_TIMEOUT = 10
@@ -48,6 +49,12 @@ def transferring(worker: Worker, store: DeviceStore) -> Iterator[None]:
         finally:
             sending.reset(token)
 
+    async def gather_dep(*args: Any, **kwargs: Any) -> Any:
+        with deserializing_leniently():
+            return await private(type(worker), "gather_dep")(worker, *args, **kwargs)
+
+    if not store.has_gpu:
+        vars(worker)["gather_dep"] = gather_dep
     address = worker.address
     handlers["get_data"], RECEIVERS[address] = get_data, store.receive
     try:
@@ -55,6 +62,7 @@ def transferring(worker: Worker, store: DeviceStore) -> Iterator[None]:
     finally:
         handlers["get_data"] = stock
         RECEIVERS.pop(address, None)
+        vars(worker).pop("gather_dep", None)
 
 
 async def has_gpu(worker: Worker, peer: str) -> bool:

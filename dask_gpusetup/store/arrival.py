@@ -59,11 +59,15 @@ def unpack(letter: Letter) -> Any:
     except Exception as error:
         if has_gpu():
             raise
-        raise TypeError(
-            f"A {letter[2]} cannot be rebuilt in this process, which has no GPU "
-            f"({type(error).__name__}: {error}). Convert it in the task that makes "
-            "it, or use it only where there is a GPU."
-        ) from None
+        raise TypeError(why_not(letter[2], error)) from None
+
+
+def why_not(name: str, error: Exception) -> str:
+    return (
+        f"A {name} cannot be rebuilt in this process, which has no GPU "
+        f"({type(error).__name__}: {error}). Convert it in the task that makes it, "
+        "or use it only where there is a GPU."
+    )
 
 
 def has_gpu() -> bool:

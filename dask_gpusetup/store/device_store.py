@@ -60,7 +60,7 @@ class DeviceStore(MutableMapping[Key, Any]):
         has_gpu: bool = True,
     ) -> None:
         self.host = host
-        self._has_gpu = has_gpu
+        self.has_gpu = has_gpu
         self._faults = faults = FaultLog()
         self._lock = threading.RLock()
         buffers = HostBuffers(faults)
@@ -101,7 +101,7 @@ class DeviceStore(MutableMapping[Key, Any]):
             if type(value) is not Sealed:
                 return value
             value = self._open(value)
-            if self._has_gpu:
+            if self.has_gpu:
                 self[key] = value
             return value
 
@@ -169,7 +169,7 @@ class DeviceStore(MutableMapping[Key, Any]):
     def receive(self, letter: Any) -> Any:
         """What to store for a value from a peer. Any error waits for its reader."""
         sealed = Sealed(letter)
-        if sealed.holds_device_data and not self._has_gpu:
+        if sealed.holds_device_data and not self.has_gpu:
             return sealed
         try:
             return self._open(sealed)
@@ -234,7 +234,7 @@ class DeviceStore(MutableMapping[Key, Any]):
         entry = self._device.entries.get(key)
         if entry is None:
             value = self._host.get(key)
-            if not self._has_gpu and type(value) is not Sealed:
+            if not self.has_gpu and type(value) is not Sealed:
                 return value
             return self._packer.wrap(value, self._device.glance(key, value) or [], to)
         spilled = entry.spilled
@@ -246,7 +246,7 @@ class DeviceStore(MutableMapping[Key, Any]):
         return self._packer.wrap(value, containers.find(value), to)
 
     def _open(self, sealed: Sealed) -> Any:
-        if not self._has_gpu:
+        if not self.has_gpu:
             return sealed.open()
         return self._device.with_room(sealed.open, sealed.nbytes)
 

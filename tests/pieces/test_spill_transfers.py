@@ -1,12 +1,14 @@
 """Device values between processes with and without a GPU, and without this package."""
 
+import asyncio
+
 import numpy as np
 import pytest
 from distributed import Client, wait
 
 from dask_gpusetup import DeviceAssignment, GPUSetup, SpillPolicy
 from dask_gpusetup.pieces._spill_transfers import has_gpu
-from tests.harness import Cluster, MiB
+from tests.harness import LOOPBACK, Cluster, MiB
 from tests.store.arrays import Labelled, Opaque, checksum, expected, numba_array
 from tests.store.simulated import gpu_process, on_gpu
 
@@ -134,7 +136,7 @@ def test_containers_and_layouts(workers):
     ]
     for future in (workers.spilled(assorted), workers.submit("gpu", assorted)):
         assert to_lists(future.result(120)) == wanted
-        for name in ("bare-gpu", "cpu"):
+        for name in ("cpu", "bare-gpu"):
             assert workers.result(name, to_lists, future) == wanted
 
 
@@ -174,6 +176,21 @@ def test_an_array_that_only_a_cpu_worker_holds_returns_to_the_gpu(workers):
     assert workers.result("gpu", describer(), array) == ("DeviceNDArray", expected(1))
 
 
+def test_a_cpu_worker_copes_with_a_sender_that_has_no_set_up(workers):
+    def make(in_object):
+        import types
+
+        from numba import cuda
+
+        array = cuda.to_device(np.arange(6).reshape(2, 3))
+        return types.SimpleNamespace(array=array) if in_object else array
+
+    array, other = (workers.submit("bare-gpu", make, flag) for flag in (False, True))
+    with pytest.raises(TypeError, match=r"cannot be rebuilt.*no GPU"):
+        workers.result("cpu", lambda x: x.array, other)
+    assert workers.result("cpu", np.ndarray.tolist, array) == [[0, 1, 2], [3, 4, 5]]
+
+
 def test_a_peer_is_asked_whether_it_has_a_gpu(workers):
     async def ask(peers, dask_worker):
         return {name: await has_gpu(dask_worker, peers[name]) for name in peers}
@@ -190,7 +207,6 @@ async def test_a_value_that_arrives_at_a_full_gpu_waits_on_the_host():
 
     from dask_gpusetup.hardware import copies, driver
     from dask_gpusetup.store.registry import release_caches
-    from tests.harness import LOOPBACK
 
     options = {"nthreads": 1, "dashboard": False, "memory_limit": 0, **LOOPBACK}
     async with (
@@ -228,3 +244,35 @@ async def test_within_a_process_values_pass_as_they_are():
         await client.register_plugin(SpillPolicy(MiB))
         arrays = await client.gather(client.map(numba_array, range(3)))
         assert list(map(checksum, arrays)) == list(map(expected, range(3)))
+
+
+def _over_ucx():
+    from distributed import Nanny, Scheduler
+
+    async def run():
+        options = {"protocol": "ucx", "dashboard": False, **LOOPBACK}
+
+        def nanny(name, devices):
+            setup = GPUSetup(DeviceAssignment(devices), SpillPolicy(MiB))
+            own = setup.worker_options(name=name, nthreads=1, memory_limit=0, **options)
+            return Nanny(scheduler.address, **own)
+
+        async with (
+            Scheduler(**options) as scheduler,
+            nanny("gpu", None),
+            nanny("cpu", []),
+            Client(scheduler.address, asynchronous=True) as client,
+        ):
+            arrays = client.map(numba_array, range(2), workers=["gpu"])
+            await wait(arrays)  # one is spilled, and one on the device
+            return await client.gather(client.map(describer(), arrays, workers=["cpu"]))
+
+    return asyncio.run(run())
+
+
+@pytest.mark.slow
+def test_over_ucx_a_cpu_worker_is_sent_no_device_frames(simulate_gpus):
+    from tests.simulator.netns import run_loopback_only
+
+    found = run_loopback_only(simulate_gpus(1), _over_ucx)
+    assert found == [("ndarray", expected(i)) for i in range(2)]
