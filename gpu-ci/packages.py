@@ -46,7 +46,9 @@ class Pip:
     def __init__(self, output, wheels=None):
         self.python = output / "venv/bin/python"
         self._log = output / "install.log"
-        self._source = ["--no-index", "--find-links", wheels] if wheels else []
+        # Isolated, since pip's own settings may name other places to look.
+        offline = ["--isolated", "--no-index", "--find-links", wheels]
+        self._source = offline if wheels else []
         self._log.write_text("")
         if self._run(sys.executable, "-m", "venv", "--clear", output / "venv"):
             raise Stop(f"Cannot make a virtual environment. See {self._log}.")

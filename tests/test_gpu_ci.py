@@ -158,14 +158,14 @@ def test_a_folder_of_wheels_gives_as_much_as_fits(tmp_path, monkeypatch):
     write_wheel(tmp_path, "rmm", "1")
     write_wheel(tmp_path, "rmm", "2")
     write_wheel(tmp_path, "cudf", "1", "rmm==1")
-    write_wheel(tmp_path, "torch", "1", "rmm==2")
+    write_wheel(tmp_path, "clashing", "1", "rmm==2")
     pip = packages.Pip(tmp_path, wheels=tmp_path)
 
     # The index has pytest, and must not be asked.
-    left_out = pip.install(["rmm"], ["pytest", "cudf", "torch"])
-    assert list(left_out) == ["pytest", "torch"]
+    left_out = pip.install(["rmm"], ["pytest", "cudf", "clashing"])
+    assert list(left_out) == ["pytest", "clashing"]
     assert "No matching distribution" in left_out["pytest"]
-    assert "conflicting dependencies" in left_out["torch"]
+    assert "conflicting dependencies" in left_out["clashing"]
     monkeypatch.delenv("PYTHONPATH")
     assert packages.versions(pip.python) == {"cudf": "1", "rmm": "1"}
     with pytest.raises(packages.Stop, match=r"Cannot install what the tests need"):

@@ -12,11 +12,13 @@ from dask_gpusetup.hardware import driver
 from dask_gpusetup.pieces._import_watch import ImportWatch
 from tests.harness import MiB, in_process
 from tests.on_worker import UPSTREAM
+from tests.simulator.calls import why_absent
 
 
 def installed(library):
-    absent = importlib.util.find_spec(library) is None
-    return pytest.mark.skipif(absent, reason=f"{library} is large, and not installed")
+    """A skip even in CI, which leaves these large libraries out."""
+    reason = why_absent(library)
+    return pytest.mark.skipif(bool(reason), reason=str(reason))
 
 
 def routing(libraries):

@@ -3,6 +3,7 @@
 import importlib.util
 import os
 import pickle
+import runpy
 import traceback
 import uuid
 
@@ -11,13 +12,23 @@ from cuda.bindings import driver as cu
 MiB = 2**20
 
 
+def why_absent(module):
+    """Why a GPU library cannot be used, found without importing it."""
+    if (spec := importlib.util.find_spec(module)) is None:
+        return f"{module} is not installed"
+    if module == "torch":
+        build = runpy.run_path(os.path.join(os.path.dirname(spec.origin), "version.py"))
+        return None if build["cuda"] else "this build of torch has no CUDA support"
+    return None
+
+
 def require(*modules):
     """Go on only if these are installed. They are not imported: that may start CUDA."""
     from tests.harness import missing  # too slow to import in every child
 
     for module in modules:
-        if importlib.util.find_spec(module) is None:
-            missing(f"{module} is not installed")
+        if reason := why_absent(module):
+            missing(reason)
 
 
 def ok(answer):
