@@ -4,7 +4,6 @@ import os
 import statistics
 import subprocess
 import sys
-import tempfile
 import time
 
 import psutil
@@ -54,16 +53,14 @@ def figure(what, ours, peer, unit, most):
 
 def main():
     options = start(__doc__, gpus=8)
-    with tempfile.TemporaryDirectory() as cache:
-        # An installed package has its bytecode, which a checkout may lack.
-        os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
-        os.environ["PYTHONPYCACHEPREFIX"] = cache
-        for module, function, _ in (PEER, DEFAULT):
-            measure(module, function, "n_workers=1,")
-        rounds = [
-            [measure(*kind) for kind in (PEER, DEFAULT, FAST, STOCK)]
-            for _ in range(1 if options.quick else 5)
-        ]
+    # An installed package has its bytecode, which a checkout may lack.
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+    for module, function, _ in (PEER, DEFAULT):
+        measure(module, function, "n_workers=1,")
+    rounds = [
+        [measure(*kind) for kind in (PEER, DEFAULT, FAST, STOCK)]
+        for _ in range(1 if options.quick else 5)
+    ]
     (workers,) = {run[0] for runs in rounds for run in runs}
     peer, default, fast, stock = (
         [statistics.median(column) for column in zip(*runs, strict=True)]

@@ -140,7 +140,8 @@ def _survey() -> asyncio.Future[Any]:
     """
     global _latest_survey
     if _latest_survey is None or _latest_survey.done():
-        _latest_survey = answer = concurrent.futures.Future()
+        answer: concurrent.futures.Future[Any] = concurrent.futures.Future()
+        _latest_survey = answer
         answer.set_running_or_notify_cancel()
 
         def run() -> None:

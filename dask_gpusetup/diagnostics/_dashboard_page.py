@@ -10,9 +10,9 @@ from bokeh.models import (
     AdaptiveTicker,
     ColumnDataSource,
     DataRange1d,
-    Div,
     NumeralTickFormatter,
 )
+from bokeh.models.widgets.markups import Div
 from bokeh.plotting import figure
 from dask.utils import format_bytes
 

@@ -26,7 +26,7 @@ def dry_run(flags: Mapping[str, Any]) -> dict[str, Any]:
     layers = sources.all_layers(flags)
     setup = GPUSetup._from_layers(layers)
     slots = setup.slots()
-    warnings = []
+    warnings: list[str] = []
     if (setup.get(DeviceAssignment) or DeviceAssignment()).devices != ():
         host = inventory.read_host()
         visible, warnings = inventory.inherited(host)
@@ -63,7 +63,7 @@ def _worker(setup: GPUSetup, slot: Slot) -> dict[str, Any]:
 def settings_with_sources(layers: list[Layer]) -> list[dict[str, Any]]:
     """Each setting that somebody gave. All others are the pieces' defaults."""
     layers = _in_detail(layers)
-    found = [
+    found: list[dict[str, Any]] = [
         {"setting": "profile", "value": layer.base, "source": layer.source}
         for layer in layers
         if layer.base
@@ -102,7 +102,9 @@ def _split(layer: Layer, origins: list[Layer]) -> list[Layer]:
     parts = [Layer(layer.source, base=layer.base)] if layer.base is not None else []
     for piece, arguments in layer.sections.items():
         each = [{key: value} for key, value in (arguments or {}).items()]
-        parts += [Layer(layer.source, {piece: one}) for one in each or [arguments]]
+        parts += [Layer(layer.source, {piece: one}) for one in each]
+        if not arguments:
+            parts.append(Layer(layer.source, {piece: arguments}))
     for part in parts:
         for origin in origins:
             if _has(origin, part):
