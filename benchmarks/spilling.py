@@ -99,7 +99,9 @@ async def count_copies(policy):
         found["store"] = calls.pop("copies", 0)
 
         # The scheduler's connections do not deserialize: every copy is the sender's.
-        oldest = sorted(worker.state.tasks.values(), key=lambda t: t.startstops[-1]["stop"])
+        oldest = sorted(
+            worker.state.tasks.values(), key=lambda t: t.startstops[-1]["stop"]
+        )
         for task in oldest[:ROOM]:
             await get_data_from_worker(scheduler.rpc, [task.key], worker.address)
         found["send"] = calls.pop("copies", 0)
