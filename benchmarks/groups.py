@@ -67,7 +67,7 @@ def with_one_kind(gpus):
 
 
 def two_stages(make_cluster, gpus, tasks, task_seconds, aggregate_seconds):
-    """GPU-worker-seconds until the cluster is empty again, and seconds to the result."""
+    """GPU-worker-seconds until the last has left, and seconds to the result."""
     with make_cluster(gpus) as cluster, cluster.get_client() as client:
         meter = GPUSeconds()
         cluster.scheduler.add_plugin(meter)

@@ -124,7 +124,7 @@ def test_a_groups_job_script_and_limits():
         gpu = groups.add(WorkerGroup("gpu", DEFAULT, options={"gpus": 4}))
         with pytest.raises(ConfigError, match=r"Give a limit, like adapt\(maximum=8\)"):
             gpu.adapt()
-        with pytest.raises(ConfigError, match="has 4 workers. Raise it to 4"):
+        with pytest.raises(ConfigError, match=r"has 4 workers\. Raise it to 4"):
             gpu.adapt(maximum=3)
         gpu.adapt(maximum=11)
         assert "adapts from 0 to 8" in repr(gpu)

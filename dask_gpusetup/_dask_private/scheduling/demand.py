@@ -146,7 +146,7 @@ class Demand:
             if is_stuck and count:
                 stuck.add(fit)
 
-        has_cpu_worker = set()
+        has_cpu_worker: set[Fit] = set()
         for worker in others:
             running = self._running_on(worker)
             for fit, count in running.items():

@@ -43,7 +43,7 @@ class OperatorLauncher(Launcher):
 
     async def open(self) -> None:
         namespace = self._cluster.namespace
-        api = await kr8s.asyncio.api()
+        api: Any = await kr8s.asyncio.api()
         (own,) = [
             c
             async for c in api.get(

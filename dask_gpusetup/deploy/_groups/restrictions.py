@@ -72,7 +72,7 @@ def _prepare(client: Client) -> None:
 
     if client not in _prepared and client.status == "running":
         _prepared.add(client)
-        if client.asynchronous:
+        if client.asynchronous and client.loop:
             client.loop.add_callback(install)
         else:
             client.sync(install)

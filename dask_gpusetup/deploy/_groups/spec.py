@@ -95,6 +95,7 @@ class LocalLauncher(SpecLauncher):
 
     def __init__(self, cluster: SpecCluster, group: WorkerGroup) -> None:
         super().__init__(cluster, group)
+        spec: Mapping[str, Any]
         spec = cluster.new_spec or next(iter(cluster.worker_spec.values()), {})
         own_class = spec.get("cls", Nanny)
         own_class = import_term(own_class) if isinstance(own_class, str) else own_class
