@@ -10,6 +10,7 @@ from distributed.core import Status
 from distributed.protocol.pickle import dumps
 
 from dask_gpusetup._dask_private import private
+from dask_gpusetup._dask_private.resources import run_on_scheduler
 
 if TYPE_CHECKING:
     from distributed import Worker, WorkerPlugin
@@ -92,3 +93,18 @@ async def withdraw_plugin(
             await worker.scheduler.register_worker_plugin(
                 plugin=dumps(predecessor), name=name, idempotent=False
             )
+
+
+async def make_newest_plugin(worker: Worker, name: str) -> None:
+    """Have workers that join later get this plugin last.
+
+    A name that is registered again keeps its old place on the scheduler.
+    """
+
+    # Nested, so that it travels by value to a scheduler without this package.
+    def move_to_end(name: str, dask_scheduler: Any) -> None:
+        plugins = dask_scheduler.worker_plugins
+        if name in plugins:
+            plugins[name] = plugins.pop(name)
+
+    await run_on_scheduler(worker.scheduler, move_to_end, name)

@@ -44,8 +44,8 @@ def _move(worker: Worker, device: Device) -> None:
     _bind_new_threads()
     for executor in worker.executors.values():
         if isinstance(executor, _THREAD_POOLS):
-            submit = functools.partial(executor.submit, _call_bound)
-            executor.submit = submit  # type: ignore[method-assign]
+            submit: Callable[..., Any] = executor.submit
+            vars(executor)["submit"] = functools.partial(submit, _call_bound)
     logger.warning(
         "%s is this worker's current device, but is CUDA's device %d, not 0, since "
         "Dask's RMM metric had started CUDA. If your code names device 0, start the "

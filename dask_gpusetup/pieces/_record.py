@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from contextlib import ExitStack
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from distributed import Worker
@@ -103,6 +103,12 @@ class Record:
         if self.seat is None:
             self.sit(Seat(assignment, move=late_move(self.worker)))
         assert self.seat is not None
+        was_in_force = DeviceAssignment.section in self.entries
+        if assignment is None and was_in_force and self.seat.slot.workers_per_gpu > 1:
+            # The GPU outlasts the piece that chose it, but the division does not.
+            assignment = replace(
+                self.seat.assignment, workers_per_gpu=1, when_full="share"
+            )
         if assignment is not None and assignment != self.seat.assignment:
             before = self.seat.assignment
             self.seat.change(assignment)

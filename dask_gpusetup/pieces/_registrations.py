@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import Awaitable, Mapping
+from dataclasses import dataclass
 
 from distributed import Worker
 from distributed.core import Status
@@ -13,16 +14,39 @@ from dask_gpusetup._dask_private.plugins import (
     has_joined,
     is_replacing_plugin,
     is_starting,
+    make_newest_plugin,
     withdraw_plugin,
 )
 from dask_gpusetup._dask_private.resources import announce
 from dask_gpusetup._dask_private.scheduling.install import watch_from
-from dask_gpusetup._errors import logger
+from dask_gpusetup._errors import SetupError, logger
 from dask_gpusetup.pieces._last_word import end_command_with
 from dask_gpusetup.pieces._piece import Piece, PiecePlugin
 from dask_gpusetup.pieces._record import Record
 
 _EXTENSION = "gpusetup-registrations"
+
+
+@dataclass(frozen=True)
+class _Reinstated(PiecePlugin):
+    """What a name stood for before a worker refused its replacement."""
+
+    pieces: tuple[Piece, ...]
+    #: The names that were registered after it, and so still count before it.
+    newer: tuple[str, ...]
+
+    def _pieces(self) -> tuple[Piece, ...]:
+        return self.pieces
+
+
+def _oldest_first(plugins: Mapping[str, PiecePlugin]) -> dict[str, PiecePlugin]:
+    order = list(plugins)
+    for name, plugin in plugins.items():
+        if isinstance(plugin, _Reinstated):
+            place = min(order.index(n) for n in (name, *plugin.newer) if n in plugins)
+            order.remove(name)
+            order.insert(place, name)
+    return {name: plugins[name] for name in order}
 
 
 class Registrations:
@@ -66,13 +90,22 @@ class Registrations:
             raise
 
     async def _add_while_running(self, name: str, plugin: PiecePlugin) -> None:
-        predecessor = self._accepted.get(name)
+        names = list(self._accepted)
+        newer = tuple(names[names.index(name) + 1 :]) if name in names else ()
         try:
             changed = self._settle({name: plugin})
         except Exception:
-            if plugin != predecessor:
-                await withdraw_plugin(self._worker, name, predecessor)
+            if isinstance(plugin, _Reinstated):
+                # To withdraw this too would send both plugins back and forth for ever.
+                self._accepted[name] = plugin
+            elif old := self._accepted.get(name):
+                reinstated = _Reinstated(old._pieces(), newer)
+                await withdraw_plugin(self._worker, name, reinstated)
+            else:
+                await withdraw_plugin(self._worker, name, None)
             raise
+        if newer and not isinstance(plugin, _Reinstated):
+            await make_newest_plugin(self._worker, name)
         if changed:
             await self._announce()
 
@@ -82,20 +115,29 @@ class Registrations:
             return
         gone = {name: None for name, p in self._accepted.items() if p is plugin}
         try:
-            if self._settle(gone):
-                await self._announce()
+            changed = self._settle(gone)
+        except SetupError as error:
+            # The scheduler has forgotten the name, so it is no use to try again.
+            raise SetupError(
+                f"it is unregistered, but cannot be undone here: {error.cause}",
+                "Restart the workers, or release that and register a replacement",
+                repr(plugin),
+            ) from error
         finally:
             for name in gone:
                 self._accepted.pop(name, None)
+        if changed:
+            await self._announce()
 
     def _settle(self, updates: Mapping[str, PiecePlugin | None]) -> bool:
         """Accept plugins by name, ``None`` to drop one. Whether the record changed."""
         replaced = [p for name, p in self._accepted.items() if name in updates]
         added = {name: p for name, p in updates.items() if p is not None}
         kept = {name: p for name, p in self._accepted.items() if name not in updates}
+        accepted = _oldest_first(kept | added)
         newest: dict[str, Piece] = {
             piece.section: piece
-            for plugin in (kept | added).values()
+            for plugin in accepted.values()
             for piece in plugin._pieces()
         }
         changed = Record.of(self._worker).change(
@@ -105,7 +147,7 @@ class Registrations:
                 for piece in plugin._pieces()
             }
         )
-        self._accepted = kept | added
+        self._accepted = accepted
         return changed
 
     async def _announce(self) -> None:

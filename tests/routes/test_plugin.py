@@ -54,8 +54,10 @@ def test_a_piece_stays_on_the_gpu_that_is_in_use(simulator):
                 await client.register_plugin(DeviceAssignment(devices=[1]))
             assert worker.state.total_resources["GPU-MEMORY"] == 1024 * MiB
 
-            await client.register_plugin(DeviceAssignment(workers_per_gpu=4))
+            await client.register_plugin(DeviceAssignment(workers_per_gpu=4), name="4")
             assert worker.state.total_resources["GPU-MEMORY"] == 256 * MiB
+            await client.unregister_worker_plugin("4")
+            assert worker.state.total_resources["GPU-MEMORY"] == 1024 * MiB
             return current_device().uuid
 
     env = {"CUDA_VISIBLE_DEVICES": "2,1"}
