@@ -53,6 +53,12 @@ def started_on() -> list[str] | None:
     return [_uuid(call("cuDeviceGet", ordinal)) for ordinal in ordinals]
 
 
+def version() -> str:
+    """The newest CUDA that the driver supports, such as ``"12.8"``."""
+    number = call("cuDriverGetVersion")
+    return f"{number // 1000}.{number % 1000 // 10}"
+
+
 def own_ordinal() -> int:
     return _own_ordinal
 

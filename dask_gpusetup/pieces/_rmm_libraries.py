@@ -6,11 +6,19 @@ import functools
 import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 
 from dask_gpusetup._errors import SetupError, logger
 from dask_gpusetup.hardware import driver
 from dask_gpusetup.pieces._import_watch import ImportWatch
+
+
+def release_cupy_cache(libraries: Sequence[str] | str) -> None:
+    """Give back the blocks that a CuPy about to be routed would never use again."""
+    cupy = sys.modules.get("cupy")
+    if cupy and (libraries == "auto" or "cupy" in libraries):
+        with suppress(RuntimeError):  # A CuPy that cannot reach the GPU has none.
+            cupy.get_default_memory_pool().free_all_blocks()
 
 
 def _route_cupy(undo: ExitStack) -> None:
@@ -53,7 +61,7 @@ def _route_torch(undo: ExitStack) -> None:
 
 @functools.cache
 def _change_torch_allocator() -> None:
-    """PyTorch takes one change, before its first allocation, and keeps it for good."""
+    """PyTorch takes one change, before it first uses the GPU, and keeps it for good."""
     import torch
     from rmm.allocators.torch import rmm_torch_allocator
 
@@ -91,8 +99,8 @@ def _route_now(library: str, undo: ExitStack) -> None:
     except Exception as error:
         raise SetupError(
             f"{library} cannot be routed to the pool ({error})",
-            "Install it with CUDA support and set the pool up before it allocates, "
-            "or leave it out of `libraries`",
+            "Install it with CUDA support and set the pool up before it uses the "
+            "GPU, or leave it out of `libraries`",
         ) from error
 
 

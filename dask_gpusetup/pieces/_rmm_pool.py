@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import gc
+import traceback
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import KW_ONLY, dataclass, field
@@ -144,10 +145,18 @@ class RMMPool(Piece):
             ) from None
 
         memory = DeviceMemory.of(worker)
+        _rmm_libraries.release_cupy_cache(self.libraries)
         with ExitStack() as undo:
-            stack = _rmm_stack.build(self, slot, str(worker.name), memory.make_room)
+            try:
+                stack = _rmm_stack.build(self, slot, str(worker.name), memory.make_room)
+            except Exception as error:
+                # Its frames hold what was built, whose room the old pool needs back.
+                traceback.clear_frames(error.__traceback__)
+                raise
             undo.callback(stack.release)
             undo.enter_context(_rmm_stack.installed(stack, worker))
+            if self.log_directory:
+                undo.enter_context(_rmm_stack.flushing_log(stack, worker))
             routed = undo.enter_context(_rmm_libraries.routing(self.libraries))
             memory.pool = stack
             undo.callback(setattr, memory, "pool", None)

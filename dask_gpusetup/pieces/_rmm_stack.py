@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 import re
 import socket
@@ -16,6 +17,7 @@ import psutil
 from dask.utils import format_bytes
 from distributed import Worker
 from rmm import mr
+from tornado.ioloop import PeriodicCallback
 
 from dask_gpusetup._errors import SetupError
 from dask_gpusetup.hardware import driver, nvml
@@ -29,6 +31,8 @@ if TYPE_CHECKING:
 _NO_LIMIT = 2**62
 # A killed worker's claim is free a moment before its memory is.
 _PREDECESSOR_WAIT_SECONDS = 5
+_LOG_FLUSH = "gpusetup-rmm-log"
+_LOG_FLUSH_MS = 1000
 _POOLS = (mr.PoolMemoryResource, mr.ArenaMemoryResource, mr.CudaAsyncMemoryResource)
 
 
@@ -57,11 +61,14 @@ class Stack:
                 return layer.pool_size()
         return max(self._size, self.allocated())
 
-    def release(self) -> None:
-        """Let go of the stack. Its memory is freed once no buffer points into it."""
+    def flush_log(self) -> None:
         for layer in _layers(self.top):
             if isinstance(layer, mr.LoggingResourceAdaptor):
                 layer.flush()
+
+    def release(self) -> None:
+        """Let go of the stack. Its memory is freed once no buffer points into it."""
+        self.flush_log()
         self.top = None
 
 
@@ -95,6 +102,8 @@ def build(
         _wait_for_room(size, slot.device)
     try:
         with driver.current_context():
+            if pool.upstream is None:
+                _check_runtime_works(pool)
             top = _allocator(pool, size, maximum, figures.get("release-threshold"))
     except MemoryError as error:
         raise _does_not_fit(size, slot.device, f" (RMM: {error})") from None
@@ -109,6 +118,25 @@ def build(
     if pool.statistics:  # rmm.statistics looks only at the top.
         top = mr.StatisticsResourceAdaptor(top)
     return Stack(top, size, maximum)
+
+
+def _check_runtime_works(pool: RMMPool) -> None:
+    # A pool reports any failure beneath it as a want of memory, and one that starts
+    # empty would not fail before its first task.
+    base = _base(pool)
+    try:
+        base.deallocate(base.allocate(1), 1)
+    except (MemoryError, RuntimeError) as error:
+        if "out_of_memory" in str(error):
+            raise
+        reason = re.search(r"cudaError\w+.*", str(error))
+        raise SetupError(
+            f"RMM cannot allocate {'managed' if pool.managed else 'any'} memory here "
+            f"({reason[0] if reason else error})",
+            f"Install the RMM for this driver's CUDA {driver.version()} "
+            "(dask-gpusetup's extra `cu12` or `cu13`). Where the CUDA runtime cannot "
+            "work, as on the simulator, give the pool an `upstream`",
+        ) from None
 
 
 def _allocator(
@@ -141,7 +169,23 @@ def _log_file(directory: str, worker_name: str) -> str:
     folder.mkdir(parents=True, exist_ok=True)
     # Hosts may share the directory, and a restarted worker has its old name.
     label = f"{worker_name.rpartition('/')[2]}_{socket.gethostname()}_{os.getpid()}"
-    return str(folder / f"rmm_log_{re.sub(r'[^A-Za-z0-9_-]', '-', label)}.txt")
+    first = f"rmm_log_{re.sub(r'[^A-Za-z0-9_-]', '-', label)}"
+    # RMM adds ".dev<N>" to the stem, and would overwrite an earlier pool's log.
+    stems = itertools.chain([first], (f"{first}_{n}" for n in itertools.count(2)))
+    unused = next(stem for stem in stems if not any(folder.glob(f"{stem}.*")))
+    return str(folder / f"{unused}.txt")
+
+
+@contextmanager
+def flushing_log(stack: Stack, worker: Worker) -> Iterator[None]:
+    """Keep the log up to date: RMM buffers it, and workers end without flushing."""
+    timer = PeriodicCallback(stack.flush_log, _LOG_FLUSH_MS)
+    worker.periodic_callbacks[_LOG_FLUSH] = timer
+    timer.start()
+    try:
+        yield
+    finally:
+        worker.periodic_callbacks.pop(_LOG_FLUSH).stop()
 
 
 def _check_no_other_pool() -> None:
@@ -175,8 +219,9 @@ def _wait_for_room(size: int, device: Device) -> None:
 
 def _does_not_fit(size: int, device: Device, detail: str = "") -> SetupError:
     holders = ", ".join(
-        f"{_process_name(pid)} with {format_bytes(held) if held else 'some'}"
+        _process_name(pid) + (f" with {format_bytes(held)}" if held else "")
         for pid, held in nvml.memory_by_process(device).items()
+        if held != 0
     )
     return SetupError(
         f"asked for {format_bytes(size)}, but {device} has "

@@ -9,7 +9,7 @@ import pytest
 
 from dask_gpusetup import RMMPool, SetupError, visible_devices
 from dask_gpusetup.hardware import driver
-from tests.harness import PRELOAD, MiB, in_process
+from tests.harness import PRELOAD, MiB, in_process, wait_until
 from tests.simulator.calls import device_uuid, ok, pointer_attribute, require
 
 pytestmark = pytest.mark.gpu
@@ -135,6 +135,20 @@ def test_the_log_and_the_statistics_see_each_allocation(on_host, tmp_path):
     rows = csv.DictReader(log.read_text().splitlines())
     seen = [(row["Action"], int(row["Size"])) for row in rows]
     assert seen[-2:] == [("allocate", 3 * MiB), ("free", 3 * MiB)]
+
+
+def test_each_pools_log_is_kept_and_written_while_it_runs(on_host, tmp_path):
+    def logged():
+        return [f",{3 * MiB}," in log.read_text() for log in tmp_path.glob("rmm_*")]
+
+    async def main():
+        async with in_process() as (client, _):
+            for size in ("64MiB", "128MiB"):
+                await client.register_plugin(RMMPool(size, log_directory=tmp_path))
+                assert await client.submit(round_trip, 3 * MiB, pure=False)
+            await asyncio.to_thread(wait_until, lambda: logged() == [True, True])
+
+    on_host(lambda: asyncio.run(main()))
 
 
 def test_the_whole_gpu_does_not_fit_beside_a_context(on_host):

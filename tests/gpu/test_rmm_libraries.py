@@ -98,6 +98,21 @@ def test_a_library_that_is_not_listed_stays_out(on_host, library):
     assert on_host(lambda: asyncio.run(main())) == (ITEMS, 0)
 
 
+def test_what_cupy_has_cached_goes_to_the_pool(on_host):
+    require("rmm", "cupy")
+
+    async def main():
+        import cupy
+
+        cupy.empty(NBYTES, "u1")
+        cache = cupy.get_default_memory_pool()
+        before = cache.total_bytes()
+        async with in_process(plugins=[RMMPool("64MiB")]):
+            return before, cache.total_bytes()
+
+    assert on_host(lambda: asyncio.run(main())) == (NBYTES, 0)
+
+
 def test_torch_that_has_used_the_gpu_is_too_late(on_host):
     require("rmm", "torch")
 

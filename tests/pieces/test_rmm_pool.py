@@ -4,6 +4,7 @@ import asyncio
 import subprocess
 import sys
 import threading
+from pathlib import Path
 
 import pytest
 
@@ -82,6 +83,46 @@ def test_a_pool_is_replaced_only_when_empty(simulate_gpus):
             assert driver.free_memory() == 512 * MiB
 
     simulate_gpus(1).run(lambda: asyncio.run(main()))
+
+
+def test_a_runtime_that_cannot_work_is_not_taken_for_a_full_gpu(simulator):
+    async def main():
+        async with in_process() as (client, _):
+            for pool in [RMMPool(0.5), RMMPool(), RMMPool(kind="direct", managed=True)]:
+                with pytest.raises(SetupError, match=r"\(cudaError.*driver's CUDA 1"):
+                    await client.register_plugin(pool)
+
+    simulator.run(lambda: asyncio.run(main()))
+
+
+def test_a_pool_that_fails_half_built_leaves_room_for_the_old_one(simulator, tmp_path):
+    (tmp_path / "a file").touch()
+
+    async def main():
+        async with in_process() as (client, _):
+            await client.register_plugin(RMMPool(0.75, upstream=UPSTREAM))
+            logs = tmp_path / "a file/logs"
+            with pytest.raises(SetupError, match="a file/logs"):
+                await client.register_plugin(
+                    RMMPool(0.5, upstream=UPSTREAM, log_directory=logs)
+                )
+            free(allocate(MiB), MiB)
+            return driver.free_memory()
+
+    assert simulator.run(lambda: asyncio.run(main())) == 256 * MiB
+
+
+def test_a_later_pool_does_not_overwrite_an_earlier_ones_log(simulator, tmp_path):
+    def names():
+        from dask_gpusetup.pieces._rmm_stack import _log_file
+
+        first = Path(_log_file(str(tmp_path), "tcp://127.0.0.1:5"))
+        first.with_suffix(".dev0.txt").touch()  # as RMM, which needs a GPU for it, does
+        return first.stem, Path(_log_file(str(tmp_path), "tcp://127.0.0.1:5")).stem
+
+    first, second = simulator.run(names)
+    assert first.startswith("rmm_log_127-0-0-1-5_")
+    assert second == f"{first}_2"
 
 
 NEIGHBOUR = """
