@@ -73,7 +73,7 @@ def take_part_in(command: click.Context, argv: list[str]) -> None:
     try:
         setup = setup_from_flags(argv)
         if "scheduler" in command.params:
-            _spell_out_visible_list()
+            _spell_out_visible_list(setup)
         # A server listens, and so starts UCX, before its preloads run.
         configure_command(setup.get(UCXConfig), command)
     except (ConfigError, SetupError) as error:
@@ -87,7 +87,7 @@ def _override(command: click.Context, **values: Any) -> None:
     )
 
 
-def _spell_out_visible_list() -> None:
+def _spell_out_visible_list(setup: GPUSetup) -> None:
     """Rewrite a list whose first entry would crash Dask's GPU monitor.
 
     The monitor starts before any preload, and takes only an index that exists or a
@@ -99,4 +99,5 @@ def _spell_out_visible_list() -> None:
     if not host.cards or not text or text.split(",")[0] in readable:
         return
     devices = inventory.visible_devices()
+    setup.slots()  # If it refuses, it does so now, quoting the list as it was written.
     os.environ[inventory.VISIBLE] = ",".join(device.uuid for device in devices)

@@ -24,12 +24,16 @@ def demo() -> None:
         run()
         return
 
-    from dask_gpusetup.testing import Simulator
+    from dask_gpusetup.testing import Simulator, SimulatorUnavailableError
 
     click.echo(f"No GPU is visible, so this demo simulates {_SIMULATED_GPUS}.")
     hiding = ("CUDA_VISIBLE_DEVICES", "SLURM_JOB_ID")
     env = {name: value for name, value in os.environ.items() if name not in hiding}
+    try:
+        simulator = Simulator(gpus=_SIMULATED_GPUS)
+    except SimulatorUnavailableError as error:
+        raise click.ClickException(str(error)) from None
     # A process finds its driver when it starts, so a new one is needed.
-    with Simulator(gpus=_SIMULATED_GPUS) as simulator:
+    with simulator:
         command = [sys.executable, "-m", "dask_gpusetup.cli._demo_cluster"]
         sys.exit(subprocess.run(command, env=env | simulator.env).returncode)

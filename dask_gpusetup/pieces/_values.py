@@ -62,7 +62,10 @@ def entries(value: Any) -> tuple[str, ...]:
     else:
         items = [value]
     if any(isinstance(i, bool) or not isinstance(i, str | Integral) for i in items):
-        raise ValueError("is not a list. Write one like [a, b] or 'a,b'.")
+        raise ValueError(
+            "is not a list of names or whole numbers. "
+            "Write one like ['a', 'b'], [0, 1] or 'a,b'."
+        )
     return tuple(str(item).strip() for item in items)
 
 

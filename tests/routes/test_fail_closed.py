@@ -69,6 +69,12 @@ def test_the_last_line_has_cause_and_fix(simulator, cluster, tmp_path, case, nan
     assert_no_worker_ran(cluster, task)
 
 
+def test_a_bad_visible_list_is_quoted_as_it_was_written(simulator, cluster):
+    env = {"CUDA_VISIBLE_DEVICES": "all"}
+    command = cluster.worker(*PRELOAD, "--require-gpu", env=env)
+    assert "CUDA_VISIBLE_DEVICES is 'all'" in command.failure()
+
+
 def test_a_broken_driver_is_a_failure(simulate_gpus, cluster):
     simulate_gpus(broken=True)
     assert "driver is broken" in cluster.worker(*PRELOAD).failure()
