@@ -20,7 +20,7 @@ def wanted(root, cuda):
     """What nothing runs without, and what single tests need, the most useful first."""
     headers = "sim-cu12" if cuda == "12" else "sim"
     required = [f"{root}[{headers}]", f"cuda-bindings=={cuda}.*"]
-    required += ["pytest", "pytest-timeout", "hypothesis"]
+    required += ["pytest", "pytest-timeout", "hypothesis", "numpy", "prometheus-client"]
     optional = [
         f"{root}[cu{cuda}]",
         f"cupy-cuda{cuda}x[ctk]",
