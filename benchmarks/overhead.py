@@ -1,6 +1,7 @@
 """What the package adds to `import distributed`, and to a worker's start."""
 
 import json
+import logging
 import statistics
 import subprocess
 import sys
@@ -70,7 +71,10 @@ def main():
         for statement in ("import dask_gpusetup", "from dask_gpusetup import GPUSetup")
     ]
     with LocalCluster(
-        n_workers=0, host="127.0.0.1", dashboard_address="127.0.0.1:0"
+        n_workers=0,
+        host="127.0.0.1",
+        dashboard_address="127.0.0.1:0",
+        silence_logs=logging.ERROR,
     ) as cluster:
         runs = [
             [worker_start(cluster, name) for name in (BARE_CONTEXT, "dask_gpusetup")]
