@@ -17,7 +17,7 @@ from harness import Figure, show, start
 from prometheus_client import REGISTRY, CollectorRegistry, generate_latest
 from tornado.httpclient import AsyncHTTPClient
 
-from dask_gpusetup import GPUSetup, SpillPolicy
+from dask_gpusetup import GPUSetup
 from dask_gpusetup.diagnostics._dashboard import ClusterWatch
 from dask_gpusetup.diagnostics._metrics import register
 
@@ -50,7 +50,7 @@ async def run_tasks(client, count, every_second):
 
 
 async def measure(count, rounds):
-    setup = GPUSetup.from_profile() | SpillPolicy()
+    setup = GPUSetup.from_profile()
     async with (
         Scheduler(**LOOPBACK) as scheduler,
         Worker(scheduler.address, nthreads=1, plugins=[setup], **LOOPBACK) as worker,
@@ -73,10 +73,11 @@ async def measure(count, rounds):
         per_second = each(lambda: generate_latest(alone)) + each(watch.sample)
         per_heartbeat = each(lambda: loads(dumps(metric(worker))))
         # Dask's own, which the set-up turns on for the sake of the RMM plot.
-        began = time.perf_counter()
-        for _ in range(200):
-            await worker.metrics["gpu"](worker)
-        per_heartbeat += (time.perf_counter() - began) / 200
+        if gpu_metric := worker.metrics.get("gpu"):
+            began = time.perf_counter()
+            for _ in range(200):
+                await gpu_metric(worker)
+            per_heartbeat += (time.perf_counter() - began) / 200
 
         with_metrics, without, costs = [], [], []
         for _ in range(rounds):

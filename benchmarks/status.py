@@ -5,6 +5,7 @@ workers answer side by side. The peer is `client.run` of a function that does no
 """
 
 import asyncio
+import gc
 import logging
 import math
 import statistics
@@ -71,6 +72,8 @@ async def measure(sizes, rounds):
                 )
                 workers.append(await stack.enter_async_context(worker))
                 await worker.heartbeat()
+            # Or else a full collection would go through every worker's objects.
+            gc.freeze()
             ours = await median_seconds(rounds, printed_report)
             peer = await median_seconds(rounds, lambda: client.run(int))
             figures.append(
@@ -115,7 +118,7 @@ async def measure(sizes, rounds):
 if __name__ == "__main__":
     options = start(__doc__, gpus=8)
     logging.disable(logging.ERROR)
-    sizes, rounds = ([10, 20], 1) if options.quick else ([50, 100, 200], 5)
+    sizes, rounds = ([10, 20], 1) if options.quick else ([50, 100, 200], 7)
     with (
         tempfile.TemporaryDirectory() as claims,
         dask.config.set(

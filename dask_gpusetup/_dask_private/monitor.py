@@ -26,7 +26,8 @@ def refresh_gpu_monitor(worker: Worker, has_gpu: bool) -> None:
         monitor.gpu_name = found["name"]
         monitor.gpu_memory_total = found["memory-total"]
         monitor.update()
-        _add_what_the_rmm_plot_needs(worker)
+        if "rmm" in worker.metrics:
+            _add_what_the_rmm_plot_needs(worker)
         return
     monitor.gpu_name = None
     for quantity in [name for name in monitor.quantities if name.startswith("gpu")]:

@@ -48,6 +48,9 @@ async def ask_scheduler(connection: Any, timeout: float) -> dict[str, Any]:
         function=_pickled(scheduler_facts.collect),
         args=pickle.dumps((_pickled(worker_facts.describe), timeout)),
     )
+    if response is None:
+        # How any of Dask's servers answers a request that it does not know.
+        raise OSError("that is a worker or a nanny")
     if response["status"] != "OK":
         raise SetupError(
             f"the scheduler could not ask its workers ({response['exception_text']})",

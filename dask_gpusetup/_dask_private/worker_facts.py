@@ -23,8 +23,7 @@ import dask
 #: The name of the heartbeat metric, and of the handler, of a worker with a set-up.
 NAME = "gpusetup"
 _LONGEST_TEXT = 200
-
-_latest_survey: concurrent.futures.Future[Any] | None = None
+_SURVEY_THREAD = "gpusetup-survey"
 
 
 def publish_facts(worker: Any, heartbeat: Callable[[], Any]) -> None:
@@ -79,17 +78,34 @@ def _plain(value: object) -> Any:
 def _started_on() -> dict[str, Any] | None:
     """The device that CUDA computes on in this process, if it has started."""
     ours = sys.modules.get("dask_gpusetup.hardware.driver")
-    ordinal = ours.own_ordinal() if ours else 0
-    device, found = ctypes.c_int(), ctypes.create_string_buffer(16)
+    own = ours.own_ordinal() if ours else 0
+    count, found = ctypes.c_int(), ctypes.create_string_buffer(16)
     try:
-        cuda = ctypes.CDLL("libcuda.so.1")
-        if cuda.cuDeviceGet(ctypes.byref(device), ordinal):
+        cuda = ctypes.CDLL("libcuda.so.1", mode=os.RTLD_NOLOAD)
+        if cuda.cuDeviceGetCount(ctypes.byref(count)):
             return None
-        if cuda.cuDeviceGetUuid_v2(found, device):
+        # The user's code may have picked another device than the first by itself.
+        candidates = (own, *range(count.value))
+        ordinal = next((n for n in candidates if _has_context(cuda, n)), own)
+        if cuda.cuDeviceGetUuid_v2(found, _device(cuda, ordinal)):
             return None
     except (OSError, AttributeError):
         return None
     return {"uuid": str(uuid.UUID(bytes=found.raw)), "ordinal": ordinal}
+
+
+def _device(cuda: ctypes.CDLL, ordinal: int) -> ctypes.c_int:
+    device = ctypes.c_int(-1)
+    cuda.cuDeviceGet(ctypes.byref(device), ordinal)
+    return device
+
+
+def _has_context(cuda: ctypes.CDLL, ordinal: int) -> bool:
+    flags, active = ctypes.c_uint(), ctypes.c_int()
+    cuda.cuDevicePrimaryCtxGetState(
+        _device(cuda, ordinal), ctypes.byref(flags), ctypes.byref(active)
+    )
+    return bool(active.value)
 
 
 def _transports(worker: Any) -> list[str]:
@@ -133,25 +149,29 @@ def _other_plugins(worker: Any) -> dict[str, Any]:
     return found
 
 
+class _Survey(threading.Thread):
+    """`_host_gpus` in a thread, since a wedged GPU blocks NVML for good."""
+
+    def __init__(self) -> None:
+        super().__init__(name=_SURVEY_THREAD, daemon=True)
+        self.answer: concurrent.futures.Future[Any] = concurrent.futures.Future()
+        self.answer.set_running_or_notify_cancel()
+
+    def run(self) -> None:
+        try:
+            self.answer.set_result(_host_gpus())
+        except Exception as error:
+            self.answer.set_exception(error)
+
+
 def _survey() -> asyncio.Future[Any]:
-    """`_host_gpus` in a thread: that of an earlier call, if it is still running.
-
-    A wedged GPU blocks NVML for good, and must not cost a thread for each report.
-    """
-    global _latest_survey
-    if _latest_survey is None or _latest_survey.done():
-        answer: concurrent.futures.Future[Any] = concurrent.futures.Future()
-        _latest_survey = answer
-        answer.set_running_or_notify_cancel()
-
-        def run() -> None:
-            try:
-                answer.set_result(_host_gpus())
-            except Exception as error:
-                answer.set_exception(error)
-
-        threading.Thread(target=run, name="gpusetup-report", daemon=True).start()
-    return asyncio.wrap_future(_latest_survey)
+    # One that hangs must not be joined by another for each report. It is found by
+    # name, since this module's globals are new each time that it is sent as text.
+    running: list[Any] = [t for t in threading.enumerate() if t.name == _SURVEY_THREAD]
+    if not running:
+        running = [_Survey()]
+        running[0].start()
+    return asyncio.wrap_future(running[0].answer)
 
 
 def _host_gpus() -> list[dict[str, Any]]:

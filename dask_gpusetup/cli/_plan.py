@@ -11,8 +11,9 @@ from dask_gpusetup._setup import GPUSetup
 from dask_gpusetup.cli import _plan_for
 from dask_gpusetup.cli._output import one_line_errors, print_json, print_table
 from dask_gpusetup.diagnostics._plan import dry_run
-from dask_gpusetup.diagnostics._tables import gpu_label, grouped, in_force
+from dask_gpusetup.diagnostics._tables import grouped, in_force
 from dask_gpusetup.diagnostics._text import as_text, printable
+from dask_gpusetup.diagnostics._workers import gpu_label
 from dask_gpusetup.hardware.inventory import VISIBLE
 from dask_gpusetup.settings import flags, sources
 

@@ -13,7 +13,7 @@ from dask_gpusetup.diagnostics._finding import (
     some,
 )
 from dask_gpusetup.diagnostics._text import as_text
-from dask_gpusetup.diagnostics._workers import Entry, by_gpu
+from dask_gpusetup.diagnostics._workers import Entry, by_gpu, gpu_label
 
 # Hosts differ in memory, so the limits in bytes may too.
 _SAME_EVERYWHERE = ("memory-target", "memory-spill", "memory-pause", "comm-timeouts")
@@ -58,17 +58,20 @@ def _silent(workers: list[Entry]) -> Iterator[Finding]:
 
 
 def _misplaced(workers: list[Entry]) -> Iterator[Finding]:
-    for worker in workers:
-        if worker["slot"] and worker["slot"]["uuid"] != worker["gpu"]["uuid"]:
+    moved = []
+    for worker in filter(lambda worker: worker["slot"], workers):
+        if worker["slot"]["uuid"] != worker["gpu"]["uuid"]:
             yield Finding(
                 "fault",
                 "wrong GPU",
                 f"{worker['name']} was assigned {worker['slot']['uuid']}, but CUDA "
-                f"started on {worker['gpu']['uuid']}",
-                "Let nothing in the worker change CUDA_VISIBLE_DEVICES, and keep "
-                "CUDAContext in the set-up",
+                f"computes on {worker['gpu']['uuid']}",
+                "Let nothing in the worker change CUDA_VISIBLE_DEVICES or pick a "
+                "device, and keep CUDAContext in the set-up",
             )
-    if moved := [w for w in workers if w["cuda"] and w["cuda"]["ordinal"]]:
+        elif worker["cuda"] and worker["cuda"]["ordinal"]:
+            moved.append(worker)
+    if moved:
         yield Finding(
             "warning",
             "not device 0",
@@ -83,18 +86,17 @@ def _crowded(workers: list[Entry], gpus: list[Entry]) -> Iterator[Finding]:
     for gpu in gpus:
         if not gpu["workers"] and not gpu["busy"]:
             idle[gpu["host"]].append(gpu)
-    for sharers in by_gpu(workers).values():
-        if len(sharers) < 2:
-            continue
-        host, index = sharers[0]["host"], sharers[0]["gpu"]["index"]
+    users = by_gpu(workers)
+    for shared in (gpu for gpu in gpus if len(gpu["workers"]) > 1):
+        host, sharers = shared["host"], users[shared["uuid"]]
         slots = [worker["slot"] for worker in sharers if not worker["error"]]
         planned = all(s and s["workers-per-gpu"] >= len(sharers) for s in slots)
         # Sharing that was asked for is wrong only if the workers had the choice.
         choices = {uuid for slot in slots if slot for uuid in slot["peers"]}
         unused = [gpu for gpu in idle[host] if not planned or gpu["uuid"] in choices]
-        crowd = f"{_names(sharers)} share GPU {index} on {host}"
+        crowd = f"{_names(sharers)} share GPU {gpu_label(shared)} on {host}"
         if unused:
-            indices = some([str(gpu["index"]) for gpu in unused], most=8)
+            indices = some([gpu_label(gpu) for gpu in unused], most=8)
             verb = "GPU {} is" if len(unused) == 1 else "GPUs {} are"
             yield Finding(
                 "fault",

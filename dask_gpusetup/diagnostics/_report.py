@@ -49,7 +49,8 @@ class Report:
     def _repr_html_(self) -> str:
         parts = [f"<p>{escaped(line)}</p>" for line in _heading(self)]
         parts += [problems_as_html(self), *map(table_as_html, tables(self))]
-        return f"<div>{''.join(parts)}</div>"
+        # Or else Jupyter would typeset a name that looks like TeX.
+        return f'<div class="tex2jax_ignore mathjax_ignore">{"".join(parts)}</div>'
 
 
 def report(client: Client, timeout: float | str = 5) -> Report:

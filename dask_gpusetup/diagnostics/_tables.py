@@ -11,7 +11,7 @@ from dask.utils import format_bytes
 from dask_gpusetup.diagnostics import _usage
 from dask_gpusetup.diagnostics._finding import some
 from dask_gpusetup.diagnostics._text import Table, as_text, ranges
-from dask_gpusetup.diagnostics._workers import Entry
+from dask_gpusetup.diagnostics._workers import Entry, gpu_label
 
 if TYPE_CHECKING:
     from dask_gpusetup.diagnostics._report import Report
@@ -79,11 +79,6 @@ def _worker(worker: Entry) -> dict[str, str]:
         "CPUs": ranges(worker["cpus"]),
         "Threads": str(worker["threads"]),
     }
-
-
-def gpu_label(gpu: Entry) -> str:
-    index = "?" if gpu["index"] is None else str(gpu["index"])
-    return f"{index} ({gpu['uuid'][:12]})" if gpu["uuid"].startswith("MIG-") else index
 
 
 def _gpu(gpu: Entry) -> dict[str, str]:

@@ -90,8 +90,7 @@ def _folded(lines: list[list[str]], width: int) -> str:
 
 
 def escaped(value: object) -> str:
-    # Jupyter would typeset what is between two dollar signs of one element.
-    return html.escape(printable(value)).replace("$", "<span>$</span>")
+    return html.escape(printable(value))
 
 
 def table_as_html(table: Table) -> str:

@@ -27,11 +27,13 @@ def worker_entries(answers: Iterable[Entry]) -> list[Entry]:
 
 def gpu_entries(answers: Iterable[Entry], workers: list[Entry]) -> list[Entry]:
     """Each GPU that any worker knows of, with the workers on it."""
-    found = {
-        gpu["uuid"]: {"host": answer["hostname"], **gpu}
-        for answer in answers
-        for gpu in answer.get("host-gpus", ())
-    }
+    # Containers give one machine many names. Its GPUs stay together, under that of
+    # the worker that sees the most of them.
+    surveys = [(a["hostname"], a["host-gpus"]) for a in answers if "host-gpus" in a]
+    found: dict[str, Entry] = {}
+    for host, seen in sorted(surveys, key=lambda s: (-len(s[1]), s[0])):
+        for gpu in seen:
+            found.setdefault(gpu["uuid"], {"host": host, **gpu})
     unmeasured = {"total": None, "used": None, "busy": False}
     for worker in workers:
         if gpu := worker["gpu"]:
@@ -49,6 +51,11 @@ def by_gpu(workers: Iterable[Entry]) -> dict[str, list[Entry]]:
         if worker["gpu"]:
             users[worker["gpu"]["uuid"]].append(worker)
     return users
+
+
+def gpu_label(gpu: Entry) -> str:
+    index = "?" if gpu["index"] is None else str(gpu["index"])
+    return f"{index} ({gpu['uuid'][:12]})" if gpu["uuid"].startswith("MIG-") else index
 
 
 def _place(worker: Entry) -> list[Any]:

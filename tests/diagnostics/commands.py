@@ -12,7 +12,14 @@ AWKWARD = '<img src=x>[red]$$a$$"\\\x1b[2J'
 AWKWARD_SHOWN = AWKWARD.replace("\x1b", "\\x1b")
 
 # Spares the test the second that `dask` takes to load every other package's commands.
-GPUSETUP = (sys.executable, "-c", "from dask_gpusetup.cli import gpusetup; gpusetup()")
+# Ctrl-C is heard, as in a terminal, though a shell's background job ignores it.
+_MAIN = """
+import signal
+from dask_gpusetup.cli import gpusetup
+signal.signal(signal.SIGINT, signal.default_int_handler)
+gpusetup()
+"""
+GPUSETUP = (sys.executable, "-c", _MAIN)
 
 
 def gpusetup(*arguments, env=None, cwd=None, wrap=list):

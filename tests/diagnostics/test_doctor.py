@@ -1,5 +1,6 @@
 import json
 import os
+from importlib.util import find_spec
 
 import pytest
 
@@ -42,7 +43,8 @@ def test_a_healthy_host(simulate_gpus):
     assert {level for level, _ in found} <= {"ok", "note"}, found
     assert found["ok", "context"] == "bytes went to GPU 0-1 and back"
     assert sim.uuids[0] in found["ok", "pool"]
-    assert "carried a message" in found["ok", "UCX"]
+    if find_spec("distributed_ucxx"):
+        assert "carried a message" in found["ok", "UCX"]
     assert "for CUDA up to 1" in found["ok", "driver"]
     assert sim.copies().to_device >= 3
     assert not os.listdir(sim.env["DASK_GPUSETUP__CLAIMS_DIRECTORY"])

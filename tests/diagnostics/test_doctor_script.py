@@ -10,7 +10,7 @@ START = 'ctypes.CDLL("libcuda.so.1").cuInit(0)'
 
 def write(directory, name, text):
     (directory / name).write_text(textwrap.dedent(text).lstrip("\n"))
-    return str(directory / name)
+    return name
 
 
 def test_the_import_that_starts_cuda_is_named(simulator, tmp_path):
@@ -30,11 +30,12 @@ def _check(*runs):
     return [check_script(argv, timeout) for argv, timeout in runs]
 
 
-def test_each_way_for_a_script_to_end(simulator, tmp_path):
+def test_each_way_for_a_script_to_end(simulator, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     scripts = {
         "library": """
             from cuda.bindings import driver
-            x = 1
+            import os; os.chdir("/")
             driver.cuInit(0)
         """,
         "guarded": f"""
@@ -48,6 +49,13 @@ def test_each_way_for_a_script_to_end(simulator, tmp_path):
             client = Client("tcp://127.0.0.1:1")
             {START}
         """,
+        "ours": f"""
+            import ctypes
+            from dask_gpusetup import local_cluster
+            if __name__ == "__main__":
+                cluster = local_cluster()
+                {START}
+        """,
         "clean": f"import ctypes\ndef task():\n    {START}\n",
         "raises": "import absent_module",
         "exits": "raise SystemExit('no input')",
@@ -58,6 +66,7 @@ def test_each_way_for_a_script_to_end(simulator, tmp_path):
         ("fault", "library.py:3 `driver.cuInit(0)` starts CUDA. "),
         ("warning", f"guarded.py:3 `{START}` starts CUDA. Workers that a nanny"),
         ("ok", "does not start CUDA before it calls Client()"),
+        ("ok", "does not start CUDA before it calls local_cluster()"),
         ("ok", "clean.py does not start CUDA"),
         ("warning", "it raised ModuleNotFoundError"),
         ("warning", "status 1: no input"),

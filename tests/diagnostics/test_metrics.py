@@ -1,4 +1,4 @@
-"""What a worker tells Prometheus, and Dask's own GPU and RMM plots."""
+"""What a worker tells Prometheus, NVTX, its log, and Dask's own GPU and RMM plots."""
 
 import json
 
@@ -28,10 +28,27 @@ def device_array(seed):
     return cuda.device_array(4 * MiB, dtype="u1")
 
 
-def test_metrics_follow_spilling(simulator, cluster):
+def note_nvtx_ranges(dask_worker):
+    """Only a profiler can read ranges back, so note them on their way to it."""
+    import nvtx
+
+    class Noted(nvtx.annotate):
+        def __init__(self, message=None, color=None, domain=None, **options):
+            super().__init__(message, color, domain, **options)
+            dask_worker.nvtx_ranges.append((domain, message))
+
+    dask_worker.nvtx_ranges, nvtx.annotate = [], Noted
+
+
+def test_the_log_metrics_and_nvtx_follow_a_worker_that_spills(simulator, cluster):
     flags = ("--devices", "3", "--device-memory-limit", "9MiB", "--name", AWKWARD)
-    cluster.worker(*PRELOAD, *flags, env={"GPUSETUP_GROUP": "a\nb"})
+    command = cluster.worker(*PRELOAD, *flags, env={"GPUSETUP_GROUP": "a\nb"})
     [address] = cluster.wait_for(1)
+    [line] = [x for x in command.output.splitlines() if "worker.gpusetup" in x]
+    assert f"has GPU 3 ({simulator.uuids[3]}), NVIDIA H100" in line
+    assert f"SpillPolicy(device_limit={9 * MiB})" in line
+
+    cluster.client.run(note_nvtx_ranges)
     arrays = cluster.client.map(device_array, range(5))
     wait_until(lambda: all(array.status == "finished" for array in arrays))
 
@@ -48,6 +65,9 @@ def test_metrics_follow_spilling(simulator, cluster):
     assert ({"direction": "spill"}, 12 * MiB) in found[
         "dask_gpusetup_spill_bytes_total"
     ]
+
+    ranges = cluster.client.run(lambda dask_worker: dask_worker.nvtx_ranges)[address]
+    assert ranges.count(("dask_gpusetup", "spill")) == 3
 
     [worker] = report(cluster.client, 120).workers
     assert worker["memory"] == tiers

@@ -72,6 +72,12 @@ def test_an_idle_gpu_of_another_host_is_no_choice():
     assert list(flagged(*workers)) == ["shared GPU"]
 
 
+def test_containers_that_give_one_machine_several_names():
+    a, b = answer("a", 0) | {"hostname": "one"}, answer("b", 0) | {"hostname": "two"}
+    expected = {"idle GPU": "a, b share GPU 0 on one, while GPUs 1, 2 are idle"}
+    assert flagged(a, b) == flagged(b, a) == expected
+
+
 def test_settings_differ_only_among_workers_of_a_kind():
     pooled = {"cuda-context": "CUDAContext()", "pool": "Pool(1)"}
     assert flagged(answer("a", 0), answer("b", 1, asked=pooled)) == {
@@ -114,3 +120,4 @@ def test_names_stay_text_and_sort_by_number(width):
     assert text.count("[red]") >= 6
     assert f"share GPU 0 on {AWKWARD_SHOWN}" in text
     assert "<img" not in found._repr_html_()
+    assert "mathjax_ignore" in found._repr_html_().partition(">")[0]

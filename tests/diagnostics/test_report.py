@@ -4,6 +4,7 @@ import os
 import signal
 import socket
 import sys
+import threading
 from html.parser import HTMLParser
 
 import pytest
@@ -13,6 +14,7 @@ from dask_gpusetup import ConfigError, GPUSetup, report
 from tests.diagnostics.commands import AWKWARD, AWKWARD_SHOWN, as_json, gpusetup
 from tests.harness import LOOPBACK, PRELOAD, MiB, in_process, missing, wait_until
 from tests.on_worker import UPSTREAM, driver_uuid
+from tests.simulator.calls import use_gpu
 
 PATIENT = 120
 
@@ -210,9 +212,30 @@ def test_it_covers_dask_cuda_config(simulator):
         assert part in text
 
 
-def test_a_wedged_gpu_blocks_neither_the_report_nor_the_worker(simulate_gpus, cluster):
+@pytest.mark.parametrize("flags", [PRELOAD, ()], ids=["set up", "stock"])
+def test_a_wedged_gpu_blocks_neither_the_report_nor_the_worker(
+    simulate_gpus, cluster, flags
+):
+    def surveys():
+        return sum(thread.name == "gpusetup-survey" for thread in threading.enumerate())
+
     simulate_gpus(1, hanging=["nvmlDeviceGetComputeRunningProcesses"])
-    cluster.worker(*PRELOAD)
-    cluster.wait_for(1)
-    assert topics(report(cluster.client, "200ms")) == ["not answering"]
+    cluster.worker(*flags)
+    [address] = cluster.wait_for(1)
+
+    def ask():
+        assert topics(report(cluster.client, "200ms")) == ["not answering"]
+        return cluster.client.run(surveys)[address]
+
+    wait_until(ask)
+    assert [ask(), ask()] == [1, 1]
     assert cluster.client.submit(abs, -1).result(PATIENT) == 1
+
+
+def test_a_stock_worker_whose_own_code_picks_a_device(simulator, cluster):
+    cluster.worker()
+    cluster.wait_for(1)
+    cluster.client.run(lambda: use_gpu(2) and None)
+    found = report(cluster.client, PATIENT)
+    assert found.workers[0]["gpu"]["uuid"] == simulator.uuids[2]
+    assert topics(found) == ["no set-up"]

@@ -40,6 +40,10 @@ def test_it_prints_tables_and_watches_until_interrupted(simulator, cluster):
     assert row.endswith(AWKWARD_SHOWN)
     assert done.stdout.endswith("No problems found.\n")
 
+    [worker] = cluster.wait_for(1)
+    mistaken = CliRunner().invoke(status, [worker, "--timeout", "120"])
+    assert f"at {worker} (that is a worker or a nanny)" in mistaken.output
+
 
 def test_tls(tmp_path):
     try:

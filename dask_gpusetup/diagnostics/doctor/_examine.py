@@ -60,6 +60,7 @@ class Examination:
 
         try:
             host = inventory.read_host()
+            visible = inventory.inherited(host)
             driver = _versions.driver_versions()
         except SetupError as error:
             yield from_error("driver", error)
@@ -68,9 +69,9 @@ class Examination:
         self.facts |= {"driver": driver, "gpus": list(map(asdict, host.devices))}
         yield _versions.check_driver(driver)
         yield from _versions.check_libraries(libraries, driver["cuda"])
+        yield from _host.check_visible(host, visible)
+        yield from _host.check_mig(host)
         try:
-            yield from _host.check_visible(host)
-            yield from _host.check_mig(host)
             yield from self._check_slots(setup)
         except SetupError as error:
             yield from_error("set-up", error)

@@ -21,6 +21,7 @@ from dask_gpusetup.diagnostics._finding import (
 from dask_gpusetup.diagnostics._text import ranges
 from dask_gpusetup.hardware import inventory, nvml
 from dask_gpusetup.hardware.device import Device, Host
+from dask_gpusetup.hardware.visibility import Selection
 from dask_gpusetup.pieces._device_assignment import DeviceAssignment
 from dask_gpusetup.pieces._seat import claims_directory
 
@@ -33,9 +34,9 @@ def named(devices: Sequence[Device]) -> str:
     return f"GPU {ranges(device.index for device in devices)}"
 
 
-def check_visible(host: Host) -> Iterator[Finding]:
+def check_visible(host: Host, inherited: Selection) -> Iterator[Finding]:
     topic = "visible GPUs"
-    visible, problems = inventory.inherited(host)
+    visible, problems = inherited
     for problem in problems:
         fix = "List only what `dask gpusetup devices --all` shows, each once"
         yield Finding("fault", topic, problem, fix)

@@ -82,6 +82,8 @@ class Watch:
 
 def main(result_file: str, name: str, script: str, *arguments: str) -> None:
     watch = Watch(result_file, script)
+    # Read now, since the script may change the directory that its path starts from.
+    linecache.getlines(script)
     sys.argv = [script, *arguments]
     sys.path.insert(0, os.path.dirname(os.path.realpath(script)))
     sys.settrace(watch.on_call)
