@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import importlib
-from collections.abc import Callable, Hashable, MutableMapping
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Hashable, Iterator, MutableMapping
+from contextlib import AbstractContextManager, contextmanager
 from itertools import islice
 from typing import TYPE_CHECKING, Any
 
@@ -28,6 +29,37 @@ def replace_store(worker: Worker, store: MutableMapping[Key, Any]) -> None:
         private(holder, "data")
     for holder in holders:
         holder.data = store
+
+
+@contextmanager
+def handler_wrapped(
+    worker: Worker, name: str, wrapper: Callable[..., Any]
+) -> Iterator[None]:
+    """Have ``wrapper(stock, comm, **message)`` answer one kind of request."""
+    handlers = private(worker, "handlers")
+    stock = handlers[name]
+
+    # Dask passes the connection only to a handler whose first parameter is so named.
+    async def handler(comm: Any, **message: Any) -> Any:
+        return await wrapper(stock, comm, **message)
+
+    handlers[name] = handler
+    try:
+        yield
+    finally:
+        handlers[name] = stock
+
+
+@contextmanager
+def method_wrapped(
+    worker: Worker, name: str, wrapper: Callable[..., Any]
+) -> Iterator[None]:
+    """Have ``wrapper(stock, ...)`` carry out one of the state machine's orders."""
+    vars(worker)[name] = functools.partial(wrapper, private(worker, name))
+    try:
+        yield
+    finally:
+        del vars(worker)[name]
 
 
 def wrap_deserializers(wrap: Callable[[Any], Any]) -> None:
@@ -57,6 +89,9 @@ class WorkerSchedule:
     def executing_keys(self) -> set[Key]:
         """The running tasks, but for those that have seceded to wait for others."""
         return {task.key for task in list(self._executing)}
+
+    def inputs(self, key: Key) -> list[Key]:
+        return [held.key for held in self._tasks[key].dependencies]
 
     def in_use(self, key: Key) -> bool:
         held = self._tasks.get(key)

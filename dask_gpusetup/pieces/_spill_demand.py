@@ -1,10 +1,12 @@
-"""What happens when the pool cannot give what a thread asks for."""
+"""What happens when device memory that is asked for cannot be had."""
 
 from __future__ import annotations
 
+import asyncio
 import gc
 import threading
 import time
+from typing import Any
 
 from dask.typing import Key
 from distributed import Worker
@@ -14,6 +16,7 @@ from dask_gpusetup._dask_private.store import WorkerSchedule
 from dask_gpusetup.pieces import _spill_cudf
 from dask_gpusetup.pieces._device_memory import DeviceMemory
 from dask_gpusetup.store.device_store import DeviceStore
+from dask_gpusetup.store.faults import is_out_of_memory
 from dask_gpusetup.store.registry import release_caches
 
 #: How long a task waits for another to finish, in seconds. That one may be waiting
@@ -61,28 +64,51 @@ class OnDemand:
 
     def _outwait(self, running: set[Key]) -> bool:
         """Wait for one of the other tasks to end, since they hold all that is left."""
-        key = getattr(thread_state, "key", None)
+        key: Any = getattr(thread_state, "key", None)
         # The event loop, and a thread inside the store, would hold those tasks up.
         is_loop = threading.get_ident() == self._loop_thread
         if key not in running or is_loop or self._store.is_entered():
             return False
         deadline = time.monotonic() + _PATIENCE
-        try:
-            while time.monotonic() < deadline:
-                with self._lock:
-                    if not running <= self._schedule.executing_keys():
-                        break
-                    # If all are waiting, the last to come fails, and frees the rest.
-                    if self._schedule.executing_keys() - {key} <= self._waiting:
-                        self._waiting.discard(key)
-                        return False
-                    self._waiting.add(key)
-                time.sleep(_POLL)
-            else:
-                return False
-        finally:
-            self._waiting.discard(key)
+        while self._must_wait(key, running, deadline):
+            time.sleep(_POLL)
+        if running <= self._schedule.executing_keys():
+            return False
         # The result of the task that ended can spill once the loop has stored it.
         stored = threading.Event()
         self._loop.add_callback(stored.set)
         return stored.wait(_PATIENCE)
+
+    async def execute(self, stock: Any, key: Key, **options: Any) -> Any:
+        """Start a task once its inputs fit beside the others that run.
+
+        Dask reads the inputs on the event loop, where no allocation can wait.
+        """
+        while len(running := self._schedule.executing_keys()) > 1:
+            if self._inputs_fit(key):
+                break
+            deadline = time.monotonic() + _PATIENCE
+            while self._must_wait(key, running, deadline):
+                await asyncio.sleep(_POLL)
+            if running <= self._schedule.executing_keys():
+                break
+        return await stock(key, **options)
+
+    def _inputs_fit(self, key: Key) -> bool:
+        try:
+            for name in filter(self._store.is_spilled, self._schedule.inputs(key)):
+                self._store[name]
+        except Exception as error:  # Dask meets any other again, and fails the task
+            return not is_out_of_memory(error)
+        return True
+
+    def _must_wait(self, key: Key, running: set[Key], deadline: float) -> bool:
+        """Whether all of ``running`` still run, and one of them can be hoped to end."""
+        with self._lock:
+            self._waiting.discard(key)
+            now = self._schedule.executing_keys()
+            # If all are waiting, the last to come fails, and frees the rest.
+            is_stuck = now - {key} <= self._waiting or time.monotonic() > deadline
+            if running <= now and not is_stuck:
+                self._waiting.add(key)
+            return key in self._waiting

@@ -7,14 +7,14 @@ import pickle
 import sys
 import weakref
 from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from dask.typing import Key
 from distributed import Worker
 from distributed.comm import Comm
 
-from dask_gpusetup._dask_private import private
+from dask_gpusetup._dask_private.store import handler_wrapped, method_wrapped
 from dask_gpusetup.store import arrival
 from dask_gpusetup.store.device_store import DeviceStore, sending
 from dask_gpusetup.store.envelope import RECEIVERS, Recipient
@@ -27,12 +27,12 @@ _ANSWER_TIMEOUT = 10
 
 @contextmanager
 def transferring(worker: Worker, store: DeviceStore) -> Iterator[None]:
-    handlers = private(worker, "handlers")
-    stock = handlers["get_data"]
     # By connection: an address may pass to another kind of worker.
     answers: weakref.WeakKeyDictionary[Comm, bool] = weakref.WeakKeyDictionary()
 
-    async def get_data(comm: Comm, keys: Collection[Key], **options: Any) -> Any:
+    async def get_data(
+        stock: Any, comm: Comm, keys: Collection[Key], **options: Any
+    ) -> Any:
         who, allowed = options.get("who"), options.get("serializers")
         scheme = comm.peer_address.partition("://")[0]
         # Within a process nothing is serialized, so nobody would open an envelope.
@@ -49,20 +49,23 @@ def transferring(worker: Worker, store: DeviceStore) -> Iterator[None]:
         finally:
             sending.reset(token)
 
-    async def gather_dep(*args: Any, **kwargs: Any) -> Any:
-        with deserializing_leniently():
-            return await private(type(worker), "gather_dep")(worker, *args, **kwargs)
-
-    if not store.has_gpu:
-        vars(worker)["gather_dep"] = gather_dep
-    address = worker.address
-    handlers["get_data"], RECEIVERS[address] = get_data, store.receive
-    try:
+    with ExitStack() as undo:
+        undo.enter_context(handler_wrapped(worker, "get_data", get_data))
+        if not store.has_gpu:
+            undo.enter_context(method_wrapped(worker, "gather_dep", _fetch))
+            undo.enter_context(handler_wrapped(worker, "gather", _replicate))
+        RECEIVERS[worker.address] = store.receive
+        undo.callback(RECEIVERS.pop, worker.address, None)
         yield
-    finally:
-        handlers["get_data"] = stock
-        RECEIVERS.pop(address, None)
-        vars(worker).pop("gather_dep", None)
+
+
+async def _fetch(stock: Any, *args: Any, **kwargs: Any) -> Any:
+    with deserializing_leniently():
+        return await stock(*args, **kwargs)
+
+
+async def _replicate(stock: Any, comm: Comm, **message: Any) -> Any:
+    return await _fetch(stock, **message)
 
 
 async def has_gpu(worker: Worker, peer: str) -> bool:

@@ -11,7 +11,11 @@ from distributed import Worker
 from distributed.system import MEMORY_LIMIT
 from tornado.ioloop import PeriodicCallback
 
-from dask_gpusetup._dask_private.store import WorkerSchedule, replace_store
+from dask_gpusetup._dask_private.store import (
+    WorkerSchedule,
+    method_wrapped,
+    replace_store,
+)
 from dask_gpusetup._errors import SetupError, logger
 from dask_gpusetup.hardware import driver
 from dask_gpusetup.pieces import _spill_cudf
@@ -52,7 +56,9 @@ def install(policy: SpillPolicy, worker: Worker, slot: Slot) -> Applied:
         pinned = _pinned_limit(policy, worker, slot)
         store.resume(limit, immutable=policy.immutable, pinned_limit=pinned)
         if not reason:
-            memory.on_out_of_memory = OnDemand(worker, store, memory, policy.cudf)
+            on_demand = OnDemand(worker, store, memory, policy.cudf)
+            undo.enter_context(method_wrapped(worker, "execute", on_demand.execute))
+            memory.on_out_of_memory = on_demand
             undo.callback(setattr, memory, "on_out_of_memory", None)
         return Applied(
             undo=undo.pop_all().close,

@@ -52,22 +52,22 @@ def receive(letter: Letter, who: str | None) -> Any:
 
 
 def unpack(letter: Letter) -> Any:
-    from distributed.protocol import deserialize
-
     try:
-        return deserialize(pickle.loads(letter[4]), list(map(memoryview, letter[5])))
+        return deserialized(letter[4], letter[5])
     except Exception as error:
         if has_gpu():
             raise
-        raise TypeError(why_not(letter[2], error)) from None
+        raise TypeError(
+            f"A {letter[2]} cannot be rebuilt in this process, which has no GPU "
+            f"({type(error).__name__}: {error}). Convert it in the task that makes "
+            "it, or use it only where there is a GPU."
+        ) from None
 
 
-def why_not(name: str, error: Exception) -> str:
-    return (
-        f"A {name} cannot be rebuilt in this process, which has no GPU "
-        f"({type(error).__name__}: {error}). Convert it in the task that makes it, "
-        "or use it only where there is a GPU."
-    )
+def deserialized(header: bytes, frames: list[Any]) -> Any:
+    from distributed.protocol import deserialize
+
+    return deserialize(pickle.loads(header), [memoryview(f) for f in frames])
 
 
 def has_gpu() -> bool:

@@ -19,7 +19,9 @@ _SAMPLE = 32
 _BUDGET = 64
 
 
-def glance(value: object) -> Leaves | None:
+def glance(
+    value: object, sample: int = _SAMPLE, budget: int = _BUDGET
+) -> Leaves | None:
     """Like `find`, but quick on a large value that holds nothing on the device.
 
     None means that a sample showed no device value, and the rest was not looked at.
@@ -30,14 +32,14 @@ def glance(value: object) -> Leaves | None:
     sure = True
     pending = [value]
     for looked_at, item in enumerate(pending):
-        if looked_at == _BUDGET:
+        if looked_at == budget:
             return None
         if looked_at and device_type(item) is not None:
             return find(value)
         children = _children(item)
-        if len(children) > _SAMPLE:
+        if len(children) > sample:
             sure = False
-            children = _sample(children)
+            children = _sample(children, sample)
         pending += [child for child in children if type(child) not in _ATOMS]
     return [] if sure else None
 
@@ -122,10 +124,10 @@ def _children(item: Any) -> Collection[Any]:
     return ()
 
 
-def _sample(children: Collection[Any]) -> list[Any]:
+def _sample(children: Collection[Any], count: int) -> list[Any]:
     if type(children) is list or type(children) is tuple:
-        return [*children[:: len(children) // _SAMPLE + 1], children[-1]]
-    return list(islice(children, _SAMPLE))
+        return [*children[:: len(children) // count + 1], children[-1]]
+    return list(islice(children, count))
 
 
 def _rebuild(item: Any, children: list[Any]) -> Any:

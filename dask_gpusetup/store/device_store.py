@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable, Iterator, MutableMapping
+from contextlib import nullcontext
 from contextvars import ContextVar
 from typing import Any
 
 from dask.typing import Key
 from distributed.spill import SpillBuffer
 
-from dask_gpusetup.store import containers
+from dask_gpusetup.hardware import driver
+from dask_gpusetup.store import containers, stock_senders
 from dask_gpusetup.store.device_tier import DeviceTier
 from dask_gpusetup.store.disk_tier import DiskBackedTier
 from dask_gpusetup.store.envelope import Packer, Recipient, Sealed
@@ -23,6 +25,10 @@ from dask_gpusetup.store.statistics import SpillStatistics
 
 #: How long an unused host buffer is kept, in seconds.
 _KEEP_BUFFERS = 30.0
+_NO_HOST_FORM = (
+    "A spilled value cannot return to the GPU to be converted, so it is sent in a "
+    "form that needs a GPU"
+)
 
 #: Keys that are about to be read in order to be sent. Each such read takes its key out.
 sending: ContextVar[dict[Key, Recipient] | None] = ContextVar("sending", default=None)
@@ -79,6 +85,8 @@ class DeviceStore(MutableMapping[Key, Any]):
         self.resume(limit, immutable=immutable, pinned_limit=pinned_limit)
 
     def __setitem__(self, key: Key, value: Any) -> None:
+        if not self.has_gpu:
+            value = stock_senders.sealed(value)
         with self._lock:
             if key in self._keys:
                 self._forget(key)
@@ -180,6 +188,11 @@ class DeviceStore(MutableMapping[Key, Any]):
         """Make room after an allocation failed; say whether to try it again."""
         return self._device.make_room(nbytes)
 
+    def is_spilled(self, key: Key) -> bool:
+        """Whether reading ``key`` would take device memory."""
+        entry = self._device.entries.get(key)
+        return key in self._sealed if entry is None else entry.held is None
+
     def is_entered(self) -> bool:
         """Whether the calling thread is inside the store, holding others up."""
         return bool(self._lock._is_owned())  # type: ignore[attr-defined]
@@ -236,19 +249,27 @@ class DeviceStore(MutableMapping[Key, Any]):
             value = self._host.get(key)
             if not self.has_gpu and type(value) is not Sealed:
                 return value
-            return self._packer.wrap(value, self._device.glance(key, value) or [], to)
+            return self._packer.wrap(value, self._device.glance(key, value), to)
         spilled = entry.spilled
         is_direct = entry.held is not None and to.direct and to.has_gpu
-        if spilled and not is_direct and (to.has_gpu or not spilled.has_host_form):
-            outline, nbytes = spilled.for_sending()
-            return self._packer.wrap_spilled(outline, spilled.type, nbytes, to)
-        value = self._device.get(key)
-        return self._packer.wrap(value, containers.find(value), to)
+        if not spilled or is_direct or (spilled.has_host_form and not to.has_gpu):
+            try:
+                value = self._device.get(key)
+            except Exception as error:
+                # Raising would leave the tasks that wait for the value waiting.
+                self._faults.report(_NO_HOST_FORM, error, key)
+            else:
+                return self._packer.wrap(value, containers.find(value), to)
+        assert spilled is not None
+        outline, nbytes = spilled.for_sending()
+        return self._packer.wrap_spilled(outline, spilled.type, nbytes, to)
 
     def _open(self, sealed: Sealed) -> Any:
         if not self.has_gpu:
             return sealed.open()
-        return self._device.with_room(sealed.open, sealed.nbytes)
+        # A thread that has not used CUDA would allocate on the first GPU.
+        with driver.current_context() if sealed.holds_device_data else nullcontext():
+            return self._device.with_room(sealed.open, sealed.nbytes)
 
     def _forget(self, key: Key) -> None:
         self._sealed.discard(key)

@@ -168,7 +168,7 @@ class _ForgivingFiles(MutableMapping[Key, Any]):
         return key in self.files
 
     def __iter__(self) -> Iterator[Key]:
-        return iter(self.files)
+        yield from self.files
 
     def __len__(self) -> int:
         return len(self.files)

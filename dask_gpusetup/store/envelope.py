@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import pickle
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, SupportsIndex
 
@@ -35,6 +36,13 @@ class Recipient:
     has_gpu: bool = False
     #: Whether the connection carries device memory, as UCX does.
     direct: bool = False
+
+
+def letter_of(value: Any, name: str, holds_device_data: bool) -> arrival.Letter:
+    """The letter for a value whose device data, if any, is in parcels."""
+    header, frames = serialize(value)
+    views = [ensure_memoryview(frame) for frame in frames]
+    return *own_arrival(), name, holds_device_data, pickle.dumps(header), views
 
 
 class Sealed:
@@ -83,28 +91,33 @@ class Packer:
         self._lock = lock
         self._faults = faults
 
-    def wrap(self, value: Any, leaves: containers.Leaves, to: Recipient) -> Any:
-        """What to send for a whole value, of which ``leaves`` are on the device."""
+    def wrap(self, value: Any, leaves: containers.Leaves | None, to: Recipient) -> Any:
+        """What to send for a whole value, given what a glance at it found."""
         if type(value) is Sealed:
             return Envelope(lambda: value.letter, value.nbytes, to)
-        if to.direct and to.has_gpu and all(kind.direct for kind, _ in leaves):
+        if to.direct and to.has_gpu and all(kind.direct for kind, _ in leaves or ()):
             return value
         if not leaves and containers.is_plain(value):
             return value
-        seal = functools.partial(self._seal, value, type(value), leaves, bool(leaves))
-        return Envelope(lambda: seal(to), safe_sizeof(value), to)
+        if leaves is None:
+            # Pickling costs far more than storing, so a longer look can be afforded.
+            with suppress(Exception):
+                leaves = containers.glance(value, sample=2**14, budget=2**9)
+        seal = functools.partial(self._seal, value, type(value), leaves, False, to)
+        return Envelope(seal, safe_sizeof(value), to)
 
     def wrap_spilled(self, outline: Any, cls: type, nbytes: int, to: Recipient) -> Any:
         """What to send for a value whose spilled leaves are parcels already."""
-        seal = functools.partial(self._seal, outline, cls, containers.find(outline))
-        return Envelope(lambda: seal(True, to), nbytes + safe_sizeof(outline), to)
+        leaves = containers.find(outline)
+        seal = functools.partial(self._seal, outline, cls, leaves, True, to)
+        return Envelope(seal, nbytes + safe_sizeof(outline), to)
 
     def _seal(
         self,
         value: Any,
         cls: type,
-        leaves: containers.Leaves,
-        holds_device_data: bool,
+        leaves: containers.Leaves | None,
+        has_parcels: bool,
         to: Recipient,
     ) -> arrival.Letter:
         try:
@@ -113,10 +126,7 @@ class Packer:
                 value = containers.substitute(value, lambda i: parcels.get(id(i), i))
         except Exception as error:
             self._faults.report("A value is left to Dask's own serializers", error)
-        header, frames = serialize(value)
-        views = [ensure_memoryview(frame) for frame in frames]
-        name = typename(cls)
-        return *own_arrival(), name, holds_device_data, pickle.dumps(header), views
+        return letter_of(value, typename(cls), has_parcels or bool(leaves))
 
     def _parcel(self, kind: DeviceType, item: Any, to: Recipient) -> Parcel:
         copies.wait()

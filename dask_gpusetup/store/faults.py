@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
-
 from dask_gpusetup._errors import logger
 
 
@@ -11,7 +9,7 @@ class FaultLog:
     """Logs each cause the first time that it is met."""
 
     def __init__(self) -> None:
-        self._seen: set[Hashable] = set()
+        self._seen: set[tuple[object, ...]] = set()
 
     def report(
         self, consequence: str, error: BaseException, key: object = None

@@ -77,7 +77,7 @@ class HostBuffers:
         capacity = _round_up(nbytes)
         block = self._reuse(capacity) or self._pin(capacity) or _map(capacity)
         lease = (ctypes.c_ubyte * block.capacity).from_address(block.address)
-        weakref.finalize(lease, self._returned.append, block).atexit = False  # type: ignore[misc]
+        weakref.finalize(lease, self._returned.append, block).atexit = False
         return HostBytes(memoryview(lease).cast("B")[:nbytes], block.capacity)
 
     @property

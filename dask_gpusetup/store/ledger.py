@@ -101,8 +101,8 @@ class Ledger:
     def flush(self, allocation: Allocation) -> None:
         """Move the frames of a loose allocation to the host, which frees it."""
         uncopied = [frame for frame in allocation.frames if frame.segment is None]
-        if uncopied:
-            copies.wait()
+        # Also with nothing to copy: kernels may still read the memory that is freed.
+        copies.wait()
         for frame in uncopied:
             # cuDF moves a buffer that is written to while it is shared.
             frame.address, _ = frame.owner.locate(frame.device)

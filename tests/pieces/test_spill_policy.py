@@ -14,6 +14,7 @@ from dask_gpusetup.pieces._record import Record
 from dask_gpusetup.testing import SimulatedGPU
 from tests.harness import MiB, in_process
 from tests.on_worker import UPSTREAM
+from tests.simulator.calls import require
 from tests.store.arrays import Pooled, checksum, expected, numba_array
 from tests.store.simulated import GPU_MEMORY, gpu_process, on_gpu
 
@@ -291,6 +292,34 @@ async def test_tasks_that_fit_only_one_at_a_time_take_turns():
         assert sorted(future.status for future in stuck) == ["error", "finished"]
 
 
+HOLDING, MAY_END = threading.Event(), threading.Event()
+
+
+def hold(nbytes):
+    held = Pooled.empty(nbytes)
+    HOLDING.set()
+    return MAY_END.wait(120) and held.nbytes
+
+
+@on_gpu
+async def test_a_task_whose_input_does_not_fit_yet_waits_for_another():
+    direct = RMMPool(maximum=32 * MiB, kind="direct", libraries=[], upstream=UPSTREAM)
+    async with worker_with(direct, SpillPolicy(None), nthreads=2) as (client, worker):
+        (array,) = await fill(client, 1, Pooled.filled, 16 * MiB)
+        holder = client.submit(hold, 24 * MiB)
+        await until(HOLDING.is_set)
+        reader = client.submit(checksum, array)
+        try:
+            await until(lambda: reader.done() or len(worker.state.executing) == 2)
+            await client.run(int)  # the loop has tried to read the input by now
+        finally:
+            MAY_END.set()
+        assert await client.gather([holder, reader]) == [
+            24 * MiB,
+            expected(0, 16 * MiB),
+        ]
+
+
 async def _on_unified_memory():
     async with worker_with(SpillPolicy(MiB)) as (client, worker):
         await assert_intact(client, await fill(client, 4))
@@ -304,6 +333,12 @@ def test_the_device_tier_stands_down_on_unified_memory(simulate_gpus):
     assert (now["limit"], now["device-bytes"], now["spill-count"]) == (None, 0, 0)
 
 
+@pytest.fixture
+def dask_cuda():
+    require("dask_cuda")
+
+
+@pytest.mark.usefixtures("dask_cuda")
 @on_gpu
 async def test_dask_cudas_store_is_left_in_charge():
     from dask_cuda.device_host_file import DeviceHostFile

@@ -8,7 +8,8 @@ from distributed import Client, wait
 
 from dask_gpusetup import DeviceAssignment, GPUSetup, SpillPolicy
 from dask_gpusetup.pieces._spill_transfers import has_gpu
-from tests.harness import LOOPBACK, Cluster, MiB
+from tests.harness import LOOPBACK, Cluster, MiB, wait_until
+from tests.simulator.calls import require
 from tests.store.arrays import Labelled, Opaque, checksum, expected, numba_array
 from tests.store.simulated import gpu_process, on_gpu
 
@@ -168,27 +169,38 @@ def test_anything_else_fails_its_task_alone_and_is_not_lost(workers, receiver, k
     assert workers.result("gpu", lambda x: checksum(x.array), value) == expected(1)
 
 
-def test_an_array_that_only_a_cpu_worker_holds_returns_to_the_gpu(workers):
-    array = workers.submit("gpu", numba_array, 1)
-    wait(array)
-    workers.move(array, "cpu")
-    assert workers.result("cpu", describer(), array) == ("ndarray", expected(1))
-    assert workers.result("gpu", describer(), array) == ("DeviceNDArray", expected(1))
+def test_an_array_that_a_glance_misses_is_delivered_too(workers):
+    value = workers.submit("gpu", lambda: [0, numba_array(1), *range(10_000)])
+    assert checksum(value.result(120)[1]) == expected(1)
 
 
-def test_a_cpu_worker_copes_with_a_sender_that_has_no_set_up(workers):
+@pytest.mark.parametrize("moved", [False, True], ids=["fetched", "rebalanced"])
+def test_a_cpu_worker_copes_with_a_sender_that_has_no_set_up(workers, moved):
     def make(in_object):
         import types
 
         from numba import cuda
 
         array = cuda.to_device(np.arange(6).reshape(2, 3))
-        return types.SimpleNamespace(array=array) if in_object else array
+        return types.SimpleNamespace(array=array) if in_object else {"a": [array, 1]}
 
-    array, other = (workers.submit("bare-gpu", make, flag) for flag in (False, True))
+    def look(value):
+        array, one = value["a"]
+        host = array.copy_to_host() if hasattr(array, "copy_to_host") else array
+        return type(array).__name__, host.tolist(), one
+
+    rows = [[0, 1, 2], [3, 4, 5]]
+    nested, other = (workers.submit("bare-gpu", make, flag) for flag in (False, True))
+    wait([nested, other])
+    if moved:
+        workers.move(nested, "cpu")
+        workers.move(other, "cpu")
     with pytest.raises(TypeError, match=r"cannot be rebuilt.*no GPU"):
-        workers.result("cpu", lambda x: x.array, other)
-    assert workers.result("cpu", np.ndarray.tolist, array) == [[0, 1, 2], [3, 4, 5]]
+        workers.result("cpu", lambda x: None, other)
+    assert workers.result("cpu", look, nested) == ("ndarray", rows, 1)
+
+    workers.move(nested, "cpu")
+    assert workers.result("gpu", look, nested) == ("DeviceNDArray", rows, 1)
 
 
 def test_a_peer_is_asked_whether_it_has_a_gpu(workers):
@@ -199,6 +211,44 @@ def test_a_peer_is_asked_whether_it_has_a_gpu(workers):
         ask, workers.addresses, workers=[workers.addresses["gpu"]]
     ).values()
     assert answers == {"gpu": True, "bare-gpu": True, "cpu": False, "bare-cpu": False}
+
+
+def test_values_parked_on_a_cpu_worker_by_retirement_return_to_a_gpu(workers):
+    client, scheduler = workers.client, workers.cluster.scheduler
+    values = [
+        workers.spilled(numba_array, 0),
+        workers.submit("gpu", numba_array, 1),
+        workers.submit("gpu", lambda: Labelled("a", numba_array(2))),
+        workers.submit("gpu", lambda: Opaque(numba_array(3))),
+    ]
+    wait(values)
+    runs = [scheduler.tasks[value.key].run_id for value in values]
+
+    def set_status(names, status):
+        def change(dask_worker):
+            dask_worker.status = type(dask_worker.status)[status]
+
+        client.run(change, workers=[workers.addresses[name] for name in names])
+
+    set_status(["bare-gpu", "bare-cpu"], "paused")  # so that they take no replica
+    try:
+        wait_until(lambda: len(scheduler.running) == 2)
+        gpu, cpu = workers.addresses["gpu"], workers.addresses["cpu"]
+        assert client.retire_workers([gpu], close_workers=False, remove=False)
+        keys = [value.key for value in values]
+        client.sync(scheduler.delete_worker_data, gpu, keys, "test")
+        assert set(client.who_has(values).values()) == {(cpu,)}
+    finally:
+        set_status(["gpu", "bare-gpu", "bare-cpu"], "running")
+        workers.cluster.wait_for(4)
+
+    assert workers.result("cpu", describer(), values[0]) == ("ndarray", expected(0))
+    describe = describer()
+    found = workers.result(
+        "gpu", lambda xs: [describe(getattr(x, "array", x)) for x in xs], values
+    )
+    assert found == [("DeviceNDArray", expected(i)) for i in range(4)]
+    assert [scheduler.tasks[key].run_id for key in keys] == runs
 
 
 @on_gpu
@@ -274,5 +324,6 @@ def _over_ucx():
 def test_over_ucx_a_cpu_worker_is_sent_no_device_frames(simulate_gpus):
     from tests.simulator.netns import run_loopback_only
 
+    require("distributed_ucxx")
     found = run_loopback_only(simulate_gpus(1), _over_ucx)
     assert found == [("ndarray", expected(i)) for i in range(2)]

@@ -1,6 +1,7 @@
 """No fault fails another key, or loses or hides a value."""
 
 import os
+import pickle
 import subprocess
 import sys
 import threading
@@ -8,8 +9,15 @@ import threading
 import numpy as np
 from distributed.spill import SpillBuffer
 
-from dask_gpusetup.store.device_store import DeviceStore
+from dask_gpusetup.hardware import copies, driver
+from dask_gpusetup.store.device_store import DeviceStore, sending
+from dask_gpusetup.store.envelope import Recipient
 from dask_gpusetup.store.limits import Limit
+from dask_gpusetup.store.registry import (
+    device_type,
+    register_device_type,
+    release_caches,
+)
 from dask_gpusetup.testing import SimulatedGPU
 from dask_gpusetup.testing._call import call_in_process
 from tests.harness import missing, wait_until
@@ -136,6 +144,26 @@ def test_a_value_that_cannot_be_taken_apart_stays_on_the_gpu():
     assert store["loop"] is loop
     assert len(messages) == 2
     assert "this serializer is broken" in messages[0]
+
+
+@on_gpu
+def test_a_value_that_cannot_return_to_be_converted_is_sent_as_it_is():
+    class Table(Labelled):
+        pass
+
+    register_device_type(Table)
+    device_type(Table("a", None)).has_host_form = True  # as cuDF's tables have
+    store = DeviceStore({}, Limit(0))
+    store["x"] = Table("a", numba_array(1, 8 * MiB))
+    release_caches()
+    neighbour = copies.allocate_device(driver.free_memory() - MiB)
+    token = sending.set({"x": Recipient()})
+    with logged() as messages:
+        sent = pickle.dumps(store["x"], protocol=5)
+    sending.reset(token)
+    del neighbour
+    assert "cannot return to the GPU" in messages[0]
+    assert checksum(pickle.loads(sent).array) == expected(1, 8 * MiB)
 
 
 def _with_little_to_pin_and_a_second_gpu():
