@@ -11,24 +11,44 @@ import inspect
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from dask._task_spec import Alias, GraphNode, Task, convert_legacy_graph
 from dask.base import (
     collections_to_expr,
     get_name_from_key,
+    is_dask_collection,
     replace_name_in_key,
     tokenize,
 )
 from dask.core import flatten
-from dask.delayed import Delayed
+from dask.delayed import Delayed, DelayedAttr, DelayedLeaf, delayed
 from dask.highlevelgraph import HighLevelGraph, MaterializedLayer
 from dask.utils import funcname, key_split
-from distributed.shuffle._core import P2PBarrierTask
 
-from dask_gpusetup._dask_private.scheduling.placement import MARK
+from dask_gpusetup._dask_private import private, private_imports
+from dask_gpusetup._dask_private.scheduling.placement import MARK, at_least
 from dask_gpusetup._errors import ConfigError
 
+with private_imports():
+    from dask._task_spec import Alias, GraphNode, Task, convert_legacy_graph
+    from distributed.shuffle._core import P2PBarrierTask
 
-def marked_function(
+
+def marked(work: Any, resources: dict[str, float]) -> Any:
+    """A copy of a function or a collection, whose tasks ask for the resources."""
+    if isinstance(work, DelayedAttr):
+        raise ConfigError(
+            "A method of a Delayed cannot be restricted, since calling it makes a new "
+            "task. Restrict the call, like restrict(model.predict(x))."
+        )
+    if isinstance(work, DelayedLeaf) and callable(work.__wrapped__):
+        function = _marked_function(work.__wrapped__, resources)
+        pure, nout = private(work, "_pure"), private(work, "_nout")
+        return delayed(function, pure=pure, nout=nout)
+    if is_dask_collection(work):
+        return _marked_collection(work, resources)
+    return _marked_function(work, resources)
+
+
+def _marked_function(
     function: Callable[..., Any], resources: dict[str, float]
 ) -> Callable[..., Any]:
     check = _check(funcname(function), resources)
@@ -41,11 +61,11 @@ def marked_function(
     async def call_async(*args: Any, **kwargs: Any) -> Any:
         return await function(*args, **kwargs)
 
-    marked = call_async if inspect.iscoroutinefunction(function) else call
-    functools.update_wrapper(marked, function, updated=())
-    marked.__name__ = funcname(function)
-    setattr(marked, MARK, {**getattr(function, MARK, {}), **resources})
-    return marked
+    wrapper = call_async if inspect.iscoroutinefunction(function) else call
+    functools.update_wrapper(wrapper, function, updated=())
+    wrapper.__name__ = funcname(function)
+    setattr(wrapper, MARK, at_least(getattr(function, MARK, {}), resources))
+    return wrapper
 
 
 def _check(what: str, resources: dict[str, float]) -> Callable[[], None]:
@@ -86,7 +106,7 @@ def _sealed_task() -> tuple[type[Task], Callable[..., Any]]:
     return SealedTask, restricted
 
 
-def marked_collection(collection: Any, resources: dict[str, float]) -> Any:
+def _marked_collection(collection: Any, resources: dict[str, float]) -> Any:
     """An optimised copy, with new keys so that no unmarked twin can stand in."""
     is_frame = not isinstance(collection, Delayed) and hasattr(collection, "expr")
     is_bag = type(collection).__module__.startswith("dask.bag")
@@ -134,7 +154,8 @@ def marked_collection(collection: Any, resources: dict[str, float]) -> Any:
         from dask.dataframe import from_graph
 
         keys = [new_keys[key] for key in outputs]
-        return from_graph(layer, expr._meta, expr.divisions, keys, key_split(keys[0]))
+        meta = private(expr, "_meta")
+        return from_graph(layer, meta, expr.divisions, keys, key_split(keys[0]))
     names = {get_name_from_key(k): get_name_from_key(renamed(k)) for k in outputs}
     kept = {
         kind: {new_keys.get(key, key): value for key, value in by_key.items()}.get

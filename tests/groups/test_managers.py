@@ -133,7 +133,7 @@ def test_a_groups_job_script_and_limits():
 
 
 def test_jobqueues_local_cluster():
-    jobqueue = pytest.importorskip("dask_jobqueue")
+    jobqueue = pytest.importorskip("dask_jobqueue.local")
     with (
         jobqueue.LocalCluster(
             cores=1,
@@ -172,6 +172,21 @@ def _on_kubernetes(kubernetes):
         with pytest.raises(ConfigError, match="cannot go with worker groups"):
             cluster.adapt(0, 2)
         run_two_stages(client, groups)
+        wait_until(lambda: len(kubernetes.pods()) == 1, "only the scheduler's Pod")
+
+        # The operator would rather retire the group's worker, which holds nothing.
+        groups["big"].scale(1)
+        cluster.scale(1)
+        client.wait_for_workers(2)
+        (member,) = wait_until(lambda: groups["big"].workers)
+        (own,) = set(client.nthreads()) - {member}
+        held = client.submit(bytes, 1000, workers=[own])
+        held.result()
+        cluster.scale(0)
+        wait_until(lambda: len(client.nthreads()) == 1)
+        assert list(client.nthreads()) == [member]
+        held.cancel()
+        groups["big"].scale(0)
         wait_until(lambda: len(kubernetes.pods()) == 1, "only the scheduler's Pod")
 
         # This Pod fits on no node. The test says of it what a kubelet would.

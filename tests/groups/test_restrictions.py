@@ -152,6 +152,14 @@ def test_functions(groups, client, threads):
     assert client.submit(restrict(lambda: on_gpu())).result() == "gpu"
 
 
+def test_a_delayed_function(groups):
+    pair = restrict(dask.delayed(lambda: (group_name(), 1), pure=True, nout=2), BIG)
+    name, _ = pair()
+    assert (name.compute(), pair().key) == ("big", pair().key)
+    twice = restrict(restrict(group_name), {"GPU": 0.5})
+    assert dask.delayed(twice)().compute() == "gpu"
+
+
 def test_what_cannot_be_restricted(groups, client):
     for work, resources, message in [
         (client.submit(abs, 1), None, "submitted already"),
@@ -159,6 +167,7 @@ def test_what_cannot_be_restricted(groups, client):
         (restrict(da.ones(4)), BIG, "submitted or restricted already"),
         (dd.from_pandas(FRAME, 2).persist(), None, "submitted or restricted already"),
         (restrict(dd.from_pandas(FRAME, 2)), BIG, "submitted or restricted already"),
+        (dask.delayed("a").upper, None, "Restrict the call"),
         (db.range(4, 2), None, "This Bag cannot be restricted"),
         (FRAME, None, "A DataFrame cannot be restricted"),
         (abs, "GPU", "resources='GPU' is not a mapping"),

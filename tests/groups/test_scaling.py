@@ -31,6 +31,18 @@ def test_a_group_grows_to_what_its_tasks_keep_busy(threads, client):
     assert named.status == "pending"
 
 
+def test_workers_that_join_later_get_the_tasks_they_came_for(threads, client):
+    big = WorkerGroup("big", count=1, resources=BIG, options={"nthreads": 8})
+    big = worker_groups(threads).add(big)
+    held = client.map(hold, range(3), resources=BIG)
+    (first,) = threads.scheduler.workers.values()
+    wait_until(lambda: len(first.processing) == 3)
+    big.adapt(maximum=8, **QUICKLY)
+    wait_until(lambda: [len(keys) for keys in client.processing().values()] == [1] * 3)
+    Event("go").set()
+    assert client.gather(held) == ["big"] * 3
+
+
 def test_unrestricted_work_starts_gpu_workers_only_as_a_last_resort(threads, client):
     groups = worker_groups(threads)
     gpu = groups.add(WorkerGroup("gpu", resources=GPU))
@@ -134,6 +146,18 @@ def test_scaling_down_lets_running_tasks_finish_and_runs_none_twice(threads, cli
     assert sorted(_runs) == list(range(12))
 
 
+def test_a_group_grows_while_a_worker_is_finishing_its_task(threads, client):
+    gpu = worker_groups(threads).add(WorkerGroup("gpu", count=1, resources=GPU))
+    held = client.submit(hold, resources=GPU)
+    wait_until(lambda: any(w.executing for w in threads.scheduler.workers.values()))
+    gpu.scale(0)
+    wait_until(lambda: not threads.scheduler.running)
+    gpu.adapt(minimum=2, maximum=2, **QUICKLY)
+    assert client.submit(group_name, resources=GPU).result(timeout=60) == "gpu"
+    Event("go").set()
+    assert (held.result(), gpu.error) == ("gpu", None)
+
+
 def test_the_cluster_leaves_groups_alone_and_ends_them(threads, client, warned):
     groups = worker_groups(threads)
     assert worker_groups(threads) is groups
@@ -148,6 +172,7 @@ def test_the_cluster_leaves_groups_alone_and_ends_them(threads, client, warned):
     members = big.workers
     threads.scale(1)
     client.wait_for_workers(3)
+    assert not set(threads.scheduler.workers_to_close(n=3)) & set(members)
     threads.scale(0)
     wait_until(lambda: set(threads.scheduler.workers) == set(members))
     with pytest.raises(ConfigError, match="Put those workers in a group too"):

@@ -73,6 +73,41 @@ def test_a_supply_that_ends_and_work_that_is_kept_out(threads, client, warned):
     wait_until(lambda: "scaled to 0" in warned()[-1])
 
 
+def test_queued_work_that_is_kept_out(threads, client, warned):
+    worker_groups(threads).add(WorkerGroup("gpu", count=1, resources=GPU))
+    reserve_workers(client)
+    waiting = client.map(abs, range(30))
+    wait_until(lambda: len(threads.scheduler.queued) == len(waiting))
+    wait_until(warned, "the warning")
+    (message,) = _after_all_checks(client, warned)
+    assert "those with GPU are reserved" in message
+
+
+def test_the_last_worker_leaves_after_tasks_have_begun_to_wait(threads, client, warned):
+    groups = worker_groups(threads)
+    groups.add(WorkerGroup("cpu", count=1))
+    gpu = groups.add(WorkerGroup("gpu", count=1, resources=GPU))
+    waiting = [client.submit(hold, resources=GPU)]
+    wait_until(lambda: any(w.executing for w in threads.scheduler.workers.values()))
+    gpu.scale(0)
+    wait_until(lambda: len(threads.scheduler.running) == 1)
+    waiting.append(client.submit(abs, 1, resources=GPU))
+    assert not _after_all_checks(client, warned)
+    Event("go").set()
+    wait_until(lambda: "scaled to 0" in warned()[-1])
+
+
+def test_functions_that_dask_has_fused(threads, client, warned):
+    groups = worker_groups(threads)
+    groups.add(WorkerGroup("gpu", resources=GPU))
+    groups.add(WorkerGroup("big", resources=BIG))
+    fused = da.ones(2).map_blocks(restrict(abs)).map_blocks(restrict(abs, BIG))
+    waiting = client.compute(fused)
+    (message,) = _after_all_checks(client, warned)
+    assert "Restrict each step's collection" in message
+    waiting.cancel()
+
+
 def test_late_tags_wake_tasks_and_keep_the_count(cluster):
     cluster.worker("--nthreads", "4", "--resources", "SEAT=1")
     (address,) = cluster.wait_for(1)

@@ -147,11 +147,17 @@ class Demand:
                 stuck.add(fit)
 
         has_cpu_worker: set[Fit] = set()
-        for worker in others:
-            running = self._running_on(worker)
+        # Most workers are alike and run the same kinds of task.
+        alike = Counter(
+            (tuple(w.resources.items()), *map(ask_of, islice(w.processing, w.nthreads)))
+            for w in others
+        )
+        for (items, *asks), workers in alike.items():
+            resources = dict(items)
+            running = self._side_by_side(asks, resources)
             for fit, count in running.items():
-                counts[fit] -= count
-            if "GPU" not in worker.resources:
+                counts[fit] -= count * workers
+            if "GPU" not in resources:
                 has_cpu_worker.update(running)
         up = Status.running
         return {
@@ -185,16 +191,13 @@ class Demand:
             self.refit()
         return members, others
 
-    def _running_on(self, worker: WorkerState) -> dict[Fit, int]:
-        """As many of a worker's tasks as it can run at once."""
-        if not worker.resources:
-            return {self.fit(()): min(len(worker.processing), worker.nthreads)}
-        running = (
-            {self.fit(()): 0} if self.reserved.isdisjoint(worker.resources) else {}
-        )
-        left = dict(worker.resources)
-        for task in islice(worker.processing, worker.nthreads):
-            ask, _ = self._tasks.get(task.key, ((), False))
+    def _side_by_side(
+        self, asks: list[Ask | None], resources: Mapping[str, float]
+    ) -> dict[Fit, int]:
+        """As many of a worker's tasks as its resources let it run at once."""
+        running = {self.fit(()): 0} if self.reserved.isdisjoint(resources) else {}
+        left = dict(resources)
+        for ask in asks:
             if at_once(ask or (), left, 1):
                 for name, amount in ask or ():
                     left[name] -= amount

@@ -12,12 +12,11 @@ from distributed.core import Status
 
 from dask_gpusetup._dask_private import private
 from dask_gpusetup._dask_private.resources import run_on_scheduler
+from dask_gpusetup._dask_private.scheduling import NAME
 from dask_gpusetup._errors import logger
 
 if TYPE_CHECKING:
     from distributed import Scheduler, Worker
-
-_NAME = "gpusetup-resources"
 
 
 def watch(scheduler: Scheduler) -> None:
@@ -39,8 +38,8 @@ def watch_from(worker: Worker) -> None:
         except Exception as error:
             logger.info("The scheduler will not warn of missing resources: %s", error)
 
-    if _NAME not in worker.extensions:
-        worker.extensions[_NAME] = None
+    if NAME not in worker.extensions:
+        worker.extensions[NAME] = None
         private(worker, "_ongoing_background_tasks").call_soon(once_joined)
 
 
@@ -61,7 +60,7 @@ async def watch_through(connection: Any) -> None:
     def by_value(pickled: bytes, dask_scheduler: Any) -> None:
         pickle.loads(pickled)(dask_scheduler)
 
-    if not await run_on_scheduler(connection, by_import, _NAME, __name__):
+    if not await run_on_scheduler(connection, by_import, NAME, __name__):
         await run_on_scheduler(connection, by_value, _with_its_code())
 
 

@@ -7,10 +7,11 @@ from functools import partial
 from types import FunctionType
 from typing import TYPE_CHECKING, Any
 
-from dask._task_spec import Alias, DataNode, GraphNode, Task
-from distributed.shuffle._core import P2PBarrierTask, barrier_key
+from dask_gpusetup._dask_private import private, private_imports
 
-from dask_gpusetup._dask_private import private
+with private_imports():
+    from dask._task_spec import Alias, DataNode, GraphNode, Task
+    from distributed.shuffle._core import P2PBarrierTask, barrier_key
 
 if TYPE_CHECKING:
     from distributed.scheduler import Scheduler, TaskState, WorkerState

@@ -8,15 +8,16 @@ from typing import TYPE_CHECKING, Any
 from distributed.diagnostics.plugin import SchedulerPlugin
 from tornado.ioloop import PeriodicCallback
 
+from dask_gpusetup._dask_private.scheduling import NAME
 from dask_gpusetup._dask_private.scheduling.demand import Demand, Supply
 from dask_gpusetup._dask_private.scheduling.placement import Placement
 from dask_gpusetup._dask_private.scheduling.retirement import retire
+from dask_gpusetup._dask_private.scheduling.spreading import spread
 from dask_gpusetup._dask_private.scheduling.unmet import Unmet, warn
 
 if TYPE_CHECKING:
-    from distributed import Scheduler
+    from distributed.scheduler import Scheduler, WorkerState
 
-NAME = "gpusetup-resources"
 _CHECK_MS = 250
 
 
@@ -38,9 +39,14 @@ class ResourceWatch(SchedulerPlugin):
             gpusetup_reserve=self.reserve,
             gpusetup_warn=self.warn,
         )
-        check = PeriodicCallback(self.unmet.check, _CHECK_MS)
+        check = PeriodicCallback(self._check, _CHECK_MS)
         scheduler.periodic_callbacks[NAME] = check
         check.start()
+
+    def _check(self) -> None:
+        self.unmet.check()
+        if self.demand.supplies:
+            spread(self.scheduler)
 
     def survey(self, groups: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
         """Take note of what the groups can supply, and say what is wanted of them."""
@@ -87,6 +93,15 @@ class ResourceWatch(SchedulerPlugin):
 
     def remove_worker(self, scheduler: Scheduler, worker: str, **kwargs: Any) -> None:
         self.placement.forget(worker)
+        # Tasks may have been waiting for it while it was paused or closing.
+        self.unmet.suspect_all()
+
+    def valid_workers_downscaling(
+        self, scheduler: Scheduler, workers: list[WorkerState]
+    ) -> list[WorkerState]:
+        # The Kubernetes operator scales down by asking which workers may go.
+        prefixes = tuple(supply.prefix for supply in self.demand.supplies)
+        return [w for w in workers if not str(w.name).startswith(prefixes)]
 
     def remove_client(self, scheduler: Scheduler, client: str) -> None:
         self.unmet.forget(client)

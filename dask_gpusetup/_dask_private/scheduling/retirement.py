@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 from distributed.core import Status
 
 from dask_gpusetup._dask_private import private
+from dask_gpusetup._dask_private.scheduling import NAME
 
 if TYPE_CHECKING:
     from distributed.scheduler import Scheduler, WorkerState
@@ -62,8 +63,9 @@ def _leaving(
             and (busy_too or not worker.processing)
         )
     ]
-    for plugin in list(scheduler.plugins.values()):
-        free = plugin.valid_workers_downscaling(scheduler, free)
+    for name, plugin in list(scheduler.plugins.items()):
+        if name != NAME:  # which keeps the groups' workers from everybody else
+            free = plugin.valid_workers_downscaling(scheduler, free)
     may_go = {worker for worker in free if not worker.actors}
 
     staying = set(scheduler.running)

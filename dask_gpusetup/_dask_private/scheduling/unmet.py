@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 from dask.utils import format_bytes
 
 from dask_gpusetup._dask_private.scheduling.demand import Ask, Demand, at_once
+from dask_gpusetup._dask_private.scheduling.placement import marks_in
 
 if TYPE_CHECKING:
     from distributed.scheduler import Scheduler, TaskState
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
 _PATIENCE_SECONDS = 3
 _PATIENCE_WITHOUT_WORKERS_SECONDS = 30
 _TASKS_PER_CHECK = 5000
+_UNPLACED = ("no-worker", "queued")
 
 
 def warn(scheduler: Scheduler, clients: Iterable[str], message: str) -> None:
@@ -33,6 +35,7 @@ class Unmet:
         self._suspects: deque[tuple[float, Any]] = deque()
         self._told: dict[str, set[tuple[str, ...]]] = {}
         self._doubt_all_since: float | None = time.monotonic()
+        self._first_queued: Any = None
 
     def suspect(self, key: Any) -> None:
         self._suspects.append((time.monotonic(), key))
@@ -40,12 +43,19 @@ class Unmet:
     def suspect_all(self) -> None:
         """Look at every waiting task again, since some supply has gone."""
         self._doubt_all_since = self._doubt_all_since or time.monotonic()
+        self._first_queued = None
 
     def forget(self, client: str) -> None:
         self._told.pop(client, None)
 
     def check(self) -> None:
         scheduler = self._scheduler
+        # Queued tasks ask for nothing, so the first one stands for all.
+        first = scheduler.queued.peek().key if scheduler.queued else None
+        if first not in (None, self._first_queued):
+            self.suspect(first)
+        self._first_queued = first
+
         anyone = scheduler.workers or self._demand.supplies
         patience = _PATIENCE_SECONDS if anyone else _PATIENCE_WITHOUT_WORKERS_SECONDS
         due = time.monotonic() - patience
@@ -67,7 +77,7 @@ class Unmet:
             if not self._suspects or self._suspects[0][0] >= due:
                 break
             task = scheduler.tasks.get(self._suspects.popleft()[1])
-            if task and task.state == "no-worker" and not task.loose_restrictions:
+            if task and task.state in _UNPLACED and not task.loose_restrictions:
                 ask = tuple((task.resource_restrictions or {}).items())
                 if ask or not (task.worker_restrictions or task.host_restrictions):
                     waiting.setdefault(ask, []).append(task)
@@ -135,14 +145,20 @@ class Unmet:
                 "Start another worker, or restrict the task."
             )
         kinds = present + [kind for supply in demand.supplies for kind in supply.kinds]
+        cause = _shortfall(asked, kinds)
+        fix = "Change what the task asks for, or add a worker that has it"
+        if cause is None and marks_in(task.run_spec):
+            fix = (
+                "Dask may have fused functions with different restrictions into this "
+                "task. Restrict each step's collection instead, which is never fused"
+            )
         return (
             f"{start}which no worker has and no worker group can supply: "
-            f"{_shortfall(asked, kinds)}. Change what the task asks for, or add a "
-            "worker that has it."
+            f"{cause or 'no single worker has them all'}. {fix}."
         )
 
 
-def _shortfall(asked: dict[str, float], kinds: list[dict[str, float]]) -> str:
+def _shortfall(asked: dict[str, float], kinds: list[dict[str, float]]) -> str | None:
     known = {name.upper(): name for kind in kinds for name in kind}
     for name, amount in asked.items():
         amounts = [kind[name] for kind in kinds if name in kind]
@@ -154,4 +170,4 @@ def _shortfall(asked: dict[str, float], kinds: list[dict[str, float]]) -> str:
             in_bytes = "MEMORY" in name and most > 2**20
             shown = format_bytes(int(most)) if in_bytes else f"{most:g}"
             return f"the most {name!r} on one worker is {shown}"
-    return "no single worker has them all"
+    return None

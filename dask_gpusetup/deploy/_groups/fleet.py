@@ -64,6 +64,7 @@ class Fleet:
         self._supply = launcher.supply()
         self._targets: deque[tuple[float, int]] = deque()
         self._step: asyncio.Task[None] | None = None
+        self._retiring: asyncio.Task[list[str]] | None = None
         self._said: set[str] = set()
 
     def supply(self) -> dict[str, Any]:
@@ -126,11 +127,14 @@ class Fleet:
 
     async def _take_step(self, wanted: int, kept: int) -> None:
         try:
-            await self._drop_ended()
+            # A retirement can last as long as a task does, and growth must not wait.
+            if self._retiring is None:
+                await self._drop_ended()
+                if len(self.jobs) > kept:
+                    await self._shrink(len(self.jobs) - kept)
+            await self._stop_retired()
             if len(self.jobs) < wanted:
                 await self._grow(wanted - len(self.jobs))
-            elif len(self.jobs) > kept:
-                await self._shrink(len(self.jobs) - kept)
         except Exception as error:
             logger.warning("Could not scale %r: %r", self.launcher.group.name, error)
 
@@ -192,12 +196,24 @@ class Fleet:
         if drain:
             spare = min(spare, len(self.jobs) - self._applied.most)
         jobs = {n: [worker.address for worker in self.jobs[n].workers] for n in present}
+        self._retiring = asyncio.create_task(self._retire(jobs, spare, drain))
+
+    async def _retire(
+        self, jobs: dict[str, list[str]], most: int, drain: bool
+    ) -> list[str]:
         gone = set(
             await self._scheduler.gpusetup_retire(
-                jobs=list(jobs.values()), most=spare, drain=drain
+                jobs=list(jobs.values()), most=most, drain=drain
             )
         )
-        await self._stop([name for name, job in jobs.items() if gone.issuperset(job)])
+        return [name for name, job in jobs.items() if gone.issuperset(job)]
+
+    async def _stop_retired(self) -> None:
+        if retiring := self._retiring:
+            await asyncio.wait([retiring], timeout=self._applied.interval / 2)
+            if retiring.done():
+                self._retiring = None
+                await self._stop(retiring.result())
 
     async def _stop(self, names: Collection[str]) -> None:
         if names:
@@ -206,9 +222,14 @@ class Fleet:
                 del self.jobs[name]
 
     async def close(self) -> None:
-        if self._step:
-            # A retirement can last as long as a task does. What is short may finish.
-            await asyncio.wait([self._step], timeout=_PROOF_SECONDS)
-            self._step.cancel()
-            await asyncio.wait([self._step])
+        # What is short may finish. The step goes first, since it starts retirements.
+        await _end(self._step)
+        await _end(self._retiring)
         await self.launcher.close()
+
+
+async def _end(task: asyncio.Task[Any] | None) -> None:
+    if task:
+        await asyncio.wait([task], timeout=_PROOF_SECONDS)
+        task.cancel()
+        await asyncio.gather(task, return_exceptions=True)

@@ -10,7 +10,7 @@ from typing import Any, TypeVar, cast
 import dask
 from distributed import Client, Future, default_client
 
-from dask_gpusetup._dask_private.marks import marked_collection, marked_function
+from dask_gpusetup._dask_private.marks import marked
 from dask_gpusetup._dask_private.scheduling.install import watch_through
 from dask_gpusetup._errors import ConfigError, logger
 from dask_gpusetup.deploy._groups.group import checked_resources
@@ -49,15 +49,12 @@ def restrict(work: T, resources: Mapping[str, float] | None = None) -> T:
             f"{work!r} has been submitted already. Restrict the function: "
             "client.submit(restrict(function), ...)."
         )
-    if dask.is_dask_collection(work):
-        restricted = marked_collection(work, needs)
-    elif callable(work):
-        restricted = marked_function(work, needs)
-    else:
+    if not (dask.is_dask_collection(work) or callable(work)):
         raise ConfigError(
             f"A {type(work).__name__} cannot be restricted. Pass one function, or one "
             "Dask array, dataframe or Delayed."
         )
+    restricted = marked(work, needs)
     with suppress(ValueError):  # No client yet: workers with a set-up see to it.
         _prepare(default_client())
     return cast(T, restricted)
