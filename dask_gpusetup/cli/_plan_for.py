@@ -17,6 +17,7 @@ from dask_gpusetup import deploy
 from dask_gpusetup._errors import ConfigError
 from dask_gpusetup._setup import GPUSetup
 from dask_gpusetup.deploy._allotment import allot, manager_module, word
+from dask_gpusetup.deploy._pods import checked_name
 
 Given = dict[str, Any]
 
@@ -146,9 +147,8 @@ def _resources(given: Given) -> Given:
 
 def _kubernetes(setup: GPUSetup, given: Given) -> str:
     operator = manager_module("dask_kubernetes.operator", "dask-kubernetes")
-    own = operator.make_cluster_spec(
-        given.get("name", "dask"), n_workers=1, **_pick(given, "image")
-    )
+    name = checked_name("--name", given.get("name", "dask"))
+    own = operator.make_cluster_spec(name, n_workers=1, **_pick(given, "image"))
     own["spec"]["worker"]["spec"]["containers"][0]["resources"] = _resources(given)
     kind = _pick(given, "gpus", "gpu_type", "mig")
     _warn_without_image(given)
@@ -161,12 +161,18 @@ def _helm(setup: GPUSetup, given: Given) -> str:
         repository, _, tag = image.rpartition(":")
         if not repository or "/" in tag:
             repository, tag = image, "latest"
-        own["worker"]["image"] = {"repository": repository, "tag": tag}
+        # A scheduler must run the same Dask as its workers.
+        for role in ("worker", "scheduler"):
+            own.setdefault(role, {})["image"] = {"repository": repository, "tag": tag}
     _warn_without_image(given)
-    release = given.get("name", "dask")
+    release = checked_name("--name", given.get("name", "dask"))
     kind = _pick(given, "gpus", "gpu_type", "mig")
     values = deploy.helm.values(setup, own, release=release, **kind)
-    return f"# For: helm install {release} dask/dask -f THIS_FILE\n{_yaml(values)}"
+    return (
+        f"# For: helm install {release} dask/dask -f THIS_FILE\n"
+        "# The scheduler's image needs `dask-scheduler`, which distributed 2026.6 "
+        f"dropped.\n{_yaml(values)}"
+    )
 
 
 def _warn_without_image(given: Given) -> None:
@@ -189,7 +195,8 @@ def _gateway(setup: GPUSetup, given: Given) -> str:
         )
     options = deploy.gateway.options(setup, gpus=min(given["gpus"], 1), **own)
     lines = [f"c.ClusterConfig.{name} = {value!r}" for name, value in options.items()]
-    return "\n".join(["# For dask_gateway_config.py", *lines])
+    heading = "# For dask_gateway_config.py. Ask for the GPU in the backend's settings."
+    return "\n".join([heading, *lines])
 
 
 def _yarn(setup: GPUSetup, given: Given) -> str:

@@ -24,7 +24,8 @@ _NOTHING_LEFT = r"(--gres|-l)[= '\"]*|select=1:ncpus=\d+:mem=\d+MB"
 
 @dataclass(frozen=True)
 class BatchSystem:
-    #: Matches a whole request for GPUs. Its group ``n`` is their number, if given.
+    #: Matches a whole request for GPUs. Its group ``n`` is their number, if given,
+    #: and ``kept`` is text before the request that only shows it to be one.
     pattern: str
     #: From the options, a number and a type, to the options that change.
     ask: Callable[[Options, int, str | None], Options]
@@ -47,11 +48,15 @@ class BatchSystem:
         return {**options, DIRECTIVES: lines, **spec}
 
     def _cut(self, line: str) -> str:
-        rest, cuts = re.subn(self.pattern, "", line)
+        rest, cuts = re.subn(self.pattern, _kept, line)
         if not cuts:
             return line
-        rest = re.sub(r"(^|[= ]),", r"\1", rest).strip()
+        rest = re.sub(r"(^|[= '\"]),", r"\1", rest).strip()
         return "" if re.fullmatch(_NOTHING_LEFT, rest) else rest
+
+
+def _kept(found: re.Match[str]) -> str:
+    return found.groupdict().get("kept") or ""
 
 
 def _lines(options: Options) -> Iterator[str]:
@@ -129,7 +134,7 @@ def _htcondor(options: Options, gpus: int, gpu_type: str | None) -> Options:
 #: By dask-jobqueue's name for the system.
 SYSTEMS = {
     "slurm": BatchSystem(
-        r"(?:(?:(?<=--gres[= ])|(?<=--gres[= ]['\"])|,)gpu(?=[:,\s'\"]|$)"
+        r"(?:(?P<kept>--gres[= ]['\"]?(?:[^\s'\"]+?(?=,))??),?gpu(?=[:,\s'\"]|$)"
         r"(?::(?!\d+(?![\w.+-]))[\w.+-]+)?:?"
         r"|(?<!\S)(?:--gpus(?:-per-node|-per-task)?[= ]|-G ?)(?:[\w.+-]+:)?)"
         r"(?P<n>\d+)?",

@@ -6,18 +6,19 @@ The functions change the dictionaries that they are given, so give them a `plain
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from dask.utils import parse_bytes
 
 from dask_gpusetup._errors import ConfigError
+from dask_gpusetup.deploy import _worker_flags
 from dask_gpusetup.deploy._allotment import count, word
+from dask_gpusetup.settings.travel import SETTINGS_VARIABLE
 
 Spec = dict[str, Any]
 GPU = "nvidia.com/gpu"
-NAME = "[a-z0-9]([a-z0-9-]*[a-z0-9])?"
 _PRODUCT_LABEL = "nvidia.com/gpu.product"
 _GPU_RESOURCE = re.compile(r"nvidia\.com/(gpu|mig-).*")
 _TOLERATION = {"key": GPU, "operator": "Exists", "effect": "NoSchedule"}
@@ -30,6 +31,15 @@ def plain(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return [plain(item) for item in value]
     return value
+
+
+def checked_name(argument: str, value: object) -> str:
+    if isinstance(value, str) and re.fullmatch("[a-z0-9]([a-z0-9-]*[a-z0-9])?", value):
+        return value
+    raise ConfigError(
+        f"{argument}={value!r} is not a Kubernetes name. "
+        "Use small letters, digits and -."
+    )
 
 
 def gpu_resources(container: Spec) -> dict[str, int]:
@@ -59,14 +69,36 @@ def memory(container: Spec) -> int | None:
         ) from None
 
 
-def set_env(container: Spec, variables: Mapping[str, str]) -> None:
-    own = container.get("env", [])
+def listed(container: Spec, key: str) -> list[Any]:
+    """A container's ``env``, or its words under another key."""
+    own = container.get(key, [])
     if not isinstance(own, list):
+        like = [{"name": "A", "value": "b"}] if key == "env" else ["--flag", "value"]
+        raise ConfigError(f"{key}={own!r} is not a list. Write it like {like}.")
+    return own
+
+
+def set_env(container: Spec, variables: Mapping[str, str]) -> None:
+    if not isinstance(variables, Mapping) or not all(
+        isinstance(value, str) for value in variables.values()
+    ):
         raise ConfigError(
-            f"env={own!r} is not a list. Write it like [{{'name': 'A', 'value': 'b'}}]."
+            f"env={variables!r} does not map names to text. Write it like {{'A': '1'}}."
         )
-    container["env"] = [entry for entry in own if entry.get("name") not in variables]
+    container["env"] = _env_without(container, variables)
     container["env"] += [{"name": k, "value": v} for k, v in variables.items()]
+
+
+def take_back_setup(container: Spec, flags: str) -> None:
+    """Undo an earlier set-up, if there is one. ``flags`` is the key of the flags."""
+    env = _env_without(container, [SETTINGS_VARIABLE])
+    if env != listed(container, "env"):
+        container["env"] = env
+        container[flags] = _worker_flags.without_setup(listed(container, flags))
+
+
+def _env_without(container: Spec, names: Container[str]) -> list[Spec]:
+    return [own for own in listed(container, "env") if own.get("name") not in names]
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -15,7 +16,7 @@ from dask_gpusetup.deploy._allotment import checked
 from dask_gpusetup.settings import travel
 
 # How many ranks share this node, from Open MPI, MPICH and Slurm.
-_LOCAL_SIZE = ("OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS", "SLURM_NTASKS_PER_NODE")
+_LOCAL_SIZE = ("OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS", "SLURM_TASKS_PER_NODE")
 
 
 def options(setup: GPUSetup, own: Mapping[str, Any]) -> dict[str, Any]:
@@ -52,5 +53,6 @@ def worker(
 
 
 def _ranks_on_this_node() -> int:
-    sizes = (os.environ.get(name, "") for name in _LOCAL_SIZE)
-    return next((int(size) for size in sizes if size.isdigit()), 1)
+    given = next(filter(None, map(os.environ.get, _LOCAL_SIZE)), "")
+    # Slurm speaks of every node, like "4(x2),3". The fullest is the safe guess.
+    return max(map(int, re.findall(r"(?:^|,)(\d+)", given)), default=1)

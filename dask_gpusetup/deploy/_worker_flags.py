@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable, Sequence
-from itertools import pairwise
+from itertools import dropwhile, pairwise
 from pathlib import PurePosixPath
 
 from dask_gpusetup._errors import ConfigError
@@ -18,15 +18,17 @@ _WITH_NANNY = f"--preload-nanny={PRELOAD}"
 _WITHOUT_NANNY = f"--worker-class={PRELOAD}.make_worker"
 _LAST_RESORT = f"--preload={PRELOAD}"
 _ROUTES = (_WITH_NANNY, _WITHOUT_NANNY, _LAST_RESORT)
-_SIZING = re.compile(r"--(nworkers|nthreads|memory-limit)=\d+")
 
 
 def value_of(flag: str, words: Iterable[object]) -> str | None:
     """The flag's last value, ``""`` if it has none, or ``None`` if it is absent."""
-    found = re.findall(
-        rf"(?<!\S){flag}(?:[=\s]+([^\s-]\S*)|(?!\S))", " ".join(map(str, words))
-    )
+    found = values_of(flag, words)
     return found[-1] if found else None
+
+
+def values_of(flag: str, words: Iterable[object]) -> list[str]:
+    pattern = rf"(?<!\S){flag}(?:[=\s]+([^\s-]\S*)|=-\S*|(?!\S))"
+    return re.findall(pattern, " ".join(map(str, words)))
 
 
 def with_setup(
@@ -39,7 +41,6 @@ def with_setup(
 
     ``memory`` is for all of the command's workers together.
     """
-    own = without_setup(own)
     workers = allotment.workers
     if (given := value_of("--nworkers", own)) and given.isdigit():
         workers = max(int(given), 1)
@@ -71,13 +72,19 @@ def route(own: Sequence[str], workers: int) -> str:
 
 
 def without_setup(words: Sequence[str]) -> list[str]:
-    """Take back what `with_setup` added: a route, and the sizes that follow it."""
-    kept, ours = [], False
-    for word in words:
-        ours = word in _ROUTES or (ours and bool(_SIZING.fullmatch(str(word))))
-        if not ours:
-            kept.append(word)
-    return kept
+    """Take back what `with_setup` added: the last route, and the sizes after it.
+
+    Only for a command that has been given a set-up: a user may write the same flags.
+    """
+    routes = [at for at, word in enumerate(words) if word in _ROUTES]
+    if not routes:
+        return list(words)
+    after = words[routes[-1] + 1 :]
+    return [*words[: routes[-1]], *dropwhile(_is_sizing, after)]
+
+
+def _is_sizing(word: object) -> bool:
+    return bool(re.fullmatch(r"--(nworkers|nthreads|memory-limit)=\d+", str(word)))
 
 
 def respelled(command: Sequence[str], role: str) -> list[str]:

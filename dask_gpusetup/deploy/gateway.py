@@ -32,13 +32,15 @@ def options(
     worker = _command(own.get("worker_cmd"), "worker")
     if not _worker_flags.is_stock_worker(worker):
         raise _worker_flags.not_stock_worker(worker)
-    worker = _worker_flags.without_setup(worker)
+    environment = own.get("environment") or {}
+    if allotment.env.keys() <= environment.keys():
+        worker = _worker_flags.without_setup(worker)
     return {
         **({"worker_threads": 1} if allotment.gpus else {}),
         **own,
         "scheduler_cmd": _command(own.get("scheduler_cmd"), "scheduler"),
         "worker_cmd": [*worker, _worker_flags.route(worker, workers=1)],
-        "environment": {**(own.get("environment") or {}), **allotment.env},
+        "environment": {**environment, **allotment.env},
     }
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -18,6 +17,7 @@ from dask_gpusetup.deploy._pods import Placement, Spec
 __all__ = ["values", "with_group"]
 
 _GROUPS = "additional_worker_groups"
+_INHERITED = ("resources", "tolerations", "nodeSelector", "env", "extraArgs")
 
 
 def values(
@@ -39,6 +39,7 @@ def values(
     """
     result = _copy(own or {})
     worker = result.setdefault("worker", {})
+    _pods.take_back_setup(worker, "extraArgs")
     _call_dask_worker(worker, _scheduler_address(result, release))
     placement = Placement(mig, gpu_type, node_selector)
     _equip(worker, setup, gpus, placement, threads_per_worker)
@@ -67,7 +68,7 @@ def with_group(
     """
     result = _copy(own)
     main, groups = result.get("worker", {}), result.setdefault(_GROUPS, [])
-    if _name("name", name) in [other.get("name") for other in groups]:
+    if _pods.checked_name("name", name) in [other.get("name") for other in groups]:
         raise ConfigError(f"There is a group {name!r} already. Choose another name.")
     if not count("replicas", replicas):
         raise ConfigError(
@@ -75,19 +76,13 @@ def with_group(
             "number. Leave the group out, or scale it with kubectl."
         )
     group = _pods.plain(group)
-    inherited = _pods.plain(
-        {key: main.get(key) for key in ("resources", "tolerations", "nodeSelector")}
-    )
+    inherited = _pods.plain({key: main.get(key) for key in _INHERITED})
     _pods.drop_gpus(inherited, inherited)
+    _pods.take_back_setup(inherited, "extraArgs")
     # The chart merges a group's mappings with the main workers', but not its lists.
-    flags = _worker_flags.without_setup(main.get("extraArgs", []))
-    group = {
-        "name": name,
-        "replicas": replicas,
-        **dask.config.merge(inherited, group),
-        "env": _pods.plain([*main.get("env", []), *group.get("env", [])]),
-        "extraArgs": [*flags, *group.get("extraArgs", [])],
-    }
+    for key in ("env", "extraArgs"):
+        group[key] = _pods.listed(inherited, key) + _pods.listed(group, key)
+    group = {"name": name, "replicas": replicas, **dask.config.merge(inherited, group)}
     placement = Placement(mig, gpu_type, node_selector)
     _equip(group, setup, gpus, placement, threads_per_worker, main)
     _cancel_inherited_gpus(group, main)
@@ -108,18 +103,10 @@ def _copy(own: Mapping[str, Any]) -> Spec:
     }
 
 
-def _name(argument: str, value: object) -> str:
-    if not (isinstance(value, str) and re.fullmatch(_pods.NAME, value)):
-        raise ConfigError(
-            f"{argument}={value!r} is not a Kubernetes name. "
-            "Use small letters, digits and -."
-        )
-    return value
-
-
 def _scheduler_address(own: Spec, release: str) -> str:
     chart = own.get("nameOverride") or "dask"
-    full = release if chart in _name("release", release) else f"{release}-{chart}"
+    release = _pods.checked_name("release", release)
+    full = release if chart in release else f"{release}-{chart}"
     full = (own.get("fullnameOverride") or full)[:63].removesuffix("-")
     port = (own.get("scheduler") or {}).get("servicePort", 8786)
     return f"{full}-scheduler:{port}"
@@ -140,7 +127,7 @@ def _call_dask_worker(worker: Spec, address: str) -> None:
     image["dask_worker"] = given.removesuffix("-worker")
     address = worker.get("custom_scheduler_url") or address
     worker["custom_scheduler_url"] = "worker"
-    worker["extraArgs"] = [address, *worker.get("extraArgs", [])]
+    worker["extraArgs"] = [address, *_pods.listed(worker, "extraArgs")]
 
 
 def _equip(

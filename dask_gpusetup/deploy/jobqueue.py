@@ -105,7 +105,7 @@ class _Job:
                 f"{cluster_class!r} is not a dask-jobqueue cluster class. "
                 "Write it like options(setup, SLURMCluster, gpus=4, memory='256GB')."
             )
-        names = [getattr(base, "config_name", None) for base in job_class.__mro__]
+        names = [getattr(base, "config_name", "") for base in job_class.__mro__]
         self._section = own.get("config_name") or names[0]
         self._kind = next((name for name in names if name in SYSTEMS), self._section)
         self.system: BatchSystem | None = SYSTEMS.get(self._kind)
@@ -130,13 +130,11 @@ class _Job:
         return kind(value)
 
     def _take_back_setup(self) -> None:
-        self.options[_ARGS] = _worker_flags.without_setup(self.options[_ARGS])
         ours = (f"export {SETTINGS_VARIABLE}=", f"setenv {SETTINGS_VARIABLE} ")
-        self.options[_PROLOGUE] = [
-            line
-            for line in self.options[_PROLOGUE]
-            if line and not line.startswith(ours)
-        ]
+        lines = [line for line in self.options[_PROLOGUE] if line]
+        self.options[_PROLOGUE] = [line for line in lines if not line.startswith(ours)]
+        if self.options[_PROLOGUE] != lines:
+            self.options[_ARGS] = _worker_flags.without_setup(self.options[_ARGS])
 
     def size(self, allotment: Allotment) -> None:
         if self.options.get("memory") is None:
@@ -194,10 +192,10 @@ class _Job:
 
 def _flags_for_short_uuids(args: list[str]) -> list[str]:
     """HTCondor's ``GPU-5b3e91c0`` crashes a nanny, unless our preload spells it out."""
+    if given := _worker_flags.values_of("--preload", args):
+        return [] if PRELOAD in given else [f"--preload={PRELOAD}"]
     configured = dask.config.get("distributed.worker.preload", None) or []
-    if _worker_flags.value_of("--preload", args) is not None:
-        configured = []
-    elif isinstance(configured, str):
+    if isinstance(configured, str):
         configured = [configured]
     # The flag replaces the configured preloads, so name those too.
     own = [f"--preload {shlex.quote(name)}" for name in configured if name != PRELOAD]

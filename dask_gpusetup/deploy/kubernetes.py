@@ -6,7 +6,6 @@ returns a new one.
 
 from __future__ import annotations
 
-import re
 import warnings
 from collections.abc import Mapping
 from typing import Any
@@ -93,6 +92,7 @@ def worker_spec(
     if added and allotment.gpus:
         annotations = spec.setdefault("metadata", {}).setdefault("annotations", {})
         annotations[_ADDED_LABELS] = ",".join(sorted(added))
+    _pods.take_back_setup(container, "args")
     _pods.set_env(container, allotment.env)
 
     _respell(container, "worker")
@@ -142,10 +142,9 @@ def worker_group(
         Those of `worker_spec`.
     """
     manifest = _cluster(cluster)
-    if name == "default" or not re.fullmatch(_pods.NAME, str(name)):
+    if _pods.checked_name("name", name) == "default":
         raise ConfigError(
-            f"{name!r} cannot name a group. Use small letters, digits and -, and leave "
-            "'default' to the cluster's own workers."
+            "The group 'default' is the cluster's own workers. Choose another name."
         )
     worker = manifest["spec"]["worker"]
     container = _worker_container(worker)
