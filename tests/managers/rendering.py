@@ -3,6 +3,7 @@
 import os
 import re
 import subprocess
+from types import SimpleNamespace
 
 import dask
 import yaml
@@ -20,6 +21,19 @@ CLUSTERS = {
 }
 #: A checkout of the chart ``dask/dask``, for the real ``helm`` to render.
 CHART = os.environ.get("DASK_HELM_CHART")
+# Only what the cloud-init line asks of Docker. A container without --gpus sees none.
+DOCKER = """#!/bin/bash
+gpus=
+while shift; do
+    case $1 in
+        --gpus=all) gpus=$MACHINE_GPUS ;;
+        -e) export "$2"; shift ;;
+        -*) ;;
+        *) shift; break ;;
+    esac
+done
+CUDA_VISIBLE_DEVICES=$gpus exec "$@"
+"""
 
 
 def setup_in(variables):
@@ -55,6 +69,55 @@ def job_command(script):
     words = re.findall(r"'((?:[^']|'')*)'|(\S+)", found[1].replace('""', '"'))
     executable = re.search("^Executable = (.*)$", script, re.MULTILINE)[1]
     return [executable, *(bare or quoted.replace("''", "'") for quoted, bare in words)]
+
+
+def dask_cluster(**worker):
+    """The least of a ``DaskCluster``, with these fields in its workers' container."""
+    containers = {
+        "worker": {"args": ["dask-worker"], **worker},
+        "scheduler": {"args": ["dask-scheduler"]},
+    }
+    return {
+        "apiVersion": "kubernetes.dask.org/v1",
+        "kind": "DaskCluster",
+        "metadata": {"name": "a"},
+        "spec": {k: {"spec": {"containers": [c]}} for k, c in containers.items()},
+    }
+
+
+def write_tools(directory, **scripts):
+    for name, text in scripts.items():
+        (directory / name).write_text(text)
+        (directory / name).chmod(0o755)
+
+
+def cloud_init(options, role, gpu_instance):
+    """Rendered with no cluster, since making one looks up credentials."""
+    from dask_cloudprovider.generic import vmcluster
+
+    class Machine(vmcluster.VMInterface):
+        def __init__(self):
+            super().__init__()
+            self.cluster = SimpleNamespace(uuid="test")
+
+    class Scheduler(vmcluster.SchedulerMixin, Machine):
+        pass
+
+    class Worker(vmcluster.WorkerMixin, Machine):
+        pass
+
+    worker = {key: options[key] for key in ("worker_class", "worker_options")}
+    machine = (
+        Worker("tls://127.0.0.1:8786", **worker) if role == "worker" else Scheduler()
+    )
+    return vmcluster.VMCluster.render_cloud_init(
+        SimpleNamespace(debug=False),
+        image=machine.docker_image,
+        command=machine.command,
+        bootstrap=True,
+        gpu_instance=gpu_instance,
+        **{k: options.get(k) for k in ("env_vars", "docker_args", "extra_bootstrap")},
+    )
 
 
 def docker_line(cloud_init):

@@ -1,12 +1,12 @@
 """Managers that have no server here: what they would run, run as local processes."""
 
-import asyncio
 import os
 import sys
 from pathlib import Path
 
+import dask
 import pytest
-from distributed import Client
+from distributed import Client, Security
 
 from dask_gpusetup import deploy
 from tests.managers import rendering
@@ -17,20 +17,6 @@ from tests.servers.node import gpus_of, run_container
 pytestmark = pytest.mark.slow
 
 SCHEDULER = "tcp://127.0.0.1:8786"
-SAMPLES = Path(__file__).with_name("samples")
-# Only what the cloud-init line asks of it. A container without --gpus sees none.
-_DOCKER = """#!/bin/bash
-gpus=
-while shift; do
-    case $1 in
-        --gpus=all) gpus=$MACHINE_GPUS ;;
-        -e) export "$2"; shift ;;
-        -*) ;;
-        *) shift; break ;;
-    esac
-done
-CUDA_VISIBLE_DEVICES=$gpus exec "$@"
-"""
 
 
 def _scheduler():
@@ -87,68 +73,45 @@ def test_helm_values_yield_gpu_workers_and_a_cpu_group(host, simulator):
     assert sizes == [(1, 2**30), (1, 2**30), (4, 2**31)]
 
 
-async def _cloud_inits(cloud, options):
-    """Never awaited, the cluster makes no machine."""
-    if cloud == "gcp":
-        from dask_cloudprovider.gcp import GCPCluster, instances
+def _machines(options, gpus):
+    # TLS is dask-cloudprovider's default, and its keys travel in Dask's config.
+    security = Security.temporary()
+    tls = {"ca-file": security.tls_ca_file}
+    for role in ("scheduler", "worker", "client"):
+        keys = security.get_tls_config_for_role(role)
+        tls[role] = {"key": keys["key"], "cert": keys["cert"]}
+    comm = {"default-scheme": "tls", "require-encryption": True, "tls": tls}
+    dask.config.update(dask.config.config, {"distributed": {"comm": comm}})
 
-        # Its constructor would look up credentials.
-        instances.GCPCompute = lambda credentials: None
-        cluster = GCPCluster(asynchronous=True, projectid="test", **options)
-        cluster.scheduler_internal_ip, cluster.scheduler_port = "127.0.0.1", 8786
-    else:
-        from dask_cloudprovider.aws import EC2Cluster
-
-        cluster = EC2Cluster(asynchronous=True, **options)
-    cluster.shutdown_on_close = False
-    machines = [
-        cluster.scheduler_class(**cluster.scheduler_options),
-        cluster.worker_class("tls://127.0.0.1:8786", **cluster.worker_options),
-    ]
-    types = [getattr(m, "machine_type", None) or m.instance_type for m in machines]
-    return cluster.security, types, [*map(cluster.render_process_cloud_init, machines)]
-
-
-def _machines(cloud, options, gpus):
-    security, types, cloud_inits = asyncio.run(_cloud_inits(cloud, options))
-    Path("bin").mkdir()
-    tools = {"docker": _DOCKER, "nvidia-smi": '#!/bin/sh\ntest -n "$MACHINE_GPUS"\n'}
-    for name, text in tools.items():
-        Path("bin", name).write_text(text)
-        Path("bin", name).chmod(0o755)
-    path = f"{Path('bin').absolute()}:{os.environ['PATH']}"
-    commands = [
-        start(name, "sh", "-c", line, env={"PATH": path, "MACHINE_GPUS": visible})
-        for name, line, visible in zip(
-            ["scheduler", "workers"],
-            map(rendering.docker_line, cloud_inits),
-            ["", gpus],
-            strict=True,
-        )
-    ]
+    nvidia_smi = '#!/bin/sh\ntest -n "$MACHINE_GPUS"\n'
+    tools = {"docker": rendering.DOCKER, "nvidia-smi": nvidia_smi}
+    rendering.write_tools(Path.cwd(), **tools)
+    env = {"PATH": f"{Path.cwd()}:{os.environ['PATH']}"}
+    commands = []
+    for role, visible in (("scheduler", ""), ("worker", gpus)):
+        # EC2Cluster takes no machine for a GPU machine when the two types differ.
+        text = rendering.cloud_init(options, role, bool(options.get(f"{role}_ngpus")))
+        line = rendering.docker_line(text)
+        commands += [start(role, "sh", "-c", line, env=env | {"MACHINE_GPUS": visible})]
     wait_for(lambda: listens(8786), "the scheduler", *commands)
     with Client("tls://127.0.0.1:8786", security=security, timeout=120) as client:
-        return gather(client, 2, *commands), types, cloud_inits
+        return gather(client, 2, *commands), text
 
 
 @pytest.mark.parametrize("cloud", ["gcp", "ec2"])
 def test_cloud_init_starts_a_worker_for_each_gpu(host, simulator, cloud):
     own = {"env_vars": {"OWN": "kept"}, "worker_options": {"resources": {"OWN": 1}}}
-    need_package("dask_cloudprovider", "dask-cloudprovider[aws,gcp]")
+    need_package("dask_cloudprovider", "dask-cloudprovider")
     if cloud == "gcp":
-        need_package("googleapiclient", "dask-cloudprovider[gcp]")
-        types, make = ["e2-small", "n1-standard-8"], deploy.cloudprovider.gcp_options
-        own |= {"scheduler_machine_type": types[0], "worker_machine_type": types[1]}
+        make = deploy.cloudprovider.gcp_options
         own |= {"gpus": 2, "worker_gpu_type": "nvidia-tesla-t4"}
     else:
-        need_package("aiobotocore", "dask-cloudprovider[aws]")
-        types, make = ["m5.large", "g5.12xlarge"], deploy.cloudprovider.ec2_options
-        own |= {"scheduler_instance_type": types[0], "worker_instance_type": types[1]}
+        make = deploy.cloudprovider.ec2_options
+        own |= {"instance_type": "m5.large", "worker_instance_type": "g5.12xlarge"}
     with pytest.warns(UserWarning, match="scheduler's machine has no GPU"):
         options = make(SETUP, **own)
-    found, made, (_, workers) = host.run(_machines, cloud, options, "2,3")
-    assert made == types
-    assert "ubuntu-drivers install" in workers
+    found, cloud_init = host.run(_machines, options, "2,3")
+    assert "ubuntu-drivers install" in cloud_init
     for worker in check(found, simulator.uuids[2:]):
         assert (worker["env"]["OWN"], worker["resources"]["OWN"]) == ("kept", 1)
 

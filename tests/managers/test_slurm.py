@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 from distributed import Client
+from distributed.system import MEMORY_LIMIT
 
 from dask_gpusetup import deploy
 from tests.harness import wait_until
@@ -31,6 +32,10 @@ def _two_jobs(slurm):
     )
     with SLURMCluster(**options) as cluster, Client(cluster) as client:
         cluster.scale(4)
+        # If a job fails, say so now and not when the workers' time is up.
+        wait_until(lambda: len(slurm.jobs()) == 2, "the jobs to be submitted")
+        wait_until(lambda: len(client.nthreads()) == 4 or len(slurm.jobs()) < 2)
+        assert len(slurm.jobs()) == 2
         found = gather(client, 4), slurm.jobs("%b %C")
     wait_until(lambda: not slurm.jobs(), "the jobs to end")
     return found
@@ -68,3 +73,4 @@ def _srun(slurm):
 def test_runner_ranks_take_a_gpu_each(slurm, simulator):
     for worker in check(slurm.run(_srun), simulator.uuids[:2]):
         assert (worker["threads"], worker["resources"]["OWN"]) == (1, 1)
+        assert worker["memory"] == MEMORY_LIMIT // 4

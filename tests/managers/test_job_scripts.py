@@ -1,0 +1,135 @@
+"""dask-jobqueue's real job scripts, read and not run."""
+
+import shlex
+
+import dask
+import pytest
+
+from dask_gpusetup import ConfigError, DeviceAssignment, GPUSetup, deploy
+from dask_gpusetup.deploy import _rank
+from tests.managers.evidence import SETUP
+from tests.managers.rendering import CLUSTERS, cluster_class, job_command, job_script
+
+DIRECTIVES = "job_extra_directives"
+
+
+def worker_flags(script):
+    """The worker command's flags, as Dask's own parser reads them."""
+    from distributed.cli.dask_worker import main
+
+    words = shlex.split(job_command(script)[-1].splitlines()[-1])
+    words = words[words.index("distributed.cli.dask_worker") + 1 :]
+    return main.make_context("worker", words, resilient_parsing=True).params
+
+
+@pytest.mark.parametrize(
+    ("system", "own", "line"),
+    [
+        ("slurm", {}, "#SBATCH --gres=gpu:4"),
+        ("slurm", {"gpu_type": "a100"}, "#SBATCH --gres=gpu:a100:4"),
+        ("slurm", {DIRECTIVES: ["--gres=ssd:1"]}, "#SBATCH --gres=ssd:1,gpu:4"),
+        ("slurm", {DIRECTIVES: ["--partition=cpu,gpu"]}, "#SBATCH --gres=gpu:4"),
+        ("pbs", {}, "#PBS -l select=1:ncpus=32:mem=4096MB:ngpus=4"),
+        ("pbs", {"resource_spec": "select=1:a=b"}, "#PBS -l select=1:a=b:ngpus=4"),
+        ("pbs", {"resource_spec": "nodes=1:ppn=8"}, "#PBS -l nodes=1:ppn=8:gpus=4"),
+        ("pbs", {"resource_spec": "mem=4GB"}, "#PBS -l ngpus=4"),
+        ("lsf", {}, '#BSUB -gpu "num=4:j_exclusive=yes"'),
+        ("lsf", {"gpu_type": "A"}, '#BSUB -gpu "num=4:j_exclusive=yes:gmodel=A"'),
+        ("sge", {}, "#$ -l gpu=4"),
+        ("htcondor", {}, "request_gpus = 4"),
+        ("htcondor", {"gpu_type": "A"}, 'require_gpus = regexp("A", DeviceName, "i")'),
+    ],
+)
+def test_a_job_asks_for_gpus_and_runs_a_worker_on_each(system, own, line):
+    script = job_script(SETUP, system, gpus=4, cores=32, **own)
+    assert line in script.splitlines()
+    flags = worker_flags(script)
+    assert (flags["n_workers"], flags["nthreads"]) == ("4", 1)
+    assert flags["memory_limit"] == "1.00GiB"
+    assert flags["preload_nanny"] == ("dask_gpusetup",)
+
+
+@pytest.mark.parametrize(
+    ("system", "own", "without"),
+    [
+        ("slurm", ["--gres=gpu:2"], []),
+        ("slurm", ["--gres gpu:1g.10gb:2"], []),
+        ("slurm", ["--gres=ssd:1,gpu:a100:2"], ["--gres=ssd:1"]),
+        ("slurm", ["--gres='gpu:2,ssd:1'"], ["--gres='ssd:1'"]),
+        ("slurm", ["-p cpu,gpu", "--gpus-per-node=a100:2"], ["-p cpu,gpu"]),
+        ("slurm", ["-G 2 --exclusive"], ["--exclusive"]),
+        ("pbs", ["-l select=1:ngpus=2:a=b"], ["-l select=1:a=b"]),
+        ("lsf", ['-gpu "mode=shared:num=2"'], []),
+        ("sge", ["-l h_vmem=4G,gpu_card=2"], ["-l h_vmem=4G"]),
+        ("htcondor", {"RequestGPUs": 2, "a": "b"}, {"a": "b"}),
+    ],
+)
+def test_the_users_own_request_counts(system, own, without):
+    cluster, given = cluster_class(system), {DIRECTIVES: own, "memory": "4GiB"}
+    options = deploy.jobqueue.options(SETUP, cluster, **given)
+    assert (options[DIRECTIVES], options["processes"]) == (own, 2)
+    # This is what a worker group starts from.
+    assert deploy.jobqueue._without_setup(cluster, options)[DIRECTIVES] == without
+    with pytest.raises(ConfigError, match="gpus=3 contradicts the 2"):
+        deploy.jobqueue.options(SETUP, cluster, gpus=3, **given)
+
+
+@pytest.mark.parametrize("system", CLUSTERS)
+def test_a_cpu_job_asks_for_no_gpu(system):
+    script = job_script(SETUP, system, gpus=0, cores=2, processes=1)
+    assert "gpu" not in script.lower().partition("export")[0]
+    assert worker_flags(script)["nthreads"] == 2
+
+
+def test_a_shared_gpu_has_a_worker_for_each_slot():
+    setup = GPUSetup(DeviceAssignment(workers_per_gpu=2))
+    flags = worker_flags(job_script(setup, "slurm", gpus=2, threads_per_worker=3))
+    assert (flags["n_workers"], flags["nthreads"]) == ("4", 3)
+
+
+def test_what_is_configured_is_added_to():
+    cluster_class("slurm")
+    configured = {
+        "jobqueue.slurm.job-extra-directives": ["--exclusive"],
+        "jobqueue.slurm.job-script-prologue": ["module load cuda"],
+        "jobqueue.slurm.worker-extra-args": ["--lifetime 1h"],
+    }
+    with dask.config.set(configured):
+        script = job_script(SETUP, "slurm")
+    assert {"#SBATCH --exclusive", "module load cuda"} < set(script.splitlines())
+    assert worker_flags(script)["lifetime"] == "1h"
+
+
+def test_htcondors_preload_goes_beside_the_users():
+    with dask.config.set({"distributed.worker.preload": ["mine"]}):
+        flags = worker_flags(job_script(SETUP, "htcondor"))
+    assert flags["preload"] == ("mine", "dask_gpusetup")
+    own = ["--preload dask_gpusetup"]
+    flags = worker_flags(job_script(SETUP, "htcondor", worker_extra_args=own))
+    assert flags["preload"] == ("dask_gpusetup",)
+
+
+@pytest.mark.parametrize(
+    ("system", "own", "message"),
+    [
+        ("slurm", {"gpus": -1}, "gpus=-1"),
+        ("slurm", {"gpus": 4, "cores": 2}, "too few for the job's 4 workers"),
+        ("slurm", {"memory": None}, "no memory"),
+        ("slurm", {"gpus": 2, "nanny": False}, "without nannies"),
+        ("slurm", {"gpu_type": "a100\nid"}, "not one word"),
+        ("slurm", {"gpu_type": "a100", "request_gpus": False}, "would be lost"),
+        ("slurm", {"worker_extra_args": "--lifetime 1h"}, "must be a list"),
+        ("slurm", {"worker_command": "dask_cuda.cli"}, "not Dask's own worker"),
+        ("pbs", {"gpu_type": "a100"}, "no standard spelling"),
+        ("htcondor", {DIRECTIVES: ["a = b"]}, "must be a dict"),
+    ],
+)
+def test_bad_options_are_refused(system, own, message):
+    with pytest.raises(ConfigError, match=message):
+        job_script(SETUP, system, **own)
+
+
+@pytest.mark.parametrize(("tasks", "ranks"), [("6", 6), ("2(x10),4", 4), ("", 1)])
+def test_slurms_ranks_are_counted_without_ntasks_per_node(monkeypatch, tasks, ranks):
+    monkeypatch.setenv("SLURM_TASKS_PER_NODE", tasks)
+    assert _rank._ranks_on_this_node() == ranks
