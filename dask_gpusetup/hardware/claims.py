@@ -44,6 +44,16 @@ class Claim:
         self._file = file
         self._lost = False
 
+    def divide(self, slots: int) -> None:
+        """Hold one of ``slots`` slots instead. The device never looks unclaimed."""
+        with _explained(self._file.path.parent):
+            opening = _first_opening(self._file, slots)
+            while not self._file.try_lock(opening.span):
+                opening = _first_opening(self._file, slots)
+            self._file.unlock_all_but(opening.span)
+        self.index, self.overcommits = opening.slot, opening.overcommits
+        self._slots = slots
+
     def refresh(self) -> None:
         """Keep the lock file alive, and claim again if it has been deleted."""
         if self._file.is_current():
@@ -115,7 +125,8 @@ def _lock_file(directory: Path, device: Device) -> LockFile:
 def _first_opening(file: LockFile, slots: int) -> _Opening:
     held = file.locked_by_others()
     claimed = sum(map(len, held))
-    if any(len(span) > _WHOLE for span in held):
+    # For a moment in `Claim.divide`, one holder has two slots, which may touch.
+    if any(len(span) > 2 * _WHOLE for span in held):
         raise OSError(f"another program has locked {file.path}")
     width = _WHOLE // slots
     for index in itertools.count():

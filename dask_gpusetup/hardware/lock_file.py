@@ -50,6 +50,11 @@ class LockFile:
         self._control(fcntl.F_OFD_SETLK, self._mark(), fcntl.F_RDLCK)
         return True
 
+    def unlock_all_but(self, span: range) -> None:
+        for other in (range(span.start), range(span.stop, _END)):
+            if other:  # A length of 0 would mean everything.
+                self._control(fcntl.F_OFD_SETLK, other, fcntl.F_UNLCK)
+
     def _mark(self) -> range:
         digest = hashlib.sha256(os.fsencode(self.path)).digest()[:_PATH_BYTES]
         inode = os.fstat(self._file.fileno()).st_ino % 2**_INODE_BITS

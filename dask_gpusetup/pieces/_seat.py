@@ -32,6 +32,7 @@ _START_LATER = (
     "dask_gpusetup, or move the import that starts CUDA into a task or --pre-import "
     "(`dask gpusetup doctor --script` finds it)"
 )
+_START_ANEW = "Start new workers with this assignment"
 
 
 def claims_directory() -> Path:
@@ -66,16 +67,20 @@ class Seat:
         started = driver.started_on()
         if assignment is None and started and given is None and move is None:
             self._given = started
-        self._take(self.assignment, staying=False, move=move)
+        with ExitStack() as on_error:
+            on_error.callback(self.release_claim)
+            self._take(self.assignment, staying=False, move=move)
+            on_error.pop_all()
 
     def change(self, assignment: DeviceAssignment) -> None:
         """Hold the same GPU on other terms, or raise and keep the present ones."""
-        self.release_claim()
         self._held.close()
         try:
             self._take(assignment, staying=True)
         except SetupError:
             self._hold(self.assignment, self.slot)
+            if self.slot.device:
+                self._claim_among([self.slot.device], self.assignment)
             raise
 
     def keep_in_effect(self, plan: Plan) -> None:
@@ -103,26 +108,41 @@ class Seat:
         staying: bool,
         move: Callable[[Device], None] | None = None,
     ) -> None:
-        with blaming(assignment), ExitStack() as on_error:
-            on_error.callback(self.release_claim)
+        with blaming(assignment):
             slot = self._choose(assignment, staying)
             if staying and slot.device != self.slot.device:
-                raise SetupError(
-                    f"this worker has {self.slot.device or 'no GPU'}, "
-                    "and cannot change GPUs while it runs",
-                    "Start new workers with this assignment",
-                )
+                raise self._cannot_move()
             if move and slot.device and not assignment.hide_peers:
                 move(slot.device)
-            _check_not_too_late(assignment, slot)
-            on_error.pop_all()
+            _check_not_too_late(
+                assignment, slot, _START_ANEW if staying else _START_LATER
+            )
         self._hold(assignment, slot)
+
+    def _cannot_move(self) -> SetupError:
+        return SetupError(
+            f"this worker has {self.slot.device or 'no GPU'}, "
+            "and cannot change GPUs while it runs",
+            _START_ANEW,
+        )
 
     def _hold(self, assignment: DeviceAssignment, slot: Slot) -> None:
         self.assignment, self.slot = assignment, slot
-        if slot.device and not self._claim:
-            self._claim = _claim([slot.device], assignment)
+        if not slot.device:
+            self.release_claim()
         self._held.enter_context(in_effect(assignment.plan(slot)))
+
+    def _claim_among(
+        self, devices: Sequence[Device], assignment: DeviceAssignment
+    ) -> Claim:
+        from dask_gpusetup.hardware.claims import claim  # Linux only
+
+        if self._claim:
+            # If it let go first, a worker that is starting could take the GPU.
+            self._claim.divide(assignment.workers_per_gpu)
+        else:
+            self._claim = claim(devices, assignment.workers_per_gpu, claims_directory())
+        return self._claim
 
     def _choose(self, assignment: DeviceAssignment, staying: bool) -> Slot:
         if assignment.devices == ():
@@ -136,13 +156,14 @@ class Seat:
             return Slot()
 
         choices = _started_first(devices)
-        if staying and self.slot.device in devices:
-            choices = [device for device in devices if device == self.slot.device]
+        if self.slot.device:
+            if self.slot.device not in devices:
+                raise self._cannot_move()
+            choices = [self.slot.device]
         elif self._given:
             choices = devices[:1]
-        self._claim = claim = _claim(choices, assignment)
+        claim = self._claim_among(choices, assignment)
         if claim.overcommits and not _may_share(assignment, choices, claim.device):
-            self.release_claim()
             return Slot()
         by_uuid = inventory.needs_uuids(host)
         return make_slot(assignment, devices, claim.device, claim.index, by_uuid)
@@ -163,12 +184,6 @@ class Seat:
                 "List slots on the worker's own host, or give the worker none",
             )
         return [known[uuid] for uuid in uuids if uuid in known]
-
-
-def _claim(devices: Sequence[Device], assignment: DeviceAssignment) -> Claim:
-    from dask_gpusetup.hardware.claims import claim  # Linux only
-
-    return claim(devices, assignment.workers_per_gpu, claims_directory())
 
 
 def _started_first(devices: list[Device]) -> list[Device]:
@@ -194,7 +209,7 @@ def _may_share(
     return True
 
 
-def _check_not_too_late(assignment: DeviceAssignment, slot: Slot) -> None:
+def _check_not_too_late(assignment: DeviceAssignment, slot: Slot, fix: str) -> None:
     started = driver.started_on()
     if not started:
         return
@@ -202,9 +217,9 @@ def _check_not_too_late(assignment: DeviceAssignment, slot: Slot) -> None:
         raise SetupError(
             f"CUDA has already started on {inventory.current_device()}, "
             f"but this worker is to have {slot.device or 'no GPU'}",
-            _START_LATER,
+            fix,
         )
     if assignment.hide_peers and len(started) > 1:
         raise SetupError(
-            f"CUDA has already started with {len(started)} GPUs in view", _START_LATER
+            f"CUDA has already started with {len(started)} GPUs in view", fix
         )

@@ -51,6 +51,18 @@ def test_launches_that_divide_a_gpu_differently_cannot_overcommit(take, director
     assert take(one, slots=1).overcommits
 
 
+def test_a_claim_is_divided_in_place(take, directory):
+    one = GPUS[:1]
+    first, second = take(one), take(one)
+    first.divide(2)
+    second.divide(2)
+    assert (second.index, second.overcommits) == (1, False)
+    assert claimed_shares(GPUS[0], directory) == [0.5, 0.5]
+    second.divide(1)
+    assert second.overcommits
+    assert sorted(claimed_shares(GPUS[0], directory)) == [0.5, 1]
+
+
 def test_every_user_can_use_what_is_created(take, directory):
     before = os.umask(0o077)
     try:

@@ -1,4 +1,5 @@
 import asyncio
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
@@ -16,6 +17,8 @@ from dask_gpusetup import (
     current_device,
 )
 from dask_gpusetup.hardware import driver
+from dask_gpusetup.hardware.claims import claimed_shares
+from dask_gpusetup.pieces._seat import Seat, claims_directory
 from tests.harness import MiB, in_process
 from tests.on_worker import UPSTREAM, current_uuid
 
@@ -62,6 +65,24 @@ def test_a_piece_stays_on_the_gpu_that_is_in_use(simulator):
 
     env = {"CUDA_VISIBLE_DEVICES": "2,1"}
     assert simulator.run(lambda: asyncio.run(main()), env=env) == simulator.uuids[2]
+
+
+def test_a_gpu_stays_claimed_while_its_workers_share_changes(simulator):
+    def shares_at_each_call():
+        seat, seen = Seat(DeviceAssignment()), set()
+
+        def look():
+            seen.add(sum(claimed_shares(seat.slot.device, claims_directory())))
+
+        # A worker that starts elsewhere may look at any of these moments.
+        sys.setprofile(lambda frame, *_: frame.f_locals.get("self") is seat and look())
+        seat.change(DeviceAssignment(workers_per_gpu=2))
+        with pytest.raises(SetupError, match="cannot change GPUs"):
+            seat.change(DeviceAssignment(devices=[1]))
+        sys.setprofile(None)
+        return seen
+
+    assert simulator.run(shares_at_each_call) == {1, 0.5}
 
 
 @dataclass(frozen=True)
