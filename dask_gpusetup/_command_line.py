@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import sys
 from collections.abc import Mapping, Sequence
+from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
 
@@ -30,10 +31,19 @@ def _parser() -> click.Command:
     )
 
 
+def _flag_names(command: click.Command) -> set[str]:
+    return {name for p in command.params for name in (*p.opts, *p.secondary_opts)}
+
+
 def _parse(argv: Sequence[str]) -> Mapping[str, Any]:
     try:
         return _parser().make_context(None, list(argv)).params
     except click.UsageError as error:
+        outer = click.get_current_context(silent=True)
+        if outer and isinstance(error, click.NoSuchOption):
+            # Dask hands us every flag that it does not know, its own misspelt ones too.
+            known = _flag_names(_parser()) | _flag_names(outer.command)
+            error.possibilities = get_close_matches(error.option_name, known, n=1)
         message = f"Bad flags for dask_gpusetup: {error.format_message()}"
         if type(error) is click.UsageError:
             message += ". Put the scheduler's address before any flag."
@@ -54,7 +64,7 @@ def check_no_flag_was_lost(argv: Sequence[str]) -> None:
     program = Path(sys.argv[0]).stem if sys.argv else ""
     if sys.argv[1:2] != ["worker"] and program not in ("dask-worker", "dask_worker"):
         return
-    ours = {name for p in _parser().params for name in (*p.opts, *p.secondary_opts)}
+    ours = _flag_names(_parser())
     for word in sys.argv[1:]:
         if word.partition("=")[0] in ours and word not in argv:
             raise ConfigError(

@@ -1,8 +1,10 @@
 import json
 import re
 
+import click
 import dask
 import pytest
+from distributed.cli import dask_worker
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -88,6 +90,14 @@ def test_bad_settings_are_named(config, message):
 def test_an_unknown_flag_gets_a_suggestion():
     with pytest.raises(ConfigError, match="--rmm-pool-size"):
         setup_from_flags(["--rmm-pool-sise", "0.5"])
+
+
+def test_a_misspelt_flag_of_dasks_gets_dasks_as_the_suggestion():
+    with (
+        click.Context(dask_worker.main),
+        pytest.raises(ConfigError, match="--nworkers"),
+    ):
+        setup_from_flags(["--nworker", "2"])
 
 
 def test_a_third_party_piece_is_named_through_its_entry_point(tmp_path, monkeypatch):
