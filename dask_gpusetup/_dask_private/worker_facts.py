@@ -53,18 +53,11 @@ async def describe(dask_worker: Any) -> str:
         "record-error": None,
     }
     try:
-        facts["record"] = record and _without_peers_details(record.describe())
+        facts["record"] = record and record.describe()
     except Exception as error:
         facts["record-error"] = f"{type(error).__name__}: {error}"
     facts["host-gpus"] = await _survey()
     return json.dumps(facts, default=_plain, skipkeys=True)
-
-
-def _without_peers_details(record: dict[str, Any]) -> dict[str, Any]:
-    # Each peer's list of CPUs would be most of the answer.
-    if slot := record["slot"]:
-        slot["peers"] = [{"uuid": peer["uuid"]} for peer in slot["peers"]]
-    return record
 
 
 def _plain(value: object) -> Any:

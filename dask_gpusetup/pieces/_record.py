@@ -187,7 +187,7 @@ class Record:
     def describe(self) -> dict[str, Any]:
         """The slot, and each piece as asked for and as in force, as plain data."""
         return {
-            "slot": asdict(self.seat.slot) if self.seat else None,
+            "slot": _describe_slot(self.seat.slot) if self.seat else None,
             "pieces": {
                 entry.piece.section: {
                     "asked": repr(entry.piece),
@@ -207,3 +207,9 @@ class Record:
         self._leave_seat_if_unused()
         if self.seat:
             self.seat.release_claim()
+
+
+def _describe_slot(slot: Slot) -> dict[str, Any]:
+    # Each peer's list of CPUs would be most of the answer.
+    peers = [{"uuid": peer.uuid} for peer in slot.peers]
+    return asdict(replace(slot, peers=())) | {"peers": peers}
