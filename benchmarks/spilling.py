@@ -4,6 +4,7 @@ import asyncio
 import collections
 import gc
 import logging
+import os
 import sys
 import tempfile
 import time
@@ -13,6 +14,10 @@ from importlib.util import find_spec
 
 from harness import Figure, show, start
 
+# A nanny gives every worker this. It decides whether freed host memory is kept.
+if "MALLOC_TRIM_THRESHOLD_" not in os.environ:
+    os.environ["MALLOC_TRIM_THRESHOLD_"] = "65536"
+    os.execv(sys.executable, [sys.executable, *sys.argv])
 options = start(__doc__, gpus=1)
 if not (find_spec("dask_cuda") and find_spec("numba")):
     print("This benchmark needs dask-cuda and numba-cuda.")
@@ -147,7 +152,9 @@ def their_store(nbytes=2**30):
 
 def seconds_per_spill():
     """One array is stored again and again, in a store with no room for it."""
-    array, pinned = new_array(), copies.allocate_pinned(SIZE)
+    array = new_array()
+    # As many as a store writes to: one alone would stay in the processor's cache.
+    pinned = [copies.allocate_pinned(SIZE) for _ in range(COUNT)]
 
     def spilling(store):
         def trial():
@@ -158,9 +165,9 @@ def seconds_per_spill():
         return trial
 
     def bare():
-        for _ in range(COUNT):
-            with driver.current_context():
-                cuda_driver.cuMemcpyDtoH(pinned.address, array.gpu_data.handle, SIZE)
+        with driver.current_context():
+            for buffer in pinned:
+                driver.call("cuMemcpyDtoH", buffer.address, array.gpu_data.handle, SIZE)
 
     times = fastest(spilling(our_store(0)), spilling(their_store(1)), bare)
     return [seconds / COUNT for seconds in times]
