@@ -180,7 +180,10 @@ def test_the_nearest_profile_in_a_chain_wins_key_by_key(seed):
         ("rmm-pool: true\nRMM_Pool: false", "'RMM_Pool' repeats the key 'rmm-pool'"),
         ("rmm-pool:\n\tsize: 1GB", "line 2.*a tab"),
         ("rmm-pool:\n  sise: 1GB", "'rmm-pool.sise'. Did you mean 'size'"),
-        ("rmm-pool:\nsize: 1GB", "rmm-pool is empty"),
+        ("rmm-pool:\nsize: 1GB", "line 1: the key 'rmm-pool' has no value"),
+        ("spill-policy:\n  device-limit:", "line 2: the key 'device-limit' has no val"),
+        ("rmm-pool:\n\xa0\xa0size: 1GB", "non-breaking spaces"),
+        ("gpusetup: {profiles: {big: {rmm-pool: yes}}}", "'profile: big' beside"),
         ("rmm-pool:\n  size:8GB", "rmm-pool is 'size:8GB'"),
         ("rmm-pool:\xa0true\ncpu-affinity: no", "non-breaking spaces"),
         ("# nothing\n", "is empty"),
@@ -212,6 +215,20 @@ def test_numbers_that_yaml_would_misread(load):
         load("device-assignment:\n  devices: 1:3")
 
 
+def test_null_is_still_a_value(load):
+    assert load("spill-policy: {device-limit: null}") == DEFAULT | SpillPolicy(None)
+
+
+def test_a_claims_directory_that_would_be_passed_over_is_refused():
+    with dask.config.set({"gpusetup.claims_directory": "claims"}):
+        assert GPUSetup.from_config() == DEFAULT
+    with (
+        dask.config.set({"GPUSetup": {"Claims_Directory": "claims"}}),
+        pytest.raises(ConfigError, match=r"Write it as 'gpusetup\.claims-directory'"),
+    ):
+        GPUSetup.from_config()
+
+
 def test_the_limit_on_size(load):
     assert load("{} ".ljust(MOST_BYTES, "#")) == DEFAULT
     with pytest.raises(ConfigError, match=f"larger than {MOST_BYTES} bytes"):
@@ -222,7 +239,8 @@ def test_the_limit_on_size(load):
 
 def test_the_limit_on_nesting(load):
     def nested(depth):
-        return "profiles: {unused: " + "[" * (depth - 2) + "]" * (depth - 2) + "}"
+        lists = "[" * (depth - 2) + "]" * (depth - 2)
+        return f"profile: default\nprofiles: {{unused: {lists}}}"
 
     assert load(nested(MOST_DEPTH)) == DEFAULT
     for depth in (MOST_DEPTH + 1, 30_000):

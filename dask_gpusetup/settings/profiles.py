@@ -44,6 +44,11 @@ def profile_layers(
                 f"Profiles extend each other {fault}, from {seen[0]} to "
                 f"{layer.source}. Let one of them extend 'default'."
             )
+        if layer.profiles and layer.base is None and not layer.sections:
+            raise ConfigError(
+                f"{layer.source} defines profiles, but chooses none. Add a line like "
+                f"'profile: {next(iter(layer.profiles))}' beside 'profiles'."
+            )
         chain.append(layer)
         defined = {**layer.profiles, **defined}
         reference = DEFAULT if layer.base is None else layer.base

@@ -16,6 +16,7 @@ from dask_gpusetup.settings.layers import Layer, build, merge, read_layer
 from dask_gpusetup.settings.registry import canonical
 
 _PREFIX = "DASK_GPUSETUP__"
+_CLAIMS = "gpusetup.claims-directory"
 
 
 def configured_layers() -> list[Layer]:
@@ -27,7 +28,16 @@ def configured_layers() -> list[Layer]:
     for key, section in dask.config.config.items():
         if canonical(key) == "gpusetup":
             layers.append(read_layer(section, "Dask's gpusetup config", True))
+            _check_claims_spelling(key, section or {})
     return layers
+
+
+def _check_claims_spelling(top: str, section: Mapping[str, Any]) -> None:
+    """This one key is looked up through Dask, which minds letter case."""
+    for key in section:
+        path = f"{top}.{key}"
+        if canonical(key) == "claims-directory" and path.replace("_", "-") != _CLAIMS:
+            raise ConfigError(f"Dask's config has {path!r}. Write it as {_CLAIMS!r}.")
 
 
 def all_layers(flags: Mapping[str, Any] | None = None) -> list[Layer]:

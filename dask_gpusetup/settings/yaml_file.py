@@ -82,7 +82,7 @@ class _Loader(yaml.SafeLoader):
             self._height_of[node] = 1 + max(
                 (self._height_of[child] for child in _children(node)), default=0
             )
-            _check_no_repeated_key(node)
+            _check_pairs(node)
         elif node in self._values_in:
             self._values += self._values_in[node]
         else:
@@ -115,15 +115,19 @@ def _children(node: yaml.Node) -> list[yaml.Node]:
     return node.value if isinstance(node, yaml.SequenceNode) else []
 
 
-def _check_no_repeated_key(node: yaml.Node) -> None:
+def _check_pairs(node: yaml.Node) -> None:
     if not isinstance(node, yaml.MappingNode):
         return
     seen = set()
-    for key, _ in node.value:
+    for key, value in node.value:
         if isinstance(key, yaml.ScalarNode):
             if key.value in seen:
-                raise _refusal(f"the key {key.value!r} is repeated", key)
+                raise _refusal(f"the key {key.value!r:.80} is repeated", key)
             seen.add(key.value)
+            # YAML reads it as null, which would turn a limit off in silence.
+            if value.tag.endswith(":null") and not value.value:
+                problem = "has no value after it, and no keys indented under it"
+                raise _refusal(f"the key {key.value!r:.80} {problem}", key)
 
 
 def _refusal(problem: str, place: Any) -> yaml.MarkedYAMLError:
