@@ -19,9 +19,12 @@ def configure_command(ucx: UCXConfig | None, command: click.Context) -> None:
         return
     params = command.params
     if all(parameter.name != "scheduler" for parameter in command.command.params):
-        given = f"{params.get('protocol') or ''} {params.get('host') or ''}"
-        if "ucx" not in given:
-            ucx._check_protocol(params.get("protocol") or "tcp")
+        in_host = (params.get("host") or "").rpartition("://")[0]
+        usual = dask.config.get("distributed.comm.default-scheme")
+        protocol = in_host or params.get("protocol") or usual
+        # A scheduler may listen with several protocols at once.
+        listed = [name.removesuffix("://") for name in protocol.split(",")]
+        ucx._check_protocol(next(filter(launch.is_ucx, listed), listed[0]))
         ucx.configure()
         return
     # On the early route each worker does this itself, and only nannies are left.

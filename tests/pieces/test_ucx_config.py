@@ -3,10 +3,13 @@
 import importlib
 import pickle
 
+import click
 import dask
 import pytest
+from distributed.cli.dask_scheduler import main as scheduler_command
 
 from dask_gpusetup import ConfigError, Device, GPUSetup, RMMPool, Slot, UCXConfig
+from dask_gpusetup.pieces._ucx_routes import configure_command
 
 GPU = Slot(Device(0, "GPU-0", "NVIDIA H100", 2**30))
 
@@ -107,3 +110,29 @@ def test_nvlink_contradicts_managed_memory():
     with pytest.raises(ConfigError, match=r"UCXConfig\(nvlink=True\) contradicts RMM"):
         managed | UCXConfig(nvlink=True)
     assert (managed | UCXConfig(infiniband=True)).get(UCXConfig)
+
+
+@pytest.mark.parametrize(
+    ("params", "scheme", "refused"),
+    [
+        ({}, "tcp", "tcp"),
+        ({}, "ucx", None),
+        ({"protocol": "tcp,ucx"}, "tcp", None),
+        ({"host": "ucx://127.0.0.1"}, "tcp", None),
+        ({"host": "ucx-node"}, "tcp", "tcp"),
+        ({"host": "tls://127.0.0.1"}, "tcp", "tls"),
+    ],
+)
+def test_a_scheduler_takes_transports_only_on_ucx(params, scheme, refused):
+    command = click.Context(scheduler_command)
+    command.params = params
+    piece = UCXConfig(infiniband=True)
+    # The empty sections take what the piece sets, and go with the block.
+    config = {"distributed-ucxx": {}, "distributed.comm.ucx": {}}
+    with dask.config.set(config | {"distributed.comm.default-scheme": scheme}):
+        if refused:
+            with pytest.raises(ConfigError, match=f"the protocol is {refused}://"):
+                configure_command(piece, command)
+        else:
+            configure_command(piece, command)
+            assert dask.config.get("distributed-ucxx.infiniband")
