@@ -86,7 +86,8 @@ def host_options(
         method = checked("start_method", method, choice(*_START_METHODS))
         config = options.get("config") or {}
         options["config"] = {**config, _nanny_preload.START_METHOD: method}
-    checked("threads per worker", options["nthreads"], whole_number(1, 2**20))
+    threads = options["nthreads"]
+    options["nthreads"] = checked("threads per worker", threads, whole_number(1, 2**20))
     limit = options.get("memory_limit", "auto")
     try:
         count = n_workers or len(slots)

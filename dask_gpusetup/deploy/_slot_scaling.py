@@ -8,7 +8,7 @@ import math
 from collections.abc import Awaitable, Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
-from distributed import SpecCluster
+from distributed import Nanny, SpecCluster
 from distributed.core import Status
 
 from dask_gpusetup._dask_private import launch
@@ -39,6 +39,8 @@ class SlotScaling:
         self._first_count = len(host.slots) if n_workers is None else n_workers
         self._check_room(self._first_count)
         self._started = False
+        self._rounds = 0
+        self._watches: dict[Nanny, asyncio.Future[None]] = {}
         self._failure: BaseException | None = None
 
     def take_over(self, cluster: SpecCluster) -> None:
@@ -104,27 +106,36 @@ class SlotScaling:
 
     def _adapt(self, stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         self._check_room(kwargs.get("minimum") or 0)
-        maximum = min(kwargs.pop("maximum", None) or math.inf, self._most)
+        given = kwargs.pop("maximum", None)
+        maximum = self._most if given is None else min(given, self._most)
         return stock(*args, maximum=maximum, **kwargs)
 
     async def _correct(self, stock: Callable[[], Awaitable[None]]) -> None:
         cluster = self.cluster
         first, self._started = not self._started, True
-        self._forget((Status.closed,))  # so that they are started again, if wanted
         try:
             if first:
                 while len(cluster.worker_spec) < self._first_count:
                     cluster.worker_spec.update(self._new_worker_spec())
-            await stock()
+            await self._round(stock)
             if first and self._groups:
                 await self._add_groups()
         except Exception as error:
-            for name in self._forget((Status.failed, Status.closed)):
-                cluster.worker_spec.pop(name, None)
             if first:
                 await launch.close(cluster)
             self._failure = cause = own_error(error)
             raise cause from cause.__cause__
+
+    async def _round(self, stock: Callable[[], Awaitable[None]]) -> None:
+        self._rounds += 1
+        try:
+            await stock()
+        finally:
+            self._rounds -= 1
+            self._forget_ended()
+            for nanny in self.cluster.workers.values():
+                if nanny not in self._watches:
+                    self._watches[nanny] = asyncio.ensure_future(self._watch(nanny))
 
     async def _wait(self, stock: Awaitable[None]) -> None:
         """Dask would wait for ever for a worker that failed after ``scale()``."""
@@ -143,12 +154,19 @@ class SlotScaling:
         for group in self._groups:
             await worker_groups(self.cluster).add(group)
 
-    def _forget(self, statuses: Sequence[Status]) -> list[int | str]:
-        workers = self.cluster.workers
-        names = [name for name, nanny in workers.items() if nanny.status in statuses]
-        for name in names:
-            del workers[name]
-        return names
+    async def _watch(self, nanny: Nanny) -> None:
+        await nanny.finished()
+        del self._watches[nanny]
+        self._forget_ended()
+
+    def _forget_ended(self) -> None:
+        """Stop counting a worker that failed or was retired, so that adapt() acts."""
+        # A round in progress may itself have closed a worker that is wanted again.
+        ended = [Status.failed] if self._rounds else [Status.failed, Status.closed]
+        for name, nanny in list(self.cluster.workers.items()):
+            if nanny.status in ended:
+                del self.cluster.workers[name]
+                self.cluster.worker_spec.pop(name, None)
 
 
 def _name(slot: Slot) -> int | str:

@@ -98,6 +98,21 @@ def test_it_adapts_asynchronously_within_its_slots(simulate_gpus):
     assert simulate_gpus(1).run(lambda: asyncio.run(check())) == {"0-0", "0-1"}
 
 
+def test_a_retired_worker_stays_away_until_one_is_wanted(simulate_gpus):
+    def check():
+        options = {"threads_per_worker": "2", **FAST}
+        with local_cluster(**options) as cluster, Client(cluster) as client:
+            client.retire_workers([cluster.workers[0].worker_address])
+            wait_until(lambda: list(cluster.worker_spec) == [1])
+            assert cluster.adapt(maximum=0, interval="1h").maximum == 0
+            cluster.adapt(minimum=2, interval="50ms")
+            client.wait_for_workers(2, timeout=90)
+            return gpus(client), list(client.nthreads().values())
+
+    sim = simulate_gpus(2)
+    assert sim.run(check) == (dict(enumerate(sim.uuids)), [2, 2])
+
+
 def test_a_workers_own_error_is_raised_and_nothing_is_left(simulate_gpus):
     options = {"rmm_pool_size": "2GiB", "silence_logs": 100, **FAST}
 
