@@ -32,8 +32,9 @@ c.Backend.cluster_options = Options(
 
 def _through_gateway(start):
     with start(_GATEWAY_CONFIG) as gateway:
+        # A refused new_cluster() leaves garbage whose __del__ deadlocks the client.
         with pytest.raises(ValueError, match="not a valid option"):
-            gateway.new_cluster(gpu_profile="/etc/profile.yaml")
+            gateway.submit(gpu_profile="profile.yaml")
         with gateway.new_cluster(gpu_profile="tagged") as cluster:
             cluster.scale(2)
             with cluster.get_client() as client:
@@ -85,6 +86,8 @@ def _through_mpirun(worker_class):
         [
             *("mpirun", "--allow-run-as-root", "--oversubscribe", "--bind-to", "none"),
             *("--mca", "pml", "ob1", "--mca", "btl", "self,vader", "-n", "4"),
+            # Open MPI passes over loopback unless it is named.
+            *("--mca", "oob_tcp_if_include", "lo"),
             *(
                 sys.executable,
                 "-c",
