@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import asyncio
+import math
 import time
 from collections import deque
 
@@ -22,15 +22,17 @@ _SAMPLER = "gpusetup-dashboard"
 
 
 class ClusterWatch:
-    """What the page shows, shared by all who have it open."""
+    """What the page shows, shared by all who have it open.
+
+    Bokeh may call `since` and `report` from threads of its own.
+    """
 
     def __init__(self, scheduler: Scheduler) -> None:
         self._scheduler = scheduler
-        self._asking: asyncio.Task[None] | None = None
         self._report: Report | None = None
         self._next_report = 0.0
         #: The time in milliseconds, and the cluster's bytes in each tier.
-        self.history: deque[dict[str, float]] = deque(maxlen=SAMPLES)
+        self._history: deque[dict[str, float]] = deque(maxlen=SAMPLES)
 
     def sample(self) -> None:
         """Add up the latest heartbeats, which asks nothing of the workers."""
@@ -39,18 +41,26 @@ class ClusterWatch:
             if tiers := worker.metrics.get(HEARTBEAT_METRIC, {}).get("memory"):
                 for tier in TIERS:
                     totals[tier] += tiers[tier]
-        self.history.append({"time": time.time() * 1000, **totals})
+        self._history.append({"time": time.time() * 1000, **totals})
+
+    def since(self, milliseconds: float) -> list[dict[str, float]]:
+        # From a copy, which is made in one step while `sample` may be adding.
+        return [s for s in self._history.copy() if s["time"] > milliseconds]
 
     def report(self) -> Report | None:
         """The latest report. Workers are asked only while somebody calls this."""
-        idle = self._asking is None or self._asking.done()
-        if idle and time.monotonic() >= self._next_report:
-            self._next_report = time.monotonic() + _REPORT_SECONDS
-            self._asking = asyncio.create_task(self._ask())
+        self._scheduler.loop.add_callback(self._refresh)
         return self._report
 
-    async def _ask(self) -> None:
-        self._report = build_report(await ask_workers(self._scheduler, _REPORT_SECONDS))
+    async def _refresh(self) -> None:
+        if time.monotonic() < self._next_report:
+            return
+        self._next_report = math.inf
+        try:
+            facts = await ask_workers(self._scheduler, _REPORT_SECONDS)
+            self._report = build_report(facts)
+        finally:
+            self._next_report = time.monotonic() + _REPORT_SECONDS
 
 
 class GPUDashboard(SchedulerPlugin):

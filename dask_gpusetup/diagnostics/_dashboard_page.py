@@ -55,7 +55,7 @@ def fill_document(doc: Any, watch: ClusterWatch) -> None:
 
     def update() -> None:
         nonlocal plotted_until, shown
-        if new := [s for s in watch.history if s["time"] > plotted_until]:
+        if new := watch.since(plotted_until):
             source.stream({name: [s[name] for s in new] for name in new[0]}, SAMPLES)
             plotted_until = new[-1]["time"]
         if (report := watch.report()) and report is not shown:
