@@ -56,6 +56,16 @@ def test_a_task_gets_the_one_gpu_that_is_large_enough(simulate_gpus):
     assert uuid == simulator.uuids[1]
 
 
+def test_a_retired_worker_exits_by_itself(threads, client):
+    group = WorkerGroup("cpu", GPUSetup.from_profile("cpu"), count=1)
+    cpu = worker_groups(threads).add(group)
+    (nanny,) = cpu._fleet.launcher.jobs.values()
+    process = nanny.process.process
+    cpu.scale(0)
+    wait_until(lambda: process.exitcode is not None, "the worker to exit")
+    assert process.exitcode == 0
+
+
 def test_workers_that_fail_at_start(threads, client, warned, monkeypatch):
     monkeypatch.setattr(backoff, "_FIRST_PAUSE_SECONDS", 0.01)
     monkeypatch.setattr(backoff, "ATTEMPTS", 2)

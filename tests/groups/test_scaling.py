@@ -10,6 +10,7 @@ from distributed import Client, Event, Scheduler, SpecCluster, Worker
 from distributed.core import Status
 
 from dask_gpusetup import ConfigError, WorkerGroup, worker_groups
+from dask_gpusetup._dask_private.scheduling import NAME
 from tests.groups.work import BIG, GPU, QUICKLY, decisions, group_name, hold, jobs
 from tests.harness import LOOPBACK, wait_until
 
@@ -187,6 +188,7 @@ def test_the_cluster_leaves_groups_alone_and_ends_them(threads, client, warned):
     threads.close()
     assert {worker.status for worker in workers} == {Status.closed}
     assert not big.workers
+    assert not threads.scheduler.plugins[NAME].demand.supplies
     with pytest.raises(ConfigError, match="is closed"):
         big.scale(1)
     with pytest.raises(ConfigError, match="closed, not running"):

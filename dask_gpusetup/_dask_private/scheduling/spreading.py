@@ -1,7 +1,8 @@
 """Hand tasks that wait for a busy worker's resources to workers that have no work.
 
 The first worker to join is given every restricted task. Dask's work stealing counts
-only threads, so it leaves the later ones idle if that worker has threads to spare.
+only threads, so the later ones stay idle: for seconds, or for as long as that worker
+has threads to spare.
 """
 
 from __future__ import annotations
@@ -42,12 +43,13 @@ def spread(scheduler: Scheduler) -> None:
 
 def _blocked(worker: WorkerState) -> Iterator[tuple[TaskState, Ask]]:
     """Some of a worker's tasks that do not fit beside those that it runs."""
-    if not 0 < len(worker.executing) < len(worker.processing) <= worker.nthreads:
-        return  # Beyond its threads, Dask sees for itself that a worker has too much.
+    if not 0 < len(worker.executing) < len(worker.processing):
+        return
     left = dict(worker.resources)
     for task in worker.executing:
         for name, amount in (task.resource_restrictions or {}).items():
             left[name] = left.get(name, 0) - amount
-    for task in islice(worker.processing - worker.executing.keys(), _TASKS_PER_WORKER):
+    waiting = (task for task in worker.processing if task not in worker.executing)
+    for task in islice(waiting, _TASKS_PER_WORKER):
         if (ask := ask_of(task)) and not at_once(ask, left, 1):
             yield task, ask

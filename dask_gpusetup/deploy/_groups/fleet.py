@@ -213,11 +213,11 @@ class Fleet:
             await asyncio.wait([retiring], timeout=self._applied.interval / 2)
             if retiring.done():
                 self._retiring = None
-                await self._stop(retiring.result())
+                await self._stop(retiring.result(), retired=True)
 
-    async def _stop(self, names: Collection[str]) -> None:
+    async def _stop(self, names: Collection[str], retired: bool = False) -> None:
         if names:
-            await self.launcher.stop(names)
+            await (self.launcher.stop_retired if retired else self.launcher.stop)(names)
             for name in names:
                 del self.jobs[name]
 

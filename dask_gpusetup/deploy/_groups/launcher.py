@@ -70,6 +70,10 @@ class Launcher(ABC):
     async def stop(self, jobs: Collection[str]) -> None:
         """End jobs, whether they wait, run or have ended."""
 
+    async def stop_retired(self, jobs: Collection[str]) -> None:
+        """End jobs whose workers the scheduler has just told to close."""
+        await self.stop(jobs)
+
     def may_cancel(self, job: str) -> bool:
         """Whether a job whose workers have not joined can be ended now."""
         return True

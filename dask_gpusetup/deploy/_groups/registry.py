@@ -24,6 +24,7 @@ from dask_gpusetup.deploy._groups.sizing import Tasks, targets
 from dask_gpusetup.deploy._groups.spec import LocalLauncher
 
 _ATTRIBUTE = "_gpusetup_groups"
+_FAREWELL_SECONDS = 2
 _WHY_NOT_ADAPT = (
     "cluster.adapt() cannot go with worker groups: it would start the cluster's own "
     "workers for tasks that they cannot run, and retire the groups' workers. Put those "
@@ -194,6 +195,10 @@ class WorkerGroups(Mapping[str, RunningGroup]):
             for error in await asyncio.gather(*closings, return_exceptions=True):
                 if error is not None:
                     logger.warning("Could not end a worker group: %r", error)
+            # A KubeCluster's scheduler may stay, and must not count on the groups.
+            with suppress(OSError, TimeoutError):
+                survey = self._cluster.scheduler_comm.gpusetup_survey(groups=[])
+                await asyncio.wait_for(survey, _FAREWELL_SECONDS)
 
     def __getitem__(self, name: str) -> RunningGroup:
         if name not in self._groups:

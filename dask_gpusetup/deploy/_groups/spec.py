@@ -22,6 +22,7 @@ from dask_gpusetup.pieces._piece import Plan, in_effect
 from dask_gpusetup.settings.travel import SLOT_VARIABLE
 
 _START_SECONDS = 60
+_CLOSE_SECONDS = 5
 
 
 class SpecLauncher(Launcher):
@@ -95,6 +96,7 @@ class LocalLauncher(SpecLauncher):
 
     def __init__(self, cluster: SpecCluster, group: WorkerGroup) -> None:
         super().__init__(cluster, group)
+        self._ending: set[asyncio.Task[None]] = set()
         spec: Mapping[str, Any]
         spec = cluster.new_spec or next(iter(cluster.worker_spec.values()), {})
         own_class = spec.get("cls", Nanny)
@@ -126,6 +128,32 @@ class LocalLauncher(SpecLauncher):
         self.options = self.setup.worker_options(**self.options)
         if takes_gpu(self.setup):
             self._find_slots({k: str(v) for k, v in env.items() if k == VISIBLE})
+
+    async def stop_retired(self, jobs: Collection[str]) -> None:
+        # A process takes seconds to end, in which others may become needless.
+        ending = asyncio.create_task(self._see_out(jobs))
+        self._ending.add(ending)
+        ending.add_done_callback(self._ending.discard)
+
+    async def _see_out(self, jobs: Collection[str]) -> None:
+        # A closing worker calls its nanny, and would hang on to its GPU if that had
+        # stopped listening.
+        closed = asyncio.gather(*(self.jobs[name].finished() for name in jobs))
+        with suppress(TimeoutError):
+            await asyncio.wait_for(closed, _CLOSE_SECONDS)
+        await self.stop(jobs)
+
+    async def start(self, count: int) -> list[str]:
+        await self._all_ended()  # They still hold their GPUs.
+        return await super().start(count)
+
+    async def close(self) -> None:
+        await self._all_ended()
+        await super().close()
+
+    async def _all_ended(self) -> None:
+        if self._ending:
+            await asyncio.wait(self._ending)
 
     def _in_this_process(self, own_class: type) -> None:
         if takes_gpu(self.setup):
