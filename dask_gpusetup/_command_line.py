@@ -43,7 +43,8 @@ def _parse(argv: Sequence[str]) -> Mapping[str, Any]:
         if outer and isinstance(error, click.NoSuchOption):
             # Dask hands us every flag that it does not know, its own misspelt ones too.
             known = _flag_names(_parser()) | _flag_names(outer.command)
-            error.possibilities = get_close_matches(error.option_name, known, n=1)
+            close = get_close_matches(error.option_name, known, n=1)
+            error = click.NoSuchOption(error.option_name, possibilities=close)
         message = f"Bad flags for dask_gpusetup: {error.format_message()}"
         if type(error) is click.UsageError:
             message += ". Put the scheduler's address before any flag."

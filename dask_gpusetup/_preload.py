@@ -61,7 +61,8 @@ async def _on_worker(worker: Worker, argv: list[str]) -> None:
 
 
 def _on_nanny(nanny: Nanny) -> None:
-    if nanny.Worker is not make_worker:
+    # The preload may be named twice, and a worker must claim only once.
+    if getattr(nanny.Worker, "func", nanny.Worker) is not make_worker:
         nanny.Worker = functools.partial(make_worker, worker_class=nanny.Worker)
 
 

@@ -16,7 +16,8 @@ from tests.on_worker import driver_uuid
     [
         (["--worker-class", "dask_gpusetup.make_worker"], False),
         (["--worker-class", "dask_gpusetup.make_worker"], True),
-        (["--preload-nanny", "dask_gpusetup"], True),
+        # Twice, as when a launcher adds it to the user's own flags.
+        (["--preload-nanny", "dask_gpusetup"] * 2, True),
     ],
     ids=["class", "class-nanny", "preload-nanny"],
 )
@@ -27,10 +28,11 @@ def test_the_gpu_is_chosen_before_another_preload_starts_cuda(
         "import ctypes\ndef dask_setup(worker): ctypes.CDLL('libcuda.so.1').cuInit(0)"
     )
     flags = [*route, "--preload", "early.py", *PRELOAD, "--devices", "2"]
-    cluster.worker(*flags, nanny=nanny)
+    command = cluster.worker(*flags, nanny=nanny)
     (address,) = cluster.wait_for(1)
     assert cluster.client.run(driver_uuid) == {address: simulator.uuids[2]}
     assert cluster.scheduler.workers[address].resources["GPU"] == 1
+    assert "shares GPU" not in command.output
 
 
 def test_worker_options_give_each_nanny_its_slot(simulate_gpus):
