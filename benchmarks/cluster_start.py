@@ -1,10 +1,10 @@
 """Time and memory from process start until every worker has answered a task."""
 
 import os
-import statistics
 import subprocess
 import sys
 import time
+from importlib.util import find_spec
 
 import psutil
 from harness import Figure, show, start
@@ -30,7 +30,7 @@ FAST = ("dask_gpusetup", "local_cluster", "start_method='forkserver',")
 
 
 def measure(module, function, options):
-    """Workers, seconds, and the MiB of all processes with shared pages counted once."""
+    """Workers, seconds, MiB with shared pages counted once, and seconds of CPU."""
     options = options.format(gpus=len(visible_devices()))
     program = PROGRAM.format(module=module, function=function, options=options)
     began = time.perf_counter()
@@ -43,8 +43,9 @@ def measure(module, function, options):
             sys.exit(f"{function} did not start")
         top = psutil.Process(child.pid)
         family = [top, *top.children(recursive=True)]
+        cpu = sum(sum(process.cpu_times()[:2]) for process in family)
         memory = sum(process.memory_full_info().pss for process in family)
-    return int(answer), seconds, memory / 2**20
+    return int(answer), seconds, memory / 2**20, cpu
 
 
 def figure(what, ours, peer, unit, most):
@@ -62,8 +63,9 @@ def main():
         for _ in range(1 if options.quick else 5)
     ]
     (workers,) = {run[0] for runs in rounds for run in runs}
+    # Whatever else runs on the host can only add to a time.
     peer, default, fast, stock = (
-        [statistics.median(column) for column in zip(*runs, strict=True)]
+        [min(column) for column in zip(*runs, strict=True)]
         for runs in zip(*rounds, strict=True)
     )
     figures = [
@@ -71,10 +73,19 @@ def main():
         figure("time, forkserver", fast[1], peer[1], "s", 0.5),
         figure("memory, default", default[2], peer[2], "MiB", 0.85),
         figure("memory, forkserver", fast[2], peer[2], "MiB", 0.85),
+        Figure("CPU time, default", default[3], peer[3], "s"),
+        Figure("CPU time, a LocalCluster with no set-up", stock[3], peer[3], "s"),
         Figure("time, a LocalCluster with no set-up", stock[1], peer[1], "s"),
         Figure("memory, a LocalCluster with no set-up", stock[2], peer[2], "MiB"),
     ]
-    show(f"Starting {workers} workers", figures, options, peer="LocalCUDACluster")
+    # Where RMM is installed, importing distributed imports it, for every launcher.
+    rmm = "with" if find_spec("rmm") else "without"
+    show(
+        f"Starting {workers} workers, {rmm} RMM",
+        figures,
+        options,
+        peer="LocalCUDACluster",
+    )
 
 
 if __name__ == "__main__":
