@@ -103,20 +103,9 @@ def worker(pid_file: str, **options: Any) -> None:
 def _keywords(flags: dict[str, Any]) -> dict[str, Any]:
     tls = {name: flags.pop(flag) for flag, name in _TLS.items()}
     flags["security"] = {name: path for name, path in tls.items() if path}
-    flags["resources"] = _resources(flags["resources"] or "")
     flags["port"] = flags.pop("nanny_port")
     # What is not given is left to the settings and to Dask's config.
     return {k: v for k, v in flags.items() if v not in (None, (), {})}
-
-
-def _resources(text: str) -> dict[str, float]:
-    pairs = [pair.split("=") for pair in text.replace(",", " ").split()]
-    try:
-        return {name: float(amount) for name, amount in pairs}
-    except ValueError:
-        raise ConfigError(
-            f"--resources {text!r} is not a list of amounts. Write it like 'A=1 B=2e9'."
-        ) from None
 
 
 @contextmanager

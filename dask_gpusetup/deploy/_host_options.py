@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -89,13 +90,9 @@ def host_options(
     threads = options["nthreads"]
     options["nthreads"] = checked("threads per worker", threads, whole_number(1, 2**20))
     limit = options.get("memory_limit", "auto")
-    try:
-        count = n_workers or len(slots)
-        options["memory_limit"] = parse_memory_limit(limit, 1, count, logger=logger)
-    except (ValueError, TypeError):
-        raise ConfigError(
-            f"memory_limit={limit!r} is not a size. Write one like '16GiB' or 'auto'."
-        ) from None
+    options["memory_limit"] = _memory_limit(limit, n_workers or len(slots))
+    if isinstance(options.get("resources"), str):
+        options["resources"] = _resources(options["resources"])
     nanny_class = _take_nanny_class(options)
 
     options = setup.worker_options(**options)
@@ -107,13 +104,37 @@ def host_options(
     return HostOptions(setup, slots, nanny_class, options)
 
 
+def _memory_limit(given: Any, workers: int) -> int | None:
+    with suppress(ValueError, TypeError, OverflowError):
+        limit = parse_memory_limit(given, 1, workers, logger=logger)
+        if limit is None or limit >= 0:
+            return limit
+    raise ConfigError(
+        f"memory_limit={given!r} is not a size. Write one like '16GiB' or 'auto'."
+    )
+
+
+def _resources(text: str) -> dict[str, float]:
+    pairs = [pair.split("=") for pair in text.replace(",", " ").split()]
+    try:
+        return {name: float(amount) for name, amount in pairs}
+    except ValueError:
+        raise ConfigError(
+            f"resources={text!r} is not a list of amounts. Write it like 'A=1 B=2e9'."
+        ) from None
+
+
 def _take_slots(setup: GPUSetup, options: dict[str, Any]) -> list[Slot]:
     """The keyword ``CUDA_VISIBLE_DEVICES`` stands in for the variable of that name."""
+    own_env = options.get("env") or {}
     if (visible := options.pop(VISIBLE, None)) is None:
+        # Each slot writes the variable, so one in ``env`` would be lost otherwise.
+        visible = own_env.get(VISIBLE)
+    if visible is None:
         return setup.slots()
     listed = DeviceAssignment(visible)
     env = {VISIBLE: ",".join(entries(listed.devices))}
-    options["env"] = {**(options.get("env") or {}), **env}
+    options["env"] = {**own_env, **env}
     with in_effect(Plan(env=env)):
         list_slots(listed)  # refuses an entry that CUDA would drop in silence
         return setup.slots()
@@ -129,6 +150,8 @@ def _take_nanny_class(options: dict[str, Any]) -> type[Nanny]:
                 f"worker_class={given!r} cannot be imported ({error}). "
                 "Write it like 'distributed.Worker'."
             ) from None
+    if not callable(given):
+        raise ConfigError(f"worker_class={given!r} is not a class. Give a Worker's.")
     if given in (Nanny, Worker):
         _check_known(options)
     if isinstance(given, type) and issubclass(given, Nanny):

@@ -7,9 +7,10 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
 from distributed import Scheduler, Security, SpecCluster
+from distributed.comm.registry import get_backend
 
 from dask_gpusetup._dask_private import launch
-from dask_gpusetup._errors import ConfigError
+from dask_gpusetup._errors import ConfigError, suggestion
 from dask_gpusetup._setup import GPUSetup
 from dask_gpusetup.deploy._host_options import (
     SetupLike,
@@ -73,6 +74,11 @@ def local_cluster(
         n_workers = 0
     if options.pop("processes", True) is False:
         raise ConfigError("processes=False cannot work: a GPU is chosen per process.")
+    if str(options.get("start_method")).strip().lower() == "fork":
+        raise ConfigError(
+            "start_method='fork' would copy this process without its threads, and "
+            "workers can hang. Use 'forkserver'."
+        )
     options.pop("log_spilling", None)  # dask-cuda 26.10 takes it, and logs nothing.
     host = options.pop("ip", None) or host
     setup = take_setup(setup, options)
@@ -156,6 +162,17 @@ def _protocol(
     else:
         only_refuses = ucx is not None and ucx._said(False) and not ucx._said(True)
         protocol = "tcp" if ucx is None or only_refuses else "ucx"
+    if not launch.is_ucx(protocol) and not _joins_processes(protocol):
+        hint = suggestion(protocol, ["tcp", "tls", "ucx"])
+        raise ConfigError(f"Workers cannot talk {protocol}://. {hint}")
     if ucx is not None:
         ucx._check_protocol(protocol)
     return protocol
+
+
+def _joins_processes(protocol: str) -> bool:
+    try:
+        get_backend(protocol)
+    except ValueError:
+        return False
+    return protocol != "inproc"

@@ -1,3 +1,4 @@
+import asyncio
 import json
 import os
 import socket
@@ -100,6 +101,34 @@ def test_the_class_under_dask_spec(simulate_gpus, cluster):
     cluster.wait_for(0)
 
 
+def test_a_visible_list_in_env_is_kept(simulator, cluster):
+    async def given():
+        env = {"CUDA_VISIBLE_DEVICES": "3,1"}
+        nannies = GPUWorkers(address, env=env, host="127.0.0.1").nannies
+        return [nanny.env["CUDA_VISIBLE_DEVICES"] for nanny in nannies]
+
+    address = cluster.address
+    assert simulator.run(lambda: asyncio.run(given())) == ["3,1", "1,3"]
+
+
+@pytest.mark.slow
+def test_forked_workers_run_tasks(simulate_gpus, cluster):
+    sim = simulate_gpus(2)
+    flags = ("--name", "w", "--multiprocessing-method", "fork")
+    cluster.run(*WORKER, *HOST, cluster.address, *flags)
+    cluster.wait_for_plugins(2)
+    assert gpus(cluster.client) == {"w-0": sim.uuids[0], "w-1": sim.uuids[1]}
+
+
+def test_a_scheduler_that_never_answers(simulate_gpus, cluster):
+    simulate_gpus(1)
+    with socket.socket() as silent:
+        silent.bind(("127.0.0.1", 0))
+        address = f"tcp://127.0.0.1:{silent.getsockname()[1]}"
+        command = cluster.run(*WORKER, *HOST, address, "--death-timeout", "0.2")
+        assert "raise --death-timeout" in command.failure()
+
+
 def test_options_that_do_not_go_with_several_workers(simulate_gpus):
     def refusals():
         for options in (
@@ -117,7 +146,7 @@ def test_options_that_do_not_go_with_several_workers(simulate_gpus):
     [
         ("--rmm-pol-size=0.5", "No such option"),
         ("--nthreads 2", "No scheduler is given"),
-        ("{} --resources GPU", "--resources 'GPU'"),
+        ("{} --resources GPU", "resources='GPU'"),
         ("{} --rmm-pool-size 1.5", "is ambiguous"),
         ("{} --host 127.0.0.1 --interface lo", "Keep one"),
         ("{} --contact-address tcp://127.0.0.1:2", "needs listen_address"),
