@@ -186,6 +186,7 @@ def test_the_nearest_profile_in_a_chain_wins_key_by_key(seed):
         ("gpusetup: {profiles: {big: {rmm-pool: yes}}}", "'profile: big' beside"),
         ("rmm-pool:\n  size:8GB", "rmm-pool is 'size:8GB'"),
         ("rmm-pool:\xa0true\ncpu-affinity: no", "non-breaking spaces"),
+        ("```yaml\nrmm-pool: true\n```", "Remove the lines of backticks"),
         ("# nothing\n", "is empty"),
         ("- rmm-pool", "must be lines of 'key: value'"),
         ("gpusetup: {}\ndistributed: {}", "keys beside 'gpusetup'"),

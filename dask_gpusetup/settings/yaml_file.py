@@ -13,6 +13,11 @@ from dask_gpusetup._errors import ConfigError
 MOST_BYTES = 64 * 1024
 MOST_DEPTH = 20
 MOST_VALUES = 20_000  # counting every use of an alias in full
+# What comes along with text that is copied from a page.
+_PASTED = {
+    "```": "Remove the lines of backticks around it",
+    "\N{NO-BREAK SPACE}": "Replace its non-breaking spaces",
+}
 
 
 def read_file(path: Path) -> Any:
@@ -42,8 +47,8 @@ def parse(content: bytes, source: str) -> Any:
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         problem = str(error.problem).replace("character '\\t'", "a tab")
-        pasted = "\N{NO-BREAK SPACE}".encode() in content
-        fix = "Replace its non-breaking spaces" if pasted else "Mend the YAML"
+        fixes = (fix for mark, fix in _PASTED.items() if mark.encode() in content)
+        fix = next(fixes, "Mend the YAML")
         raise ConfigError(f"In {source}{line}: {problem}. {fix}.") from None
     except yaml.YAMLError as error:
         reason = getattr(error, "reason", error)
