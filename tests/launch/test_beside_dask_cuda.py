@@ -7,6 +7,7 @@ import sys
 import pytest
 from click.testing import CliRunner
 from distributed import Client
+from distributed.utils import import_term
 
 from dask_gpusetup import (
     DeviceAssignment,
@@ -22,12 +23,17 @@ from dask_gpusetup.testing import SimulatedGPU
 from tests.harness import PRELOAD, MiB
 from tests.launch.observe import LOCAL, facts, gpus, piece
 from tests.on_worker import UPSTREAM
+from tests.simulator.calls import require
 from tests.simulator.netns import run_loopback_only
-
-dask_cuda = pytest.importorskip("dask_cuda")
 
 DASK = (sys.executable, "-m", "dask")
 QUIET = ("--host", "127.0.0.1", "--no-dashboard", "--dashboard-address", "127.0.0.1:0")
+
+
+@pytest.fixture(autouse=True)
+def _dask_cuda():
+    """It is not imported here, since this package's workers import this module."""
+    require("dask_cuda")
 
 
 @pytest.fixture
@@ -67,12 +73,13 @@ def really_got(client):
 
 
 def through_both(sim, options):
-    def start(function):
+    def start(name):
+        function = import_term(name)
         with function(**options, **LOCAL) as cluster, Client(cluster) as client:
             return really_got(client)
 
-    functions = (dask_cuda.LocalCUDACluster, local_cluster)
-    return [run_loopback_only(sim, start, function) for function in functions]
+    both = ("dask_cuda.LocalCUDACluster", "dask_gpusetup.local_cluster")
+    return [run_loopback_only(sim, start, name) for name in both]
 
 
 def test_the_same_keywords_give_the_same_workers(unlike_gpus, tmp_path):
@@ -142,7 +149,7 @@ def test_pool_sizes_come_out_the_same(simulator):
 
     def both(sizes):
         slot = GPUSetup().slots()[0]
-        parse = dask_cuda.utils.parse_device_bytes
+        parse = import_term("dask_cuda.utils.parse_device_bytes")
         theirs = [parse(size, alignment_size=256) for size in sizes]
         return theirs, [RMMPool(size).plan(slot).figures["size"] for size in sizes]
 
@@ -152,9 +159,10 @@ def test_pool_sizes_come_out_the_same(simulator):
 
 
 def test_every_keyword_and_flag_of_the_installed_dask_cuda_is_taken():
+    from dask_cuda import LocalCUDACluster
     from dask_cuda.cli import worker as their_command
 
-    parameters = inspect.signature(dask_cuda.LocalCUDACluster).parameters.values()
+    parameters = inspect.signature(LocalCUDACluster).parameters.values()
     defaults = {p.name: p.default for p in parameters if p.kind != p.VAR_KEYWORD}
     assert len(defaults) > 20
     with local_cluster(**defaults | LOCAL | {"n_workers": 0}) as cluster:
@@ -172,7 +180,9 @@ def test_pieces_on_a_local_cuda_cluster(simulate_gpus):
     sim = simulate_gpus(2)
 
     def check():
-        with dask_cuda.LocalCUDACluster(**LOCAL) as cluster, Client(cluster) as client:
+        from dask_cuda import LocalCUDACluster
+
+        with LocalCUDACluster(**LOCAL) as cluster, Client(cluster) as client:
             client.register_plugin(
                 GPUSetup(ResourceTags(), RMMPool(0.5, upstream=UPSTREAM))
             )
@@ -190,17 +200,8 @@ def test_pieces_on_a_local_cuda_cluster(simulate_gpus):
 
 def test_the_preload_under_dask_cuda_worker(simulate_gpus, cluster):
     sim = simulate_gpus(2)
-    command = (
-        *DASK,
-        "cuda",
-        "worker",
-        cluster.address,
-        "--name",
-        "w",
-        *QUIET,
-        *PRELOAD,
-    )
-    cluster.run(*command)
+    flags = ("--name", "w", *QUIET, *PRELOAD)
+    cluster.run(*DASK, "cuda", "worker", cluster.address, *flags)
     cluster.wait_for(2)
     assert gpus(cluster.client) == {"w-0": sim.uuids[0], "w-1": sim.uuids[1]}
     assert [f["resources"]["GPU"] for f in facts(cluster.client).values()] == [1, 1]

@@ -12,13 +12,17 @@ from dask_gpusetup import SetupError, UCXConfig, local_cluster
 from dask_gpusetup.testing import SimulatedGPU
 from tests.harness import PRELOAD, Command, wait_until
 from tests.launch.observe import LOCAL, facts, gpus, piece
+from tests.simulator.calls import require
 from tests.simulator.netns import run_loopback_only
-
-pytest.importorskip("distributed_ucxx")
 
 DASK = (sys.executable, "-m", "dask")
 QUIET = ("--host", "127.0.0.1", "--no-dashboard", "--dashboard-address", "127.0.0.1:0")
 EARLY = ("--worker-class", "dask_gpusetup.make_worker")
+
+
+@pytest.fixture(autouse=True)
+def _ucxx():
+    require("distributed_ucxx")
 
 
 def allowed():
