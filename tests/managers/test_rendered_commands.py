@@ -65,6 +65,8 @@ def _pods(pods, uuids, count):
 
 def test_helm_values_yield_gpu_workers_and_a_cpu_group(host, simulator):
     own = {"worker": {"resources": {"limits": {"cpu": 4, "memory": "2Gi"}}}}
+    # As from values that were written by hand. The preload then runs twice.
+    own["worker"]["extraArgs"] = ["--preload-nanny", "dask_gpusetup"]
     values = deploy.helm.values(SETUP, own, release="mine", gpus=2)
     values = deploy.helm.with_group(SETUP, values, "cpu", gpus=0)
     found = host.run(_pods, rendering.chart_workers(values, "mine"), simulator.uuids, 3)

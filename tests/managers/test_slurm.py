@@ -5,11 +5,12 @@ from collections import defaultdict
 from pathlib import Path
 
 import pytest
-from distributed import Client
+import yaml
+from distributed import Client, LocalCluster
 from distributed.system import MEMORY_LIMIT
 
 from dask_gpusetup import deploy
-from tests.harness import wait_until
+from tests.harness import LOOPBACK, wait_until
 from tests.managers.evidence import SETUP, check, gather
 from tests.servers.slurm import CLUSTER_OPTIONS
 
@@ -50,6 +51,19 @@ def test_two_jobs_on_a_node_each_use_the_gpus_that_slurm_gave(slurm, simulator):
         assert (worker["threads"], worker["memory"]) == (1, 2**30)
         assert (worker["env"]["OWN"], worker["resources"]["OWN"]) == ("kept", 1)
     assert used == {"0,1": {0, 1}, "2,3": {2, 3}}
+
+
+def _submit_by_hand(slurm):
+    Path("profile.yaml").write_text(yaml.safe_dump(SETUP.to_config()))
+    plan = "dask gpusetup plan --for slurm --gpus 2 --gpu-profile profile.yaml"
+    with LocalCluster(n_workers=0, **LOOPBACK) as cluster, Client(cluster) as client:
+        address = f"DASK_SCHEDULER_ADDRESS={cluster.scheduler_address}"
+        subprocess.run(f"{plan} | {address} sbatch -o job.log", shell=True, check=True)
+        return gather(client, 2)
+
+
+def test_the_script_that_plan_prints_can_be_submitted(slurm, simulator):
+    check(slurm.run(_submit_by_hand), simulator.uuids[:2])
 
 
 def rank():
