@@ -22,7 +22,7 @@ class Memory:
     def __init__(self, address: int, free: Callable[..., object], *args: Any) -> None:
         self.address = address
         # At exit the driver may be gone already, and the process frees all anyway.
-        weakref.finalize(self, free, *args).atexit = False  # type: ignore[misc]
+        weakref.finalize(self, free, *args).atexit = False
 
 
 def wait() -> None:
@@ -82,4 +82,4 @@ def _call(function: str, *args: object) -> list[Any]:
         raise MemoryError(f"{function} failed: out of memory")
     if status:
         raise CopyError(f"{function} failed with {status.name}")
-    return results
+    return list(results)

@@ -39,6 +39,7 @@ class OnDemand:
         self._cudf = cudf
         self._waiting: set[Key] = set()
         self._lock = threading.Lock()
+        self._thread = threading.local()
 
     def __call__(self, nbytes: int) -> bool:
         pool = self._memory.pool
@@ -48,9 +49,20 @@ class OnDemand:
         return (
             (self._cudf and _spill_cudf.spill(nbytes))
             or self._store.spill_on_demand(nbytes)
+            or self._may_be_stale(nbytes, before)
             or self._collect()
             or self._outwait(before)
         )
+
+    def _may_be_stale(self, nbytes: int, running: set[Key]) -> bool:
+        """Whether a task may have ended, and freed memory, since the failure.
+
+        None has if the attempt before that one failed beside the same tasks.
+        """
+        is_task = getattr(thread_state, "key", None) in running
+        failure = nbytes, running if is_task else None
+        last, self._thread.failure = getattr(self._thread, "failure", None), failure
+        return failure != last
 
     def _collect(self) -> bool:
         """The arrays of a task that failed live on in its traceback's cycles."""

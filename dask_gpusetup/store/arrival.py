@@ -55,7 +55,8 @@ def unpack(letter: Letter) -> Any:
     try:
         return deserialized(letter[4], letter[5])
     except Exception as error:
-        if has_gpu():
+        # A value that its sender could not pickle would fare no better with a GPU.
+        if has_gpu() or str(error).startswith("Could not serialize"):
             raise
         raise TypeError(
             f"A {letter[2]} cannot be rebuilt in this process, which has no GPU "

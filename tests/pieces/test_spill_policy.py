@@ -10,6 +10,7 @@ from distributed.spill import SpillBuffer
 
 from dask_gpusetup import ConfigError, Device, RMMPool, SetupError, Slot, SpillPolicy
 from dask_gpusetup.hardware import copies
+from dask_gpusetup.pieces._device_memory import DeviceMemory
 from dask_gpusetup.pieces._record import Record
 from dask_gpusetup.testing import SimulatedGPU
 from tests.harness import MiB, in_process
@@ -177,10 +178,7 @@ async def test_dasks_disk_tier_and_figures_and_a_close_that_moves_nothing():
             assert store.fast
             while store.fast:  # as Dask's memory monitor does
                 assert store.evict() > 0
-            assert (status(worker)["host-bytes"], status(worker)["pinned-bytes"]) == (
-                0,
-                0,
-            )
+            assert status(worker)["host-bytes"] == status(worker)["pinned-bytes"] == 0
 
             arrays = await client.gather(futures)
             assert list(map(checksum, arrays)) == list(map(expected, range(16)))
@@ -207,6 +205,11 @@ async def test_auto_follows_a_pool_that_is_capped_at_half():
         await assert_intact(client, futures, 2 * MiB)
 
 
+def on_demand(maximum, **options):
+    direct = RMMPool(maximum=maximum, kind="direct", libraries=[], upstream=UPSTREAM)
+    return worker_with(direct, SpillPolicy(None), **options)
+
+
 def scratch(array, nbytes):
     room = Pooled.empty(nbytes)
     return checksum(array), room.nbytes
@@ -218,26 +221,21 @@ def too_much(array):
 
 @on_gpu
 async def test_on_demand_a_task_fails_only_if_it_cannot_fit():
-    direct = RMMPool(maximum=32 * MiB, kind="direct", libraries=[], upstream=UPSTREAM)
-    async with worker_with(direct, SpillPolicy(None)) as (client, worker):
+    async with on_demand(32 * MiB) as (client, worker):
         futures = await fill(client, 24, Pooled.filled)
         with pytest.raises(MemoryError):
             await client.submit(scratch, futures[0], 33 * MiB)
         assert status(worker)["spill-count"] == 0
 
-        assert await client.submit(scratch, futures[0], 31 * MiB) == (
-            expected(0),
-            31 * MiB,
-        )
+        found = await client.submit(scratch, futures[0], 31 * MiB)
+        assert found == (expected(0), 31 * MiB)
         assert status(worker)["device-bytes"] == MiB  # the task's own input
 
         failed = client.submit(too_much, futures[1])
         with pytest.raises(MemoryError):
             await failed
-        assert await client.submit(scratch, futures[2], 31 * MiB) == (
-            expected(2),
-            31 * MiB,
-        )
+        found = await client.submit(scratch, futures[2], 31 * MiB)
+        assert found == (expected(2), 31 * MiB)
         await assert_intact(client, futures)
 
 
@@ -253,8 +251,7 @@ def churn(seed, *inputs):
 
 @on_gpu
 async def test_on_demand_from_many_threads():
-    direct = RMMPool(maximum=24 * MiB, kind="direct", libraries=[], upstream=UPSTREAM)
-    async with worker_with(direct, SpillPolicy(None), nthreads=4) as (client, worker):
+    async with on_demand(24 * MiB, nthreads=4) as (client, worker):
         inputs = await fill(client, 32, Pooled.filled)
         pairs = [(i * 7 % 32, i * 11 % 32) for i in range(96)]
         results = [
@@ -281,8 +278,7 @@ def two_steps(first, second):
 
 @on_gpu
 async def test_tasks_that_fit_only_one_at_a_time_take_turns():
-    direct = RMMPool(maximum=32 * MiB, kind="direct", libraries=[], upstream=UPSTREAM)
-    async with worker_with(direct, SpillPolicy(None), nthreads=2) as (client, _):
+    async with on_demand(32 * MiB, nthreads=2) as (client, _):
         turns = client.map(two_steps, [MiB, 20 * MiB], [20 * MiB, MiB])
         assert await client.gather(turns) == [21 * MiB] * 2
 
@@ -290,6 +286,15 @@ async def test_tasks_that_fit_only_one_at_a_time_take_turns():
         stuck = client.map(two_steps, [12 * MiB] * 2, [12 * MiB] * 2, pure=False)
         await wait(stuck)
         assert sorted(future.status for future in stuck) == ["error", "finished"]
+
+
+@on_gpu
+async def test_memory_that_is_freed_just_after_the_failure_is_tried():
+    async with on_demand(32 * MiB) as (client, worker):
+        memory, others = DeviceMemory.of(worker), [Pooled.empty(20 * MiB)]
+        handler = memory.on_out_of_memory
+        memory.on_out_of_memory = lambda nbytes: others.clear() or handler(nbytes)
+        assert await client.submit(lambda: Pooled.empty(20 * MiB).nbytes) == 20 * MiB
 
 
 HOLDING, MAY_END = threading.Event(), threading.Event()
@@ -303,8 +308,7 @@ def hold(nbytes):
 
 @on_gpu
 async def test_a_task_whose_input_does_not_fit_yet_waits_for_another():
-    direct = RMMPool(maximum=32 * MiB, kind="direct", libraries=[], upstream=UPSTREAM)
-    async with worker_with(direct, SpillPolicy(None), nthreads=2) as (client, worker):
+    async with on_demand(32 * MiB, nthreads=2) as (client, worker):
         (array,) = await fill(client, 1, Pooled.filled, 16 * MiB)
         holder = client.submit(hold, 24 * MiB)
         await until(HOLDING.is_set)
@@ -314,10 +318,7 @@ async def test_a_task_whose_input_does_not_fit_yet_waits_for_another():
             await client.run(int)  # the loop has tried to read the input by now
         finally:
             MAY_END.set()
-        assert await client.gather([holder, reader]) == [
-            24 * MiB,
-            expected(0, 16 * MiB),
-        ]
+        assert (await holder, await reader) == (24 * MiB, expected(0, 16 * MiB))
 
 
 async def _on_unified_memory():

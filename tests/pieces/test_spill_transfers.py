@@ -1,6 +1,7 @@
 """Device values between processes with and without a GPU, and without this package."""
 
 import asyncio
+import threading
 
 import numpy as np
 import pytest
@@ -169,6 +170,12 @@ def test_anything_else_fails_its_task_alone_and_is_not_lost(workers, receiver, k
     assert workers.result("gpu", lambda x: checksum(x.array), value) == expected(1)
 
 
+def test_the_lack_of_a_gpu_is_not_blamed_for_what_cannot_be_pickled(workers):
+    lock = workers.submit("gpu", lambda: threading.Lock())
+    with pytest.raises(TypeError, match=r"^Could not serialize object of type lock"):
+        workers.result("cpu", lambda x: None, lock)
+
+
 def test_an_array_that_a_glance_misses_is_delivered_too(workers):
     value = workers.submit("gpu", lambda: [0, numba_array(1), *range(10_000)])
     assert checksum(value.result(120)[1]) == expected(1)
@@ -177,12 +184,14 @@ def test_an_array_that_a_glance_misses_is_delivered_too(workers):
 @pytest.mark.parametrize("moved", [False, True], ids=["fetched", "rebalanced"])
 def test_a_cpu_worker_copes_with_a_sender_that_has_no_set_up(workers, moved):
     def make(in_object):
-        import types
-
         from numba import cuda
 
+        class NeedsGPU:
+            def __reduce__(self):
+                return cuda.to_device, (array.copy_to_host(),)
+
         array = cuda.to_device(np.arange(6).reshape(2, 3))
-        return types.SimpleNamespace(array=array) if in_object else {"a": [array, 1]}
+        return {"a": [NeedsGPU() if in_object else array, 1]}
 
     def look(value):
         array, one = value["a"]
@@ -199,8 +208,9 @@ def test_a_cpu_worker_copes_with_a_sender_that_has_no_set_up(workers, moved):
         workers.result("cpu", lambda x: None, other)
     assert workers.result("cpu", look, nested) == ("ndarray", rows, 1)
 
-    workers.move(nested, "cpu")
-    assert workers.result("gpu", look, nested) == ("DeviceNDArray", rows, 1)
+    for value in (nested, other):
+        workers.move(value, "cpu")
+        assert workers.result("gpu", look, value) == ("DeviceNDArray", rows, 1)
 
 
 def test_a_peer_is_asked_whether_it_has_a_gpu(workers):
