@@ -4,6 +4,7 @@ import asyncio
 import threading
 from contextlib import asynccontextmanager
 
+import dask
 import pytest
 from distributed import Event, wait
 from distributed.spill import SpillBuffer
@@ -102,10 +103,8 @@ async def test_copies_to_store_read_and_release(immutable, most):
     def copies_made():
         return status(worker)["spill-count"] + status(worker)["unspill-count"]
 
-    async with worker_with(SpillPolicy(8 * MiB, immutable=immutable)) as (
-        client,
-        worker,
-    ):
+    policy = SpillPolicy(8 * MiB, immutable=immutable)
+    async with worker_with(policy) as (client, worker):
         futures = await fill(client, 32)
         assert copies_made() == 24
         for _ in range(2):
@@ -158,8 +157,6 @@ async def test_joining_replacing_and_undoing_while_the_worker_holds_data(options
 
 @on_gpu
 async def test_dasks_disk_tier_and_figures_and_a_close_that_moves_nothing():
-    import dask
-
     # No pause: the process is far larger than this limit.
     fractions = {"target": 0.5, "spill": False, "pause": False}
     with dask.config.set(
