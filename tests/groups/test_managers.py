@@ -14,6 +14,7 @@ from dask_gpusetup import (
     deploy,
     worker_groups,
 )
+from dask_gpusetup.deploy._groups.batch import _cause_in
 from tests.groups.work import (
     BIG,
     GPU,
@@ -98,6 +99,19 @@ def test_slurm_jobs_that_wait_or_fail(slurm):
     assert "no_such_module" in crashed
     assert "jobs/" in crashed
     assert "invalid partition" in refused
+
+
+@pytest.mark.parametrize(
+    ("log", "cause"),
+    [
+        ("a\nbash: python: not found\n", "bash: python: not found"),
+        ("OSError: a\nSetupError: b\nCPU time used: 1 s\n", "SetupError: b"),
+        ("OSError: a\nRuntimeError: Nanny failed to start.\n", "OSError: a"),
+    ],
+)
+def test_the_cause_is_found_in_a_jobs_log(tmp_path, log, cause):
+    (tmp_path / "log").write_text(log)
+    assert _cause_in(tmp_path / "log") == cause
 
 
 def test_a_groups_job_script_and_limits():

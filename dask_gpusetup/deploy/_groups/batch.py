@@ -29,6 +29,8 @@ _LISTINGS = {
 # Batch systems are shared: the longer the jobs wait, the less often we ask.
 _FIRST_PAUSE, _LONGEST_PAUSE = 2.0, 30.0
 _LOG_TAIL_BYTES = 2**16
+# Dask's "Nanny failed to start" comes after the cause, and says nothing of it.
+_ERROR = re.compile(r"^[\w.]*(?:Error|Exception): (?!\w+ failed to start).*", re.M)
 
 
 class BatchLauncher(SpecLauncher):
@@ -128,7 +130,7 @@ class BatchLauncher(SpecLauncher):
             # The error stream's file first. Each system has its own way to name it.
             for path in sorted(logs, key=lambda path: ".e" not in path.name):
                 if re.search(r"\.(err|out|log|[eo]\d+)$", path.name) and (
-                    line := _last_line(path)
+                    line := _cause_in(path)
                 ):
                     return SetupError(f"job {job_id} ended: {line}", f"See {path}")
         return SetupError(
@@ -137,7 +139,10 @@ class BatchLauncher(SpecLauncher):
         )
 
 
-def _last_line(path: Path) -> str:
+def _cause_in(path: Path) -> str:
+    """A log's last error, or else its last line. Sites append reports of their own."""
     with path.open("rb") as log:
         log.seek(max(0, path.stat().st_size - _LOG_TAIL_BYTES))
-        return log.read().decode(errors="replace").strip().rpartition("\n")[2]
+        text = log.read().decode(errors="replace").strip()
+    errors: list[str] = _ERROR.findall(text)
+    return errors[-1] if errors else text.rpartition("\n")[2]
