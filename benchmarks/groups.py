@@ -1,9 +1,11 @@
 """Worker groups beside Dask's own adaptive scaling: GPU time held, and decisions."""
 
+import asyncio
 import gc
 import logging
 import statistics
 import time
+from contextlib import asynccontextmanager
 from functools import partial
 
 import dask
@@ -14,7 +16,8 @@ from distributed.scheduler import WorkerState
 from harness import Figure, show, start
 
 from dask_gpusetup import GPUSetup, WorkerGroup, local_cluster, worker_groups
-from dask_gpusetup._dask_private.scheduling.plugin import NAME, watch
+from dask_gpusetup._dask_private.scheduling import NAME
+from dask_gpusetup.deploy._groups.fleet import Job
 
 LOOPBACK = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"}
 QUIET = {"silence_logs": logging.CRITICAL, **LOOPBACK}
@@ -84,17 +87,24 @@ def two_stages(make_cluster, gpus, tasks, task_seconds, aggregate_seconds):
         return meter.total, took
 
 
-def crowded(scheduler, tasks, workers):
-    """Fill a real scheduler's state. No host could run that many workers' processes."""
-    kinds = {"gpu": {"GPU": 1, "GPU-MEMORY": 8e10}, "big": BIG, "own": {"CPU": 1}}
+def crowd(scheduler, groups, tasks, workers):
+    """Fill a real scheduler's state. No host could run that many workers' processes.
+
+    A third of the workers are in each group, and a third are the cluster's own.
+    """
+    kinds = [(groups["gpu"], GPU), (groups["big"], BIG), (None, {"CPU": 4})]
     for number in range(workers):
-        kind = list(kinds)[number % 3]
+        group, resources = kinds[number % 3]
+        name = f"own-{number}"
+        if group:
+            name = f"{group._fleet.launcher.prefix}{number}"
+            group._fleet.jobs[name] = Job(started_at=0)
         address = f"tcp://127.0.0.1:{number + 1}"
         scheduler.workers[address] = worker = WorkerState(
             address=address,
             status=Status.running,
             pid=0,
-            name=f"{kind}-{number}",
+            name=name,
             nthreads=4,
             memory_limit=2**36,
             local_directory="",
@@ -102,11 +112,11 @@ def crowded(scheduler, tasks, workers):
             server_id=address,
             scheduler=scheduler,
         )
-        scheduler.add_resources(address, kinds[kind])
+        scheduler.add_resources(address, resources)
         scheduler.total_nthreads += 4
         for thread in range(4):
             task = scheduler.new_task(("run", number, thread), None, "processing")
-            task.resource_restrictions = kinds[kind]
+            task.resource_restrictions = dict(resources) if group else {"CPU": 1}
             worker.add_to_processing(task)
     for number in range(tasks):
         task = scheduler.new_task(("wait", number), None, "no-worker")
@@ -115,58 +125,69 @@ def crowded(scheduler, tasks, workers):
             {"MEMORY": 1e9 + number * 1e5} if number % 2 else GPU
         )
         scheduler.unrunnable[task] = time.monotonic() + 1e6
-    return [
-        {
-            "name": kind,
-            "prefix": f"{kind}-",
-            "threads": 4,
-            "kinds": [kinds[kind]],
-            "unknown_gpu": False,
-            "certain": True,
-            "obstacle": "",
-        }
-        for kind in ("gpu", "big")
-    ]
+    scheduler.plugins[NAME].demand.recount()
+    for group in groups.values():  # at its limit, so that no worker is really started
+        group.adapt(maximum=len(group._fleet.jobs), interval="1h")
 
 
-def milliseconds(call):
-    times = []
-    for _ in range(21):
-        began = time.perf_counter()
-        dumps(call())
-        times.append(time.perf_counter() - began)
-    return statistics.median(times) * 1000
-
-
-def decision(tasks, workers):
-    """Milliseconds on the scheduler for our decision and for Dask's, with the reply."""
-
-    async def measure(scheduler):
-        groups = crowded(scheduler, tasks, workers)
-        watch(scheduler)
-        survey = partial(scheduler.handlers["gpusetup_survey"], groups=groups)
+@asynccontextmanager
+async def crowded(tasks, workers):
+    """Calls to time: our decision and Dask's on the scheduler, then each whole."""
+    options = {"n_workers": 0, "threads_per_worker": 4, "asynchronous": True}
+    async with LocalCluster(**options, **QUIET) as cluster:
+        scheduler, groups = cluster.scheduler, worker_groups(cluster)
+        await groups.add(WorkerGroup("gpu", resources=GPU))
+        await groups.add(WorkerGroup("big", resources=BIG))
+        crowd(scheduler, groups, tasks, workers)
+        supplies = [group._fleet.supply() for group in groups.values()]
+        survey = partial(scheduler.handlers["gpusetup_survey"], groups=supplies)
         assert sum(row[1] for row in survey()["tasks"]) >= tasks
-        gc.collect()
-        found = milliseconds(survey), milliseconds(scheduler.adaptive_target)
+
+        async def replying(handler):
+            dumps(handler())
+
+        yield (
+            partial(replying, survey),
+            partial(replying, scheduler.adaptive_target),
+            groups._decide,
+            cluster.scheduler_comm.adaptive_target,
+        )
         scheduler.remove_plugin(NAME)
         for state in (scheduler.workers, scheduler.tasks, scheduler.unrunnable):
             state.clear()
-        return found
-
-    with LocalCluster(n_workers=0, **QUIET) as cluster:
-        return cluster.sync(measure, cluster.scheduler)
 
 
-def main():
-    options = start(__doc__, gpus=4)
-    small, large = decision(10_000, 100), decision(100_000, 1_000)
+async def decisions(rounds):
+    """Median milliseconds of each call, on the small cluster and on the large one."""
+    async with crowded(10_000, 100) as small, crowded(100_000, 1_000) as large:
+        times = {call: [] for call in (*small, *large)}
+        gc.collect()
+        # In turns, since a scheduler does other work between two decisions.
+        for _ in range(rounds):
+            for call, taken in times.items():
+                began = time.perf_counter()
+                await call()
+                taken.append((time.perf_counter() - began) * 1000)
+    medians = [statistics.median(taken) for taken in times.values()]
+    return medians[:4], medians[4:]
+
+
+def show_decisions(title, small, large, options):
     growth = [after / before for before, after in zip(small, large, strict=True)]
     rows = [
         Figure("10,000 waiting tasks, 100 workers", *small, "ms"),
         Figure("100,000 and 1,000", *large, "ms", "under 20 ms", large[0] < 20),
         Figure("growth between them", *growth, "x", "10 x or less", growth[0] <= 10),
     ]
-    show("One scaling decision", rows, options, peer="adaptive_target")
+    show(title, rows, options, peer="adaptive_target")
+
+
+def main():
+    options = start(__doc__, gpus=4)
+    small, large = asyncio.run(decisions(rounds=21 if options.quick else 201))
+    show_decisions("One decision, on the scheduler", small[:2], large[:2], options)
+    title = "The same with the request and the cluster object's part"
+    show_decisions(title, small[2:], large[2:], options)
 
     gpus = min(4, len(GPUSetup.from_profile().slots()))
     shape = (4, 0.5, 8) if options.quick else (8, 2, 40)
