@@ -2,9 +2,9 @@
 
 import asyncio
 import collections
+import ctypes
 import gc
 import logging
-import os
 import sys
 import tempfile
 import time
@@ -14,10 +14,6 @@ from importlib.util import find_spec
 
 from harness import Figure, show, start
 
-# A nanny gives every worker this. It decides whether freed host memory is kept.
-if "MALLOC_TRIM_THRESHOLD_" not in os.environ:
-    os.environ["MALLOC_TRIM_THRESHOLD_"] = "65536"
-    os.execv(sys.executable, [sys.executable, *sys.argv])
 options = start(__doc__, gpus=1)
 if not (find_spec("dask_cuda") and find_spec("numba")):
     print("This benchmark needs dask-cuda and numba-cuda.")
@@ -173,6 +169,15 @@ def seconds_per_spill():
     return [seconds / COUNT for seconds in times]
 
 
+def free_memory_as_under_a_nanny():
+    """What ``MALLOC_TRIM_THRESHOLD_=65536`` does, which a nanny sets for its worker."""
+    libc, trim_threshold, mmap_threshold = ctypes.CDLL(None), -1, -3
+    assert libc.mallopt(trim_threshold, 2**16)
+    assert libc.mallopt(mmap_threshold, 2**17)  # its default, which then stays fixed
+    gc.collect()
+    libc.malloc_trim(0)
+
+
 def cycle(store, value):
     def trial():
         store["key"] = value
@@ -228,8 +233,14 @@ def main():
             ("the same with `immutable`", immutable, "pass", 32),
         ]
     ]
-    spill, peer, bare = (1e3 * seconds for seconds in seconds_per_spill())
-    rows.append(at_most("host time to spill one", spill, peer, "ms", peer / 2, "0.5"))
+    for where, prepare in [
+        ("without", gc.collect),
+        ("under", free_memory_as_under_a_nanny),
+    ]:
+        prepare()
+        spill, peer, bare = (1e3 * seconds for seconds in seconds_per_spill())
+        what = f"host time to spill one, {where} a nanny"
+        rows.append(at_most(what, spill, peer, "ms", peer / 2, "0.5"))
     small = new_array(nbytes=1024)
     trials = cycle(our_store(), small), cycle(their_store(), small)
     mine, peers = (1e6 * seconds for seconds in fastest(*trials, repeat=2000))

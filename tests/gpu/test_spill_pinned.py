@@ -1,11 +1,8 @@
-"""Spilled bytes lie in page-locked memory, and so move at the speed of the bus."""
+"""Spilled bytes lie in page-locked memory. benchmarks/spilling.py has their speed."""
 
 import ctypes
-import time
 
-import pytest
-
-from dask_gpusetup.hardware import copies, driver
+from dask_gpusetup.hardware import driver
 from dask_gpusetup.store.device_store import DeviceStore
 from dask_gpusetup.store.limits import Limit
 from tests.harness import MiB
@@ -26,34 +23,3 @@ def _which_parts_are_pinned():
 
 def test_the_driver_knows_buffers_as_pinned_up_to_the_limit(machine):
     assert machine(_which_parts_are_pinned) == [True, True, False]
-
-
-def _seconds_beside_a_bare_copy(nbytes):
-    store = DeviceStore({}, Limit(None), pinned_limit=2 * nbytes)
-    store["x"] = Cached.empty(nbytes)
-    host, device = copies.allocate_pinned(nbytes), copies.allocate_device(nbytes)
-    steps = {
-        "spill": lambda: store.spill_on_demand(nbytes),
-        "unspill": lambda: store["x"],
-        "out": lambda: driver.call(
-            "cuMemcpyDtoH", host.address, device.address, nbytes
-        ),
-        "in": lambda: driver.call("cuMemcpyHtoD", device.address, host.address, nbytes),
-    }
-    best = dict.fromkeys(steps, float("inf"))
-    with driver.current_context():
-        for _ in range(10):
-            for name, step in steps.items():
-                began = time.perf_counter()
-                step()
-                best[name] = min(best[name], time.perf_counter() - began)
-    assert store.statistics().spill_count == store.statistics().unspill_count == 10
-    return best
-
-
-@pytest.mark.gpu
-def test_spilling_keeps_up_with_a_bare_pinned_copy(on_host):
-    # A wide margin, which only a second copy or pinning each time would exceed.
-    best = on_host(_seconds_beside_a_bare_copy, 512 * MiB)
-    assert best["spill"] < 2 * best["out"]
-    assert best["unspill"] < 2 * best["in"]
