@@ -6,7 +6,7 @@ It is kept up as tasks change state, so a scaling decision never visits the task
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from itertools import islice
 from typing import TYPE_CHECKING, Any
 
@@ -149,10 +149,13 @@ class Demand:
         has_cpu_worker: set[Fit] = set()
         # Most workers are alike and run the same kinds of task.
         alike = Counter(
-            (tuple(w.resources.items()), *map(ask_of, islice(w.processing, w.nthreads)))
+            (
+                tuple(w.resources.items()),
+                tuple(map(ask_of, islice(w.processing, w.nthreads))),
+            )
             for w in others
         )
-        for (items, *asks), workers in alike.items():
+        for (items, asks), workers in alike.items():
             resources = dict(items)
             running = self._side_by_side(asks, resources)
             for fit, count in running.items():
@@ -192,7 +195,7 @@ class Demand:
         return members, others
 
     def _side_by_side(
-        self, asks: list[Ask | None], resources: Mapping[str, float]
+        self, asks: Iterable[Ask | None], resources: Mapping[str, float]
     ) -> dict[Fit, int]:
         """As many of a worker's tasks as its resources let it run at once."""
         running = {self.fit(()): 0} if self.reserved.isdisjoint(resources) else {}

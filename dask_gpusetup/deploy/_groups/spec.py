@@ -97,8 +97,8 @@ class LocalLauncher(SpecLauncher):
     def __init__(self, cluster: SpecCluster, group: WorkerGroup) -> None:
         super().__init__(cluster, group)
         self._ending: set[asyncio.Task[None]] = set()
-        spec: Mapping[str, Any]
-        spec = cluster.new_spec or next(iter(cluster.worker_spec.values()), {})
+        specs: list[Any] = [cluster.new_spec, *cluster.worker_spec.values()]
+        spec: Mapping[str, Any] = next(filter(None, specs), {})
         own_class = spec.get("cls", Nanny)
         own_class = import_term(own_class) if isinstance(own_class, str) else own_class
         if not (isinstance(own_class, type) and issubclass(own_class, Nanny | Worker)):
