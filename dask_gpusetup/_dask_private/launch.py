@@ -82,6 +82,25 @@ async def with_own_error(nanny: Nanny, instantiation: Awaitable[Status]) -> Stat
     return status
 
 
+def let_close_after_failure(nanny: Nanny) -> None:
+    """Keep a nanny whose worker failed, and ended at once, from closing for ever.
+
+    distributed 2025.7 may then mark the process as failed though it has stopped, and
+    ``kill`` trips over the queues that went with it.
+    """
+    stock = nanny.kill
+
+    async def kill(*args: Any, **kwargs: Any) -> None:
+        if (child := nanny.process) is not None:
+            if child.status == Status.starting:
+                await child.running.wait()
+            if child.status == Status.failed and child.process is None:
+                child.status = Status.stopped
+        await stock(*args, **kwargs)
+
+    vars(nanny)["kill"] = kill
+
+
 def keep_absent_workers(cluster: SpecCluster) -> None:
     """Drop the timer that closes a nanny whose worker happens to be restarting."""
     update = private(Cluster, "_update_worker_status")

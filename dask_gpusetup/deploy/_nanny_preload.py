@@ -38,6 +38,7 @@ _SHARED_MODULES = [
 def dask_setup(nanny: Nanny) -> None:
     method = nanny.config.get(START_METHOD) or dask.config.get(START_METHOD)
     nanny.env = _OverCurrentEnvironment(nanny.env)
+    launch.let_close_after_failure(nanny)
     instantiate = nanny.instantiate
 
     async def instantiate_in_place() -> Any:

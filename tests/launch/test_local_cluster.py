@@ -6,6 +6,7 @@ import dask
 import psutil
 import pytest
 from distributed import Client, Event, Nanny, SpecCluster, Worker
+from distributed.process import AsyncProcess
 from distributed.system import MEMORY_LIMIT
 
 from dask_gpusetup import (
@@ -129,6 +130,23 @@ def test_a_workers_own_error_is_raised_and_nothing_is_left(simulate_gpus):
                 wait_until(lambda helper=helper: not helper.children())
 
     simulate_gpus(2).run(check)
+
+
+def test_a_failed_worker_may_end_before_its_nanny_has_noted_why(simulate_gpus):
+    def check():
+        stock = AsyncProcess.terminate
+
+        async def terminate(process):
+            """The order of events that a busy host brings about now and then."""
+            await stock(process)
+            while not process._closed:
+                await asyncio.sleep(0)
+
+        AsyncProcess.terminate = terminate
+        with pytest.raises(SetupError, match="no_such_module"):
+            local_cluster(pre_import="no_such_module", silence_logs=100, **FAST)
+
+    simulate_gpus(1).run(check)
 
 
 def test_a_later_failure_is_raised_to_whoever_waits(simulate_gpus):
