@@ -7,6 +7,7 @@ hundred lines further up. When it was a restart that failed, the status is even 
 from __future__ import annotations
 
 import multiprocessing
+import sys
 from typing import Any
 
 import click
@@ -32,6 +33,9 @@ class _LastWord:
         if context is None or "gpusetup.failed" in context.meta:
             return
         module = getattr(context.command.callback, "__module__", "")
+        # Batch jobs run `python -m distributed.cli.dask_worker`, which is "__main__".
+        if spec := getattr(sys.modules.get(module), "__spec__", None):
+            module = spec.name
         if module.startswith(_WORKER_COMMANDS):
             context.meta["gpusetup.failed"] = True
             context.call_on_close(self._say)

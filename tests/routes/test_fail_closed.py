@@ -1,6 +1,7 @@
 """A worker whose set-up fails takes no task, and its command says why."""
 
 import os
+import sys
 
 import pytest
 
@@ -67,6 +68,15 @@ def test_the_last_line_has_cause_and_fix(simulator, cluster, tmp_path, case, nan
     last_line = cluster.worker(*flags, env=env, nanny=nanny).failure()
     assert [words for words in expected if words not in last_line] == [], last_line
     assert_no_worker_ran(cluster, task)
+
+
+def test_so_has_that_of_a_batch_jobs_command(simulator, cluster):
+    command = cluster.run(
+        *(sys.executable, "-m", "distributed.cli.dask_worker", cluster.address),
+        *("--host", "127.0.0.1", "--dashboard-address", "127.0.0.1:0"),
+        *(*PRELOAD, "--pre-import", "not_installed_here"),
+    )
+    assert "not_installed_here" in command.failure()
 
 
 def test_a_bad_visible_list_is_quoted_as_it_was_written(simulator, cluster):
