@@ -17,7 +17,7 @@ from tests.release.test_surface import PACKAGE
 GUARDED = PACKAGE / "_dask_private"
 NAMES = {
     "worker": """_pending_plugins _startup_lock _ongoing_background_tasks _protocol
-        handlers handle_scheduler start_periodic_callbacks gather_dep""",
+        handlers handle_scheduler start_periodic_callbacks gather_dep execute""",
     "worker.state": "data tasks executing long_running",
     "worker.memory_manager": "data",
     "worker.data": "fast _slow_uncached cumulative_metrics",
@@ -32,6 +32,7 @@ NAMES = {
     "cluster": """_adaptive _close _update_worker_status _correct_state_internal
         _wait_for_workers""",
     "frame.expr": "_meta",
+    "module('dask').delayed(abs)": "_pure _nout",
     "module('distributed.utils')": "_forkserver_preload_set",
     "module('distributed.worker')": "DEFAULT_METRICS DEFAULT_STARTUP_INFORMATION",
     "module('distributed.protocol.serialize')": "families",
@@ -53,6 +54,8 @@ def names_asked_for(path):
         if isinstance(node, ast.Call) and ast.unparse(node.func) == "private":
             if isinstance(name := node.args[1], ast.Constant):
                 yield name.value
+        elif isinstance(node, ast.Call) and ast.unparse(node.func) == "method_wrapped":
+            yield node.args[1].value
         elif isinstance(node, ast.For) and re.search(
             r"private\([\w.]+, name\)", ast.unparse(node)
         ):
@@ -62,7 +65,9 @@ def names_asked_for(path):
 
 def test_the_table_lists_just_the_names_in_use():
     users = {path: set(names_asked_for(path)) for path in PACKAGE.rglob("*.py")}
-    assert [p for p in users if users[p] and GUARDED not in p.parents] == []
+    assert [
+        p for p in users if "private(" in p.read_text() and GUARDED not in p.parents
+    ] == []
     assert set().union(*users.values()) == set(" ".join(NAMES.values()).split())
 
 
