@@ -57,13 +57,7 @@ def _pool(pool: RMMPool, slot: Slot) -> dict[str, Any]:
         maximum=size,
         log_directory=None,
     )
-    try:
-        top = _rmm_stack.build(small, slot, "doctor", lambda _: False).top
-    except SetupError as error:
-        # There was room for it, so RMM's own words tell more than advice on sizes.
-        if isinstance(error.__context__, MemoryError):
-            raise error.__context__ from None
-        raise
+    top = _rmm_stack.build(small, slot, "doctor", lambda _: False).top
     assert top is not None
     with driver.current_context():
         pointer = top.allocate(_BYTES)
