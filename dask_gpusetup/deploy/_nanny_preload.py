@@ -15,6 +15,7 @@ from typing import Any
 
 import dask
 from distributed import Nanny
+from distributed.core import Status
 
 from dask_gpusetup._dask_private import launch
 from dask_gpusetup.pieces._piece import Plan, in_effect
@@ -40,10 +41,18 @@ def dask_setup(nanny: Nanny) -> None:
     nanny.env = _OverCurrentEnvironment(nanny.env)
     launch.let_close_after_failure(nanny)
     instantiate = nanny.instantiate
+    may_start = True
 
-    async def instantiate_in_place() -> Any:
+    async def instantiate_in_place() -> Status:
+        nonlocal may_start
+        if not may_start:
+            return Status.failed
+        # Dask would restart a first worker that fails, while it closes the nanny.
+        may_start = nanny.status != Status.init
         with _starting.worker(method, nanny.pre_spawn_env):
-            return await launch.with_own_error(nanny, instantiate())
+            status = await launch.with_own_error(nanny, instantiate())
+        may_start = may_start or status == Status.running
+        return status
 
     vars(nanny)["instantiate"] = nanny.handlers["instantiate"] = instantiate_in_place
 

@@ -149,6 +149,19 @@ def test_a_failed_worker_may_end_before_its_nanny_has_noted_why(simulate_gpus):
     simulate_gpus(1).run(check)
 
 
+def test_a_first_worker_that_dies_is_not_started_again(simulate_gpus, tmp_path):
+    starts = tmp_path / "starts"
+    note = f"print(file=open({str(starts)!r}, 'a'), flush=True)"
+    dying = f"import os\n{note}\nos._exit(3)"
+
+    def check():
+        with pytest.raises(RuntimeError, match="failed to start"):
+            local_cluster(preload=[dying], silence_logs=100, **FAST)
+
+    simulate_gpus(1).run(check)
+    assert starts.read_text() == "\n"
+
+
 def test_a_later_failure_is_raised_to_whoever_waits(simulate_gpus):
     def check():
         options = {"pre_import": "no_such_module", "silence_logs": 100, **FAST}
