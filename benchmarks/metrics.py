@@ -6,11 +6,13 @@ times how many of each there were. /metrics is scraped every second.
 """
 
 import asyncio
+import gc
 import logging
 import statistics
 import time
 import timeit
 
+import dask
 from distributed import Client, Scheduler, Worker
 from distributed.protocol import dumps, loads
 from harness import Figure, show, start
@@ -39,6 +41,7 @@ async def run_tasks(client, count, every_second):
             calls += 1
             await asyncio.gather(every_second(), asyncio.sleep(1))
 
+    gc.collect()
     repeating = asyncio.create_task(repeat())
     began = time.perf_counter()
     await client.gather(client.map(abs, range(count), pure=False))
@@ -80,20 +83,30 @@ async def measure(count, rounds):
             per_heartbeat += (time.perf_counter() - began) / 200
 
         with_metrics, without, costs = [], [], []
-        for _ in range(rounds):
+
+        async def run_with():
             heartbeats.clear()
             seconds, scrapes = await run_tasks(client, count, lambda: scrape(True))
             with_metrics.append(seconds)
             costs.append(scrapes * per_second + len(heartbeats) * per_heartbeat)
 
+        async def run_without():
             REGISTRY.unregister(collector)
             del worker.metrics["gpusetup"]
             without.append((await run_tasks(client, count, lambda: scrape(False)))[0])
             REGISTRY.register(collector)
             worker.metrics["gpusetup"] = metric
 
+        await run_tasks(client, count // 10, lambda: scrape(True))
+        for number in range(rounds):
+            # They take turns to go first, since runs drift.
+            for run in (
+                (run_without, run_with) if number % 2 else (run_with, run_without)
+            ):
+                await run()
+
     ours, peer, cost = map(statistics.median, (with_metrics, without, costs))
-    spread = (max(without) - min(without)) / peer
+    spread = max(max(runs) - min(runs) for runs in (with_metrics, without)) / peer
     return [
         Figure(f"{count} tasks (runs spread by {spread:.0%})", ours, peer, "s"),
         Figure(
@@ -110,5 +123,7 @@ async def measure(count, rounds):
 if __name__ == "__main__":
     options = start(__doc__, gpus=1)
     logging.disable(logging.WARNING)
-    count, rounds = (1000, 1) if options.quick else (10_000, 3)
+    # With queuing, one thread would mostly wait for its next task, which flatters.
+    dask.config.set({"distributed.scheduler.worker-saturation": "inf"})
+    count, rounds = (1000, 1) if options.quick else (10_000, 2)
     show("Metrics", asyncio.run(measure(count, rounds)), options, "without metrics")
