@@ -1,6 +1,7 @@
 """Time and memory from process start until every worker has answered a task."""
 
 import os
+import statistics
 import subprocess
 import sys
 import time
@@ -60,12 +61,11 @@ def main():
         measure(module, function, "n_workers=1,")
     rounds = [
         [measure(*kind) for kind in (PEER, DEFAULT, FAST, STOCK)]
-        for _ in range(1 if options.quick else 5)
+        for _ in range(1 if options.quick else 9)
     ]
     (workers,) = {run[0] for runs in rounds for run in runs}
-    # Whatever else runs on the host can only add to a time.
     peer, default, fast, stock = (
-        [min(column) for column in zip(*runs, strict=True)]
+        [statistics.median(column) for column in zip(*runs, strict=True)]
         for runs in zip(*rounds, strict=True)
     )
     figures = [
