@@ -153,14 +153,14 @@ def _take_nanny_class(options: dict[str, Any]) -> type[Nanny]:
     if not callable(given):
         raise ConfigError(f"worker_class={given!r} is not a class. Give a Worker's.")
     if given in (Nanny, Worker):
-        _check_known(options)
+        check_known(options)
     if isinstance(given, type) and issubclass(given, Nanny):
         return given
     options["worker_class"] = given
     return Nanny
 
 
-def _check_known(options: Mapping[str, Any]) -> None:
+def check_known(options: Mapping[str, Any]) -> None:
     """Left to Dask, a misspelt keyword fails only once each worker has been spawned."""
     servers = (Nanny, Worker, Server)
     known = {name for cls in servers for name in inspect.signature(cls).parameters}

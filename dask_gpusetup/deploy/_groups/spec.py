@@ -16,7 +16,7 @@ from distributed.utils import import_term
 from dask_gpusetup._errors import ConfigError, SetupError, logger
 from dask_gpusetup.deploy._groups.group import GROUP_VARIABLE, WorkerGroup, takes_gpu
 from dask_gpusetup.deploy._groups.launcher import Launcher
-from dask_gpusetup.deploy._host_options import _check_known, own_error
+from dask_gpusetup.deploy._host_options import check_known, own_error
 from dask_gpusetup.hardware.inventory import VISIBLE
 from dask_gpusetup.pieces._piece import Plan, in_effect
 from dask_gpusetup.settings.travel import SLOT_VARIABLE
@@ -121,7 +121,7 @@ class LocalLauncher(SpecLauncher):
         if self.job_class is not own_class and own_class is not Worker:
             self.options.setdefault("worker_class", own_class)
         if self.job_class is Nanny and "worker_class" not in self.options:
-            _check_known(given)
+            check_known(given)
         env = {**(inherited.get("env") or {}), **(given.get("env") or {})}
         env.pop(SLOT_VARIABLE, None)
         self.options["env"] = {**env, GROUP_VARIABLE: group.name}
