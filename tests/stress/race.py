@@ -1,5 +1,6 @@
 """Many processes that claim GPUs at the same moment. Runs on the simulator."""
 
+import logging
 import multiprocessing
 import random
 from collections import Counter
@@ -12,6 +13,7 @@ CLAIMANTS = 64
 
 
 def _claimant(assignment, start, answers):
+    logging.disable(logging.WARNING)  # of sharing, from thousands of claimants
     start.wait()
     try:
         seat = Seat(assignment)
