@@ -5,6 +5,8 @@ It would otherwise fail every task at once, and so be sent all of them.
 
 from __future__ import annotations
 
+import pickle
+from contextlib import suppress
 from typing import Any
 
 from distributed import Worker, WorkerPlugin
@@ -26,6 +28,7 @@ class LostGPUWatch(WorkerPlugin):
     def __init__(self, worker: Worker, device: Device) -> None:
         self._worker = worker
         self._device = device
+        self._error: SetupError | None = None
         self._timer = PeriodicCallback(self._check, _INTERVAL_MS)
         self._timer.start()
         worker.plugins[_NAME] = self
@@ -38,6 +41,15 @@ class LostGPUWatch(WorkerPlugin):
         if finish == "error":
             self._check()
 
+    async def teardown(self, worker: Worker) -> None:
+        # The command runs in the nanny's process, and would end with status 0.
+        if self._error and worker.nanny:
+            with suppress(OSError):
+                await worker.rpc(str(worker.nanny)).run(
+                    function=pickle.dumps(end_command_with),
+                    args=pickle.dumps((self._error,)),
+                )
+
     def _check(self) -> None:
         if not self._timer.is_running() or not _is_lost(self._device):
             return
@@ -45,6 +57,7 @@ class LostGPUWatch(WorkerPlugin):
         error = SetupError(f"{self._device} is lost, so its worker ends", REPAIR_DRIVER)
         logger.critical("%s", error)
         end_command_with(error)
+        self._error = error
         # Before the scheduler hears of a failed task, so that it runs elsewhere.
         self._worker.batched_stream.abort()
         self._worker.loop.add_callback(self._worker.close, reason="gpusetup-lost-gpu")

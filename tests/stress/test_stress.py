@@ -91,12 +91,15 @@ def test_a_wiped_claims_directory_gives_no_gpu_twice(simulate_gpus, cluster):
     assert sim.run(wipe_and_claim) == 1
 
 
+@pytest.mark.parametrize("nanny", [False, True], ids=["alone", "nanny"])
 @pytest.mark.parametrize("busy", [True, False], ids=["busy", "idle"])
 def test_a_worker_whose_gpu_is_lost_leaves_and_fails_no_task(
-    simulate_gpus, cluster, busy
+    simulate_gpus, cluster, busy, nanny
 ):
     sim, client = simulate_gpus(2), cluster.client
-    healthy, doomed = (cluster.worker(*PRELOAD, "--devices", i) for i in "01")
+    healthy, doomed = (
+        cluster.worker(*PRELOAD, "--devices", i, nanny=nanny) for i in "01"
+    )
     cluster.wait_for(2)
     tasks = client.map(round_trip, range(200 * busy), resources={"GPU": 1})
     client.gather(tasks[:1])
@@ -107,9 +110,13 @@ def test_a_worker_whose_gpu_is_lost_leaves_and_fails_no_task(
 
 
 @pytest.mark.slow
-def test_a_hanging_nvml_call_ends_the_worker(simulate_gpus, cluster):
+@pytest.mark.parametrize("where", ["the command", "the worker"])
+def test_a_hanging_nvml_call_ends_the_worker(simulate_gpus, cluster, where):
     sim = simulate_gpus(hanging=["nvmlDeviceGetCpuAffinity"])
-    command = cluster.worker(*PRELOAD, nanny=True)
+    # A preload on the command line looks at the host before any worker starts.
+    flags = PRELOAD if where == "the command" else ()
+    env = {"DASK_DISTRIBUTED__WORKER__PRELOAD": "['dask_gpusetup']"}
+    command = cluster.worker(*flags, nanny=True, env=env)
     assert "NVML did not answer" in command.failure()
     assert_nothing_is_left(sim, [command])
 
