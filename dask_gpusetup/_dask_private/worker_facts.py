@@ -176,7 +176,8 @@ def _host_gpus() -> list[dict[str, Any]]:
     def ask(query: str, *args: Any) -> Any:
         try:
             return getattr(pynvml, f"nvml{query}")(*args)
-        except (pynvml.NVMLError, AttributeError):
+        # On WSL2, driver 555 gives names that are not text.
+        except (pynvml.NVMLError, AttributeError, UnicodeDecodeError):
             return None
 
     def read(index: int, handle: Any) -> dict[str, Any]:

@@ -78,7 +78,7 @@ def find_headers() -> Headers:
     extra = "sim-cu12" if wanted == "12" else "sim"
     raise SimulatorUnavailableError(
         "The GPU simulator is compiled against NVIDIA's cuda.h and nvml.h, which are "
-        f'not installed. Run: pip install "dask-gpusetup[{extra}]"'
+        f"not installed. Install dask-gpusetup's extra `{extra}`."
     )
 
 

@@ -1,6 +1,7 @@
 """The description of one simulated GPU."""
 
 import math
+import os
 import re
 import secrets
 from collections.abc import Collection, Sequence
@@ -60,7 +61,7 @@ class SimulatedGPU:
 
     def __post_init__(self) -> None:
         self._check_memory()
-        if not 0 < len(self.name.encode()) <= _MAX_NAME_BYTES:
+        if not 0 < len(os.fsencode(self.name)) <= _MAX_NAME_BYTES:
             raise ValueError(
                 f"name={self.name!r} must have 1 to {_MAX_NAME_BYTES} bytes."
             )

@@ -96,7 +96,7 @@ class Machine:
         cpus = range(os.cpu_count() or 1) if gpu.cpus is None else gpu.cpus
         _control().control_add_gpu(
             self._handle,
-            gpu.name.encode(),
+            os.fsencode(gpu.name),
             uuid.encode(),
             to_bytes("memory", gpu.memory),
             gpu.speed,

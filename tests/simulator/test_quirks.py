@@ -1,13 +1,16 @@
 """The package on hosts whose driver misbehaves as real ones are known to."""
 
 import ctypes
+import os
 import subprocess
 
 import pytest
 
 from dask_gpusetup import SetupError, list_devices
+from dask_gpusetup._dask_private import worker_facts
 from dask_gpusetup.hardware import driver
 from dask_gpusetup.hardware.inventory import read_host
+from dask_gpusetup.testing import SimulatedGPU
 
 FAILING_DRIVER = """
 int cuInit(void) { return STATUS; }
@@ -31,6 +34,12 @@ def test_a_gpu_that_nvml_cannot_explain_is_left_out(simulator):
     assert {d.index: d.uuid for d in host.devices} == {
         index: simulator.uuids[index] for index in (0, 2, 3)
     }
+
+
+def test_a_name_that_is_not_text_as_on_wsl2_hides_no_gpu(simulate_gpus):
+    sim = simulate_gpus([SimulatedGPU(name=os.fsdecode(b"\xf8\x95"))])
+    assert [gpu["uuid"] for gpu in sim.run(worker_facts._host_gpus)] == [*sim.uuids]
+    assert [device.uuid for device in sim.run(list_devices)] == [*sim.uuids]
 
 
 def test_the_toolkits_stub_is_no_driver(simulate_gpus, tmp_path):
