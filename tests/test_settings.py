@@ -17,6 +17,8 @@ from dask_gpusetup import (
     PreImport,
     ResourceTags,
     RMMPool,
+    SpillPolicy,
+    UCXConfig,
 )
 from dask_gpusetup._command_line import setup_from_flags
 from dask_gpusetup.settings import travel
@@ -124,6 +126,20 @@ def test_a_function_is_written_by_name_or_refused():
 text = st.text(min_size=1)
 pieces = st.one_of(
     st.just(CUDAContext()),
+    st.builds(PreImport, st.lists(st.sampled_from(["a", "b.c", "é"]), min_size=1)),
+    st.builds(
+        SpillPolicy,
+        st.sampled_from(["auto", None]) | st.floats(0, 1),
+        immutable=st.booleans(),
+    ),
+    st.builds(
+        UCXConfig,
+        nvlink=st.none() | st.booleans(),
+        environment=st.dictionaries(
+            st.just("UCX_NET_DEVICES"),
+            st.text(st.characters(codec="utf-8", min_codepoint=1), min_size=1),
+        ),
+    ),
     st.builds(ResourceTags, st.dictionaries(text, st.floats(0, 1e12))),
     st.builds(
         RMMPool,
@@ -147,6 +163,48 @@ def test_any_setup_travels_intact_in_one_plain_word(chosen):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv(travel.SETTINGS_VARIABLE, word)
         assert GPUSetup.from_config() == setup
+
+
+def test_a_stored_job_script_of_the_first_format_is_still_read(monkeypatch):
+    # Never regenerate this: users' scripts and manifests hold such words.
+    word = (
+        "v1.eyJwcm9maWxlIjpmYWxzZSwiZGV2aWNlLWFzc2lnbm1lbnQiOnsiZGV2aWNlcyI6WzEsMF0sI"
+        "ndvcmtlcnMtcGVyLWdwdSI6Miwid2hlbi1mdWxsIjoiZXJyb3IiLCJoaWRlLXBlZXJzIjp0cnVlL"
+        "CJyZXF1aXJlLWdwdSI6dHJ1ZX0sImNwdS1hZmZpbml0eSI6dHJ1ZSwidWN4LWNvbmZpZyI6eyJ0Y"
+        "3AiOnRydWUsImluZmluaWJhbmQiOnRydWUsInJkbWFjbSI6dHJ1ZSwiZW52aXJvbm1lbnQiOnsiV"
+        "UNYX05FVF9ERVZJQ0VTIjoibWx4NV8wOjEifX0sImN1ZGEtY29udGV4dCI6dHJ1ZSwicm1tLXBvb"
+        "2wiOnsic2l6ZSI6MC41LCJtYXhpbXVtIjo4NTg5OTM0NTkyLCJsaWJyYXJpZXMiOlsiY3VweSJdL"
+        "CJ1cHN0cmVhbSI6InBvb2xzOmJhc2UiLCJsb2ctZGlyZWN0b3J5IjoibXkgbG9ncyIsInN0YXRpc"
+        "3RpY3MiOnRydWV9LCJzcGlsbC1wb2xpY3kiOnsiZGV2aWNlLWxpbWl0IjowLjQsImN1ZGYiOnRyd"
+        "WUsImN1ZGYtc3RhdGlzdGljcyI6MSwiaW1tdXRhYmxlIjp0cnVlLCJwaW5uZWQtbGltaXQiOjEwN"
+        "zM3NDE4MjR9LCJwcmUtaW1wb3J0Ijp7Im1vZHVsZXMiOlsiY3VkZiJdfSwicmVzb3VyY2UtdGFnc"
+        "yI6eyJleHRyYSI6eyJGQVNUIjoxfX19"
+    )
+    monkeypatch.setenv("GPUSETUP_SETTINGS", word)
+    assert GPUSetup.from_config() == GPUSetup(
+        DeviceAssignment([1, 0], 2, "error", hide_peers=True, require_gpu=True),
+        CPUAffinity(),
+        UCXConfig(
+            tcp=True,
+            infiniband=True,
+            rdmacm=True,
+            environment={"UCX_NET_DEVICES": "mlx5_0:1"},
+        ),
+        CUDAContext(),
+        RMMPool(
+            0.5,
+            "8GiB",
+            libraries=["cupy"],
+            upstream="pools:base",
+            log_directory="my logs",
+            statistics=True,
+        ),
+        SpillPolicy(
+            0.4, cudf=True, cudf_statistics=1, immutable=True, pinned_limit="1GiB"
+        ),
+        PreImport(["cudf"]),
+        ResourceTags({"FAST": 1}),
+    )
 
 
 @pytest.mark.parametrize(

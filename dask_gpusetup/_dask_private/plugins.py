@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+from collections.abc import Callable
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
@@ -16,21 +17,19 @@ if TYPE_CHECKING:
     from distributed import Worker, WorkerPlugin
 
 
-def _called_from(module: str, function: str) -> bool:
+def _called_from(module: str, method: Callable[..., Any]) -> bool:
+    wanted = module, method.__name__
     frame = inspect.currentframe()
     while frame is not None:
-        if (frame.f_globals.get("__name__"), frame.f_code.co_name) == (
-            module,
-            function,
-        ):
+        if (frame.f_globals.get("__name__"), frame.f_code.co_name) == wanted:
             return True
         frame = frame.f_back
     return False
 
 
-def is_replacing_plugin() -> bool:
+def is_replacing_plugin(worker: Worker) -> bool:
     """In ``teardown``: whether another plugin is about to take this one's name."""
-    return _called_from("distributed.worker", "plugin_add")
+    return _called_from("distributed.worker", private(worker, "plugin_add"))
 
 
 def is_starting(worker: Worker) -> bool:
@@ -39,7 +38,9 @@ def is_starting(worker: Worker) -> bool:
     One that a client registers in the meantime arrives as a message, and is not.
     """
     starting: bool = private(worker, "_startup_lock").locked()
-    return starting and not _called_from("distributed.core", "_handle_comm")
+    return starting and not _called_from(
+        "distributed.core", private(worker, "_handle_comm")
+    )
 
 
 def has_joined(worker: Worker) -> bool:

@@ -111,7 +111,7 @@ class Registrations:
 
     async def remove(self, plugin: PiecePlugin) -> None:
         # A closing worker closes the record, and a successor settles what it replaces.
-        if self._worker.status == Status.closing or is_replacing_plugin():
+        if self._worker.status == Status.closing or is_replacing_plugin(self._worker):
             return
         gone = {name: None for name, p in self._accepted.items() if p is plugin}
         try:

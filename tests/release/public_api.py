@@ -13,7 +13,14 @@ import click
 import dask_gpusetup
 from dask_gpusetup import deploy
 from dask_gpusetup.cli import gpusetup
-from dask_gpusetup.settings import profiles, registry
+from dask_gpusetup.deploy._groups.group import GROUP_VARIABLE
+from dask_gpusetup.deploy._groups.registry import WorkerGroups
+from dask_gpusetup.deploy._groups.running import RunningGroup
+from dask_gpusetup.diagnostics._report import Report
+from dask_gpusetup.settings import layers, profiles, registry, travel
+from dask_gpusetup.testing._machine import Copies
+
+OPERATORS = ("__or__", "__iter__", "__len__", "__getitem__", "__enter__")
 
 
 def _signature(function):
@@ -38,7 +45,7 @@ def _object(path, found):
     yield path + (_signature(found) if own_init else "")
     fields = dataclasses.fields(found) if dataclasses.is_dataclass(found) else ()
     for name in sorted(vars(found).keys() - {field.name for field in fields}):
-        if not name.startswith("_"):
+        if not name.startswith("_") or name in OPERATORS:
             member = getattr(found, name)
             yield from _object(f"{path}.{name}", getattr(member, "__func__", member))
 
@@ -61,6 +68,11 @@ def surface():
     for module in _modules():
         for name in sorted(module.__all__):
             yield from _object(f"{module.__name__}.{name}", getattr(module, name))
+    for returned in (Report, WorkerGroups, RunningGroup, Copies):
+        name = f"returned {returned.__name__}"
+        _, *members = _object(name, returned)
+        yield from members
+        yield from (f"{name}.{field}" for field in inspect.get_annotations(returned))
     yield from _flags("--preload dask_gpusetup", dask_gpusetup.dask_setup)
     context = click.Context(gpusetup)
     for name in gpusetup.list_commands(context):
@@ -69,6 +81,10 @@ def surface():
     for section, piece in registry.BUILT_IN.items():
         yield f"gpusetup.{section}"
         yield from (f"gpusetup.{section}.{key}" for key in registry.keys_of(piece))
+    yield from (f"gpusetup.{key}" for key in layers._OTHER_KEYS)
+    yield f"entry point group {registry._ENTRY_POINTS}"
+    for name in (travel.SETTINGS_VARIABLE, travel.SLOT_VARIABLE, GROUP_VARIABLE):
+        yield f"variable {name}"
     yield from (f"profile {name}" for name in profiles.built_in_names())
 
 

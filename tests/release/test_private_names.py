@@ -17,7 +17,8 @@ from tests.release.test_surface import PACKAGE
 GUARDED = PACKAGE / "_dask_private"
 NAMES = {
     "worker": """_pending_plugins _startup_lock _ongoing_background_tasks _protocol
-        handlers handle_scheduler start_periodic_callbacks gather_dep execute""",
+        handlers handle_scheduler start_periodic_callbacks gather_dep execute
+        plugin_add _handle_comm""",
     "worker.state": "data tasks executing long_running",
     "worker.memory_manager": "data",
     "worker.data": "fast _slow_uncached cumulative_metrics",
@@ -101,6 +102,12 @@ def test_every_name_is_there():
             ]
 
     assert asyncio.run(absent()) == []
+
+
+def test_a_task_can_be_said_to_produce_data():
+    from dask._task_spec import Task
+
+    assert Task("key", int, _data_producer=True).data_producer
 
 
 def test_private_modules_are_imported_under_guard():

@@ -61,6 +61,8 @@ def _is_a(cluster: object, module: str, name: str) -> bool:
 
 
 class WorkerGroups(Mapping[str, RunningGroup]):
+    """A cluster's groups, by name."""
+
     def __init__(self, cluster: Cluster) -> None:
         self._cluster: Any = cluster
         self._groups: dict[str, RunningGroup] = {}
