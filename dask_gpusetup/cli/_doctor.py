@@ -11,9 +11,9 @@ import click
 
 from dask_gpusetup.cli._output import one_line_errors, print_json, terminal_width
 from dask_gpusetup.diagnostics._finding import Finding
-from dask_gpusetup.diagnostics._report import seconds
 from dask_gpusetup.diagnostics._text import printable
 from dask_gpusetup.diagnostics.doctor._examine import Examination
+from dask_gpusetup.pieces._values import checked, seconds
 from dask_gpusetup.settings.flags import click_options
 
 _COLOURS = {"ok": "green", "note": "blue", "warning": "yellow", "fault": "red"}
@@ -66,7 +66,8 @@ def doctor(
             f"{arguments[0]!r} is not an option. Name a script with --script."
         )
     argv = [script, *arguments] if script else []
-    examination = Examination(flags, nworkers, nthreads, argv, trials, seconds(timeout))
+    patience = checked("--timeout", timeout, seconds)
+    examination = Examination(flags, nworkers, nthreads, argv, trials, patience)
     findings = []
     for finding in examination.findings():
         findings.append(finding)

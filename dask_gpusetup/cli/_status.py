@@ -23,8 +23,8 @@ from dask_gpusetup.diagnostics._report import (
     Report,
     build_report,
     report_as_text,
-    seconds,
 )
+from dask_gpusetup.pieces._values import checked, seconds
 
 _FILE = click.Path(exists=True, dir_okay=False)
 # The rest of the timeout is for the scheduler, so that it can name the slow ones.
@@ -66,7 +66,8 @@ def status(
     interval: str,
 ) -> None:
     """Show what each worker of the scheduler at ADDRESS got, and what is wrong."""
-    patience, pause = seconds(timeout), seconds(interval)
+    patience = checked("--timeout", timeout, seconds)
+    pause = checked("--interval", interval, seconds)
     files = {
         "tls_ca_file": tls_ca_file,
         "tls_client_cert": tls_cert,

@@ -34,7 +34,7 @@ def allot(setup: GPUSetup, gpus: int | None, requested: int | None = None) -> Al
 
     Where neither says, it is the number of the set-up's ``devices``, or else one.
     """
-    assignment = checked(setup).get(DeviceAssignment) or DeviceAssignment()
+    assignment = checked_setup(setup).get(DeviceAssignment) or DeviceAssignment()
     devices = assignment.devices
     named = None if devices is None else len(_values.entries(devices))
     if gpus is None:
@@ -60,7 +60,7 @@ def allot(setup: GPUSetup, gpus: int | None, requested: int | None = None) -> Al
     return Allotment(setup, gpus, (named or gpus) * assignment.workers_per_gpu)
 
 
-def checked(setup: GPUSetup) -> GPUSetup:
+def checked_setup(setup: GPUSetup) -> GPUSetup:
     if not isinstance(setup, GPUSetup):
         raise ConfigError(
             f"The first argument is {setup!r}, not a GPUSetup. Write it like "
@@ -70,10 +70,7 @@ def checked(setup: GPUSetup) -> GPUSetup:
 
 
 def count(name: str, value: Any, least: int = 0) -> int:
-    try:
-        return _values.whole_number(least, 100_000)(value)
-    except ValueError as error:
-        raise ConfigError(f"{name}={value!r} {error}") from None
+    return _values.checked(name, value, _values.whole_number(least, 100_000))
 
 
 def word(name: str, value: Any, example: str) -> str:

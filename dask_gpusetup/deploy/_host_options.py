@@ -21,7 +21,7 @@ from dask_gpusetup.pieces._device_assignment import DeviceAssignment, list_slots
 from dask_gpusetup.pieces._piece import Piece, Plan, arguments, in_effect
 from dask_gpusetup.pieces._slot import Slot
 from dask_gpusetup.pieces._spill_policy import SpillPolicy
-from dask_gpusetup.pieces._values import choice, entries, whole_number
+from dask_gpusetup.pieces._values import checked, choice, entries, whole_number
 from dask_gpusetup.settings import flags, sources
 from dask_gpusetup.settings.layers import Layer
 
@@ -55,13 +55,6 @@ def take_setup(base: SetupLike, options: dict[str, Any]) -> GPUSetup:
         raise ConfigError("Both setup and gpu_profile give a whole set-up. Keep one.")
     own = Layer("setup", {type(piece): arguments(piece) for piece in base._pieces()})
     return GPUSetup._from_layers([own, *flags.flag_layers(given)])
-
-
-def checked(name: str, value: Any, check: Any) -> Any:
-    try:
-        return check(value)
-    except ValueError as error:
-        raise ConfigError(f"{name}={value!r} {error}") from None
 
 
 @dataclass(frozen=True)

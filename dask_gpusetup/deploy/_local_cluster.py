@@ -14,13 +14,12 @@ from dask_gpusetup._errors import ConfigError, suggestion
 from dask_gpusetup._setup import GPUSetup
 from dask_gpusetup.deploy._host_options import (
     SetupLike,
-    checked,
     host_options,
     take_setup,
 )
 from dask_gpusetup.deploy._slot_scaling import SlotScaling
 from dask_gpusetup.pieces._ucx_config import UCXConfig
-from dask_gpusetup.pieces._values import whole_number
+from dask_gpusetup.pieces._values import checked, whole_number
 
 if TYPE_CHECKING:
     from dask_gpusetup.deploy._groups import WorkerGroup

@@ -12,7 +12,7 @@ from distributed.utils import import_term
 
 from dask_gpusetup._make_worker import make_worker
 from dask_gpusetup._setup import GPUSetup
-from dask_gpusetup.deploy._allotment import checked
+from dask_gpusetup.deploy._allotment import checked_setup
 from dask_gpusetup.settings import travel
 
 # How many ranks share this node, from Open MPI, MPICH and Slurm.
@@ -23,7 +23,7 @@ def options(setup: GPUSetup, own: Mapping[str, Any]) -> dict[str, Any]:
     """``own``, with the ``worker_class`` and ``worker_options`` that runners take."""
     worker_options = {
         **(own.get("worker_options") or {}),
-        "gpusetup_settings": travel.encode(checked(setup)),
+        "gpusetup_settings": travel.encode(checked_setup(setup)),
     }
     if own.get("worker_class") != f"{__name__}.worker":
         worker_options["gpusetup_class"] = own.get("worker_class")

@@ -16,7 +16,7 @@ import yaml
 from dask_gpusetup._errors import ConfigError
 from dask_gpusetup._setup import GPUSetup
 from dask_gpusetup.deploy import _nanny_options
-from dask_gpusetup.deploy._allotment import allot, checked, count, manager_module
+from dask_gpusetup.deploy._allotment import allot, checked_setup, count, manager_module
 from dask_gpusetup.settings import travel
 
 __all__ = ["ec2_options", "gcp_options"]
@@ -163,7 +163,7 @@ def _with_launcher(setup: GPUSetup, own: dict[str, Any]) -> dict[str, Any]:
         own.get("worker_class"), own.get("worker_options") or {}
     )
     _nanny_options.check_survives_quoting(worker, "dask-cloudprovider")
-    settings = {travel.SETTINGS_VARIABLE: travel.encode(checked(setup))}
+    settings = {travel.SETTINGS_VARIABLE: travel.encode(checked_setup(setup))}
     return {
         **own,
         "worker_class": _nanny_options.LAUNCHER,

@@ -9,7 +9,7 @@ from typing import Any
 from dask_gpusetup._errors import ConfigError
 from dask_gpusetup._setup import GPUSetup
 from dask_gpusetup.deploy import _worker_flags
-from dask_gpusetup.deploy._allotment import allot, checked, manager_module
+from dask_gpusetup.deploy._allotment import allot, checked_setup, manager_module
 
 __all__ = ["options", "profile_option"]
 
@@ -68,7 +68,7 @@ def profile_option(
         profiles = {name: GPUSetup.from_profile(name) for name in profiles}
     if not profiles:
         raise ConfigError("There is no profile to choose. Name one, like ['default'].")
-    choices = [(name, checked(setup)) for name, setup in profiles.items()]
+    choices = [(name, checked_setup(setup)) for name, setup in profiles.items()]
     fields = manager_module("dask_gateway_server.options", "dask-gateway-server")
     return fields.Select(field, choices, label=label)
 

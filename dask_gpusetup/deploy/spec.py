@@ -10,7 +10,7 @@ from distributed import Nanny
 from dask_gpusetup._errors import ConfigError
 from dask_gpusetup._setup import GPUSetup
 from dask_gpusetup.deploy import _nanny_options
-from dask_gpusetup.deploy._allotment import allot, checked
+from dask_gpusetup.deploy._allotment import allot, checked_setup
 
 __all__ = ["options"]
 
@@ -34,7 +34,7 @@ def options(
     >>> SpecCluster(**options(setup))  # doctest: +SKIP
     """
     if gpus is None:
-        gpus = len({slot.device for slot in checked(setup).slots()} - {None})
+        gpus = len({slot.device for slot in checked_setup(setup).slots()} - {None})
         # A host without a GPU gets one worker, which says why it has none.
         gpus = gpus or None
     allotment = allot(setup, gpus)

@@ -3,11 +3,8 @@
 from __future__ import annotations
 
 import asyncio
-import math
 from dataclasses import asdict, dataclass
 from typing import TYPE_CHECKING, Any
-
-from dask.utils import parse_timedelta
 
 from dask_gpusetup._dask_private.remote import ask_scheduler
 from dask_gpusetup._errors import ConfigError
@@ -22,6 +19,7 @@ from dask_gpusetup.diagnostics._text import (
     table_as_text,
 )
 from dask_gpusetup.diagnostics._workers import Entry, gpu_entries, worker_entries
+from dask_gpusetup.pieces._values import checked, seconds
 
 if TYPE_CHECKING:
     from distributed import Client
@@ -70,7 +68,8 @@ def report(client: Client, timeout: float | str = 5) -> Report:
             f"report() takes a connected Client, not {client!r}. "
             "Write it like report(Client(cluster))."
         )
-    found: Report = client.sync(_fetch, client.scheduler, seconds(timeout))
+    timeout = checked("timeout", timeout, seconds)
+    found: Report = client.sync(_fetch, client.scheduler, timeout)
     return found
 
 
@@ -83,19 +82,6 @@ async def _fetch(connection: Any, timeout: float) -> Report:
         raise TimeoutError(
             f"The scheduler did not answer within {patience:g} s. See its log."
         ) from None
-
-
-def seconds(timeout: float | str) -> float:
-    try:
-        parsed = float(parse_timedelta(timeout))
-    except (ValueError, TypeError, KeyError, IndexError, OverflowError):
-        parsed = math.nan
-    if not 0 < parsed < math.inf:
-        raise ConfigError(
-            f"{timeout!r} is not a length of time. Give seconds above 0, or text "
-            "like '500ms'."
-        )
-    return parsed
 
 
 def build_report(facts: dict[str, Any]) -> Report:

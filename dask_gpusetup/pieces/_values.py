@@ -1,25 +1,36 @@
 """Checks for a piece's arguments, in the forms that Python, YAML and flags give.
 
 Each takes a value and returns its normal form, or raises `ValueError` with the rest
-of a sentence that `Piece._normalise` starts.
+of a sentence that `Piece._normalise` or `checked` starts.
 """
 
 from __future__ import annotations
 
 import importlib
+import math
 import os
 import re
 from collections.abc import Callable, Iterator, Mapping
 from numbers import Integral
 from typing import Any, TypeVar
 
-from dask_gpusetup._errors import suggestion
+from dask.utils import parse_timedelta
+
+from dask_gpusetup._errors import ConfigError, suggestion
 
 V = TypeVar("V")
 
 _YES = ("true", "yes", "on", "1")
 _NO = ("false", "no", "off", "0")
 _DOTTED_NAME = r"[^\W\d]\w*(?:\.[^\W\d]\w*)*"
+
+
+def checked(name: str, value: Any, check: Callable[[Any], V]) -> V:
+    """``check(value)``, for an argument that is not a piece's."""
+    try:
+        return check(value)
+    except ValueError as error:
+        raise ConfigError(f"{name}={value!r} {error}") from None
 
 
 def boolean(value: Any) -> bool:
@@ -40,6 +51,18 @@ def whole_number(least: int, most: int) -> Callable[[Any], int]:
         raise ValueError(f"is not a whole number from {least} to {most}.")
 
     return check
+
+
+def seconds(value: Any) -> float:
+    try:
+        parsed = float(parse_timedelta(value))
+    except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError):
+        parsed = math.nan
+    if not 0 < parsed < math.inf:
+        raise ValueError(
+            "is not a length of time. Give seconds above 0, or text like '500ms'."
+        )
+    return parsed
 
 
 def choice(*known: str) -> Callable[[Any], str]:

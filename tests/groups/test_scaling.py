@@ -248,7 +248,7 @@ def test_bad_calls(threads, client):
         (lambda: groups.add(WorkerGroup("big")), "already has a group 'big'"),
         (lambda: big.scale(1.5), "n=1.5 is not a whole number"),
         (lambda: big.adapt(3, 2), "maximum=2 is below minimum=3"),
-        (lambda: big.adapt(interval="soon"), "interval='soon' is not a time"),
+        (lambda: big.adapt(interval="soon"), "interval='soon' is not a length"),
         (lambda: big.adapt(wait_count=0), "wait_count=0"),
     ]:
         with pytest.raises(ConfigError, match=message):

@@ -8,7 +8,6 @@ from datetime import timedelta
 from typing import Any
 
 import dask
-from dask.utils import parse_timedelta
 from distributed.core import Status
 from distributed.deploy import Cluster
 from distributed.utils import NoOpAwaitable
@@ -16,6 +15,7 @@ from distributed.utils import NoOpAwaitable
 from dask_gpusetup._errors import ConfigError
 from dask_gpusetup.deploy._allotment import count
 from dask_gpusetup.deploy._groups.fleet import Fleet, Limits
+from dask_gpusetup.pieces import _values
 
 
 class RunningGroup:
@@ -97,7 +97,9 @@ class RunningGroup:
                 f"{max(least, 1) * per_job}, or make the jobs smaller."
             )
         most = max(least, min(maximum, launcher.room or maximum) // per_job)
-        seconds = _seconds(interval)
+        if interval is None:
+            interval = dask.config.get("distributed.adaptive.interval")
+        seconds = _values.checked("interval", interval, _values.seconds)
         if wait_count is None:
             wait_count = dask.config.get("distributed.adaptive.wait-count")
         patience = seconds * (count("wait_count", wait_count, least=1) - 1)
@@ -119,15 +121,3 @@ class RunningGroup:
         return (
             f"<worker group {self.name!r}: has {len(self.workers)}, {wanted}{failing}>"
         )
-
-
-def _seconds(interval: str | float | timedelta | None) -> float:
-    if interval is None:
-        interval = dask.config.get("distributed.adaptive.interval")
-    try:
-        seconds = float(parse_timedelta(interval))
-    except (ValueError, KeyError, TypeError, AttributeError, IndexError):
-        seconds = math.nan
-    if not 0 < seconds < math.inf:
-        raise ConfigError(f"interval={interval!r} is not a time. Write one like '1s'.")
-    return seconds
