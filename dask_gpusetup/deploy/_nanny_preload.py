@@ -67,14 +67,13 @@ class _Starting:
 
     @contextmanager
     def worker(self, method: str, variables: Mapping[str, str]) -> Iterator[None]:
-        env = {**_NO_EARLY_CUDA, **variables}
+        parent = dict.fromkeys(launch.PARENT_VARIABLES, str(os.getpid()))
+        env = {**_NO_EARLY_CUDA, **parent, **variables}
         try:
             with self._lock:
                 self._count += 1
                 plan = Plan(env=env, config={START_METHOD: method})
                 self._changes.enter_context(in_effect(plan))
-                for name in set(launch.PARENT_VARIABLES) - os.environ.keys():
-                    self._changes.callback(os.environ.pop, name, None)
                 if method == "forkserver":
                     _start_fork_server()
             yield

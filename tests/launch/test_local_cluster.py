@@ -17,6 +17,7 @@ from dask_gpusetup import (
     UCXConfig,
     local_cluster,
 )
+from dask_gpusetup._dask_private import launch
 from tests.harness import MiB, wait_until
 from tests.launch.observe import LOCAL, facts, gpus, names, piece
 from tests.on_worker import UPSTREAM
@@ -48,7 +49,9 @@ def test_defaults_and_the_callers_environment(simulate_gpus):
                 assert set(inherited.values()) == {"True"}
                 return facts(client)
 
-    found = sim.run(check)
+    # A nanny overwrites the first, and adds the second.
+    env = dict.fromkeys(launch.PARENT_VARIABLES, "1") | {"OMP_NUM_THREADS": None}
+    found = sim.run(check, env=env)
     assert {name: f["gpu"] for name, f in found.items()} == dict(enumerate(sim.uuids))
     assert [found[name]["visible"] for name in (0, 1)] == ["0,1", "1,0"]
     assert {(f["threads"], f["memory"]) for f in found.values()} == {
