@@ -1,6 +1,6 @@
-"""Pytest fixtures for the GPU simulator. Enable them in ``conftest.py``::
+"""Pytest fixtures for the GPU simulator.
 
-pytest_plugins = ["dask_gpusetup.testing.fixtures"]
+Put ``pytest_plugins = ["dask_gpusetup.testing.fixtures"]`` in ``conftest.py``.
 """
 
 import contextlib

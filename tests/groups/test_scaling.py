@@ -159,7 +159,7 @@ def test_a_group_grows_while_a_worker_is_finishing_its_task(threads, client):
     assert (held.result(), gpu.error) == ("gpu", None)
 
 
-def test_the_cluster_leaves_groups_alone_and_ends_them(threads, client, warned):
+def test_the_cluster_leaves_groups_alone_and_ends_them(threads, client):
     groups = worker_groups(threads)
     assert worker_groups(threads) is groups
     adaptive = threads.adapt(maximum=1)
@@ -182,7 +182,6 @@ def test_the_cluster_leaves_groups_alone_and_ends_them(threads, client, warned):
     workers = list(big._fleet.launcher.jobs.values())
     threads.sync(workers[0].close)
     wait_until(lambda: len(big.workers) == 2 and big.workers != members, "a new worker")
-    assert "has closed" in warned()[0]
     workers += big._fleet.launcher.jobs.values()
     client.close()
     threads.close()

@@ -51,7 +51,7 @@ def test_no_working_compiler(tmp_path, monkeypatch, compiler, message):
 
 def test_no_headers(tmp_path, monkeypatch):
     monkeypatch.setattr(sys, "path", [str(tmp_path)])
-    with pytest.raises(SimulatorUnavailableError, match=r"dask-gpusetup\[sim"):
+    with pytest.raises(SimulatorUnavailableError, match="extra `sim"):
         build()
 
 
