@@ -159,6 +159,7 @@ def test_a_group_grows_while_a_worker_is_finishing_its_task(threads, client):
     assert (held.result(), gpu.error) == ("gpu", None)
 
 
+@pytest.mark.filterwarnings("ignore:A worker of the group")
 def test_the_cluster_leaves_groups_alone_and_ends_them(threads, client):
     groups = worker_groups(threads)
     assert worker_groups(threads) is groups

@@ -30,7 +30,8 @@ def wheel_from_the_sdist(directory):
 def git_url(directory):
     if not (shutil.which("git") and (ROOT / ".git").exists()):
         missing("this needs git, and a checkout")
-    return f"git+{ROOT.as_uri()}"
+    # Python 3.11's own pip refuses a URL without a host.
+    return ROOT.as_uri().replace("file://", "git+file://localhost", 1)
 
 
 @pytest.mark.parametrize("source", [wheel_from_the_sdist, git_url])
