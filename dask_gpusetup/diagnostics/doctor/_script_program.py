@@ -91,6 +91,7 @@ def main(result_file: str, name: str, script: str, *arguments: str) -> None:
         runpy.run_path(script, run_name=name)
     except SystemExit as error:
         if error.code:
+            sys.settrace(None)  # Python takes `__file__` away on its way out.
             raise
     except BaseException as error:
         watch.finish(error=f"it raised {type(error).__name__}: {error}")
