@@ -17,7 +17,7 @@ from dask_gpusetup.store.device_store import DeviceStore
 from dask_gpusetup.store.limits import Limit
 from tests.harness import MiB, in_process
 from tests.simulator.calls import require
-from tests.store.simulated import disk_store, logged
+from tests.store.simulated import logged, round_trip
 
 pytestmark = [pytest.mark.gpu, pytest.mark.timeout(900)]
 
@@ -125,16 +125,6 @@ def total(value, *, settle=True):
     array = cupy.asarray(value).view("i8")
     with _cupy_stream():
         return int(array.sum())
-
-
-def round_trip(value):
-    """``value`` after a trip through the host and the disk."""
-    with disk_store(target=1) as (host, _), logged() as messages:
-        store = DeviceStore(host, Limit(0))
-        store["x"] = value
-        now = store.statistics()
-        assert (now.device_bytes, now.host_bytes, messages) == (0, 0, [])
-        return store["x"]
 
 
 @pytest.mark.parametrize("pinned_limit", [0, 2**30], ids=["pageable", "pinned"])

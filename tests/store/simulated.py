@@ -16,6 +16,8 @@ from contextlib import contextmanager
 import pytest
 from distributed.spill import SpillBuffer
 
+from dask_gpusetup.store.device_store import DeviceStore
+from dask_gpusetup.store.limits import Limit
 from dask_gpusetup.testing import SimulatedGPU, Simulator
 from tests.harness import MiB
 
@@ -103,3 +105,13 @@ def logged():
     finally:
         logger.propagate = True
         logger.removeHandler(handler)
+
+
+def round_trip(value):
+    """``value`` after a trip through the host and the disk."""
+    with disk_store(target=1) as (host, _), logged() as messages:
+        store = DeviceStore(host, Limit(0))
+        store["x"] = value
+        now = store.statistics()
+        assert (now.device_bytes, now.host_bytes, messages) == (0, 0, [])
+        return store["x"]

@@ -23,7 +23,7 @@ from tests.store.arrays import (
     pattern,
     to_host,
 )
-from tests.store.simulated import GPU_MEMORY, disk_store, logged, on_gpu
+from tests.store.simulated import GPU_MEMORY, disk_store, on_gpu, round_trip
 
 Pair = collections.namedtuple("Pair", "left right")
 
@@ -47,16 +47,6 @@ def _load_only_interface(host):
     from numba import cuda
 
     return OnlyInterface(cuda.to_device(host))
-
-
-def round_trip(value):
-    """``value`` after a trip through the host and the disk."""
-    with disk_store(target=1) as (host, _), logged() as messages:
-        store = DeviceStore(host, Limit(0))
-        store["x"] = value
-        now = store.statistics()
-        assert (now.device_bytes, now.host_bytes, messages) == (0, 0, [])
-        return store["x"]
 
 
 @on_gpu
