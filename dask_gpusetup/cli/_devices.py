@@ -8,7 +8,8 @@ from dataclasses import asdict
 import click
 from dask.utils import format_bytes
 
-from dask_gpusetup.cli._output import one_line_errors, print_table, ranges
+from dask_gpusetup.cli._output import one_line_errors, print_table
+from dask_gpusetup.diagnostics._text import ranges
 from dask_gpusetup.hardware import inventory
 
 

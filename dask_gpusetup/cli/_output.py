@@ -12,7 +12,6 @@ import click
 
 from dask_gpusetup._errors import ConfigError, SetupError
 from dask_gpusetup.diagnostics._text import printable, table_as_text
-from dask_gpusetup.diagnostics._text import ranges as ranges
 
 
 @contextmanager

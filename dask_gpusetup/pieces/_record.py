@@ -120,7 +120,7 @@ class Record:
         plans = {piece.section: (piece, plan_for(piece, slot)) for piece in wanted}
         stale = [
             (entry.piece, entry.slot, entry.plan)
-            for entry in self._last_first()
+            for entry in reversed(self._in_order())
             if plans.get(entry.piece.section) != (entry.piece, entry.plan)
         ]
         for old, _, _ in stale:
@@ -140,9 +140,8 @@ class Record:
                 self._apply(piece, slot, plan)
                 on_error.callback(self._undo, piece)
 
-    def _last_first(self) -> list[Entry]:
-        ordered = in_order(self.pieces)
-        return [self.entries[piece.section] for piece in reversed(ordered)]
+    def _in_order(self) -> list[Entry]:
+        return [self.entries[piece.section] for piece in in_order(self.pieces)]
 
     def _apply(self, piece: Piece, slot: Slot, plan: Plan) -> None:
         with blaming(piece), ExitStack() as cleanup:
@@ -179,7 +178,7 @@ class Record:
         present = self.worker.state.total_resources
         users_own = {k: v for k, v in present.items() if k not in self._tags}
         planned: dict[str, float] = {}
-        for entry in reversed(self._last_first()):
+        for entry in self._in_order():
             planned.update(entry.plan.resources)
         self._tags = planned.keys() - users_own.keys()
         set_resources(self.worker, planned | users_own)
@@ -195,13 +194,13 @@ class Record:
                     "figures": dict(entry.plan.figures),
                     "status": dict(entry.applied.status()),
                 }
-                for entry in reversed(self._last_first())
+                for entry in self._in_order()
             },
         }
 
     def close(self) -> None:
         """Called by the closing worker, whose process may live on."""
-        for entry in self._last_first():
+        for entry in reversed(self._in_order()):
             if not entry.applied.obstacle():
                 self._undo(entry.piece)
         self._leave_seat_if_unused()

@@ -18,6 +18,7 @@ from dask_gpusetup._errors import ConfigError, SetupError
 from dask_gpusetup.deploy import _worker_flags, jobqueue
 from dask_gpusetup.deploy._groups.group import GROUP_VARIABLE, WorkerGroup
 from dask_gpusetup.deploy._groups.spec import SpecLauncher
+from dask_gpusetup.settings.travel import SETTINGS_VARIABLE
 
 # By submit command: what lists the ids of the user's waiting and running jobs.
 _LISTINGS = {
@@ -73,7 +74,7 @@ class BatchLauncher(SpecLauncher):
         del options["job_cls"]
 
         lines = options["job_script_prologue"]
-        at = next(i for i, line in enumerate(lines) if "GPUSETUP_SETTINGS" in line)
+        at = next(i for i, line in enumerate(lines) if SETTINGS_VARIABLE in line)
         verb, equals = lines[at].split()[0], "=" if "=" in lines[at] else " "
         lines.insert(at, f"{verb} {GROUP_VARIABLE}{equals}{self.group.name}")
         if self._is_local:  # Its script is split into words and run without a shell.
