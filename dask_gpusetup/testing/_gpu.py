@@ -47,6 +47,9 @@ class SimulatedGPU:
         ``"default"``, ``"exclusive-process"`` or ``"prohibited"``.
     nvlink
         Whether it has active NVLinks, and peer access to other GPUs that do.
+    instances_only
+        As in a container that was given MIG instances and not their card: NVML answers
+        ``NO_PERMISSION`` when asked for the card's own memory or processes.
     """
 
     memory: int | str = "1GiB"
@@ -58,6 +61,7 @@ class SimulatedGPU:
     unified_memory: bool = False
     compute_mode: str = "default"
     nvlink: bool = False
+    instances_only: bool = False
 
     def __post_init__(self) -> None:
         self._check_memory()
@@ -82,6 +86,11 @@ class SimulatedGPU:
             raise ValueError(
                 f"compute_mode={self.compute_mode!r} is unknown. "
                 f"Choose from {', '.join(COMPUTE_MODES)}."
+            )
+        if self.instances_only and not self.mig:
+            raise ValueError(
+                "instances_only=True is for a GPU in MIG mode. Give it instances, such "
+                "as mig=['256MiB']."
             )
 
     def _check_memory(self) -> None:

@@ -34,6 +34,7 @@ _SIGNATURES: dict[str, tuple[Any, list[Any]]] = {
             c_int,
             c_bool,
             c_bool,
+            c_bool,
             c_void_p,
             c_int,
         ],
@@ -103,6 +104,7 @@ class Machine:
             COMPUTE_MODES[gpu.compute_mode],
             gpu.unified_memory,
             gpu.nvlink,
+            gpu.instances_only,
             (c_int * len(cpus))(*cpus),
             len(cpus),
         )

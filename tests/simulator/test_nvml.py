@@ -73,3 +73,25 @@ def test_mig_instances(simulate_gpus):
         (first, f"{name} MIG 1g.5gb", 4864, 7),
         (second, f"{name} MIG 3g.20gb", 20480, 8),
     ]
+
+
+def test_a_card_whose_instances_alone_were_granted_refuses_queries(simulate_gpus):
+    sim = simulate_gpus([SimulatedGPU(mig=["256MiB"], instances_only=True)])
+
+    def check():
+        nv.nvmlInit()
+        card = nv.nvmlDeviceGetHandleByIndex(0)
+        assert nv.nvmlDeviceGetName(card)
+        instance = nv.nvmlDeviceGetMigDeviceHandleByIndex(card, 0)
+        for query in (
+            nv.nvmlDeviceGetMemoryInfo,
+            nv.nvmlDeviceGetBAR1MemoryInfo,
+            nv.nvmlDeviceGetComputeRunningProcesses,
+            nv.nvmlDeviceGetGraphicsRunningProcesses,
+        ):
+            query(instance)
+            with pytest.raises(nv.NVMLError_NoPermission):
+                query(card)
+        return nv.nvmlErrorString(nv.NVML_ERROR_NO_PERMISSION)
+
+    assert sim.run(check) == "Insufficient Permissions"

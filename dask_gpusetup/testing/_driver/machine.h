@@ -38,6 +38,7 @@ struct gpu {
     enum compute_mode compute_mode;
     bool unified_memory;
     bool nvlink;
+    bool instances_only;
     atomic_bool lost;
     atomic_bool loss_unexplained;
     int instance_count;

@@ -3,9 +3,17 @@
 
 #include <stdlib.h>
 
+/* For the queries that add up a MIG card's instances, which takes a privilege. */
+static nvmlReturn_t enter_aggregate(const char *function, nvmlDevice_t handle)
+{
+    TRY(enter_device(function, handle, ANY_DEVICE));
+    bool refused = gpu_of(handle)->instances_only && device_of(handle)->instance < 0;
+    return refused ? NVML_ERROR_NO_PERMISSION : NVML_SUCCESS;
+}
+
 nvmlReturn_t nvmlDeviceGetMemoryInfo(nvmlDevice_t handle, nvmlMemory_t *memory)
 {
-    ENTER_DEVICE(handle, ANY_DEVICE);
+    TRY(enter_aggregate(__func__, handle));
     REQUIRE(memory);
     if (gpu_of(handle)->unified_memory)
         return NVML_ERROR_NOT_SUPPORTED;
@@ -31,7 +39,7 @@ nvmlReturn_t nvmlDeviceGetMemoryInfo_v2(nvmlDevice_t handle, nvmlMemory_v2_t *me
 
 nvmlReturn_t nvmlDeviceGetBAR1MemoryInfo(nvmlDevice_t handle, nvmlBAR1Memory_t *bar1)
 {
-    ENTER_DEVICE(handle, ANY_DEVICE);
+    TRY(enter_aggregate(__func__, handle));
     REQUIRE(bar1);
     if (gpu_of(handle)->unified_memory)
         return NVML_ERROR_NOT_SUPPORTED;
@@ -66,7 +74,7 @@ nvmlReturn_t nvmlDeviceGetComputeRunningProcesses(nvmlDevice_t handle,
                                                   unsigned int *count,
                                                   nvmlProcessInfo_t *processes)
 {
-    ENTER_DEVICE(handle, ANY_DEVICE);
+    TRY(enter_aggregate(__func__, handle));
     REQUIRE(count && (processes || *count == 0));
     struct holding *holders = malloc(MAX_HOLDINGS * sizeof *holders);
     if (!holders)
@@ -88,7 +96,7 @@ nvmlReturn_t nvmlDeviceGetComputeRunningProcesses_v2(nvmlDevice_t handle,
 
 static nvmlReturn_t list_none(const char *function, nvmlDevice_t handle, unsigned *count)
 {
-    TRY(enter_device(function, handle, ANY_DEVICE));
+    TRY(enter_aggregate(function, handle));
     REQUIRE(count);
     *count = 0;
     return NVML_SUCCESS;
