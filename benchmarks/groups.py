@@ -16,8 +16,8 @@ from distributed.scheduler import WorkerState
 from harness import Figure, show, start
 
 from dask_gpusetup import GPUSetup, WorkerGroup, local_cluster, worker_groups
-from dask_gpusetup._dask_private.scheduling import NAME
-from dask_gpusetup.deploy._groups.fleet import Job
+from dask_gpusetup.scheduling.groups.fleet import Job
+from dask_gpusetup.scheduling.plugin import NAME
 
 LOOPBACK = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"}
 QUIET = {"silence_logs": logging.CRITICAL, **LOOPBACK}

@@ -20,8 +20,8 @@ from prometheus_client import REGISTRY, CollectorRegistry, generate_latest
 from tornado.httpclient import AsyncHTTPClient
 
 from dask_gpusetup import GPUSetup
-from dask_gpusetup.diagnostics._dashboard import ClusterWatch
-from dask_gpusetup.diagnostics._metrics import register
+from dask_gpusetup.diagnostics.dashboard import ClusterWatch
+from dask_gpusetup.diagnostics.metrics import register
 
 LOOPBACK = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "dashboard": False}
 TARGET = 0.01

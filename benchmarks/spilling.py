@@ -29,9 +29,9 @@ from distributed.spill import SpillBuffer  # noqa: E402
 from distributed.worker import get_data_from_worker  # noqa: E402
 
 from dask_gpusetup import SpillPolicy  # noqa: E402
-from dask_gpusetup.hardware import copies, driver  # noqa: E402
-from dask_gpusetup.store.device_store import DeviceStore  # noqa: E402
-from dask_gpusetup.store.limits import AutoLimit, Limit  # noqa: E402
+from dask_gpusetup.hardware.cuda import copies, driver  # noqa: E402
+from dask_gpusetup.spill.device_store import DeviceStore  # noqa: E402
+from dask_gpusetup.spill.limits import AutoLimit, Limit  # noqa: E402
 
 COUNT, ROOM = 32, 8
 SIZE = (4 if options.quick else 16) * 2**20

@@ -7,72 +7,72 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from dask_gpusetup._errors import ConfigError as ConfigError
-    from dask_gpusetup._errors import SetupError as SetupError
-    from dask_gpusetup._make_worker import make_worker as make_worker
-    from dask_gpusetup._setup import GPUSetup as GPUSetup
-    from dask_gpusetup.deploy._gpu_workers import GPUWorkers as GPUWorkers
-    from dask_gpusetup.deploy._groups import WorkerGroup as WorkerGroup
-    from dask_gpusetup.deploy._groups import reserve_workers as reserve_workers
-    from dask_gpusetup.deploy._groups import restrict as restrict
-    from dask_gpusetup.deploy._groups import worker_groups as worker_groups
-    from dask_gpusetup.deploy._local_cluster import local_cluster as local_cluster
-    from dask_gpusetup.diagnostics._dashboard import GPUDashboard as GPUDashboard
-    from dask_gpusetup.diagnostics._report import report as report
+    from dask_gpusetup.diagnostics.dashboard import GPUDashboard as GPUDashboard
+    from dask_gpusetup.diagnostics.report import report as report
+    from dask_gpusetup.errors import ConfigError as ConfigError
+    from dask_gpusetup.errors import SetupError as SetupError
     from dask_gpusetup.hardware.device import Device as Device
     from dask_gpusetup.hardware.inventory import current_device as current_device
     from dask_gpusetup.hardware.inventory import list_devices as list_devices
     from dask_gpusetup.hardware.inventory import visible_devices as visible_devices
-    from dask_gpusetup.pieces._cpu_affinity import CPUAffinity as CPUAffinity
-    from dask_gpusetup.pieces._cuda_context import CUDAContext as CUDAContext
-    from dask_gpusetup.pieces._device_assignment import (
+    from dask_gpusetup.launch.gpu_workers import GPUWorkers as GPUWorkers
+    from dask_gpusetup.launch.local_cluster import local_cluster as local_cluster
+    from dask_gpusetup.model.piece import Applied as Applied
+    from dask_gpusetup.model.piece import Piece as Piece
+    from dask_gpusetup.model.piece import Plan as Plan
+    from dask_gpusetup.model.slot import Slot as Slot
+    from dask_gpusetup.pieces.cpu_affinity import CPUAffinity as CPUAffinity
+    from dask_gpusetup.pieces.cuda_context.piece import CUDAContext as CUDAContext
+    from dask_gpusetup.pieces.device_assignment import (
         DeviceAssignment as DeviceAssignment,
     )
-    from dask_gpusetup.pieces._piece import Applied as Applied
-    from dask_gpusetup.pieces._piece import Piece as Piece
-    from dask_gpusetup.pieces._piece import Plan as Plan
-    from dask_gpusetup.pieces._pre_import import PreImport as PreImport
-    from dask_gpusetup.pieces._resource_tags import ResourceTags as ResourceTags
-    from dask_gpusetup.pieces._rmm_pool import RMMPool as RMMPool
-    from dask_gpusetup.pieces._slot import Slot as Slot
-    from dask_gpusetup.pieces._spill_policy import SpillPolicy as SpillPolicy
-    from dask_gpusetup.pieces._ucx_config import UCXConfig as UCXConfig
-    from dask_gpusetup.store.registry import (
+    from dask_gpusetup.pieces.pre_import import PreImport as PreImport
+    from dask_gpusetup.pieces.resource_tags import ResourceTags as ResourceTags
+    from dask_gpusetup.pieces.rmm_pool.piece import RMMPool as RMMPool
+    from dask_gpusetup.pieces.spill_policy.piece import SpillPolicy as SpillPolicy
+    from dask_gpusetup.pieces.ucx_config.piece import UCXConfig as UCXConfig
+    from dask_gpusetup.routes.make_worker import make_worker as make_worker
+    from dask_gpusetup.scheduling.groups import WorkerGroup as WorkerGroup
+    from dask_gpusetup.scheduling.groups import reserve_workers as reserve_workers
+    from dask_gpusetup.scheduling.groups import restrict as restrict
+    from dask_gpusetup.scheduling.groups import worker_groups as worker_groups
+    from dask_gpusetup.settings.setup import GPUSetup as GPUSetup
+    from dask_gpusetup.spill.registry import (
         register_device_type as register_device_type,
     )
 
 # Every `dask` command imports this package, so each name is loaded on first use.
 _MODULES = {
-    "Applied": "pieces._piece",
-    "CPUAffinity": "pieces._cpu_affinity",
-    "CUDAContext": "pieces._cuda_context",
-    "ConfigError": "_errors",
+    "Applied": "model.piece",
+    "CPUAffinity": "pieces.cpu_affinity",
+    "CUDAContext": "pieces.cuda_context.piece",
+    "ConfigError": "errors",
     "Device": "hardware.device",
-    "DeviceAssignment": "pieces._device_assignment",
-    "GPUDashboard": "diagnostics._dashboard",
-    "GPUSetup": "_setup",
-    "GPUWorkers": "deploy._gpu_workers",
-    "Piece": "pieces._piece",
-    "Plan": "pieces._piece",
-    "PreImport": "pieces._pre_import",
-    "RMMPool": "pieces._rmm_pool",
-    "ResourceTags": "pieces._resource_tags",
-    "SetupError": "_errors",
-    "Slot": "pieces._slot",
-    "SpillPolicy": "pieces._spill_policy",
-    "UCXConfig": "pieces._ucx_config",
-    "WorkerGroup": "deploy._groups",
+    "DeviceAssignment": "pieces.device_assignment",
+    "GPUDashboard": "diagnostics.dashboard",
+    "GPUSetup": "settings.setup",
+    "GPUWorkers": "launch.gpu_workers",
+    "Piece": "model.piece",
+    "Plan": "model.piece",
+    "PreImport": "pieces.pre_import",
+    "RMMPool": "pieces.rmm_pool.piece",
+    "ResourceTags": "pieces.resource_tags",
+    "SetupError": "errors",
+    "Slot": "model.slot",
+    "SpillPolicy": "pieces.spill_policy.piece",
+    "UCXConfig": "pieces.ucx_config.piece",
+    "WorkerGroup": "scheduling.groups",
     "current_device": "hardware.inventory",
-    "dask_setup": "_preload",
+    "dask_setup": "routes.preload",
     "list_devices": "hardware.inventory",
-    "local_cluster": "deploy._local_cluster",
-    "make_worker": "_make_worker",
-    "register_device_type": "store.registry",
-    "report": "diagnostics._report",
-    "reserve_workers": "deploy._groups",
-    "restrict": "deploy._groups",
+    "local_cluster": "launch.local_cluster",
+    "make_worker": "routes.make_worker",
+    "register_device_type": "spill.registry",
+    "report": "diagnostics.report",
+    "reserve_workers": "scheduling.groups",
+    "restrict": "scheduling.groups",
     "visible_devices": "hardware.inventory",
-    "worker_groups": "deploy._groups",
+    "worker_groups": "scheduling.groups",
 }
 
 if not TYPE_CHECKING:

@@ -14,7 +14,11 @@ _FIX = "Check `nvidia-smi` and CUDA_VISIBLE_DEVICES; a container needs `--gpus a
 
 def find_gpus(root):
     """The GPUs that CUDA can use here. Having none is a failure."""
-    command = [sys.executable, "-P", root / "dask_gpusetup/hardware/probe_script.py"]
+    command = [
+        sys.executable,
+        "-P",
+        root / "dask_gpusetup/hardware/cuda/probe_script.py",
+    ]
     try:
         done = subprocess.run(command, capture_output=True, text=True, timeout=300)
     except subprocess.TimeoutExpired:

@@ -19,7 +19,7 @@ def driver_backed():
     """An RMM base resource on the driver API, since the runtime API needs a GPU."""
     from rmm import mr
 
-    from dask_gpusetup.hardware import driver
+    from dask_gpusetup.hardware.cuda import driver
 
     def allocate(nbytes, stream):
         with driver.current_context():

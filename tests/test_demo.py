@@ -4,7 +4,7 @@ import sys
 import pytest
 
 from dask_gpusetup import visible_devices
-from dask_gpusetup.hardware.probe import has_driver
+from dask_gpusetup.hardware.cuda.probe import has_driver
 from tests.harness import Command
 
 DEMO = (sys.executable, "-m", "dask", "gpusetup", "demo")

@@ -9,11 +9,11 @@ from dataclasses import dataclass
 from types import ModuleType
 from typing import Any
 
-from dask_gpusetup._errors import ConfigError, SetupError
-from dask_gpusetup._setup import GPUSetup
-from dask_gpusetup.pieces import _values
-from dask_gpusetup.pieces._device_assignment import DeviceAssignment
+from dask_gpusetup import values
+from dask_gpusetup.errors import ConfigError, SetupError
+from dask_gpusetup.pieces.device_assignment import DeviceAssignment
 from dask_gpusetup.settings import travel
+from dask_gpusetup.settings.setup import GPUSetup
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,7 @@ def allot(setup: GPUSetup, gpus: int | None, requested: int | None = None) -> Al
     """
     assignment = checked_setup(setup).get(DeviceAssignment) or DeviceAssignment()
     devices = assignment.devices
-    named = None if devices is None else len(_values.entries(devices))
+    named = None if devices is None else len(values.entries(devices))
     if gpus is None:
         gpus = next(n for n in (requested, named, 1) if n is not None)
     gpus = count("gpus", gpus)
@@ -70,7 +70,7 @@ def checked_setup(setup: GPUSetup) -> GPUSetup:
 
 
 def count(name: str, value: Any, least: int = 0) -> int:
-    return _values.checked(name, value, _values.whole_number(least, 100_000))
+    return values.checked(name, value, values.whole_number(least, 100_000))
 
 
 def word(name: str, value: Any, example: str) -> str:

@@ -13,7 +13,7 @@ from typing import Any
 
 from dask.utils import parse_bytes
 
-from dask_gpusetup._errors import ConfigError
+from dask_gpusetup.errors import ConfigError
 
 Options = dict[str, Any]
 DIRECTIVES = "job_extra_directives"

@@ -9,8 +9,8 @@ from typing import Any
 from distributed import Nanny
 from distributed.utils import import_term
 
-from dask_gpusetup._errors import ConfigError
 from dask_gpusetup.deploy._allotment import Allotment
+from dask_gpusetup.errors import ConfigError
 
 #: For managers that start one class on a machine with several GPUs.
 LAUNCHER = "dask_gpusetup.GPUWorkers"

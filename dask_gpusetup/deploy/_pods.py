@@ -12,9 +12,9 @@ from typing import Any
 
 from dask.utils import parse_bytes
 
-from dask_gpusetup._errors import ConfigError
 from dask_gpusetup.deploy import _worker_flags
 from dask_gpusetup.deploy._allotment import count, word
+from dask_gpusetup.errors import ConfigError
 from dask_gpusetup.settings.travel import SETTINGS_VARIABLE
 
 Spec = dict[str, Any]

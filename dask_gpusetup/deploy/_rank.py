@@ -10,10 +10,10 @@ from typing import Any
 from distributed import Nanny, Worker
 from distributed.utils import import_term
 
-from dask_gpusetup._make_worker import make_worker
-from dask_gpusetup._setup import GPUSetup
 from dask_gpusetup.deploy._allotment import checked_setup
+from dask_gpusetup.routes.make_worker import make_worker
 from dask_gpusetup.settings import travel
+from dask_gpusetup.settings.setup import GPUSetup
 
 # How many ranks share this node, from Open MPI, MPICH and Slurm.
 _LOCAL_SIZE = ("OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS", "SLURM_TASKS_PER_NODE")

@@ -13,11 +13,11 @@ from typing import Any
 import dask
 import yaml
 
-from dask_gpusetup._errors import ConfigError
-from dask_gpusetup._setup import GPUSetup
 from dask_gpusetup.deploy import _nanny_options
 from dask_gpusetup.deploy._allotment import allot, checked_setup, count, manager_module
+from dask_gpusetup.errors import ConfigError
 from dask_gpusetup.settings import travel
+from dask_gpusetup.settings.setup import GPUSetup
 
 __all__ = ["ec2_options", "gcp_options"]
 

@@ -6,10 +6,10 @@ import shlex
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from dask_gpusetup._errors import ConfigError
-from dask_gpusetup._setup import GPUSetup
 from dask_gpusetup.deploy import _worker_flags
 from dask_gpusetup.deploy._allotment import allot, checked_setup, manager_module
+from dask_gpusetup.errors import ConfigError
+from dask_gpusetup.settings.setup import GPUSetup
 
 __all__ = ["options", "profile_option"]
 

@@ -8,11 +8,11 @@ from typing import Any
 
 import dask
 
-from dask_gpusetup._errors import ConfigError
-from dask_gpusetup._setup import GPUSetup
 from dask_gpusetup.deploy import _pods, _worker_flags
 from dask_gpusetup.deploy._allotment import allot, count
 from dask_gpusetup.deploy._pods import Placement, Spec
+from dask_gpusetup.errors import ConfigError
+from dask_gpusetup.settings.setup import GPUSetup
 
 __all__ = ["values", "with_group"]
 

@@ -8,11 +8,11 @@ from typing import Any
 
 import dask
 
-from dask_gpusetup._errors import ConfigError
-from dask_gpusetup._setup import PRELOAD, GPUSetup
 from dask_gpusetup.deploy import _rank, _worker_flags
 from dask_gpusetup.deploy._allotment import Allotment, allot, count, word
 from dask_gpusetup.deploy._batch_systems import DIRECTIVES, SPEC, SYSTEMS, BatchSystem
+from dask_gpusetup.errors import ConfigError
+from dask_gpusetup.settings.setup import PRELOAD, GPUSetup
 from dask_gpusetup.settings.travel import SETTINGS_VARIABLE
 
 __all__ = ["options", "runner_options"]

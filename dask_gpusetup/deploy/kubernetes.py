@@ -10,11 +10,11 @@ import warnings
 from collections.abc import Mapping
 from typing import Any
 
-from dask_gpusetup._errors import ConfigError
-from dask_gpusetup._setup import GPUSetup
 from dask_gpusetup.deploy import _pods, _worker_flags
 from dask_gpusetup.deploy._allotment import allot, count
 from dask_gpusetup.deploy._pods import Placement, Spec
+from dask_gpusetup.errors import ConfigError
+from dask_gpusetup.settings.setup import GPUSetup
 
 __all__ = ["cluster_spec", "worker_group", "worker_spec"]
 

@@ -7,10 +7,10 @@ from typing import Any
 
 from distributed import Nanny
 
-from dask_gpusetup._errors import ConfigError
-from dask_gpusetup._setup import GPUSetup
 from dask_gpusetup.deploy import _nanny_options
 from dask_gpusetup.deploy._allotment import allot, checked_setup
+from dask_gpusetup.errors import ConfigError
+from dask_gpusetup.settings.setup import GPUSetup
 
 __all__ = ["options"]
 

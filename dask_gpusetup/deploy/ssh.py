@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import Any
 
-from dask_gpusetup._setup import GPUSetup
 from dask_gpusetup.deploy import _nanny_options
 from dask_gpusetup.deploy._allotment import allot, count
+from dask_gpusetup.settings.setup import GPUSetup
 
 __all__ = ["options"]
 

@@ -10,10 +10,10 @@ from typing import Any
 import dask
 from dask.utils import parse_bytes
 
-from dask_gpusetup._errors import ConfigError
-from dask_gpusetup._setup import GPUSetup
 from dask_gpusetup.deploy import _nanny_options, _worker_flags
 from dask_gpusetup.deploy._allotment import allot, count
+from dask_gpusetup.errors import ConfigError
+from dask_gpusetup.settings.setup import GPUSetup
 
 __all__ = ["application", "options"]
 

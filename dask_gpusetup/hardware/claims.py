@@ -14,7 +14,7 @@ from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
-from dask_gpusetup._errors import SetupError, logger
+from dask_gpusetup.errors import SetupError, logger
 from dask_gpusetup.hardware.device import Device
 from dask_gpusetup.hardware.lock_file import LockFile, deleted_while_locked
 

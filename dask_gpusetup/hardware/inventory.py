@@ -7,10 +7,11 @@ import functools
 import os
 import warnings
 
-from dask_gpusetup._errors import SetupError
-from dask_gpusetup.hardware import driver, nvml, visibility
+from dask_gpusetup.errors import SetupError
+from dask_gpusetup.hardware import visibility
+from dask_gpusetup.hardware.cuda import driver, nvml
+from dask_gpusetup.hardware.cuda.probe import probe
 from dask_gpusetup.hardware.device import Card, Device, Host, bare_uuid
-from dask_gpusetup.hardware.probe import probe
 from dask_gpusetup.hardware.visibility import Selection
 
 VISIBLE = "CUDA_VISIBLE_DEVICES"

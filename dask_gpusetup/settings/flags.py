@@ -8,7 +8,7 @@ from typing import Any
 
 import click
 
-from dask_gpusetup.pieces._sizes import parse_size
+from dask_gpusetup.model.sizes import parse_size
 from dask_gpusetup.settings.layers import Layer
 from dask_gpusetup.settings.registry import BUILT_IN, keys_of
 

@@ -7,10 +7,10 @@ from dataclasses import MISSING, dataclass, field
 from os import PathLike
 from typing import Any, Literal, NamedTuple
 
-from dask_gpusetup._errors import ConfigError, suggestion
-from dask_gpusetup.pieces._piece import Piece
-from dask_gpusetup.pieces._values import boolean
+from dask_gpusetup.errors import ConfigError, suggestion
+from dask_gpusetup.model.piece import Piece
 from dask_gpusetup.settings.registry import canonical, keys_of, piece_class
+from dask_gpusetup.values import boolean
 
 _BASE_KEYS = ("profile", "extends")
 _OTHER_KEYS = (*_BASE_KEYS, "profiles", "claims-directory")

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Literal
 
-from dask_gpusetup._errors import ConfigError, suggestion
+from dask_gpusetup.errors import ConfigError, suggestion
 from dask_gpusetup.settings import yaml_file
 from dask_gpusetup.settings.layers import Layer, read_layer
 from dask_gpusetup.settings.registry import canonical

@@ -5,17 +5,17 @@ from __future__ import annotations
 import dataclasses
 from importlib.metadata import entry_points
 
-from dask_gpusetup._errors import ConfigError, suggestion
-from dask_gpusetup.pieces._cpu_affinity import CPUAffinity
-from dask_gpusetup.pieces._cuda_context import CUDAContext
-from dask_gpusetup.pieces._device_assignment import DeviceAssignment
-from dask_gpusetup.pieces._piece import Piece
-from dask_gpusetup.pieces._pre_import import PreImport
-from dask_gpusetup.pieces._resource_tags import ResourceTags
-from dask_gpusetup.pieces._rmm_pool import RMMPool
-from dask_gpusetup.pieces._spill_policy import SpillPolicy
-from dask_gpusetup.pieces._ucx_config import UCXConfig
-from dask_gpusetup.pieces._values import is_reference, load_reference, reference_to
+from dask_gpusetup.errors import ConfigError, suggestion
+from dask_gpusetup.model.piece import Piece
+from dask_gpusetup.pieces.cpu_affinity import CPUAffinity
+from dask_gpusetup.pieces.cuda_context.piece import CUDAContext
+from dask_gpusetup.pieces.device_assignment import DeviceAssignment
+from dask_gpusetup.pieces.pre_import import PreImport
+from dask_gpusetup.pieces.resource_tags import ResourceTags
+from dask_gpusetup.pieces.rmm_pool.piece import RMMPool
+from dask_gpusetup.pieces.spill_policy.piece import SpillPolicy
+from dask_gpusetup.pieces.ucx_config.piece import UCXConfig
+from dask_gpusetup.values import is_reference, load_reference, reference_to
 
 _ENTRY_POINTS = "dask_gpusetup.pieces"
 

@@ -13,10 +13,10 @@ import os
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from dask_gpusetup._errors import ConfigError
-from dask_gpusetup.pieces._piece import Piece, arguments
-from dask_gpusetup.pieces._values import reference_to
+from dask_gpusetup.errors import ConfigError
+from dask_gpusetup.model.piece import Piece, arguments
 from dask_gpusetup.settings.registry import canonical, section_name
+from dask_gpusetup.values import reference_to
 
 SETTINGS_VARIABLE = "GPUSETUP_SETTINGS"
 #: The UUIDs of a slot that a launcher has chosen, the worker's own first.

@@ -8,7 +8,7 @@ from typing import Any
 
 import yaml
 
-from dask_gpusetup._errors import ConfigError
+from dask_gpusetup.errors import ConfigError
 
 MOST_BYTES = 64 * 1024
 MOST_DEPTH = 20

@@ -13,15 +13,15 @@ import cloudpickle
 import dask
 from distributed import Client, Scheduler, Worker
 
-from dask_gpusetup._setup import GPUSetup
-from dask_gpusetup.hardware import driver
+from dask_gpusetup.hardware.cuda import driver
 from dask_gpusetup.hardware.device import Device
-from dask_gpusetup.pieces._device_assignment import DeviceAssignment
-from dask_gpusetup.pieces._piece import Piece, plan_for
-from dask_gpusetup.pieces._record import Record
-from dask_gpusetup.pieces._slot import Slot
-from dask_gpusetup.pieces._values import reference_to
+from dask_gpusetup.model.piece import Piece, plan_for
+from dask_gpusetup.model.slot import Slot
+from dask_gpusetup.pieces.device_assignment import DeviceAssignment
+from dask_gpusetup.runtime.worker_setup import Record
+from dask_gpusetup.settings.setup import GPUSetup
 from dask_gpusetup.testing._simulator import Simulator
+from dask_gpusetup.values import reference_to
 
 _SLOTS = (Slot(Device(0, "GPU-0", "NVIDIA H100", 2**30), cpus=(0,)), Slot())
 

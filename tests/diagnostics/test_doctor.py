@@ -4,7 +4,7 @@ from importlib.util import find_spec
 
 import pytest
 
-from dask_gpusetup.diagnostics.doctor._versions import (
+from dask_gpusetup.diagnostics.doctor.versions import (
     check_libraries,
     installed_libraries,
 )

@@ -2,7 +2,7 @@
 
 import textwrap
 
-from dask_gpusetup.diagnostics.doctor._script import check_script
+from dask_gpusetup.diagnostics.doctor.script import check_script
 from tests.diagnostics.commands import gpusetup
 
 START = 'ctypes.CDLL("libcuda.so.1").cuInit(0)'

@@ -40,7 +40,7 @@ def _plan_and_look():
     from click.testing import CliRunner
 
     from dask_gpusetup.cli import gpusetup
-    from dask_gpusetup.hardware import driver
+    from dask_gpusetup.hardware.cuda import driver
 
     arguments = ["plan", "--rmm-pool-size", "0.5", "--gpu-profile", AWKWARD + ".yaml"]
     Path(arguments[-1]).write_text("device-assignment: {hide-peers: true}")

@@ -2,7 +2,7 @@
 
 import pytest
 
-from dask_gpusetup.diagnostics._report import build_report, report_as_text
+from dask_gpusetup.diagnostics.report import build_report, report_as_text
 from tests.diagnostics.commands import AWKWARD, AWKWARD_SHOWN
 
 SCHEDULER = {

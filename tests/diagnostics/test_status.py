@@ -6,7 +6,7 @@ import pytest
 from click.testing import CliRunner
 from distributed import LocalCluster, Security
 
-from dask_gpusetup.cli._status import status
+from dask_gpusetup.cli.status import status
 from tests.diagnostics.commands import (
     AWKWARD,
     AWKWARD_SHOWN,

@@ -15,7 +15,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pynvml as nv
 
 from dask_gpusetup import list_devices, visible_devices
-from dask_gpusetup.hardware import driver, nvml
+from dask_gpusetup.hardware.cuda import driver, nvml
 from dask_gpusetup.hardware.device import bare_uuid
 from tests.simulator.calls import (
     MiB,

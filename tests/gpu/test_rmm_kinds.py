@@ -8,7 +8,7 @@ import os
 import pytest
 
 from dask_gpusetup import RMMPool, SetupError, visible_devices
-from dask_gpusetup.hardware import driver
+from dask_gpusetup.hardware.cuda import driver
 from tests.harness import PRELOAD, MiB, in_process, wait_until
 from tests.simulator.calls import device_uuid, ok, pointer_attribute, require
 

@@ -12,9 +12,9 @@ import pytest
 from distributed import wait
 
 from dask_gpusetup import DeviceAssignment, GPUSetup, RMMPool, SpillPolicy
-from dask_gpusetup.hardware import copies, driver
-from dask_gpusetup.store.device_store import DeviceStore
-from dask_gpusetup.store.limits import Limit
+from dask_gpusetup.hardware.cuda import copies, driver
+from dask_gpusetup.spill.device_store import DeviceStore
+from dask_gpusetup.spill.limits import Limit
 from tests.harness import MiB, in_process
 from tests.simulator.calls import require
 from tests.store.simulated import logged, round_trip

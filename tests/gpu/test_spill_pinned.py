@@ -2,9 +2,9 @@
 
 import ctypes
 
-from dask_gpusetup.hardware import driver
-from dask_gpusetup.store.device_store import DeviceStore
-from dask_gpusetup.store.limits import Limit
+from dask_gpusetup.hardware.cuda import driver
+from dask_gpusetup.spill.device_store import DeviceStore
+from dask_gpusetup.spill.limits import Limit
 from tests.harness import MiB
 from tests.store.arrays import Cached
 

@@ -4,7 +4,7 @@ import warnings
 import pytest
 from distributed import LocalCluster
 
-from dask_gpusetup._dask_private.scheduling import unmet
+from dask_gpusetup.scheduling.plugin import unmet
 from tests.harness import LOOPBACK
 
 

@@ -15,7 +15,7 @@ from dask_gpusetup import (
     local_cluster,
     worker_groups,
 )
-from dask_gpusetup.deploy._groups import backoff
+from dask_gpusetup.scheduling.groups import backoff
 from dask_gpusetup.testing import SimulatedGPU
 from tests.groups.work import GPU, QUICKLY, decisions, jobs, run_two_stages, two_groups
 from tests.harness import LOOPBACK, MiB, wait_until

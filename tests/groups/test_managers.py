@@ -14,7 +14,7 @@ from dask_gpusetup import (
     deploy,
     worker_groups,
 )
-from dask_gpusetup.deploy._groups.batch import _cause_in
+from dask_gpusetup.deploy._batch_groups import _cause_in
 from tests.groups.work import (
     BIG,
     GPU,

@@ -10,7 +10,7 @@ from distributed import Client, Event, Scheduler, SpecCluster, Worker
 from distributed.core import Status
 
 from dask_gpusetup import ConfigError, WorkerGroup, worker_groups
-from dask_gpusetup._dask_private.scheduling import NAME
+from dask_gpusetup.scheduling.plugin import NAME
 from tests.groups.work import BIG, GPU, QUICKLY, decisions, group_name, hold, jobs
 from tests.harness import LOOPBACK, wait_until
 

@@ -1,8 +1,8 @@
 import pytest
 
-from dask_gpusetup._dask_private.scheduling.demand import at_once
-from dask_gpusetup.deploy._groups.backoff import ATTEMPTS, Backoff
-from dask_gpusetup.deploy._groups.sizing import Standing, Tasks, targets
+from dask_gpusetup.scheduling.groups.backoff import ATTEMPTS, Backoff
+from dask_gpusetup.scheduling.groups.sizing import Standing, Tasks, targets
+from dask_gpusetup.scheduling.plugin.demand import at_once
 
 GPU = Standing(0, 4, has_gpu=True, resources=3)
 CPU = Standing(0, 4)

@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from dask_gpusetup import SetupError, current_device, list_devices, visible_devices
-from dask_gpusetup.hardware import driver, nvml
+from dask_gpusetup.hardware.cuda import driver, nvml
 from dask_gpusetup.testing import SimulatedGPU
 from tests.harness import MiB
 

@@ -17,7 +17,7 @@ from dask_gpusetup import (
     UCXConfig,
     local_cluster,
 )
-from dask_gpusetup._dask_private import launch
+from dask_gpusetup.compat import launch
 from tests.harness import MiB, wait_until
 from tests.launch.observe import LOCAL, facts, gpus, names, piece
 from tests.on_worker import UPSTREAM

@@ -8,8 +8,8 @@ import threading
 import pytest
 
 from dask_gpusetup import RMMPool, SetupError
-from dask_gpusetup.hardware import driver
-from dask_gpusetup.pieces._import_watch import ImportWatch
+from dask_gpusetup.hardware.cuda import driver
+from dask_gpusetup.runtime.import_hook import ImportWatch
 from tests.harness import MiB, in_process
 from tests.on_worker import UPSTREAM
 from tests.simulator.calls import why_absent
@@ -22,7 +22,7 @@ def installed(library):
 
 
 def routing(libraries):
-    from dask_gpusetup.pieces._rmm_libraries import routing
+    from dask_gpusetup.pieces.rmm_pool.rmm_libraries import routing
 
     return routing(libraries)
 

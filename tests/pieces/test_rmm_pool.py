@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from dask_gpusetup import RMMPool, SetupError
-from dask_gpusetup.hardware import driver
+from dask_gpusetup.hardware.cuda import driver
 from dask_gpusetup.testing import SimulatedGPU
 from tests.harness import PRELOAD, MiB, in_process, wait_until
 from tests.on_worker import UPSTREAM, allocate, driver_backed, free
@@ -114,7 +114,7 @@ def test_a_pool_that_fails_half_built_leaves_room_for_the_old_one(simulator, tmp
 
 def test_a_later_pool_does_not_overwrite_an_earlier_ones_log(simulator, tmp_path):
     def names():
-        from dask_gpusetup.pieces._rmm_stack import _log_file
+        from dask_gpusetup.pieces.rmm_pool.rmm_stack import _log_file
 
         first = Path(_log_file(str(tmp_path), "tcp://127.0.0.1:5"))
         first.with_suffix(".dev0.txt").touch()  # as RMM, which needs a GPU for it, does

@@ -10,9 +10,9 @@ from distributed import Event, wait
 from distributed.spill import SpillBuffer
 
 from dask_gpusetup import ConfigError, Device, RMMPool, SetupError, Slot, SpillPolicy
-from dask_gpusetup.hardware import copies
-from dask_gpusetup.pieces._device_memory import DeviceMemory
-from dask_gpusetup.pieces._record import Record
+from dask_gpusetup.hardware.cuda import copies
+from dask_gpusetup.runtime.device_memory import DeviceMemory
+from dask_gpusetup.runtime.worker_setup import Record
 from dask_gpusetup.testing import SimulatedGPU
 from tests.harness import MiB, in_process
 from tests.on_worker import UPSTREAM

@@ -8,7 +8,7 @@ import pytest
 from distributed import Client, wait
 
 from dask_gpusetup import DeviceAssignment, GPUSetup, SpillPolicy
-from dask_gpusetup.pieces._spill_transfers import has_gpu
+from dask_gpusetup.transfer.handlers import has_gpu
 from tests.harness import LOOPBACK, Cluster, MiB, wait_until
 from tests.simulator.calls import require
 from tests.store.arrays import Labelled, Opaque, checksum, expected, numba_array
@@ -144,7 +144,7 @@ def test_containers_and_layouts(workers):
 
 @pytest.mark.parametrize("direct", [False, True])
 def test_a_client_without_a_gpu(workers, direct):
-    from dask_gpusetup.store import arrival
+    from dask_gpusetup.transfer import arrival
 
     if arrival.has_gpu():
         pytest.skip("this process has a GPU")
@@ -265,8 +265,8 @@ def test_values_parked_on_a_cpu_worker_by_retirement_return_to_a_gpu(workers):
 async def test_a_value_that_arrives_at_a_full_gpu_waits_on_the_host():
     from distributed import Scheduler, Worker
 
-    from dask_gpusetup.hardware import copies, driver
-    from dask_gpusetup.store.registry import release_caches
+    from dask_gpusetup.hardware.cuda import copies, driver
+    from dask_gpusetup.spill.registry import release_caches
 
     options = {"nthreads": 1, "dashboard": False, "memory_limit": 0, **LOOPBACK}
     async with (

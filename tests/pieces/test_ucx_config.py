@@ -9,7 +9,7 @@ import pytest
 from distributed.cli.dask_scheduler import main as scheduler_command
 
 from dask_gpusetup import ConfigError, Device, GPUSetup, RMMPool, Slot, UCXConfig
-from dask_gpusetup.pieces._ucx_routes import configure_command
+from dask_gpusetup.routes.ucx import configure_command
 
 GPU = Slot(Device(0, "GPU-0", "NVIDIA H100", 2**30))
 

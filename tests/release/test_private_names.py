@@ -10,11 +10,11 @@ import pytest
 from distributed import Nanny, Scheduler, SpecCluster, Worker
 
 from dask_gpusetup import SetupError
-from dask_gpusetup._dask_private import plugins, private, private_imports
+from dask_gpusetup.compat import plugins, private, private_imports
 from tests.harness import LOOPBACK
 from tests.release.test_surface import PACKAGE
 
-GUARDED = PACKAGE / "_dask_private"
+GUARDED = PACKAGE / "compat"
 NAMES = {
     "worker": """_pending_plugins _startup_lock _ongoing_background_tasks _protocol
         handlers handle_scheduler start_periodic_callbacks gather_dep execute

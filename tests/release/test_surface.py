@@ -10,19 +10,23 @@ from tests.release.public_api import surface
 
 PACKAGE = Path(dask_gpusetup.__file__).parent
 LAYERS = [
-    {"_errors", "_dask_private"},
+    {"errors", "values", "hooks"},
     {"hardware"},
-    {"store"},
+    {"model"},
+    {"compat"},
+    {"runtime"},
+    {"spill"},
+    {"transfer"},
     {"pieces"},
     {"settings"},
-    {"_setup", "_command_line", "_make_worker", "_preload"},
+    {"routes"},
+    {"launch"},
+    {"scheduling"},
     {"deploy"},
     {"diagnostics"},
     {"testing"},
-    {"cli", "__init__"},
+    {"cli", "__init__", "_setup"},
 ]
-# Where diagnostics attach themselves to a worker and to a scheduler.
-HOOKS = {("pieces/_record.py", "diagnostics"), ("_preload.py", "diagnostics")}
 
 
 def test_the_public_surface_is_as_released():
@@ -54,7 +58,7 @@ def test_each_layer_imports_only_those_before_it():
         for name, *_ in imports(path)
         if rank[name] > rank[path.relative_to(PACKAGE).parts[0].removesuffix(".py")]
     }
-    assert backwards == HOOKS
+    assert backwards == set()
 
 
 def test_no_piece_imports_another():

@@ -16,9 +16,9 @@ from dask_gpusetup import (
     SetupError,
     current_device,
 )
-from dask_gpusetup.hardware import driver
 from dask_gpusetup.hardware.claims import claimed_shares
-from dask_gpusetup.pieces._seat import Seat, claims_directory
+from dask_gpusetup.hardware.cuda import driver
+from dask_gpusetup.runtime.slot_lease import Seat, claims_directory
 from tests.harness import MiB, in_process
 from tests.on_worker import UPSTREAM, current_uuid
 

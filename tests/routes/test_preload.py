@@ -9,7 +9,7 @@ import pytest
 from distributed import Client
 
 from dask_gpusetup import current_device
-from dask_gpusetup.hardware.probe import has_driver
+from dask_gpusetup.hardware.cuda.probe import has_driver
 from dask_gpusetup.testing import SimulatedGPU
 from tests.harness import PRELOAD, MiB, wait_until
 from tests.on_worker import driver_uuid

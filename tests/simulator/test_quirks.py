@@ -7,8 +7,8 @@ import subprocess
 import pytest
 
 from dask_gpusetup import SetupError, list_devices
-from dask_gpusetup._dask_private import worker_facts
-from dask_gpusetup.hardware import driver
+from dask_gpusetup.diagnostics import worker_facts
+from dask_gpusetup.hardware.cuda import driver
 from dask_gpusetup.hardware.inventory import read_host
 from dask_gpusetup.testing import SimulatedGPU
 

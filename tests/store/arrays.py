@@ -7,9 +7,9 @@ from typing import ClassVar
 import numpy as np
 from distributed.protocol import cuda_deserialize, cuda_serialize
 
-from dask_gpusetup.hardware import copies
-from dask_gpusetup.store.array_interface import extent
-from dask_gpusetup.store.registry import register_device_type
+from dask_gpusetup.hardware.cuda import copies
+from dask_gpusetup.spill.array_interface import extent
+from dask_gpusetup.spill.registry import register_device_type
 
 MiB = 2**20
 

@@ -16,8 +16,8 @@ from contextlib import contextmanager
 import pytest
 from distributed.spill import SpillBuffer
 
-from dask_gpusetup.store.device_store import DeviceStore
-from dask_gpusetup.store.limits import Limit
+from dask_gpusetup.spill.device_store import DeviceStore
+from dask_gpusetup.spill.limits import Limit
 from dask_gpusetup.testing import SimulatedGPU, Simulator
 from tests.harness import MiB
 
@@ -59,7 +59,7 @@ def on_gpu(test):
 
 
 def _run(module, name, arguments):
-    from dask_gpusetup.store.registry import release_caches
+    from dask_gpusetup.spill.registry import release_caches
 
     test = getattr(importlib.import_module(module), name).__wrapped__
     gc.collect()

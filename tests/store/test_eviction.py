@@ -1,4 +1,4 @@
-from dask_gpusetup.store.eviction import EvictionOrder
+from dask_gpusetup.spill.eviction import EvictionOrder
 
 
 class Plans:

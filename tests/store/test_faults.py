@@ -9,17 +9,17 @@ import threading
 import numpy as np
 from distributed.spill import SpillBuffer
 
-from dask_gpusetup.hardware import copies, driver
-from dask_gpusetup.store.device_store import DeviceStore, sending
-from dask_gpusetup.store.envelope import Recipient
-from dask_gpusetup.store.limits import Limit
-from dask_gpusetup.store.registry import (
+from dask_gpusetup.hardware.cuda import copies, driver
+from dask_gpusetup.spill.device_store import DeviceStore, sending
+from dask_gpusetup.spill.limits import Limit
+from dask_gpusetup.spill.registry import (
     device_type,
     register_device_type,
     release_caches,
 )
 from dask_gpusetup.testing import SimulatedGPU
 from dask_gpusetup.testing._call import call_in_process
+from dask_gpusetup.transfer.envelope import Recipient
 from tests.harness import missing, wait_until
 from tests.store.arrays import Labelled, MiB, checksum, expected, numba_array, pattern
 from tests.store.simulated import disk_store, logged, on_gpu

@@ -17,12 +17,12 @@ from hypothesis.stateful import (
     run_state_machine_as_test,
 )
 
-from dask_gpusetup.hardware import copies, driver
-from dask_gpusetup.store.device_store import DeviceStore, sending
-from dask_gpusetup.store.envelope import Recipient
-from dask_gpusetup.store.faults import is_out_of_memory
-from dask_gpusetup.store.limits import Limit
-from dask_gpusetup.store.registry import release_caches
+from dask_gpusetup.hardware.cuda import copies, driver
+from dask_gpusetup.spill.device_store import DeviceStore, sending
+from dask_gpusetup.spill.faults import is_out_of_memory
+from dask_gpusetup.spill.limits import Limit
+from dask_gpusetup.spill.registry import release_caches
+from dask_gpusetup.transfer.envelope import Recipient
 from tests.store.arrays import Cached, Labelled, numba_array, pattern, to_host
 from tests.store.simulated import disk_store, failing_disk, logged, on_gpu
 

@@ -9,10 +9,10 @@ import threading
 import numpy as np
 import pytest
 
-from dask_gpusetup.hardware import copies, driver
-from dask_gpusetup.store.device_store import DeviceStore
-from dask_gpusetup.store.limits import AutoLimit, Limit
-from dask_gpusetup.store.registry import register_device_type, release_caches
+from dask_gpusetup.hardware.cuda import copies, driver
+from dask_gpusetup.spill.device_store import DeviceStore
+from dask_gpusetup.spill.limits import AutoLimit, Limit
+from dask_gpusetup.spill.registry import register_device_type, release_caches
 from tests.store.arrays import (
     Cached,
     Labelled,
@@ -250,7 +250,7 @@ def test_registering_refuses_what_cannot_work():
 
 def test_the_store_imports_no_gpu_library():
     script = (
-        "import sys, dask_gpusetup.pieces._spill_worker\n"
+        "import sys, dask_gpusetup.pieces.spill_policy.binding\n"
         "print({'cupy', 'cudf', 'numba', 'rmm', 'torch', 'nvtx'} & set(sys.modules))"
     )
     hidden = "import sys, distributed; sys.modules.pop('rmm', None)\n"

@@ -6,7 +6,7 @@ import random
 from collections import Counter
 
 from dask_gpusetup import DeviceAssignment, SetupError, list_devices
-from dask_gpusetup.pieces._seat import Seat
+from dask_gpusetup.runtime.slot_lease import Seat
 from tests.on_worker import driver_uuid
 
 CLAIMANTS = 64

@@ -8,8 +8,8 @@ import time
 import pytest
 
 from dask_gpusetup import DeviceAssignment, SetupError
-from dask_gpusetup.cli._demo_cluster import round_trip
-from dask_gpusetup.pieces._seat import Seat
+from dask_gpusetup.cli.demo_cluster import round_trip
+from dask_gpusetup.runtime.slot_lease import Seat
 from tests.harness import PRELOAD, missing, wait_until
 from tests.on_worker import driver_uuid
 from tests.simulator.calls import in_fork

@@ -1,0 +1,137 @@
+"""A worker's store: where it is held, what is inside it, and who will read it."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+from collections.abc import Callable, Hashable, Iterator, MutableMapping
+from contextlib import AbstractContextManager, contextmanager
+from itertools import islice
+from typing import TYPE_CHECKING, Any
+
+from dask.typing import Key
+from distributed.metrics import context_meter
+from distributed.spill import SpillBuffer
+
+from dask_gpusetup.compat import private
+
+if TYPE_CHECKING:
+    from distributed import Worker
+
+#: A key with more dependents than this is judged by a sample of them.
+_MOST_DEPENDENTS = 256
+_TO_COME = frozenset({"waiting", "ready", "constrained"})
+
+
+def replace_store(worker: Worker, store: MutableMapping[Key, Any]) -> None:
+    holders = worker.memory_manager, worker.state
+    for holder in holders:
+        private(holder, "data")
+    for holder in holders:
+        holder.data = store
+
+
+@contextmanager
+def handler_wrapped(
+    worker: Worker, name: str, wrapper: Callable[..., Any]
+) -> Iterator[None]:
+    """Have ``wrapper(stock, comm, **message)`` answer one kind of request."""
+    handlers = private(worker, "handlers")
+    stock = handlers[name]
+
+    # Dask passes the connection only to a handler whose first parameter is so named.
+    async def handler(comm: Any, **message: Any) -> Any:
+        return await wrapper(stock, comm, **message)
+
+    handlers[name] = handler
+    try:
+        yield
+    finally:
+        handlers[name] = stock
+
+
+@contextmanager
+def method_wrapped(
+    worker: Worker, name: str, wrapper: Callable[..., Any]
+) -> Iterator[None]:
+    """Have ``wrapper(stock, ...)`` carry out one of the state machine's orders."""
+    vars(worker)[name] = functools.partial(wrapper, private(worker, name))
+    try:
+        yield
+    finally:
+        del vars(worker)[name]
+
+
+def wrap_deserializers(wrap: Callable[[Any], Any]) -> None:
+    """Put ``wrap(loads)`` in the place of each of Dask's families of deserializers."""
+    # As an attribute of its package, this name is the function.
+    module = importlib.import_module("distributed.protocol.serialize")
+    families = private(module, "families")
+    for name, (dumps, loads, *rest) in list(families.items()):
+        families[name] = (dumps, wrap(loads), *rest)
+
+
+class WorkerSchedule:
+    """What a worker's state machine knows of the work to come.
+
+    Any thread may ask while the event loop changes the state, so each set is copied
+    in one step before it is looked at.
+    """
+
+    def __init__(self, worker: Worker) -> None:
+        self._tasks = private(worker.state, "tasks")
+        self._executing = private(worker.state, "executing")
+        self._seceded = private(worker.state, "long_running")
+
+    def running(self) -> frozenset[Any]:
+        return frozenset(self._executing) | frozenset(self._seceded)
+
+    def executing_keys(self) -> set[Key]:
+        """The running tasks, but for those that have seceded to wait for others."""
+        return {task.key for task in list(self._executing)}
+
+    def inputs(self, key: Key) -> list[Key]:
+        return [held.key for held in self._tasks[key].dependencies]
+
+    def in_use(self, key: Key) -> bool:
+        held = self._tasks.get(key)
+        return any(held in task.dependencies for task in self.running())
+
+    def next_use(self, key: Key) -> tuple[float, ...] | None:
+        held = self._tasks.get(key)
+        dependents = list(islice(held.dependents, _MOST_DEPENDENTS)) if held else ()
+        moments = (task.priority for task in dependents if task.state in _TO_COME)
+        return min(filter(None, moments), default=None)
+
+
+class SpillBufferParts:
+    """The layers of Dask's own store."""
+
+    def __init__(self, store: SpillBuffer) -> None:
+        #: A ``zict.LRU``, and the plain dict that it keeps its values in.
+        self.memory = private(store, "fast")
+        self.in_memory: dict[Key, Any] = private(self.memory, "d")
+        self._disk = private(store, "_slow_uncached")
+        self._weights = private(self._disk, "weight_by_key")
+        self._totals = private(store, "cumulative_metrics")
+
+    @property
+    def files(self) -> Any:
+        """The ``zict.File`` at the bottom."""
+        return private(self._disk, "d")
+
+    @files.setter
+    def files(self, files: Any) -> None:
+        self._disk.d = files
+
+    def weight_from_disk(self, key: Key) -> int:
+        """What a value on disk would weigh in memory."""
+        return int(self._weights[key].memory)
+
+    def counting(self) -> AbstractContextManager[None]:
+        """Add a block's disk traffic to the store's figures, as its own methods do."""
+
+        def add(label: Hashable, value: float, unit: str) -> None:
+            self._totals[label, unit] += value
+
+        return context_meter.add_callback(add)

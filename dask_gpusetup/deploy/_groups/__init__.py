@@ -1,7 +1,0 @@
-"""Several kinds of worker in one cluster, and the work that belongs on each."""
-
-from dask_gpusetup.deploy._groups.group import WorkerGroup
-from dask_gpusetup.deploy._groups.registry import worker_groups
-from dask_gpusetup.deploy._groups.restrictions import reserve_workers, restrict
-
-__all__ = ["WorkerGroup", "reserve_workers", "restrict", "worker_groups"]

@@ -1,0 +1,191 @@
+"""Checks of this host's GPUs, which start no CUDA and take no claim."""
+
+from __future__ import annotations
+
+import math
+import os
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import psutil
+import pynvml
+from dask.system import CPU_COUNT
+
+from dask_gpusetup.diagnostics.finding import (
+    FEWER_THREADS,
+    MOST_THREADS,
+    Finding,
+    from_error,
+)
+from dask_gpusetup.diagnostics.text import ranges
+from dask_gpusetup.errors import SetupError
+from dask_gpusetup.hardware import inventory
+from dask_gpusetup.hardware.cuda import nvml
+from dask_gpusetup.hardware.device import Device, Host
+from dask_gpusetup.hardware.visibility import Selection
+from dask_gpusetup.pieces.device_assignment import DeviceAssignment
+from dask_gpusetup.runtime.slot_lease import claims_directory
+
+_MPS_CONTROL = "nvidia-cuda-mps"
+
+
+def named(devices: Sequence[Device]) -> str:
+    if any(device.is_mig for device in devices):
+        return ", ".join(map(str, devices))
+    return f"GPU {ranges(device.index for device in devices)}"
+
+
+def check_visible(host: Host, inherited: Selection) -> Iterator[Finding]:
+    topic = "visible GPUs"
+    visible, problems = inherited
+    for problem in problems:
+        fix = "List only what `dask gpusetup devices --all` shows, each once"
+        yield Finding("fault", topic, problem, fix)
+    if host.has_gaps:
+        message = "a GPU is lost, or this process may not use it"
+        fix = "See which with `nvidia-smi`. A lost GPU needs a reboot"
+        yield Finding("warning", topic, message, fix)
+    if visible:
+        models = ", ".join(dict.fromkeys(device.name for device in visible))
+        count = f"{len(visible)} of {len(host.devices)}"
+        yield Finding("ok", topic, f"{count}: {named(visible)} ({models})")
+    elif host.devices and not problems:
+        message = f"no GPU is visible: {inventory.why_hidden(host)}"
+        fix = "Unless CPU workers are meant, give this process or job a GPU"
+        yield Finding("warning", topic, message, fix)
+
+
+def check_mig(host: Host) -> Iterator[Finding]:
+    for card in host.cards:
+        if not card.devices:
+            yield Finding(
+                "warning" if host.devices else "fault",
+                "MIG",
+                f"{card.uuid} is in MIG mode with no instance, so nothing runs on it",
+                "Create instances (`nvidia-smi mig -cgi PROFILE -C`), or turn MIG off",
+            )
+        elif card.in_mig_mode:
+            message = (
+                f"GPU {card.devices[0].index} has {len(card.devices)} MIG instances. "
+                "Each counts as a GPU, and its workers see no peers"
+            )
+            yield Finding("note", "MIG", message)
+
+
+def check_compute_mode(
+    devices: Sequence[Device], assignment: DeviceAssignment, nworkers: int
+) -> Iterator[Finding]:
+    topic = "compute mode"
+    modes = nvml.ask(lambda: [nvml.optional(_compute_mode, d) for d in devices]) or []
+
+    def having(mode: int) -> list[Device]:
+        return [d for d, found in zip(devices, modes, strict=False) if found == mode]
+
+    if prohibited := having(pynvml.NVML_COMPUTEMODE_PROHIBITED):
+        fix = "Set `nvidia-smi -c DEFAULT` as root, or leave it out with --devices"
+        yield Finding("fault", topic, f"{named(prohibited)} admits no process", fix)
+    if exclusive := having(pynvml.NVML_COMPUTEMODE_EXCLUSIVE_PROCESS):
+        each = math.ceil(nworkers / len(devices))
+        if assignment.when_full != "share":
+            each = min(each, assignment.workers_per_gpu)
+        message = f"{named(exclusive)} admits one process"
+        if each == 1:
+            yield Finding("ok", topic, f"{message}, and gets one worker")
+        elif _mps_is_running():
+            yield Finding("note", topic, f"{message}, and is shared through MPS")
+        else:
+            fix = "Run one worker per GPU, start MPS, or set `nvidia-smi -c DEFAULT`"
+            yield Finding(
+                "fault", topic, f"{message}, but would get {each} workers", fix
+            )
+    if len(having(pynvml.NVML_COMPUTEMODE_DEFAULT)) == len(devices):
+        yield Finding("ok", topic, "workers can share a GPU")
+
+
+def _compute_mode(device: Device) -> int:
+    handle = pynvml.nvmlDeviceGetHandleByUUID(device.uuid)
+    return int(pynvml.nvmlDeviceGetComputeMode(handle))
+
+
+def _mps_is_running() -> bool:
+    # A container sees the daemon's pipe, but not its process.
+    pipes = Path(os.environ.get("CUDA_MPS_PIPE_DIRECTORY", "/tmp/nvidia-mps"))
+    return os.path.exists(pipes / "control") or any(
+        (process.info["name"] or "").startswith(_MPS_CONTROL)
+        for process in psutil.process_iter(["name"])
+    )
+
+
+def check_cpus(devices: Sequence[Device]) -> Iterator[Finding]:
+    allowed = os.sched_getaffinity(0)
+    message = f"this process may use CPUs {ranges(allowed)}"
+    if far := [d for d in devices if d.cpus and allowed.isdisjoint(d.cpus)]:
+        nearest = ranges({cpu for device in far for cpu in device.cpus})
+        yield Finding(
+            "warning",
+            "CPUs",
+            f"{message}, and none of them is near {named(far)}, so copies are slower",
+            f"Ask for CPUs among {nearest}; in Slurm, --gres-flags=enforce-binding",
+        )
+    elif unknown := [device for device in devices if not device.cpus]:
+        message += f". The host does not say which are near {named(unknown)}"
+        yield Finding("note", "CPUs", message)
+    else:
+        yield Finding("ok", "CPUs", f"{message}, with some near each GPU")
+
+
+def check_claims(
+    devices: Sequence[Device], assignment: DeviceAssignment, nworkers: int
+) -> Iterator[Finding]:
+    from dask_gpusetup.hardware.claims import claimed_shares  # Linux only
+
+    directory = claims_directory()
+    if obstacle := _why_unusable(directory):
+        fix = "Set gpusetup.claims-directory to a local directory that all can write to"
+        yield Finding("fault", "claims", f"{str(directory)!r} {obstacle}", fix)
+        return
+    try:
+        shares = {device: claimed_shares(device, directory) for device in devices}
+    except SetupError as error:
+        yield from_error("claims", error)
+        return
+    held = "; ".join(
+        f"{named([device])} is {sum(parts):.0%} claimed, by {len(parts)} worker(s)"
+        for device, parts in shares.items()
+        if parts
+    )
+    yield Finding("note" if held else "ok", "claims", held or f"none in {directory}")
+
+    # Shares are rounded down, so an error of rounding can only add a little room.
+    free = sum(
+        max(0, math.floor((1 - sum(parts)) * assignment.workers_per_gpu + 1e-9))
+        for parts in shares.values()
+    )
+    if nworkers > free:
+        fate = {"share": "share a GPU", "cpu": "get no GPU", "error": "fail"}
+        yield Finding(
+            "fault" if assignment.when_full == "error" else "warning",
+            "claims",
+            f"{free} slots are free, so {nworkers - free} of {nworkers} new workers "
+            f"would {fate[assignment.when_full]}",
+            "Start fewer (--nworkers), stop others, or raise --workers-per-gpu for all",
+        )
+
+
+def _why_unusable(directory: Path) -> str | None:
+    if os.path.islink(directory):
+        return "is a link"
+    nearest = next(p for p in (directory, *directory.parents) if os.path.lexists(p))
+    if not nearest.is_dir():
+        return f"cannot be used, since {str(nearest)!r} is not a directory"
+    return None if os.access(nearest, os.W_OK | os.X_OK) else "cannot be written to"
+
+
+def check_threads(nthreads: int | None, nworkers: int) -> Finding:
+    threads = nthreads or max(CPU_COUNT // nworkers, 1)
+    message = f"each worker would run {threads} task(s) at once"
+    if not nthreads:
+        message = f"without --nthreads, {message}"
+    if threads > MOST_THREADS:
+        return Finding("warning", "threads", message, FEWER_THREADS)
+    return Finding("ok", "threads", message)

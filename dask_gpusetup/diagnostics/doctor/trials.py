@@ -1,0 +1,113 @@
+"""Really try a context, a pool and UCX, each in a process of its own."""
+
+from __future__ import annotations
+
+import pickle
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack
+from importlib.util import find_spec
+from typing import Any
+
+from dask.utils import format_bytes
+
+from dask_gpusetup.diagnostics.doctor.child import Child, started
+from dask_gpusetup.diagnostics.doctor.host_checks import named
+from dask_gpusetup.diagnostics.finding import Finding
+from dask_gpusetup.hardware.cuda.nvml import REPAIR_DRIVER
+from dask_gpusetup.hardware.inventory import VISIBLE
+from dask_gpusetup.model.piece import Piece
+from dask_gpusetup.model.slot import Slot
+from dask_gpusetup.pieces.rmm_pool.piece import RMMPool
+from dask_gpusetup.pieces.ucx_config.piece import UCXConfig
+from dask_gpusetup.settings.setup import GPUSetup
+
+_IF_SLOW = "On a busy host, raise --timeout. If it hangs, see `nvidia-smi` and `dmesg`"
+_POOL_FIX = "Install the extra `cu12` or `cu13` of dask-gpusetup, to match the driver"
+_UCX_FIX = (
+    "Install the extra `ucx-cu12` or `ucx-cu13` of dask-gpusetup, to match the driver, "
+    "and check the UCX_* variables"
+)
+
+
+def run_trials(
+    setup: GPUSetup, slots: Sequence[Slot], timeout: float
+) -> Iterator[Finding]:
+    """``slots`` has one for each GPU, or else that of a CPU worker."""
+    free: dict[Slot, int] = {}
+    yield from _contexts([slot for slot in slots if slot.device], timeout, free)
+    # One after the other, since a GPU may admit only one process.
+    if slot := next(iter(free), None):
+        pool = setup.get(RMMPool)
+        if pool or find_spec("rmm"):
+            with _start("pool", slot, timeout, pool or RMMPool()) as child:
+                yield from _judge("pool", child.result(), pool, _POOL_FIX)
+        if pool and not pool.managed:
+            yield from _check_room(pool, free)
+    ucx = setup.get(UCXConfig)
+    if ucx or find_spec("distributed_ucxx") or find_spec("ucp"):
+        with _start("UCX", slot or Slot(), timeout, ucx or UCXConfig()) as child:
+            yield from _judge("UCX", child.result(), ucx, _UCX_FIX)
+
+
+def _start(
+    trial: str, slot: Slot, timeout: float, piece: Piece | None = None
+) -> AbstractContextManager[Child]:
+    uuids = [device.uuid for device in slot.visible]
+    given = pickle.dumps((piece, slot) if piece else (uuids[0],))
+    env = {VISIBLE: ",".join(uuids)}
+    return started("trial_program.py", [trial], timeout, env, given)
+
+
+def _contexts(
+    slots: Sequence[Slot], timeout: float, free: dict[Slot, int]
+) -> Iterator[Finding]:
+    """Try every GPU, and note in ``free`` the bytes left on each one that works."""
+    with ExitStack() as stack:
+        children = [stack.enter_context(_start("context", s, timeout)) for s in slots]
+        results = [child.result() for child in children]
+    failures = defaultdict(list)
+    for slot, result in zip(slots, results, strict=True):
+        assert slot.device is not None
+        if "error" in result:
+            failures[result["error"], _fix(result, REPAIR_DRIVER)].append(slot.device)
+        else:
+            free[slot] = result["free"]
+    for (error, fix), devices in failures.items():
+        yield Finding("fault", "context", f"on {named(devices)}, {error}", fix)
+    if working := [slot.device for slot in free if slot.device]:
+        yield Finding("ok", "context", f"bytes went to {named(working)} and back")
+
+
+def _fix(result: dict[str, Any], otherwise: str) -> str:
+    return _IF_SLOW if result.get("slow") else result.get("fix", otherwise)
+
+
+def _judge(
+    topic: str, result: dict[str, Any], asked: Piece | None, fix: str
+) -> Iterator[Finding]:
+    if "error" not in result:
+        yield Finding("ok", topic, result["message"])
+        for warning in result.get("warnings", ()):
+            yield Finding("warning", topic, warning, "Mend that, or drop the transport")
+    elif asked:
+        message = f"the trial of {asked!r} failed: {result['error']}"
+        yield Finding("fault", topic, message, _fix(result, fix))
+    else:
+        message = f"the settings ask for none, but a trial failed: {result['error']}"
+        yield Finding("warning", topic, message, _fix(result, fix))
+
+
+def _check_room(pool: RMMPool, free: dict[Slot, int]) -> Iterator[Finding]:
+    """The trial's own pool is small, so as to take nothing from running workers."""
+    for slot, nbytes in free.items():
+        assert slot.device is not None
+        size = pool.plan(slot).figures["size"]
+        if size * slot.workers_per_gpu > nbytes and not slot.device.unified_memory:
+            yield Finding(
+                "fault" if size > nbytes else "warning",
+                "pool",
+                f"{named([slot.device])} has {format_bytes(nbytes)} free, too little "
+                f"for {slot.workers_per_gpu} new pool(s) of {format_bytes(size)}",
+                "Lower --rmm-pool-size, or free the GPU: `nvidia-smi` shows who has it",
+            )

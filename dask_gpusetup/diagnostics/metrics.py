@@ -1,0 +1,118 @@
+"""``dask_gpusetup_*`` on a worker's ``/metrics`` page."""
+
+from __future__ import annotations
+
+import functools
+import os
+import socket
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from prometheus_client import REGISTRY
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from dask_gpusetup.compat.web import scraped_worker
+from dask_gpusetup.diagnostics import usage
+from dask_gpusetup.diagnostics.on_worker import memory_pieces
+from dask_gpusetup.errors import logger
+from dask_gpusetup.model.piece import stands_down
+from dask_gpusetup.runtime.worker_setup import Record
+
+_PREFIX = "dask_gpusetup_"
+_TRAFFIC = {
+    "count": ("spill_copies", "Copies off the device (spill) and back (unspill)."),
+    "bytes": ("spill_bytes", "Bytes copied off the device and back."),
+    "seconds": ("spill_seconds", "Time taken by copies off the device and back."),
+}
+
+
+class _Collector(Collector):
+    def describe(self) -> list[Metric]:
+        # Or else registering would collect, in the middle of the worker's start.
+        return []
+
+    def collect(self) -> Iterator[Metric]:
+        worker = scraped_worker()
+        record = Record.find(worker) if worker else None
+        if record is None or record.seat is None:
+            return
+        try:
+            yield from _identity(record)
+            yield from _memory(memory_pieces(record))
+        except Exception:
+            # Dask's own metrics are on the same page.
+            logger.exception("Could not collect the set-up's metrics")
+
+
+@functools.cache
+def register() -> Collector:
+    collector = _Collector()
+    REGISTRY.register(collector)
+    return collector
+
+
+def _identity(record: Record) -> Iterator[Metric]:
+    assert record.seat is not None
+    slot = record.seat.slot
+    labels = {
+        "worker": str(record.worker.name),
+        "host": socket.gethostname(),
+        "group": os.environ.get("GPUSETUP_GROUP", ""),
+        "gpu": str(slot.device.index) if slot.device else "",
+        "uuid": slot.device.uuid if slot.device else "",
+        "model": slot.device.name if slot.device else "",
+    }
+    info = GaugeMetricFamily(
+        f"{_PREFIX}worker_info", "The worker and its GPU.", labels=list(labels)
+    )
+    info.add_metric(list(labels.values()), 1)
+    yield info
+
+    pieces = GaugeMetricFamily(
+        f"{_PREFIX}piece_in_force",
+        "1 for each piece in force, and 0 for one that stands down.",
+        labels=["piece", "asked"],
+    )
+    for section, entry in record.entries.items():
+        idle = stands_down(entry.piece, entry.slot) or entry.plan.figures.get(
+            "stands-down"
+        )
+        pieces.add_metric([section, repr(entry.piece)], 0 if idle else 1)
+    yield pieces
+    yield from _gauge("slot_bytes", "The worker's share of its GPU.", slot.memory)
+
+
+def _memory(pieces: usage.Pieces) -> Iterator[Metric]:
+    pool = usage.pool_use(pieces) or {}
+    for name, meaning in [
+        ("allocated", "Bytes in use in the RMM pool."),
+        ("reserved", "Bytes that the RMM pool has taken from the device."),
+        ("maximum", "The most that the RMM pool may grow to."),
+    ]:
+        yield from _gauge(f"pool_{name}_bytes", meaning, pool.get(name))
+
+    if tiers := usage.bytes_by_tier(pieces):
+        meaning = "Device data, by where it is now."
+        yield _by("tier", GaugeMetricFamily, "data_bytes", meaning, tiers)
+    if traffic := usage.spill_traffic(pieces):
+        limit = pieces[usage.SPILL]["status"].get("limit")
+        yield from _gauge("device_limit_bytes", "Data above this is spilled.", limit)
+        for unit, (name, meaning) in _TRAFFIC.items():
+            totals = {way: amounts[unit] for way, amounts in traffic.items()}
+            yield _by("direction", CounterMetricFamily, name, meaning, totals)
+
+
+def _gauge(name: str, meaning: str, value: float | None) -> Iterator[Metric]:
+    if value is not None:
+        yield GaugeMetricFamily(_PREFIX + name, meaning, value=value)
+
+
+def _by(
+    label: str, kind: Any, name: str, meaning: str, values: Mapping[str, float]
+) -> Metric:
+    family = kind(_PREFIX + name, meaning, labels=[label])
+    for key, value in values.items():
+        family.add_metric([key], value)
+    found: Metric = family
+    return found

@@ -1,0 +1,169 @@
+"""What is wrong across a cluster."""
+
+from __future__ import annotations
+
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+
+from dask_gpusetup.diagnostics.finding import FEWER_THREADS, MOST_THREADS, Finding, some
+from dask_gpusetup.diagnostics.text import as_text
+from dask_gpusetup.diagnostics.workers import Entry, by_gpu, gpu_label
+
+# Hosts differ in memory, so the limits in bytes may too.
+_SAME_EVERYWHERE = ("memory-target", "memory-spill", "memory-pause", "comm-timeouts")
+_ABSENT = "none"
+
+
+def find_problems(workers: list[Entry], gpus: list[Entry]) -> list[Finding]:
+    answering = [worker for worker in workers if not worker["error"]]
+    return [
+        *_silent(workers),
+        *_misplaced(answering),
+        *_crowded(workers, gpus),
+        *_without_setup(answering),
+        *_differing([worker for worker in answering if worker["pieces"]]),
+        *_many_threads(answering),
+        *_ucx_warnings(answering),
+    ]
+
+
+def _names(workers: list[Entry]) -> str:
+    return some([worker["name"] for worker in workers])
+
+
+def _silent(workers: list[Entry]) -> Iterator[Finding]:
+    for worker in workers:
+        if worker["error"]:
+            yield Finding(
+                "fault",
+                "not answering",
+                f"{worker['name']} ({worker['address']}): {worker['error']}",
+                "See its log and `nvidia-smi`. It may be dead, in a call that holds "
+                "the GIL, or on a wedged GPU",
+            )
+        elif worker["pieces-error"]:
+            yield Finding(
+                "warning",
+                "piece",
+                f"a piece on {worker['name']} cannot give its status: "
+                f"{worker['pieces-error']}",
+                "Mend the function that the piece gives as Applied(status=...)",
+            )
+
+
+def _misplaced(workers: list[Entry]) -> Iterator[Finding]:
+    moved = []
+    for worker in filter(lambda worker: worker["slot"], workers):
+        if worker["slot"]["uuid"] != worker["gpu"]["uuid"]:
+            yield Finding(
+                "fault",
+                "wrong GPU",
+                f"{worker['name']} was assigned {worker['slot']['uuid']}, but CUDA "
+                f"computes on {worker['gpu']['uuid']}",
+                "Let nothing in the worker change CUDA_VISIBLE_DEVICES or pick a "
+                "device, and keep CUDAContext in the set-up",
+            )
+        elif worker["cuda"] and worker["cuda"]["ordinal"]:
+            moved.append(worker)
+    if moved:
+        yield Finding(
+            "warning",
+            "not device 0",
+            f"on {_names(moved)} CUDA had started before the set-up came, so the "
+            "worker's GPU is the current device, but not device 0",
+            "If your code names device 0, start workers with --preload dask_gpusetup",
+        )
+
+
+def _crowded(workers: list[Entry], gpus: list[Entry]) -> Iterator[Finding]:
+    idle = defaultdict(list)
+    for gpu in gpus:
+        if not gpu["workers"] and not gpu["busy"]:
+            idle[gpu["host"]].append(gpu)
+    users = by_gpu(workers)
+    for shared in (gpu for gpu in gpus if len(gpu["workers"]) > 1):
+        host, sharers = shared["host"], users[shared["uuid"]]
+        slots = [worker["slot"] for worker in sharers if not worker["error"]]
+        planned = all(s and s["workers-per-gpu"] >= len(sharers) for s in slots)
+        # Sharing that was asked for is wrong only if the workers had the choice.
+        choices = {uuid for slot in slots if slot for uuid in slot["peers"]}
+        unused = [gpu for gpu in idle[host] if not planned or gpu["uuid"] in choices]
+        crowd = f"{_names(sharers)} share GPU {gpu_label(shared)} on {host}"
+        if unused:
+            indices = some([gpu_label(gpu) for gpu in unused], most=8)
+            verb = "GPU {} is" if len(unused) == 1 else "GPUs {} are"
+            yield Finding(
+                "fault",
+                "idle GPU",
+                f"{crowd}, while {verb.format(indices)} idle",
+                "Restart them with --preload dask_gpusetup, and with every GPU in "
+                "CUDA_VISIBLE_DEVICES and --devices",
+            )
+        elif not planned:
+            yield Finding(
+                "warning",
+                "shared GPU",
+                f"{crowd}, and their shares add up to more than the whole",
+                f"Start fewer workers, or give each --workers-per-gpu {len(sharers)}",
+            )
+
+
+def _without_setup(workers: list[Entry]) -> Iterator[Finding]:
+    if bare := [w for w in workers if not w["pieces"] and not w["pieces-error"]]:
+        yield Finding(
+            "warning",
+            "no set-up",
+            f"there is no set-up on {_names(bare)}",
+            "Start workers with --preload dask_gpusetup (and --gpu-profile cpu for "
+            "those that are to have no GPU), or use client.register_plugin",
+        )
+
+
+def _differing(workers: list[Entry]) -> Iterator[Finding]:
+    # Groups are meant to differ, and so are CPU and GPU workers.
+    kinds = defaultdict(list)
+    for worker in workers:
+        kinds[worker["group"], bool(worker["gpu"])].append((worker, _settings(worker)))
+    for alike in kinds.values():
+        for name in dict.fromkeys(name for _, settings in alike for name in settings):
+            holders = defaultdict(list)
+            for worker, settings in alike:
+                holders[settings.get(name, _ABSENT)].append(worker)
+            if len(holders) > 1:
+                values = [f"{value} on {_names(on)}" for value, on in holders.items()]
+                yield Finding(
+                    "warning",
+                    "settings differ",
+                    f"{name} is {'; '.join(values)}",
+                    "Compare `dask gpusetup plan` where they run: it names each "
+                    "setting's source. Workers that are meant to differ belong in "
+                    "different groups",
+                )
+
+
+def _settings(worker: Entry) -> dict[str, str]:
+    settings = {section: piece["asked"] for section, piece in worker["pieces"].items()}
+    if asked := settings.get("device-assignment"):
+        # Workers that are started one by one may each name their own GPU.
+        settings["device-assignment"] = re.sub(r"devices=\([^)]*\)(, )?", "", asked)
+    settings["transports"] = as_text(worker["transports"])
+    return settings | {name: as_text(worker["dask"][name]) for name in _SAME_EVERYWHERE}
+
+
+def _many_threads(workers: list[Entry]) -> Iterator[Finding]:
+    if many := [w for w in workers if w["slot"] and w["threads"] > MOST_THREADS]:
+        most = max(worker["threads"] for worker in many)
+        message = f"up to {most} tasks run on one GPU at once, on {_names(many)}"
+        yield Finding("warning", "threads", message, FEWER_THREADS)
+
+
+def _ucx_warnings(workers: list[Entry]) -> Iterator[Finding]:
+    holders = defaultdict(list)
+    for worker in workers:
+        status = worker["pieces"].get("ucx-config", {}).get("status", {})
+        for warning in status.get("warnings", ()):
+            holders[warning].append(worker)
+    for warning, on in holders.items():
+        fix = "Try UCX there with `dask gpusetup doctor`, or drop that UCX setting"
+        yield Finding("warning", "UCX", f"on {_names(on)}, {warning}", fix)

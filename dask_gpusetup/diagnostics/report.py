@@ -1,0 +1,123 @@
+"""What every worker of a cluster really got."""
+
+from __future__ import annotations
+
+import asyncio
+from dataclasses import asdict, dataclass
+from typing import TYPE_CHECKING, Any
+
+from dask_gpusetup.diagnostics.collect import ask_scheduler
+from dask_gpusetup.diagnostics.finding import Finding
+from dask_gpusetup.diagnostics.problems import find_problems
+from dask_gpusetup.diagnostics.tables import tables
+from dask_gpusetup.diagnostics.text import (
+    as_text,
+    escaped,
+    printable,
+    table_as_html,
+    table_as_text,
+)
+from dask_gpusetup.diagnostics.workers import Entry, gpu_entries, worker_entries
+from dask_gpusetup.errors import ConfigError
+from dask_gpusetup.values import checked, seconds
+
+if TYPE_CHECKING:
+    from distributed import Client
+
+# What the scheduler gets for its own part, beyond its wait for the workers.
+_SCHEDULER_SECONDS = 30
+
+
+@dataclass(frozen=True, repr=False)
+class Report:
+    """A snapshot of a cluster. It prints as tables, in a terminal and in Jupyter."""
+
+    scheduler: Entry
+    workers: list[Entry]
+    gpus: list[Entry]
+    problems: list[Finding]
+
+    def to_dict(self) -> dict[str, Any]:
+        """Plain data, as ``dask gpusetup status --json`` prints it."""
+        return {**vars(self), "problems": [asdict(p) for p in self.problems]}
+
+    def __repr__(self) -> str:
+        return report_as_text(self)
+
+    def _repr_html_(self) -> str:
+        parts = [f"<p>{escaped(line)}</p>" for line in _heading(self)]
+        parts += [problems_as_html(self), *map(table_as_html, tables(self))]
+        # Or else Jupyter would typeset a name that looks like TeX.
+        return f'<div class="tex2jax_ignore mathjax_ignore">{"".join(parts)}</div>'
+
+
+def report(client: Client, timeout: float | str = 5) -> Report:
+    """Ask every worker for its GPU, pieces and memory, and flag what is wrong.
+
+    The scheduler and the workers need not have this package. With an asynchronous
+    client, await the result.
+
+    Parameters
+    ----------
+    timeout
+        Seconds, or text like ``"500ms"``, after which a worker is marked as not
+        answering. The workers are asked side by side.
+    """
+    if getattr(client, "scheduler", None) is None or not hasattr(client, "submit"):
+        raise ConfigError(
+            f"report() takes a connected Client, not {client!r}. "
+            "Write it like report(Client(cluster))."
+        )
+    timeout = checked("timeout", timeout, seconds)
+    found: Report = client.sync(_fetch, client.scheduler, timeout)
+    return found
+
+
+async def _fetch(connection: Any, timeout: float) -> Report:
+    patience = timeout + _SCHEDULER_SECONDS
+    try:
+        async with asyncio.timeout(patience):
+            return build_report(await ask_scheduler(connection, timeout))
+    except TimeoutError:
+        raise TimeoutError(
+            f"The scheduler did not answer within {patience:g} s. See its log."
+        ) from None
+
+
+def build_report(facts: dict[str, Any]) -> Report:
+    workers = worker_entries(facts["workers"])
+    gpus = gpu_entries(facts["workers"], workers)
+    return Report(facts["scheduler"], workers, gpus, find_problems(workers, gpus))
+
+
+def _heading(report: Report) -> list[str]:
+    scheduler = report.scheduler
+    in_use = sum(bool(gpu["workers"]) for gpu in report.gpus)
+    return [
+        f"Scheduler {scheduler['address']}: workers={scheduler['workers']} "
+        f"threads={scheduler['threads']} gpus={in_use} "
+        f"worker-ttl={as_text(scheduler['worker-ttl'])}",
+        f"Extensions: {', '.join(scheduler['extensions'])}",
+    ]
+
+
+def report_as_text(report: Report, width: int | None = None) -> str:
+    parts = ["\n".join(map(printable, _heading(report)))]
+    parts += [
+        f"{table.title}\n{table_as_text(table.headings, table.rows, width)}"
+        for table in tables(report)
+    ]
+    # Last, where a terminal leaves them in view.
+    problems = [
+        f"{p.level.title()}: {printable(p.message)}.\n  Fix: {p.fix}."
+        for p in report.problems
+    ]
+    return "\n\n".join([*parts, "\n".join(problems) or "No problems found."])
+
+
+def problems_as_html(report: Report) -> str:
+    items = "".join(
+        f"<li><b>{p.level.title()}:</b> {escaped(p.message)}. {escaped(p.fix)}.</li>"
+        for p in report.problems
+    )
+    return f"<ul>{items}</ul>" if items else "<p>No problems found.</p>"

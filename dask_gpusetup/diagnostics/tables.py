@@ -1,0 +1,153 @@
+"""The tables that a report is shown as."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
+from typing import TYPE_CHECKING, Any
+
+from dask.utils import format_bytes
+
+from dask_gpusetup.diagnostics import usage
+from dask_gpusetup.diagnostics.finding import some
+from dask_gpusetup.diagnostics.text import Table, as_text, ranges
+from dask_gpusetup.diagnostics.workers import Entry, gpu_label
+
+if TYPE_CHECKING:
+    from dask_gpusetup.diagnostics.report import Report
+
+# These change by the second, or from worker to worker, and have columns of their own.
+_SHOWN_ELSEWHERE = {
+    "cpu-affinity": {"cpus"},
+    "cuda-context": {"uuid"},
+    usage.POOL: {"allocated", "reserved"},
+    usage.SPILL: usage.SPILL_COUNTERS,
+    "ucx-config": {"warnings"},
+}
+
+
+def tables(report: Report) -> list[Table]:
+    workers = report.workers
+    found = [
+        _table("Workers", map(_worker, workers)),
+        _table("GPUs", map(_gpu, report.gpus)),
+        _table("Memory", (_memory(w) for w in workers if w["pool"] or w["memory"])),
+        grouped("Set-up", ["Asked", "In force"], workers, _pieces),
+        grouped("Dask", ["Setting", "Value"], workers, _dask),
+    ]
+    return [table for table in found if table.rows]
+
+
+def _table(title: str, records: Iterable[Mapping[str, str]]) -> Table:
+    """A table without the columns that are empty."""
+    rows = list(records)
+    names = [name for name in rows[0] if any(r[name] for r in rows)] if rows else []
+    return Table(title, names, [[row[name] or "-" for name in names] for row in rows])
+
+
+def grouped(
+    title: str,
+    headings: list[str],
+    workers: list[Entry],
+    rows_of: Callable[[Entry], Iterable[tuple[str, str]]],
+) -> Table:
+    """Each distinct row once, with the workers that have it."""
+    holders: dict[str, dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
+    for worker in workers:
+        for what, value in rows_of(worker):
+            holders[what][value].append(worker["name"])
+    # Pieces of one kind stand together, whatever their arguments.
+    kinds = [what.partition("(")[0] for what in holders]
+    ordered = sorted(holders, key=lambda what: kinds.index(what.partition("(")[0]))
+    rows = [
+        [what, value, "all" if len(names) == len(workers) else some(names)]
+        for what in ordered
+        for value, names in holders[what].items()
+    ]
+    return Table(title, [*headings, "Workers"], rows)
+
+
+def _worker(worker: Entry) -> dict[str, str]:
+    gpu = worker["gpu"]
+    return {
+        "Worker": worker["name"],
+        "Host": worker["host"],
+        "Group": worker["group"] or "",
+        "State": worker["state"],
+        "GPU": gpu_label(gpu) if gpu else "?" if worker["error"] else "none",
+        "Shared with": some(worker["shared-with"], most=2),
+        "CPUs": ranges(worker["cpus"]),
+        "Threads": str(worker["threads"]),
+    }
+
+
+def _gpu(gpu: Entry) -> dict[str, str]:
+    return {
+        "Host": gpu["host"],
+        "GPU": gpu_label(gpu),
+        "Model": gpu["model"],
+        "UUID": gpu["uuid"],
+        "Used": used_memory(gpu),
+        "Workers": some(gpu["workers"]) or vacancy(gpu),
+    }
+
+
+def used_memory(gpu: Entry) -> str:
+    if not gpu["total"]:
+        return ""
+    return f"{format_bytes(gpu['used'])} of {format_bytes(gpu['total'])}"
+
+
+def vacancy(gpu: Entry) -> str:
+    return "(other processes)" if gpu["busy"] else "(idle)"
+
+
+def _memory(worker: Entry) -> dict[str, str]:
+    pool, tiers, traffic = worker["pool"], worker["memory"], worker["spill"]
+    row = {"Worker": worker["name"], "Pool": ""}
+    if pool:
+        used, reserved = map(format_bytes, (pool["allocated"], pool["reserved"]))
+        row["Pool"] = f"{used} of {reserved}"
+    for tier in usage.TIERS:
+        row[f"On {tier}"] = format_bytes(tiers[tier]) if tiers else ""
+    for way in usage.DIRECTIONS:
+        moved = traffic and traffic[way]
+        text = f"{format_bytes(moved['bytes'])} ({moved['count']}x)" if moved else ""
+        row[f"{way.title()}ed"] = text
+    return row
+
+
+def _pieces(worker: Entry) -> Iterator[tuple[str, str]]:
+    for section, piece in worker["pieces"].items():
+        figures = piece["figures"] | piece["status"]
+        text = in_force(
+            piece["stands-down"], figures, _SHOWN_ELSEWHERE.get(section, ())
+        )
+        yield piece["asked"], text
+
+
+def in_force(
+    stands_down: bool,
+    figures: Mapping[str, Any],
+    leave_out: Container[str] = (),
+    exact: bool = False,
+) -> str:
+    """A piece's figures, or why it has none."""
+    if reason := "the worker has no GPU" if stands_down else figures.get("stands-down"):
+        return f"no: {reason}"
+    shown = {
+        name: value
+        for name, value in figures.items()
+        if name not in leave_out and name != "stands-down"
+    }
+    return as_text(shown, exact=exact) or "yes"
+
+
+def _dask(worker: Entry) -> Iterator[tuple[str, str]]:
+    yield "tags", as_text(worker["tags"]) or "none"
+    if worker["transports"]:
+        yield "transports", as_text(worker["transports"])
+    for name, value in worker["dask"].items():
+        yield name, as_text(value, name)
+    for name, settings in worker["plugins"].items():
+        yield "plugin", f"{name} {as_text(settings)}".rstrip()

@@ -1,0 +1,1 @@
+"""The one place that calls the CUDA driver or NVML."""

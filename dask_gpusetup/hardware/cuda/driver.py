@@ -1,0 +1,128 @@
+"""The CUDA driver in this process."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import os
+import sys
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from dask_gpusetup.errors import SetupError
+from dask_gpusetup.hardware.cuda.fixes import fix_for
+
+# The process's own device comes first in its visible list, unless `move_to` is called.
+_own_ordinal = 0
+
+
+def api() -> Any:
+    """The ``cuda.bindings.driver`` module, which is slow to import and Linux only."""
+    from cuda.bindings import driver
+
+    return driver
+
+
+def call(function: str, *args: Any) -> Any:
+    """Call the driver and return its results, raising `SetupError` on failure."""
+    status, *results = getattr(api(), function)(*args)
+    if status:
+        raise SetupError(f"{function} failed with {status.name}", fix_for(status.name))
+    return results[0] if len(results) == 1 else tuple(results)
+
+
+def started_on() -> list[str] | None:
+    """The bare UUIDs of the devices that CUDA has here, the process's own first.
+
+    ``None`` if CUDA has not started, so that the visible list can still be changed.
+    Asking does not start it.
+    """
+    if sys.platform != "linux":
+        return None
+    # Not through the bindings, which raise on the toolkit's stub of the driver.
+    try:
+        loaded = ctypes.CDLL("libcuda.so.1", mode=os.RTLD_NOLOAD)
+    except OSError:
+        return None
+    if loaded.cuDeviceGetCount(ctypes.byref(found := ctypes.c_int())):
+        return None
+    count = found.value
+    ordinals = [*range(_own_ordinal, count), *range(_own_ordinal)]
+    return [_uuid(call("cuDeviceGet", ordinal)) for ordinal in ordinals]
+
+
+def version() -> str:
+    """The newest CUDA that the driver supports, such as ``"12.8"``."""
+    number = call("cuDriverGetVersion")
+    return f"{number // 1000}.{number % 1000 // 10}"
+
+
+def own_ordinal() -> int:
+    return _own_ordinal
+
+
+def is_unused() -> bool:
+    """Whether CUDA, which has started, has no context on any device yet."""
+    devices = (call("cuDeviceGet", i) for i in range(call("cuDeviceGetCount")))
+    return not any(call("cuDevicePrimaryCtxGetState", d)[1] for d in devices)
+
+
+def move_to(bare_uuid: str) -> None:
+    """Make another device of a CUDA that `is_unused` the process's own."""
+    global _own_ordinal
+    _own_ordinal = (started_on() or []).index(bare_uuid)
+
+
+def _uuid(device: Any) -> str:
+    # Only version 2 tells MIG instances apart. CUDA 13 gave it the plain name.
+    versioned = hasattr(api(), "cuDeviceGetUuid_v2")
+    found = call("cuDeviceGetUuid_v2" if versioned else "cuDeviceGetUuid", device)
+    return str(uuid.UUID(bytes=bytes(found.bytes)))
+
+
+@functools.cache
+def primary_context() -> Any:
+    """Start CUDA, and return the context that libraries share on our own device.
+
+    It is never released: that would free memory that others may still point to.
+    """
+    call("cuInit", 0)
+    return call("cuDevicePrimaryCtxRetain", call("cuDeviceGet", _own_ordinal))
+
+
+@contextmanager
+def current_context() -> Iterator[None]:
+    """Make the primary context current in this thread for a block."""
+    call("cuCtxPushCurrent", primary_context())
+    try:
+        yield
+    finally:
+        call("cuCtxPopCurrent")
+
+
+def context_uuid() -> str:
+    """The bare UUID of the device that the primary context is really on."""
+    with current_context():
+        return _uuid(call("cuCtxGetDevice"))
+
+
+def free_memory() -> int:
+    """Bytes that can still be allocated on this process's device."""
+    with current_context():
+        free, _total = call("cuMemGetInfo")
+    return int(free)
+
+
+def pool_of(pointer: int) -> Any:
+    """The driver's pool that a stream-ordered allocation came from."""
+    attribute = api().CUpointer_attribute.CU_POINTER_ATTRIBUTE_MEMPOOL_HANDLE
+    return call("cuPointerGetAttribute", attribute, pointer)
+
+
+def reserved_by(pool: Any) -> int:
+    """Bytes that one of the driver's pools has taken from the device."""
+    attribute = api().CUmemPool_attribute.CU_MEMPOOL_ATTR_RESERVED_MEM_CURRENT
+    with current_context():
+        return int(call("cuMemPoolGetAttribute", pool, attribute))

@@ -1,0 +1,1 @@
+"""Start a worker for each GPU of this host."""

@@ -1,0 +1,152 @@
+"""One stock nanny for each slot of this host, started and closed together."""
+
+from __future__ import annotations
+
+import asyncio
+from typing import Any
+
+import dask
+from distributed import Nanny
+from distributed.comm import get_address_host_port
+from distributed.core import Status
+from distributed.deploy import Cluster, ProcessInterface
+from distributed.utils import parse_ports
+
+from dask_gpusetup.compat import launch
+from dask_gpusetup.errors import ConfigError
+from dask_gpusetup.launch.host_options import (
+    SetupLike,
+    host_options,
+    own_error,
+    take_setup,
+)
+from dask_gpusetup.pieces.ucx_config.piece import UCXConfig
+
+
+class GPUWorkers(ProcessInterface):
+    """``dask gpusetup worker`` as a class, for managers that start one per machine.
+
+    It stands where ``Nanny`` would, in ``dask spec`` or as a ``worker_class``. If one
+    worker cannot start, all are closed and that worker's error is raised.
+
+    Parameters
+    ----------
+    scheduler
+        Its address. Without one, give ``scheduler_file`` or configure the address.
+    setup
+        A `GPUSetup`, or what its ``to_config()`` returns. By default the set-up in
+        the settings.
+    name
+        With several slots, the workers are ``NAME-0``, ``NAME-1`` and so on.
+    **options
+        The keywords of `local_cluster` that concern workers, and those of ``Nanny``.
+    """
+
+    def __init__(
+        self,
+        scheduler: str | Cluster | None = None,
+        *,
+        setup: SetupLike = None,
+        name: str | int | None = None,
+        nthreads: int | None = 1,
+        **options: Any,
+    ) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        if isinstance(scheduler, Cluster):
+            scheduler = scheduler.scheduler_address
+        configured = dask.config.get("scheduler-address", None)
+        if not (scheduler or options.get("scheduler_file") or configured):
+            raise ConfigError(
+                "No scheduler is given. Give its address, or --scheduler-file."
+            )
+        self.setup = take_setup(setup, options)
+        _spell_out_listen_address(options)
+        options["nthreads"] = 1 if nthreads is None else nthreads
+        host = host_options(self.setup, options)
+        count = len(host.slots)
+        if count > 1 and options.get("listen_address"):
+            raise ConfigError(
+                f"listen_address={options['listen_address']!r} cannot serve {count} "
+                "workers. Use --host with a range in --worker-port."
+            )
+        ports = {
+            key: _divide_ports(key, options[key], count)
+            for key in ("worker_port", "port")
+            if options.get(key)
+        }
+        self.nannies: list[Nanny] = [
+            host.nanny_class(
+                scheduler,
+                name=name if count == 1 or name in (None, "") else f"{name}-{number}",
+                **host.for_slot(slot) | {key: ports[key][number] for key in ports},
+            )
+            for number, slot in enumerate(host.slots)
+        ]
+
+    async def start(self) -> None:
+        try:
+            self._start_ucx()
+            await asyncio.gather(*self.nannies)
+        except Exception as error:
+            await self.close()
+            cause = own_error(error)
+            raise cause from cause.__cause__
+        self.status = Status.running
+
+    def _start_ucx(self) -> None:
+        protocol = launch.protocol_of(self.nannies[0])
+        ucx = self.setup.get(UCXConfig) or UCXConfig()
+        ucx._check_protocol(protocol)
+        if launch.is_ucx(protocol):
+            # Nannies move no device memory, so their process needs no CUDA context.
+            with dask.config.set(ucx._config(gpu=False, context=False)):
+                launch.start_ucx(protocol)
+
+    async def finished(self) -> None:
+        """Wait until every nanny has closed."""
+        await asyncio.gather(*(nanny.finished() for nanny in self.nannies))
+
+    async def close(self, timeout: float = 10) -> None:
+        self.status = Status.closing
+        await asyncio.gather(*(nanny.close(timeout=timeout) for nanny in self.nannies))
+        self.status = Status.closed
+
+
+def _spell_out_listen_address(options: dict[str, Any]) -> None:
+    """A nanny takes ``listen_address``, but its worker goes by host and port."""
+    address = options.get("listen_address")
+    if options.get("host") and options.get("interface"):
+        raise ConfigError("host and interface both say where to listen. Keep one.")
+    if not address:
+        if options.get("contact_address"):
+            raise ConfigError("contact_address needs listen_address. Add that.")
+        return
+    for other in ("host", "interface", "worker_port"):
+        if options.get(other):
+            raise ConfigError(
+                f"listen_address and {other} both say where to listen. Keep one."
+            )
+    try:
+        host, port = get_address_host_port(address, strict=True)
+    except ValueError as error:
+        raise ConfigError(
+            f"listen_address={address!r} is not an address ({error}). "
+            "Write it like 'tcp://10.0.0.5:9000'."
+        ) from None
+    options["host"] = f"[{host}]" if ":" in host else host
+    options["worker_port"] = port
+    options["contact_address"] = options.get("contact_address") or address
+
+
+def _divide_ports(key: str, given: Any, count: int) -> list[Any]:
+    """Each worker's own ports, so that none takes another's while that restarts."""
+    fix = f"Give a range of at least {count}, like '9000:{9000 + count - 1}'."
+    try:
+        ports = parse_ports(given)
+    except (ValueError, TypeError):
+        raise ConfigError(f"{key}={given!r} is not a range of ports. {fix}") from None
+    if ports == [0]:
+        return [0] * count
+    if len(ports) < count:
+        raise ConfigError(f"{key}={given!r} is too few for {count} workers. {fix}")
+    return [ports[number::count] for number in range(count)]

@@ -1,0 +1,173 @@
+"""What both launchers make of their keywords: a set-up, slots and nanny options."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+from distributed import Nanny, Worker
+from distributed.core import Server
+from distributed.utils import import_term
+from distributed.worker_memory import parse_memory_limit
+
+from dask_gpusetup.errors import ConfigError, logger, suggestion
+from dask_gpusetup.hardware.inventory import VISIBLE
+from dask_gpusetup.launch import nanny_preload
+from dask_gpusetup.model.piece import Piece, Plan, arguments, in_effect
+from dask_gpusetup.model.slot import Slot
+from dask_gpusetup.pieces.device_assignment import DeviceAssignment, list_slots
+from dask_gpusetup.pieces.spill_policy.piece import SpillPolicy
+from dask_gpusetup.settings import flags, sources
+from dask_gpusetup.settings.layers import Layer
+from dask_gpusetup.settings.setup import GPUSetup
+from dask_gpusetup.values import checked, choice, entries, whole_number
+
+SetupLike = GPUSetup | Piece | Mapping[str, Any] | None
+_START_METHODS = ("spawn", "forkserver", "fork")
+
+
+def take_setup(base: SetupLike, options: dict[str, Any]) -> GPUSetup:
+    """``base``, or the configured set-up, under keywords taken out of ``options``."""
+    given = {name: options.pop(name) for name in flags.KEYWORDS if name in options}
+    if given.get("device_memory_limit", "not given") is None:
+        given["device_memory_limit"] = 0
+    if given.get("enable_cudf_spill") is False:
+        given.pop("cudf_spill_stats", None)
+    if base is None:
+        layers = sources.all_layers(given)
+        if options.get("data") is not None:
+            # A store of the user's own is left as it is, unless spilling is asked for.
+            for layer in layers:
+                if layer.sections.get(SpillPolicy) == {}:
+                    layer.adjusts_only.add(SpillPolicy)
+        return GPUSetup._from_layers(layers)
+    if isinstance(base, Mapping):
+        base = GPUSetup.from_config(base)
+    if not isinstance(base, GPUSetup | Piece):
+        raise ConfigError(
+            f"setup={base!r} is not a GPUSetup. Name a profile with gpu_profile=, "
+            "and GPUs with CUDA_VISIBLE_DEVICES=."
+        )
+    if given.get(flags.PROFILE) is not None:
+        raise ConfigError("Both setup and gpu_profile give a whole set-up. Keep one.")
+    own = Layer("setup", {type(piece): arguments(piece) for piece in base._pieces()})
+    return GPUSetup._from_layers([own, *flags.flag_layers(given)])
+
+
+@dataclass(frozen=True)
+class HostOptions:
+    setup: GPUSetup
+    slots: list[Slot]
+    nanny_class: type[Nanny]
+    #: For a nanny whose worker would pick its own slot.
+    nanny_options: dict[str, Any]
+
+    def for_slot(self, slot: Slot) -> dict[str, Any]:
+        return self.setup.worker_options(slot, **self.nanny_options)
+
+
+def host_options(
+    setup: GPUSetup, options: Mapping[str, Any], n_workers: int | None = None
+) -> HostOptions:
+    """Check the ``options`` that are left, and divide the host among the workers."""
+    options = dict(options)
+    slots = _take_slots(setup, options)
+    method = options.pop("start_method", None)
+    if method is not None:
+        method = checked("start_method", method, choice(*_START_METHODS))
+        config = options.get("config") or {}
+        options["config"] = {**config, nanny_preload.START_METHOD: method}
+    threads = options["nthreads"]
+    options["nthreads"] = checked("threads per worker", threads, whole_number(1, 2**20))
+    limit = options.get("memory_limit", "auto")
+    options["memory_limit"] = _memory_limit(limit, n_workers or len(slots))
+    if isinstance(options.get("resources"), str):
+        options["resources"] = _resources(options["resources"])
+    nanny_class = _take_nanny_class(options)
+
+    options = setup.worker_options(**options)
+    options["preload_nanny"] = [*options["preload_nanny"], nanny_preload.__name__]
+    if argv := options.get("preload_nanny_argv"):
+        options["preload_nanny_argv"] = (
+            argv if isinstance(argv[0], str) else [*argv, []]
+        )
+    return HostOptions(setup, slots, nanny_class, options)
+
+
+def _memory_limit(given: Any, workers: int) -> int | None:
+    with suppress(ValueError, TypeError, OverflowError):
+        limit = parse_memory_limit(given, 1, workers, logger=logger)
+        if limit is None or limit >= 0:
+            return limit
+    raise ConfigError(
+        f"memory_limit={given!r} is not a size. Write one like '16GiB' or 'auto'."
+    )
+
+
+def _resources(text: str) -> dict[str, float]:
+    pairs = [pair.split("=") for pair in text.replace(",", " ").split()]
+    try:
+        return {name: float(amount) for name, amount in pairs}
+    except ValueError:
+        raise ConfigError(
+            f"resources={text!r} is not a list of amounts. Write it like 'A=1 B=2e9'."
+        ) from None
+
+
+def _take_slots(setup: GPUSetup, options: dict[str, Any]) -> list[Slot]:
+    """The keyword ``CUDA_VISIBLE_DEVICES`` stands in for the variable of that name."""
+    own_env = options.get("env") or {}
+    if (visible := options.pop(VISIBLE, None)) is None:
+        # Each slot writes the variable, so one in ``env`` would be lost otherwise.
+        visible = own_env.get(VISIBLE)
+    if visible is None:
+        return setup.slots()
+    listed = DeviceAssignment(visible)
+    env = {VISIBLE: ",".join(entries(listed.devices))}
+    options["env"] = {**own_env, **env}
+    with in_effect(Plan(env=env)):
+        list_slots(listed)  # refuses an entry that CUDA would drop in silence
+        return setup.slots()
+
+
+def _take_nanny_class(options: dict[str, Any]) -> type[Nanny]:
+    given = options.pop("worker_class", None) or Worker
+    if isinstance(given, str):
+        try:
+            given = import_term(given)
+        except (ImportError, AttributeError, ValueError) as error:
+            raise ConfigError(
+                f"worker_class={given!r} cannot be imported ({error}). "
+                "Write it like 'distributed.Worker'."
+            ) from None
+    if not callable(given):
+        raise ConfigError(f"worker_class={given!r} is not a class. Give a Worker's.")
+    if given in (Nanny, Worker):
+        check_known(options)
+    if isinstance(given, type) and issubclass(given, Nanny):
+        return given
+    options["worker_class"] = given
+    return Nanny
+
+
+def check_known(options: Mapping[str, Any]) -> None:
+    """Left to Dask, a misspelt keyword fails only once each worker has been spawned."""
+    servers = (Nanny, Worker, Server)
+    known = {name for cls in servers for name in inspect.signature(cls).parameters}
+    for name in sorted(options.keys() - known):
+        hint = suggestion(name, [*known, *flags.KEYWORDS, "n_workers", VISIBLE])
+        raise ConfigError(f"There is no option {name!r}. {hint}")
+
+
+def own_error(error: BaseException) -> BaseException:
+    """The worker's own error, out of the "Nanny failed to start" around it."""
+    while (
+        type(error) is RuntimeError
+        and "failed to start" in str(error)
+        and error.__cause__ is not None
+    ):
+        error = error.__cause__
+    return error

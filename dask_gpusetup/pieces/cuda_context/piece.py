@@ -1,0 +1,37 @@
+"""Start CUDA on the worker's GPU before any task does."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from distributed import Worker
+
+from dask_gpusetup.errors import SetupError
+from dask_gpusetup.hardware.cuda import driver
+from dask_gpusetup.hardware.device import bare_uuid
+from dask_gpusetup.model.piece import Applied, Piece
+from dask_gpusetup.model.slot import Slot
+from dask_gpusetup.pieces.cuda_context.lost_gpu import LostGPUWatch
+
+
+@dataclass(frozen=True, repr=False)
+class CUDAContext(Piece):
+    """Create the CUDA context, and prove by UUID that it is on the assigned GPU.
+
+    If the GPU is lost later, the worker closes and its tasks run elsewhere.
+    Undoing the piece leaves the context: libraries may have memory in it.
+    """
+
+    stage = 20
+
+    def apply(self, worker: Worker, slot: Slot) -> Applied:
+        assert slot.device is not None
+        uuid = slot.device.uuid
+        found = driver.context_uuid()
+        if found != bare_uuid(uuid):
+            raise SetupError(
+                f"CUDA started on GPU-{found}, not on the assigned {slot.device}",
+                "Let nothing else in the worker change CUDA_VISIBLE_DEVICES",
+            )
+        watch = LostGPUWatch(worker, slot.device)
+        return Applied(undo=watch.stop, status=lambda: {"uuid": uuid})

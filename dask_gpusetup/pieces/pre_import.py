@@ -1,0 +1,48 @@
+"""Import modules at the start, but after the GPU has been chosen."""
+
+from __future__ import annotations
+
+import importlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from distributed import Worker
+
+from dask_gpusetup import values
+from dask_gpusetup.errors import SetupError
+from dask_gpusetup.model.piece import Piece, Plan
+from dask_gpusetup.model.slot import Slot
+
+
+@dataclass(frozen=True, repr=False)
+class PreImport(Piece):
+    """Import modules once the GPU is chosen and the pool is in place.
+
+    Undoing the piece leaves them imported.
+
+    Parameters
+    ----------
+    modules
+        Their names, as a list or with commas between them.
+    """
+
+    modules: Sequence[str] | str
+
+    stage = 50
+    needs_gpu = False
+
+    def __post_init__(self) -> None:
+        self._normalise(modules=values.module_names)
+
+    def plan(self, slot: Slot) -> Plan:
+        return Plan(figures={"modules": list(self.modules)})
+
+    def apply(self, worker: Worker, slot: Slot) -> None:
+        for module in self.modules:
+            try:
+                importlib.import_module(module)
+            except Exception as error:
+                raise SetupError(
+                    f"importing {module!r} failed ({type(error).__name__}: {error})",
+                    "Install it where the worker runs, or take it off the list",
+                ) from error

@@ -1,0 +1,74 @@
+"""Advertise the worker's GPU as Dask resources."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from dask_gpusetup.model.piece import Piece, Plan
+from dask_gpusetup.model.slot import Slot
+from dask_gpusetup.values import FrozenMapping
+
+_NOT_THE_MODEL = re.compile(
+    r"NVIDIA|TESLA|GEFORCE|QUADRO|GRID"  # vendor and brand
+    r"|SXM\d*|PCIE|NVL\d*|FHHL|DGXS|LAPTOP|GPU|GENERATION"  # form factor
+    r"|\d+GB?|HBM\d*E?"  # memory
+)
+
+
+@dataclass(frozen=True, repr=False)
+class ResourceTags(Piece):
+    """Advertise ``GPU``, ``GPU-MEMORY`` and ``GPU-<MODEL>``.
+
+    A resource that the worker was started with keeps the user's value.
+
+    Parameters
+    ----------
+    extra
+        Further resources, by name. A worker without a GPU gets these too.
+    """
+
+    extra: Mapping[str, float] | None = None
+
+    # Last, so that tasks find the worker only when all else has worked.
+    stage = 90
+    needs_gpu = False
+
+    def __post_init__(self) -> None:
+        self._normalise(extra=_resources)
+
+    def plan(self, slot: Slot) -> Plan:
+        tags: dict[str, float] = {}
+        if slot.device:
+            tags = {"GPU": 1, "GPU-MEMORY": slot.memory}
+            if model := _model(slot.device.name):
+                tags[f"GPU-{model}"] = 1
+        return Plan(resources={**tags, **(self.extra or {})})
+
+
+def _model(name: str) -> str:
+    card = re.sub(r" MIG .*|\(.*\)", "", name.upper())
+    words = re.findall(r"[A-Z0-9]+", card)
+    return "-".join(word for word in words if not _NOT_THE_MODEL.fullmatch(word))
+
+
+def _resources(value: Any) -> FrozenMapping[float] | None:
+    if value is None:
+        return None
+    if not isinstance(value, Mapping):
+        raise ValueError("is not a mapping. Write one like {'FAST': 1}.")
+    quantities = {}
+    for name, given in value.items():
+        if not isinstance(name, str) or not name:
+            raise ValueError(f"has the name {name!r}. Give names as text, in quotes.")
+        try:
+            quantity = math.nan if isinstance(given, bool) else float(given)
+        except (TypeError, ValueError, OverflowError):
+            quantity = math.nan
+        if not 0 <= quantity < math.inf:
+            raise ValueError(f"gives {given!r} of {name!r}. Give a number, 0 or more.")
+        quantities[name] = given if type(given) is int else quantity
+    return FrozenMapping(quantities) if quantities else None

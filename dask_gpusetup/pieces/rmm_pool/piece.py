@@ -1,0 +1,212 @@
+"""An RMM memory pool on the worker's GPU."""
+
+from __future__ import annotations
+
+import gc
+import traceback
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from dataclasses import KW_ONLY, dataclass, field
+from typing import Any
+
+from dask.tokenize import tokenize
+from dask.utils import format_bytes
+from distributed import Worker
+
+from dask_gpusetup import values
+from dask_gpusetup.errors import ConfigError, SetupError
+from dask_gpusetup.model.piece import Applied, Piece, Plan
+from dask_gpusetup.model.sizes import Size, parse_size, to_bytes
+from dask_gpusetup.model.slot import Slot
+from dask_gpusetup.runtime.device_memory import DeviceMemory
+
+_ALIGNMENT = 256
+_LIBRARIES = ("cupy", "numba", "torch")
+# Left outside the pool, for the context, kernels and libraries that bypass RMM.
+_HEADROOM_FRACTION = 0.1
+_MOST_HEADROOM = 2 * 2**30
+
+
+@dataclass(frozen=True, repr=False)
+class RMMPool(Piece):
+    """Build an RMM resource stack, install it, and route libraries to it.
+
+    Parameters
+    ----------
+    size
+        What to reserve at the start. By default nothing: the pool grows on demand.
+    maximum
+        The most that it may grow to. By default the slot less some headroom, or no
+        limit for managed memory and ``kind="direct"``.
+    kind
+        ``"pool"``; ``"async"``, the driver's own pool; ``"arena"``, which takes all
+        of its memory at once; or ``"direct"``, which keeps none in reserve.
+    managed
+        Allocate managed memory, which can exceed the GPU's.
+    libraries
+        ``"auto"`` routes CuPy, Numba and PyTorch to the pool if and when they are
+        imported. A list of ``"cupy"``, ``"numba"`` and ``"torch"`` imports and
+        routes those at once, and fails if it cannot.
+    upstream
+        A function without arguments, or ``"module:function"``, that makes the base
+        resource in place of RMM's own.
+    release_threshold
+        With ``kind="async"``, the size above which unused memory is given back.
+    log_directory
+        Where each worker writes its own log of allocations.
+    track_allocations
+        Remember each live allocation, to find leaks.
+    statistics
+        Count allocations and their peak, for ``rmm.statistics``.
+    """
+
+    size: Size = None
+    maximum: Size = None
+    kind: str = "pool"
+    managed: bool = False
+    libraries: Sequence[str] | str = "auto"
+    upstream: Callable[[], Any] | str | None = field(default=None, compare=False)
+    _: KW_ONLY
+    release_threshold: Size = None
+    log_directory: str | None = None
+    track_allocations: bool = False
+    statistics: bool = False
+    # Stands for `upstream` in comparisons: a copy of a function is not equal to it.
+    _upstream_identity: str | None = field(default=None, init=False)
+
+    stage = 30
+
+    def __post_init__(self) -> None:
+        self._normalise(
+            size=parse_size,
+            maximum=parse_size,
+            kind=values.choice("pool", "async", "arena", "direct"),
+            managed=values.boolean,
+            libraries=_libraries,
+            upstream=_upstream,
+            release_threshold=parse_size,
+            log_directory=values.path,
+            track_allocations=values.boolean,
+            statistics=values.boolean,
+        )
+        object.__setattr__(self, "_upstream_identity", _identity(self.upstream))
+        if contradiction := self._contradiction():
+            raise ConfigError(f"{self!r}: {contradiction}.")
+
+    def _contradiction(self) -> str | None:
+        if self.kind == "async" and (self.managed or self.upstream):
+            return "kind='async' takes neither managed nor upstream. Use kind='pool'"
+        if self.managed and self.upstream:
+            return "managed and upstream both choose the base resource. Drop one"
+        if self.release_threshold and self.kind != "async":
+            return "release_threshold needs kind='async' (--rmm-async). Add that"
+        if self.kind == "direct" and self.size:
+            return "kind='direct' reserves nothing. Drop size, or use kind='pool'"
+        # Bytes and a fraction can be compared only once the slot is known.
+        size, maximum = parse_size(self.size), parse_size(self.maximum)
+        if size and maximum and type(size) is type(maximum) and size > maximum:
+            return "size is above maximum. Lower the one or raise the other"
+        return None
+
+    def plan(self, slot: Slot) -> Plan:
+        size = _aligned(self.size, slot) or 0
+        maximum = _aligned(self.maximum, slot)
+        if maximum is not None and size > maximum:
+            raise SetupError(
+                f"the size, {format_bytes(size)}, is above the maximum, "
+                f"{format_bytes(maximum)}",
+                "Lower the one or raise the other",
+            )
+        if self.kind == "arena":
+            # An arena cannot grow, so it has one size.
+            maximum = size = maximum or size or _with_headroom(slot)
+        elif maximum is None and self.kind != "direct" and not self.managed:
+            maximum = max(size, _with_headroom(slot))
+        figures = {"kind": self.kind, "size": size, "maximum": maximum}
+        if self.release_threshold:
+            figures["release-threshold"] = _aligned(self.release_threshold, slot)
+        if size > slot.memory and not self.managed:
+            raise SetupError(
+                f"asked for {format_bytes(size)}, but at most "
+                f"{format_bytes(slot.memory)} can be free: that is this worker's "
+                f"whole share of {slot.device}",
+                "Lower the size (--rmm-pool-size), or give it as a fraction like 0.8",
+            )
+        return Plan(figures=figures)
+
+    def apply(self, worker: Worker, slot: Slot) -> Applied:
+        try:
+            from dask_gpusetup.pieces.rmm_pool import rmm_libraries, rmm_stack
+        except ImportError as error:
+            raise SetupError(
+                f"RMM cannot be imported on this worker ({error})",
+                "Install dask-gpusetup's extra `cu12` or `cu13` there, to match the "
+                "driver, or drop the pool",
+            ) from None
+
+        memory = DeviceMemory.of(worker)
+        rmm_libraries.release_cupy_cache(self.libraries)
+        with ExitStack() as undo:
+            try:
+                stack = rmm_stack.build(self, slot, str(worker.name), memory.make_room)
+            except Exception as error:
+                # Its frames hold what was built, whose room the old pool needs back.
+                traceback.clear_frames(error.__traceback__)
+                raise
+            undo.callback(stack.release)
+            undo.enter_context(rmm_stack.installed(stack, worker))
+            if self.log_directory:
+                undo.enter_context(rmm_stack.flushing_log(stack, worker))
+            routed = undo.enter_context(rmm_libraries.routing(self.libraries))
+            memory.pool = stack
+            undo.callback(setattr, memory, "pool", None)
+
+            def obstacle() -> str | None:
+                if stack.allocated():
+                    gc.collect()
+                live = stack.allocated()
+                return f"{format_bytes(live)} in it is still in use" if live else None
+
+            return Applied(
+                undo=undo.pop_all().close,
+                obstacle=obstacle,
+                status=lambda: {
+                    "reserved": stack.reserved(),
+                    "allocated": stack.allocated(),
+                    "libraries": sorted(routed),
+                },
+            )
+
+
+def _aligned(size: Size, slot: Slot) -> int | None:
+    nbytes = to_bytes(size, slot.memory)
+    return None if nbytes is None else max(nbytes - nbytes % _ALIGNMENT, _ALIGNMENT)
+
+
+def _with_headroom(slot: Slot) -> int:
+    nbytes = slot.memory - min(int(slot.memory * _HEADROOM_FRACTION), _MOST_HEADROOM)
+    return nbytes - nbytes % _ALIGNMENT
+
+
+def _libraries(value: Any) -> tuple[str, ...] | str:
+    names = [] if value is None else [name.lower() for name in values.entries(value)]
+    if names == ["auto"]:
+        return "auto"
+    return tuple(sorted(set(map(values.choice(*_LIBRARIES), names))))
+
+
+def _upstream(value: Any) -> Callable[[], Any] | str | None:
+    if value is None or callable(value):
+        found: Callable[[], Any] | None = value
+        return found
+    if isinstance(value, str) and values.is_reference(value):
+        return value
+    raise ValueError("is not a function. Give one, or its name as 'module:function'.")
+
+
+def _identity(upstream: Callable[[], Any] | str | None) -> str | None:
+    if upstream is None or isinstance(upstream, str):
+        return upstream
+    name = values.reference_to(upstream)
+    # In a notebook, one name may stand for one function after another.
+    return name if name and not name.startswith("__main__:") else tokenize(upstream)

@@ -1,0 +1,267 @@
+"""Build an RMM resource stack, and install it. Importing this imports RMM."""
+
+from __future__ import annotations
+
+import itertools
+import os
+import re
+import socket
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import psutil
+from dask.utils import format_bytes
+from distributed import Worker
+from rmm import mr
+from tornado.ioloop import PeriodicCallback
+
+from dask_gpusetup.errors import SetupError
+from dask_gpusetup.hardware.cuda import driver, nvml
+from dask_gpusetup.hardware.device import Device
+from dask_gpusetup.model.slot import Slot
+from dask_gpusetup.values import load_reference
+
+if TYPE_CHECKING:
+    from dask_gpusetup.pieces.rmm_pool.piece import RMMPool
+
+_NO_LIMIT = 2**62
+# A killed worker's claim is free a moment before its memory is.
+_PREDECESSOR_WAIT_SECONDS = 5
+_LOG_FLUSH = "gpusetup-rmm-log"
+_LOG_FLUSH_MS = 1000
+_POOLS = (mr.PoolMemoryResource, mr.ArenaMemoryResource, mr.CudaAsyncMemoryResource)
+
+
+class Stack:
+    """A built stack, of which `top` is what libraries allocate from."""
+
+    def __init__(
+        self, top: mr.DeviceMemoryResource, size: int, maximum: int | None
+    ) -> None:
+        self.top: mr.DeviceMemoryResource | None = top
+        self.maximum = maximum
+        self._size = size
+        self._driver_pool = _driver_pool(top)
+
+    def allocated(self) -> int:
+        for layer in _layers(self.top):
+            if isinstance(layer, mr.LimitingResourceAdaptor):
+                return layer.get_allocated_bytes()
+        return 0
+
+    def reserved(self) -> int:
+        if self.top is not None and self._driver_pool is not None:
+            return driver.reserved_by(self._driver_pool)
+        for layer in _layers(self.top):
+            if isinstance(layer, mr.PoolMemoryResource):
+                return layer.pool_size()
+        return max(self._size, self.allocated())
+
+    def flush_log(self) -> None:
+        for layer in _layers(self.top):
+            if isinstance(layer, mr.LoggingResourceAdaptor):
+                layer.flush()
+
+    def release(self) -> None:
+        """Let go of the stack. Its memory is freed once no buffer points into it."""
+        self.flush_log()
+        self.top = None
+
+
+def _layers(top: mr.DeviceMemoryResource | None) -> Iterator[mr.DeviceMemoryResource]:
+    while top is not None:
+        yield top
+        top = getattr(top, "upstream_mr", None)
+
+
+def _driver_pool(top: mr.DeviceMemoryResource) -> Any:
+    """The driver's pool behind ``kind="async"``, which RMM has no way to ask for."""
+    for layer in _layers(top):
+        if isinstance(layer, mr.CudaAsyncMemoryResource):
+            with driver.current_context():
+                pointer = layer.allocate(1)
+                try:
+                    return driver.pool_of(pointer)
+                finally:
+                    layer.deallocate(pointer, 1)
+    return None
+
+
+def build(
+    pool: RMMPool, slot: Slot, worker_name: str, make_room: Callable[[int], bool]
+) -> Stack:
+    assert slot.device is not None
+    figures = pool.plan(slot).figures
+    size, maximum = figures["size"], figures["maximum"]
+    _check_no_other_pool()
+    if not pool.managed:
+        _wait_for_room(size, slot.device)
+    try:
+        with driver.current_context():
+            if pool.upstream is None:
+                _check_runtime_works(pool)
+            top = _allocator(pool, size, maximum, figures.get("release-threshold"))
+    except MemoryError as error:
+        raise _does_not_fit(size, slot.device, f" (RMM: {error})") from None
+
+    # Always there, as the cheapest count of the bytes in use.
+    top = mr.LimitingResourceAdaptor(top, maximum or _NO_LIMIT)
+    top = mr.FailureCallbackResourceAdaptor(top, make_room)
+    if pool.log_directory:
+        top = mr.LoggingResourceAdaptor(top, _log_file(pool.log_directory, worker_name))
+    if pool.track_allocations:
+        top = mr.TrackingResourceAdaptor(top)
+    if pool.statistics:  # rmm.statistics looks only at the top.
+        top = mr.StatisticsResourceAdaptor(top)
+    return Stack(top, size, maximum)
+
+
+def _check_runtime_works(pool: RMMPool) -> None:
+    # A pool reports any failure beneath it as a want of memory, and one that starts
+    # empty would not fail before its first task.
+    base = _base(pool)
+    try:
+        base.deallocate(base.allocate(1), 1)
+    except (MemoryError, RuntimeError) as error:
+        if "out_of_memory" in str(error):
+            raise
+        reason = re.search(r"cudaError\w+.*", str(error))
+        raise SetupError(
+            f"RMM cannot allocate {'managed' if pool.managed else 'any'} memory here "
+            f"({reason[0] if reason else error})",
+            f"Install the RMM for this driver's CUDA {driver.version()} "
+            "(dask-gpusetup's extra `cu12` or `cu13`). Where the CUDA runtime cannot "
+            "work, as on the simulator, give the pool an `upstream`",
+        ) from None
+
+
+def _allocator(
+    pool: RMMPool, size: int, maximum: int | None, release_threshold: int | None
+) -> mr.DeviceMemoryResource:
+    if pool.kind == "async":
+        return mr.CudaAsyncMemoryResource(size, release_threshold)
+    base = _base(pool)
+    if pool.kind == "pool":
+        return mr.PoolMemoryResource(base, size, maximum)
+    if pool.kind == "arena":
+        return mr.ArenaMemoryResource(base, size)
+    return base
+
+
+def _base(pool: RMMPool) -> mr.DeviceMemoryResource:
+    if pool.upstream is None:
+        return mr.ManagedMemoryResource() if pool.managed else mr.CudaMemoryResource()
+    make = pool.upstream
+    base = (load_reference(make) if isinstance(make, str) else make)()
+    if not isinstance(base, mr.DeviceMemoryResource):
+        raise SetupError(
+            f"upstream returned {base!r}", "Have it return an RMM memory resource"
+        )
+    return base
+
+
+def _log_file(directory: str, worker_name: str) -> str:
+    folder = Path(directory).expanduser()
+    folder.mkdir(parents=True, exist_ok=True)
+    # Hosts may share the directory, and a restarted worker has its old name.
+    label = f"{worker_name.rpartition('/')[2]}_{socket.gethostname()}_{os.getpid()}"
+    first = f"rmm_log_{re.sub(r'[^A-Za-z0-9_-]', '-', label)}"
+    # RMM adds ".dev<N>" to the stem, and would overwrite an earlier pool's log.
+    stems = itertools.chain([first], (f"{first}_{n}" for n in itertools.count(2)))
+    unused = next(stem for stem in stems if not any(folder.glob(f"{stem}.*")))
+    return str(folder / f"{unused}.txt")
+
+
+@contextmanager
+def flushing_log(stack: Stack, worker: Worker) -> Iterator[None]:
+    """Keep the log up to date: RMM buffers it, and workers end without flushing."""
+    timer = PeriodicCallback(stack.flush_log, _LOG_FLUSH_MS)
+    worker.periodic_callbacks[_LOG_FLUSH] = timer
+    timer.start()
+    try:
+        yield
+    finally:
+        worker.periodic_callbacks.pop(_LOG_FLUSH).stop()
+
+
+def _check_no_other_pool() -> None:
+    # It would stay reserved beside ours, and we cannot tell what lives in it.
+    for layer in _layers(mr.get_per_device_resource(driver.own_ordinal())):
+        if isinstance(layer, _POOLS):
+            raise SetupError(
+                f"other code has already given this worker a {type(layer).__name__}",
+                "Start the worker without that pool (dask-cuda's rmm_pool_size or "
+                "rmm_async, or rmm.reinitialize), or drop this one",
+            )
+        if isinstance(layer, mr.LimitingResourceAdaptor) and (
+            live := layer.get_allocated_bytes()
+        ):
+            raise SetupError(
+                f"{format_bytes(live)} from RMM's present resource is still in use",
+                "Release that and try again, or restart the workers first",
+            )
+
+
+def _wait_for_room(size: int, device: Device) -> None:
+    # On unified memory "free" leaves out the page cache, which would give way.
+    if device.unified_memory:
+        return
+    deadline = time.monotonic() + _PREDECESSOR_WAIT_SECONDS
+    while driver.free_memory() < size:
+        if time.monotonic() > deadline:
+            raise _does_not_fit(size, device)
+        time.sleep(0.05)
+
+
+def _does_not_fit(size: int, device: Device, detail: str = "") -> SetupError:
+    holders = ", ".join(
+        _process_name(pid) + (f" with {format_bytes(held)}" if held else "")
+        for pid, held in nvml.memory_by_process(device).items()
+        if held != 0
+    )
+    return SetupError(
+        f"asked for {format_bytes(size)}, but {device} has "
+        f"{format_bytes(driver.free_memory())} free of "
+        f"{format_bytes(device.total_memory)}{detail}; the rest is held by "
+        f"{holders or 'the driver, or by processes that NVML does not list'}",
+        "Lower the size (--rmm-pool-size), free the GPU, or set --workers-per-gpu "
+        "if workers share it",
+    )
+
+
+def _process_name(pid: int) -> str:
+    if pid == os.getpid():
+        return "this worker"
+    with suppress(psutil.Error):
+        return f"process {pid} ({psutil.Process(pid).name()})"
+    return f"process {pid}"
+
+
+@contextmanager
+def installed(stack: Stack, worker: Worker) -> Iterator[None]:
+    """Make ``stack`` the device's resource, and the source of Dask's RMM plot."""
+    assert stack.top is not None
+    before = mr.get_per_device_resource(driver.own_ordinal())
+    metric = worker.metrics.get("rmm")
+    mr.set_per_device_resource(driver.own_ordinal(), stack.top)
+    # Dask's own metric knows the size of only one kind of pool.
+    worker.metrics["rmm"] = lambda _: {
+        "rmm-used": stack.allocated(),
+        "rmm-total": stack.reserved(),
+    }
+    try:
+        yield
+    finally:
+        # PyTorch stays routed, and frees into whichever resource is current by then.
+        # A later pool must know of such tensors, so they are counted.
+        counted = isinstance(before, mr.LimitingResourceAdaptor)
+        if "rmm.allocators.torch" in sys.modules and not counted:
+            before = mr.LimitingResourceAdaptor(before, _NO_LIMIT)
+        mr.set_per_device_resource(driver.own_ordinal(), before)
+        del worker.metrics["rmm"]
+        if metric:
+            worker.metrics["rmm"] = metric

@@ -1,0 +1,126 @@
+"""What happens when device memory that is asked for cannot be had."""
+
+from __future__ import annotations
+
+import asyncio
+import gc
+import threading
+import time
+from typing import Any
+
+from dask.typing import Key
+from distributed import Worker
+from distributed.utils import thread_state
+
+from dask_gpusetup.compat.store import WorkerSchedule
+from dask_gpusetup.pieces.spill_policy import spill_cudf
+from dask_gpusetup.runtime.device_memory import DeviceMemory
+from dask_gpusetup.spill.device_store import DeviceStore
+from dask_gpusetup.spill.faults import is_out_of_memory
+from dask_gpusetup.spill.registry import release_caches
+
+#: How long a task waits for another to finish, in seconds. That one may be waiting
+#: for it in turn, in a way that cannot be seen from here.
+_PATIENCE = 60.0
+_POLL = 0.02
+
+
+class OnDemand:
+    """Called with the bytes that are wanted; says whether to try again."""
+
+    def __init__(
+        self, worker: Worker, store: DeviceStore, memory: DeviceMemory, cudf: bool
+    ) -> None:
+        self._loop = worker.loop
+        self._loop_thread = threading.get_ident()
+        self._schedule = WorkerSchedule(worker)
+        self._store = store
+        self._memory = memory
+        self._cudf = cudf
+        self._waiting: set[Key] = set()
+        self._lock = threading.Lock()
+        self._thread = threading.local()
+
+    def __call__(self, nbytes: int) -> bool:
+        pool = self._memory.pool
+        if pool and pool.maximum and nbytes > pool.maximum:
+            return False
+        before = self._schedule.executing_keys()
+        return (
+            (self._cudf and spill_cudf.spill(nbytes))
+            or self._store.spill_on_demand(nbytes)
+            or self._may_be_stale(nbytes, before)
+            or self._collect()
+            or self._outwait(before)
+        )
+
+    def _may_be_stale(self, nbytes: int, running: set[Key]) -> bool:
+        """Whether a task may have ended, and freed memory, since the failure.
+
+        None has if the attempt before that one failed beside the same tasks.
+        """
+        is_task = getattr(thread_state, "key", None) in running
+        failure = nbytes, running if is_task else None
+        last, self._thread.failure = getattr(self._thread, "failure", None), failure
+        return failure != last
+
+    def _collect(self) -> bool:
+        """The arrays of a task that failed live on in its traceback's cycles."""
+        pool = self._memory.pool
+        if pool is None:
+            return False
+        before = pool.allocated()
+        gc.collect()
+        release_caches()
+        return pool.allocated() < before
+
+    def _outwait(self, running: set[Key]) -> bool:
+        """Wait for one of the other tasks to end, since they hold all that is left."""
+        key: Any = getattr(thread_state, "key", None)
+        # The event loop, and a thread inside the store, would hold those tasks up.
+        is_loop = threading.get_ident() == self._loop_thread
+        if key not in running or is_loop or self._store.is_entered():
+            return False
+        deadline = time.monotonic() + _PATIENCE
+        while self._must_wait(key, running, deadline):
+            time.sleep(_POLL)
+        if running <= self._schedule.executing_keys():
+            return False
+        # The result of the task that ended can spill once the loop has stored it.
+        stored = threading.Event()
+        self._loop.add_callback(stored.set)
+        return stored.wait(_PATIENCE)
+
+    async def execute(self, stock: Any, key: Key, **options: Any) -> Any:
+        """Start a task once its inputs fit beside the others that run.
+
+        Dask reads the inputs on the event loop, where no allocation can wait.
+        """
+        while len(running := self._schedule.executing_keys()) > 1:
+            if self._inputs_fit(key):
+                break
+            deadline = time.monotonic() + _PATIENCE
+            while self._must_wait(key, running, deadline):
+                await asyncio.sleep(_POLL)
+            if running <= self._schedule.executing_keys():
+                break
+        return await stock(key, **options)
+
+    def _inputs_fit(self, key: Key) -> bool:
+        try:
+            for name in filter(self._store.is_spilled, self._schedule.inputs(key)):
+                self._store[name]
+        except Exception as error:  # Dask meets any other again, and fails the task
+            return not is_out_of_memory(error)
+        return True
+
+    def _must_wait(self, key: Key, running: set[Key], deadline: float) -> bool:
+        """Whether all of ``running`` still run, and one of them can be hoped to end."""
+        with self._lock:
+            self._waiting.discard(key)
+            now = self._schedule.executing_keys()
+            # If all are waiting, the last to come fails, and frees the rest.
+            is_stuck = now - {key} <= self._waiting or time.monotonic() > deadline
+            if running <= now and not is_stuck:
+                self._waiting.add(key)
+            return key in self._waiting

@@ -1,0 +1,101 @@
+"""A device tier on top of the worker's own store."""
+
+from __future__ import annotations
+
+from dataclasses import KW_ONLY, dataclass
+from typing import Any
+
+from dask.utils import format_bytes
+from distributed import Worker
+
+from dask_gpusetup import values
+from dask_gpusetup.errors import ConfigError, SetupError
+from dask_gpusetup.model.piece import Applied, Piece, Plan
+from dask_gpusetup.model.sizes import Size, parse_size, to_bytes
+from dask_gpusetup.model.slot import Slot
+
+#: The part of its memory that ``"auto"`` lets stored values fill. Tasks get the rest.
+AUTO_FRACTION = 0.8
+
+
+@dataclass(frozen=True, repr=False)
+class SpillPolicy(Piece):
+    """Spill values from the GPU to the host, and from there to Dask's disk tier.
+
+    The piece also delivers device values to workers and clients that have no GPU, and
+    so it has a job on a CPU worker too.
+
+    Parameters
+    ----------
+    device_limit
+        How much of the GPU stored values may fill. ``"auto"`` is 0.8 of the slot or
+        of the pool's maximum, whichever is smaller, and less while free memory is
+        short. With ``None``, values spill only when an allocation fails.
+    cudf
+        Leave cuDF's objects to cuDF's own spilling, and turn that on.
+    cudf_statistics
+        The level of cuDF's spill statistics, from 0 to 2.
+    immutable
+        Promise that no task changes its inputs in place. The host copy of an
+        unspilled value is then kept, so that spilling it again is free.
+    pinned_limit
+        The most host memory to page-lock for fast copies. ``"auto"`` is half of the
+        worker's host memory.
+    """
+
+    device_limit: Size = "auto"
+    _: KW_ONLY
+    cudf: bool = False
+    cudf_statistics: int = 0
+    immutable: bool = False
+    pinned_limit: Size = "auto"
+
+    stage = 40
+    needs_gpu = False
+
+    def __post_init__(self) -> None:
+        self._normalise(
+            device_limit=_size_or_auto,
+            cudf=values.boolean,
+            cudf_statistics=values.whole_number(0, 2),
+            immutable=values.boolean,
+            pinned_limit=_size_or_auto,
+        )
+        if self.cudf_statistics and not self.cudf:
+            raise ConfigError(
+                f"{self!r}: cudf_statistics needs cudf=True (--enable-cudf-spill). "
+                "Add that."
+            )
+
+    def plan(self, slot: Slot) -> Plan:
+        if slot.device is None:
+            return Plan(figures={"stands-down": "the worker has no GPU"})
+        if slot.device.unified_memory:
+            reason = "the GPU's memory is the host's own, so spilling would free none"
+            return Plan(figures={"stands-down": reason})
+        size = AUTO_FRACTION if self.device_limit == "auto" else self.device_limit
+        limit = to_bytes(size, slot.memory)
+        if limit is not None and limit > slot.device.total_memory:
+            raise SetupError(
+                f"the limit, {format_bytes(limit)}, is above the "
+                f"{format_bytes(slot.device.total_memory)} of {slot.device}",
+                "Lower it (--device-memory-limit), or give it as a fraction like 0.8",
+            )
+        env = {
+            "CUDF_SPILL": "on",
+            "CUDF_SPILL_STATS": str(self.cudf_statistics),
+            # Turned on once it is known whether a pool reports failures in its place.
+            "CUDF_SPILL_ON_DEMAND": "off",
+        }
+        return Plan(env=env if self.cudf else {}, figures={"device-limit": limit})
+
+    def apply(self, worker: Worker, slot: Slot) -> Applied:
+        from dask_gpusetup.pieces.spill_policy.binding import install
+
+        return install(self, worker, slot)
+
+
+def _size_or_auto(value: Any) -> Size:
+    if isinstance(value, str) and value.strip().lower() == "auto":
+        return "auto"
+    return parse_size(value)

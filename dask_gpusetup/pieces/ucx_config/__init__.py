@@ -1,0 +1,1 @@
+"""The `UCXConfig` piece."""

@@ -1,0 +1,221 @@
+"""Which transports UCX may use, on workers, the scheduler and clients."""
+
+from __future__ import annotations
+
+import os
+import re
+import warnings
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import dask
+from distributed import Worker
+
+from dask_gpusetup import values
+from dask_gpusetup.compat import launch
+from dask_gpusetup.errors import ConfigError, SetupError, logger
+from dask_gpusetup.hardware import inventory
+from dask_gpusetup.model.piece import Applied, Piece, Plan, blaming
+from dask_gpusetup.model.slot import Slot
+from dask_gpusetup.pieces.ucx_config import ucx_library
+
+EARLY_ROUTE = (
+    "Add --worker-class dask_gpusetup.make_worker to the command, "
+    "or use `dask gpusetup worker`"
+)
+_SWITCHES = ("tcp", "nvlink", "infiniband", "rdmacm", "cuda_copy", "shared_memory")
+# UCXX reads the first, and UCX-Py, in distributed up to 2025.7, the second.
+_CONFIG_SECTIONS = ("distributed-ucxx", "distributed.comm.ucx")
+
+
+@dataclass(frozen=True, repr=False)
+class UCXConfig(Piece):
+    """Choose the transports of ``ucx://``. With no arguments, UCX chooses.
+
+    Saying yes to some transports allows those alone. Only saying no allows InfiniBand
+    and NVLink, less those refused. Either way TCP stays, to make connections with.
+
+    Parameters
+    ----------
+    tcp, nvlink, infiniband
+        Whether to use the transport.
+    rdmacm
+        Connect through the RDMA connection manager. It needs ``infiniband=True``.
+    cuda_copy
+        Move device memory through the host, which it does unless refused.
+    shared_memory
+        Use shared memory between the processes of a host.
+    environment
+        Further UCX variables, as ``{"UCX_NET_DEVICES": "mlx5_0:1"}`` or
+        ``{"net-devices": "mlx5_0:1"}``. The process's own variables win.
+    """
+
+    tcp: bool | None = None
+    nvlink: bool | None = None
+    infiniband: bool | None = None
+    rdmacm: bool | None = None
+    cuda_copy: bool | None = None
+    shared_memory: bool | None = None
+    environment: Mapping[str, Any] | None = None
+
+    stage = 15
+    needs_gpu = False
+
+    def __post_init__(self) -> None:
+        self._normalise(environment=_variables, **dict.fromkeys(_SWITCHES, _switch))
+        if contradiction := self._contradiction():
+            raise ConfigError(f"{self!r}: {contradiction}.")
+
+    def _contradiction(self) -> str | None:
+        if self.rdmacm and not self.infiniband:
+            return "RDMACM needs InfiniBand. Add infiniband=True (--enable-infiniband)"
+        if self.nvlink and self.cuda_copy is False:
+            return "NVLink needs CUDA copy. Drop cuda_copy=False"
+        if self._transports(gpu=True) and "UCX_TLS" in (self.environment or {}):
+            return "UCX_TLS and the switches both choose transports. Drop one"
+        return None
+
+    def conflict(self, other: Piece) -> str | None:
+        if self.nvlink and other.section == "rmm-pool" and vars(other).get("managed"):
+            return "NVLink cannot carry managed memory. Drop one of the two."
+        return None
+
+    def _said(self, answer: bool) -> list[str]:
+        return [name for name in _SWITCHES if getattr(self, name) is answer]
+
+    def _transports(self, gpu: bool) -> list[str]:
+        """What ``UCX_TLS`` is to list: nothing, for UCX to choose."""
+        if not self._said(True) and self._said(False) in ([], ["rdmacm"]):
+            return []
+        unless_refused = not self._said(True)
+        infiniband, nvlink = (
+            unless_refused if answer is None else answer
+            for answer in (self.infiniband, self.nvlink)
+        )
+        cuda = gpu and self.cuda_copy is not False
+        wanted = {
+            "rc": infiniband,
+            "tcp": True,
+            "sm": self.shared_memory,
+            "cuda_copy": cuda,
+            "cuda_ipc": cuda and nvlink,
+        }
+        return [name for name, used in wanted.items() if used]
+
+    def _config(self, gpu: bool, context: bool) -> dict[str, Any]:
+        keys: dict[str, Any] = {"create-cuda-context": context}
+        variables = dict(self.environment or {})
+        if transports := self._transports(gpu):
+            switches = {
+                "tcp": True,
+                "infiniband": "rc" in transports,
+                "rdmacm": bool(self.rdmacm),
+                "cuda-copy": "cuda_copy" in transports,
+                "nvlink": "cuda_ipc" in transports,
+            }
+            if self.shared_memory:
+                # Dask has no switch for it, and ignores a list while a switch is on.
+                switches = dict.fromkeys(switches, False)
+                variables = {
+                    "UCX_TLS": ",".join(transports),
+                    "UCX_SOCKADDR_TLS_PRIORITY": "rdmacm" if self.rdmacm else "tcp",
+                    # Without it UCX passes over shared memory for Dask's endpoints.
+                    "UCX_MM_ERROR_HANDLING": "y",
+                } | variables
+            keys |= switches
+        for name, value in variables.items():
+            key = name.removeprefix("UCX_").lower().replace("_", "-")
+            keys[f"environment.{key}"] = value
+        return {f"{s}.{key}": v for s in _CONFIG_SECTIONS for key, v in keys.items()}
+
+    def plan(self, slot: Slot) -> Plan:
+        gpu = slot.device is not None
+        # UCX pairs GPUs with network cards only if the context is there first.
+        return Plan(
+            config=self._config(gpu, context=gpu),
+            figures={"transports": self._transports(gpu) or "automatic"},
+        )
+
+    def apply(self, worker: Worker, slot: Slot) -> Applied:
+        protocol = launch.protocol_of(worker)
+        self._check_protocol(protocol)
+        if not launch.is_ucx(protocol):
+            faults = [f"UCX is not in use: this worker talks {protocol}://"]
+            unused = {"library": None, "transports": [], "warnings": faults}
+            return Applied(status=lambda: unused)
+
+        gpu = slot.device is not None
+        faults = []
+        if other := self._other_transports(gpu):
+            if "UCX_TLS" not in os.environ:
+                raise SetupError(f"UCX has already started with {other}", EARLY_ROUTE)
+            faults.append(f"the variable UCX_TLS overrides the transports: {other}")
+        faults += ucx_library.absences(slot, bool(self.nvlink), bool(self.infiniband))
+        for fault in faults:
+            logger.warning("%r: %s", self, fault)
+        status = {
+            "library": ucx_library.name(),
+            "transports": ucx_library.active_transports(),
+            "warnings": faults,
+        }
+        return Applied(status=lambda: status)
+
+    def configure(self) -> dask.config.set:
+        """Use these transports in this process: call it before ``Client("ucx://...")``.
+
+        It sets Dask's config, for good or, in a ``with`` statement, for the block.
+        UCX reads that once, at the process's first connection.
+        """
+        with blaming(self):
+            gpu = bool(inventory.inherited(inventory.read_host()).devices)
+        if other := self._other_transports(gpu):
+            warnings.warn(
+                f"{self!r} comes too late for this process, in which UCX has already "
+                f"started with {other}.",
+                stacklevel=2,
+            )
+        return dask.config.set(self._config(gpu, context=False))
+
+    def _check_protocol(self, protocol: str) -> None:
+        if self._said(True) and not launch.is_ucx(protocol):
+            raise ConfigError(
+                f"{self!r} asks for UCX transports, but the protocol is {protocol}://. "
+                "Use ucx:// for the scheduler and its workers, or drop the transports."
+            )
+
+    def _other_transports(self, gpu: bool) -> str | None:
+        """How UCX has started here, if it has, and not as this piece asks."""
+        listed = (self.environment or {}).get("UCX_TLS")
+        wanted = listed.split(",") if listed else self._transports(gpu)
+        found = ucx_library.allowed_transports()
+        if not wanted or found is None or set(found) == set(wanted):
+            return None
+        return f"UCX_TLS={','.join(found)}"
+
+
+def _switch(value: Any) -> bool | None:
+    automatic = value is None or str(value).strip().lower() == "auto"
+    return None if automatic else values.boolean(value)
+
+
+def _variables(value: Any) -> Mapping[str, str] | None:
+    if value is None:
+        return None
+    if not isinstance(value, Mapping):
+        raise ValueError("is not a mapping. Write one like {UCX_NET_DEVICES: ib0}.")
+    found = {}
+    for written, setting in value.items():
+        name = "UCX_" + str(written).upper().replace("-", "_").removeprefix("UCX_")
+        if not re.fullmatch("UCX_[A-Z0-9_]+", name):
+            raise ValueError(f"holds {written!r}, which is not a UCX variable's name.")
+        if name in found:
+            raise ValueError(f"sets {name} twice. Keep one.")
+        if isinstance(setting, bool):  # as YAML reads `yes` and `off`
+            found[name] = "y" if setting else "n"
+        elif isinstance(setting, str | int | float | list | tuple):
+            listed = isinstance(setting, list | tuple)
+            found[name] = ",".join(values.entries(setting)) if listed else str(setting)
+        else:
+            raise ValueError(f"gives {name} no usable value. Write text or a number.")
+    return values.FrozenMapping(found) if found else None

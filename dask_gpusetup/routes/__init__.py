@@ -1,0 +1,1 @@
+"""The ways by which a set-up reaches a worker."""

@@ -1,0 +1,1 @@
+"""The set-up of one running worker: its slot, its pieces and its environment."""

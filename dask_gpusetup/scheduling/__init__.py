@@ -1,0 +1,1 @@
+"""Which workers run a task, and how many workers of each kind there are."""

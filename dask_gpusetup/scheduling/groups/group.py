@@ -1,0 +1,104 @@
+"""What a group is, before any cluster runs it."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from dask_gpusetup.deploy._allotment import count
+from dask_gpusetup.errors import ConfigError
+from dask_gpusetup.model.piece import Piece
+from dask_gpusetup.pieces.device_assignment import DeviceAssignment
+from dask_gpusetup.pieces.resource_tags import ResourceTags
+from dask_gpusetup.settings.setup import GPUSetup
+from dask_gpusetup.values import FrozenMapping
+
+#: Holds the group's name in each of its workers' processes.
+GROUP_VARIABLE = "GPUSETUP_GROUP"
+
+
+@dataclass(frozen=True)
+class WorkerGroup:
+    """One kind of worker, to be scaled apart from the cluster's others.
+
+    Parameters
+    ----------
+    name
+        Letters, digits, ``-`` and ``_``. The workers' names contain it.
+    setup
+        The workers' `GPUSetup`. By default the ``cpu`` profile.
+    count
+        How many workers start when the group is added to a cluster.
+    resources
+        Dask resources of each worker, besides the tags of its GPU.
+    options
+        These go over the cluster's own options for a worker: keywords of ``Nanny``,
+        of `deploy.jobqueue.options`, or of `deploy.kubernetes.worker_group`.
+
+    Examples
+    --------
+    >>> WorkerGroup("big", resources={"MEMORY": 70e9}).count
+    0
+    """
+
+    name: str
+    setup: GPUSetup | None = None
+    count: int = 0
+    resources: Mapping[str, float] | None = None
+    options: Mapping[str, Any] | None = field(default=None, hash=False)
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.name, str) or not re.fullmatch(
+            r"[A-Za-z0-9][A-Za-z0-9_-]*", self.name
+        ):
+            raise ConfigError(
+                f"A group cannot be called {self.name!r}. Use letters, digits, "
+                "'-' and '_', like 'gpu' or 'big-memory'."
+            )
+        if not isinstance(self.setup, GPUSetup | None):
+            raise ConfigError(
+                f"setup={self.setup!r} is not a GPUSetup. Write it like "
+                "GPUSetup.from_profile('default') | RMMPool(0.5)."
+            )
+        if not isinstance(self.options, Mapping | None):
+            raise ConfigError(
+                f"options={self.options!r} is not a mapping. "
+                "Write it like {'queue': 'gpu'}."
+            )
+        for name in sorted({"name", "resources"}.intersection(self.options or ())):
+            raise ConfigError(
+                f"options holds {name!r}, which is the group's own argument. "
+                f"Write WorkerGroup({name}=...)."
+            )
+        vars(self).update(
+            count=count("count", self.count),
+            resources=checked_resources(self.resources) or None,
+            options=FrozenMapping(self.options) if self.options else None,
+        )
+
+
+def checked_resources(resources: Any) -> Mapping[str, float]:
+    try:
+        return ResourceTags(resources).extra or {}
+    except ConfigError as error:
+        reason = str(error).removeprefix("ResourceTags: extra")
+        raise ConfigError(f"resources{reason}") from None
+
+
+def whole_setup(group: WorkerGroup) -> GPUSetup:
+    """The group's set-up, with its resources among the tags."""
+    setup = GPUSetup.from_profile("cpu") if group.setup is None else group.setup
+    if not group.resources:
+        return setup
+    tags = setup.get(ResourceTags) or ResourceTags()
+    return setup | ResourceTags({**(tags.extra or {}), **group.resources})
+
+
+def takes_gpu(setup: GPUSetup) -> bool:
+    pieces: list[Piece] = list(setup)
+    return (
+        bool(pieces)
+        and (setup.get(DeviceAssignment) or DeviceAssignment()).devices != ()
+    )

@@ -1,0 +1,123 @@
+"""A group on a cluster: its limits, and its jobs."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from datetime import timedelta
+from typing import Any
+
+import dask
+from distributed.core import Status
+from distributed.deploy import Cluster
+from distributed.utils import NoOpAwaitable
+
+from dask_gpusetup import values
+from dask_gpusetup.deploy._allotment import count
+from dask_gpusetup.errors import ConfigError
+from dask_gpusetup.scheduling.groups.fleet import Fleet, Limits
+
+
+class RunningGroup:
+    """What ``worker_groups(cluster)[name]`` is. All numbers count workers."""
+
+    def __init__(
+        self, cluster: Cluster, fleet: Fleet, wake: Callable[[], None]
+    ) -> None:
+        self._cluster = cluster
+        self._fleet = fleet
+        self._wake = wake
+
+    @property
+    def name(self) -> str:
+        return self._fleet.launcher.group.name
+
+    @property
+    def workers(self) -> list[str]:
+        """The addresses of the group's workers that have joined."""
+        if self._cluster.status is not Status.running:
+            return []
+        joined = dict(self._cluster.scheduler_info["workers"])
+        prefix = self._fleet.launcher.prefix
+        return [a for a, info in joined.items() if str(info["name"]).startswith(prefix)]
+
+    @property
+    def error(self) -> BaseException | None:
+        """Why the group's workers fail to start, or ``None`` if they do not."""
+        return self._fleet.backoff.error
+
+    def scale(self, n: int) -> Any:
+        """Keep ``n`` workers, rounded up to whole jobs, and stop adapting.
+
+        It does not wait. A worker that is to go finishes the tasks that it has begun,
+        and stays for as long as no other worker can take its results.
+        """
+        jobs = math.ceil(count("n", n) / self._fleet.launcher.workers_per_job)
+        self._set(Limits(jobs, jobs))
+        return NoOpAwaitable() if self._cluster.asynchronous else None
+
+    def adapt(
+        self,
+        minimum: int = 0,
+        maximum: int | None = None,
+        *,
+        interval: str | float | timedelta | None = None,
+        wait_count: int | None = None,
+    ) -> None:
+        """Follow the demand for the group's resources, until `scale` is called.
+
+        Parameters
+        ----------
+        minimum, maximum
+            On one host ``maximum`` is by default its GPU slots or its cores.
+        interval, wait_count
+            The time between decisions, and how many in a row must find a worker
+            needless. By default those of ``distributed.adaptive`` in Dask's config.
+        """
+        launcher = self._fleet.launcher
+        minimum = count("minimum", minimum)
+        if maximum is None and launcher.default_maximum is not None:
+            maximum = max(minimum, launcher.default_maximum)
+        if maximum is None:
+            raise ConfigError(
+                f"The group {self.name!r} would ask for a worker for each waiting "
+                "task. Give a limit, like adapt(maximum=8)."
+            )
+        maximum = count("maximum", maximum)
+        if maximum < minimum:
+            raise ConfigError(
+                f"maximum={maximum} is below minimum={minimum}. Raise it."
+            )
+        per_job = launcher.workers_per_job
+        least = math.ceil(minimum / per_job)
+        if maximum and maximum // per_job < max(least, 1):
+            raise ConfigError(
+                f"maximum={maximum} is too low, since each job of the group "
+                f"{self.name!r} has {per_job} workers. Raise it to "
+                f"{max(least, 1) * per_job}, or make the jobs smaller."
+            )
+        most = max(least, min(maximum, launcher.room or maximum) // per_job)
+        if interval is None:
+            interval = dask.config.get("distributed.adaptive.interval")
+        seconds = values.checked("interval", interval, values.seconds)
+        if wait_count is None:
+            wait_count = dask.config.get("distributed.adaptive.wait-count")
+        patience = seconds * (count("wait_count", wait_count, least=1) - 1)
+        self._set(Limits(least, most, seconds, patience))
+
+    def _set(self, limits: Limits) -> None:
+        if self._cluster.status is not Status.running:
+            raise ConfigError(
+                f"The cluster of the group {self.name!r} is closed. Start a new one."
+            )
+        self._fleet.limits = limits
+        self._wake()
+
+    def __repr__(self) -> str:
+        limits, per_job = self._fleet.limits, self._fleet.launcher.workers_per_job
+        least, most = limits.least * per_job, limits.most * per_job
+        wanted = f"adapts from {least} to {most}" if least < most else f"wants {most}"
+        failing = f", failing: {self.error}" if self.error else ""
+        return (
+            f"<worker group {self.name!r}: has {len(self.workers)}, {wanted}{failing}>"
+        )

@@ -1,0 +1,61 @@
+"""Device memory for frames whose owner has no allocator that the store knows."""
+
+from __future__ import annotations
+
+import sys
+from typing import Any
+
+from dask_gpusetup.hardware.cuda import copies, driver
+from dask_gpusetup.hardware.cuda.copies import Memory
+
+
+class DeviceBytes:
+    """A run of bytes on the device, with the CUDA array interface."""
+
+    __slots__ = ("__weakref__", "_memory", "address", "allocation", "nbytes")
+
+    def __init__(
+        self,
+        memory: Memory | None,
+        allocation: tuple[int, int],
+        address: int,
+        nbytes: int,
+    ) -> None:
+        self._memory = memory
+        self.allocation = allocation
+        self.address = address
+        self.nbytes = nbytes
+
+    @classmethod
+    def allocate(cls, nbytes: int) -> DeviceBytes:
+        """Take memory from RMM's resource if one is set, or else from the driver."""
+        if nbytes == 0:
+            return cls(None, (0, 0), 0, 0)
+        rmm = sys.modules.get("rmm.mr")
+        resource = rmm.get_per_device_resource(driver.own_ordinal()) if rmm else None
+        if rmm and resource and not isinstance(resource, rmm.CudaMemoryResource):
+            address = resource.allocate(nbytes)
+            memory = Memory(address, resource.deallocate, address, nbytes)
+        else:
+            memory = copies.allocate_device(nbytes)
+        return cls(memory, (memory.address, nbytes), memory.address, nbytes)
+
+    def __len__(self) -> int:
+        return self.nbytes
+
+    def __getitem__(self, part: slice) -> DeviceBytes:
+        start, stop, step = part.indices(self.nbytes)
+        if step != 1:
+            raise ValueError(f"Device bytes cannot be sliced with a step of {step}")
+        nbytes = max(0, stop - start)
+        return DeviceBytes(self._memory, self.allocation, self.address + start, nbytes)
+
+    @property
+    def __cuda_array_interface__(self) -> dict[str, Any]:
+        return {
+            "shape": (self.nbytes,),
+            "strides": None,
+            "typestr": "|u1",
+            "data": (self.address, False),
+            "version": 3,
+        }

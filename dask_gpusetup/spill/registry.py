@@ -1,0 +1,166 @@
+"""Which types hold device memory."""
+
+from __future__ import annotations
+
+import importlib
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+from distributed.protocol import cuda_serialize
+
+from dask_gpusetup.hardware.cuda import driver
+from dask_gpusetup.spill.array_interface import Span
+from dask_gpusetup.spill.device_type import DeviceType
+from dask_gpusetup.spill.serialized_types import CudaSerialized, InterfaceOnly
+
+#: Each has a module in ``libraries``, loaded when its first value is seen.
+_LIBRARIES = ("cudf", "cupy", "numba", "rmm", "torch")
+_HOST_PACKAGES = ("builtins", "numpy", "pandas", "pyarrow")
+
+_known: dict[type, DeviceType] = {}
+_registered: dict[type, DeviceType] = {}
+_never: set[type] = set()
+_UNKNOWN_FRAME = DeviceType()
+_INTERFACE_ONLY = InterfaceOnly()
+
+
+def device_type(value: object) -> DeviceType | None:
+    """How to handle ``value``, or None if it holds no device memory itself."""
+    cls = type(value)
+    if cls in _never:
+        return None
+    if cls not in _known:
+        if is_host_type(cls):
+            _never.add(cls)
+            return None
+        found = _look_up(cls)
+        if found is None:
+            # Not remembered: a serializer may be registered later.
+            return _INTERFACE_ONLY if _has_interface(value) else None
+        _known[cls] = found
+    return _known[cls].of(value)
+
+
+def is_host_type(cls: type) -> bool:
+    """Whether ``cls`` is of a package that knows nothing of GPUs."""
+    return str(cls.__module__).partition(".")[0] in _HOST_PACKAGES
+
+
+def frame_type(frame: object) -> DeviceType:
+    """Whose allocator a device frame's bytes return through."""
+    found = device_type(frame)
+    return _UNKNOWN_FRAME if found is None else found
+
+
+def release_caches() -> None:
+    """Ask every allocator that has been seen to give back what it does not use."""
+    for found in set(_known.copy().values()):
+        with suppress(Exception), driver.current_context():
+            found.release_cache()
+
+
+def register_device_type(
+    cls: type,
+    *,
+    allocate: Callable[[int], Any] | None = None,
+    allocation: Callable[[Any], tuple[int, int]] | None = None,
+    release_cache: Callable[[], object] | None = None,
+) -> None:
+    """Tell spilling more about a type than Dask's ``cuda`` serializer for it does.
+
+    Any type with such a serializer spills without this. Call it where the type is
+    defined, so that it runs on every worker.
+
+    Parameters
+    ----------
+    cls
+        The type. Its subclasses are covered too.
+    allocate
+        For a type that is used as a frame: ``allocate(nbytes)`` returns a new array
+        of that many bytes. If the type can be sliced, overlapping frames return as
+        slices of one array.
+    allocation
+        For such a type: ``allocation(array)`` returns the address and the size of the
+        whole allocation that the array keeps alive.
+    release_cache
+        Frees the memory that the allocator holds and does not use.
+    """
+    if not isinstance(cls, type):
+        raise TypeError(f"Expected a class, not {cls!r}: pass type(value) instead")
+    functions = {
+        "allocate": allocate,
+        "allocation": allocation,
+        "release_cache": release_cache,
+    }
+    for name, function in functions.items():
+        if function is not None and not callable(function):
+            raise TypeError(f"{name}={function!r} cannot be called: pass a function")
+    if not _has_cuda_serializer(cls):
+        raise TypeError(
+            f"{cls.__qualname__} has no cuda serializer. Register one first, with "
+            "cuda_serialize and cuda_deserialize from distributed.protocol"
+        )
+    found = _registered[cls] = _Registered(allocate, allocation, release_cache)
+    found.has_views = allocate is None or hasattr(cls, "__getitem__")
+    for seen in [seen for seen in _known.copy() if issubclass(seen, cls)]:
+        del _known[seen]
+    _never.discard(cls)
+    _known[cls] = found
+
+
+class _Registered(CudaSerialized):
+    def __init__(
+        self,
+        allocate: Callable[[int], Any] | None,
+        allocation: Callable[[Any], Span] | None,
+        release_cache: Callable[[], object] | None,
+    ) -> None:
+        super().__init__(frame_type)
+        self._allocate = allocate
+        self._allocation = allocation
+        self._release_cache = release_cache
+
+    def allocation(self, frame: Any) -> Span:
+        address, nbytes = (self._allocation or super().allocation)(frame)
+        return address, nbytes
+
+    def allocate(self, nbytes: int) -> Any:
+        if self._allocate is None:
+            return super().allocate(nbytes)
+        return self._allocate(nbytes)
+
+    def release_cache(self) -> None:
+        if self._release_cache is not None:
+            self._release_cache()
+
+
+def _look_up(cls: type) -> DeviceType | None:
+    package = str(cls.__module__).partition(".")[0]
+    for base in cls.__mro__:
+        if base in _registered:
+            return _registered[base]
+    if package in _LIBRARIES:
+        library = importlib.import_module(f"{__package__}.libraries.{package}")
+        found: DeviceType | None = library.device_type_of(cls)
+        if found is not None:
+            return found
+    return CudaSerialized(frame_type) if _has_cuda_serializer(cls) else None
+
+
+def _has_cuda_serializer(cls: type) -> bool:
+    try:
+        cuda_serialize.dispatch(cls)
+    except (TypeError, ImportError):  # Dask's serializers for CuPy need Numba
+        return False
+    return True
+
+
+def _has_interface(value: object) -> bool:
+    # Proxies make up any attribute, so only a real one is read.
+    name = "__cuda_array_interface__"
+    try:
+        declared = hasattr(type(value), name) or name in getattr(value, "__dict__", ())
+        return declared and isinstance(getattr(value, name), dict)
+    except Exception:
+        return False

@@ -1,0 +1,64 @@
+"""Types that are taken apart by the serializers that Dask has for them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from distributed.protocol import deserialize, serialize
+from distributed.utils import nbytes as frame_size
+
+from dask_gpusetup.spill.array_interface import Span, data_size, extent, is_device_frame
+from dask_gpusetup.spill.device_type import DeviceType
+
+
+class _Serialized(DeviceType):
+    families: tuple[str, ...]
+
+    def split(self, value: Any) -> tuple[Any, list[Any]]:
+        header, frames = serialize(value, self.families, on_error="raise")
+        return (type(value), header), list(frames)
+
+    def join(self, description: Any, frames: list[Any]) -> Any:
+        return deserialize(_copied(description[1]), frames)
+
+
+class CudaSerialized(_Serialized):
+    """A type with a ``cuda`` serializer, which hands out its device frames."""
+
+    families = ("cuda",)
+
+    def __init__(self, frame_type: Callable[[Any], DeviceType]) -> None:
+        self._frame_type = frame_type
+
+    def allocations(self, value: Any) -> list[Span]:
+        frames = filter(is_device_frame, self.split(value)[1])
+        return [self._frame_type(frame).allocation(frame) for frame in frames]
+
+
+class HostSerialized(_Serialized):
+    """A type that copies itself to the host when Dask serializes it."""
+
+    families = ("dask", "pickle")
+
+
+class InterfaceOnly(HostSerialized):
+    """A type of which nothing is known but that it has the CUDA array interface."""
+
+    def split(self, value: Any) -> tuple[Any, list[Any]]:
+        description, frames = super().split(value)
+        if sum(map(frame_size, frames)) < min(data_size(value), extent(value)[1]):
+            raise TypeError(
+                f"pickling a {type(value).__qualname__} leaves its device memory "
+                "out; give it a cuda serializer"
+            )
+        return description, frames
+
+
+def _copied(header: Any) -> Any:
+    """A header of the caller's own: deserializers write to theirs."""
+    if type(header) is dict:
+        return {name: _copied(item) for name, item in header.items()}
+    if type(header) in (list, tuple):
+        return type(header)(map(_copied, header))
+    return header

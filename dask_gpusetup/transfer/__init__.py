@@ -1,0 +1,1 @@
+"""Device values on the wire."""
