@@ -1,4 +1,4 @@
-"""Every use of Dask's private names and undocumented behaviour, a file an area."""
+"""Shims over Dask's private names and undocumented behaviour. They hold no policy."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -8,12 +8,15 @@ from dask_gpusetup.errors import SetupError
 
 
 def private(owner: object, name: str) -> Any:
-    """``owner.name``, or a clear error if this version of Dask no longer has it."""
+    """``owner.name``, or a clear error if this version of Dask no longer has it.
+
+    ``owner`` may also be a dict of handlers.
+    """
     try:
-        return getattr(owner, name)
-    except AttributeError:
+        return owner[name] if isinstance(owner, dict) else getattr(owner, name)
+    except (AttributeError, KeyError):
         label = getattr(owner, "__name__", type(owner).__name__)
-        raise _gone(f"has no {label}.{name}") from None
+        raise incompatible(f"has no {label}.{name}") from None
 
 
 @contextmanager
@@ -22,10 +25,11 @@ def private_imports() -> Iterator[None]:
     try:
         yield
     except ImportError as error:
-        raise _gone(f"has changed {error.name} ({error.msg})") from None
+        raise incompatible(f"has changed {error.name} ({error.msg})") from None
 
 
-def _gone(how: str) -> SetupError:
+def incompatible(how: str) -> SetupError:
+    """The error for a version of Dask that differs from what a shim expects."""
     from importlib.metadata import version
 
     return SetupError(

@@ -1,0 +1,75 @@
+"""The one way in which this package replaces a method or a handler of Dask's.
+
+``docs/dask-internals.md`` lists every use, with the gap in Dask that forces it.
+"""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from dask_gpusetup.compat import incompatible, private
+
+
+@contextmanager
+def patched(
+    owner: object, name: str, wrapper: Callable[..., Any], *, expects: str = ""
+) -> Iterator[None]:
+    """Within a block, make ``owner.name(...)`` call ``wrapper(original, ...)``.
+
+    ``owner`` may also be a dict of handlers. ``expects`` names, with spaces between
+    them, the parameters that ``wrapper`` relies on the original having. If one is
+    missing, or if ``wrapper`` cannot take all that the original can, this raises
+    `SetupError` and changes nothing.
+
+    If other code has wrapped the patch in the meantime, its wrapper stays in place
+    after the block, and the patch passes calls straight to the original.
+    """
+    slots = owner if isinstance(owner, dict) else vars(owner)
+    original = private(owner, name)
+    signature = inspect.signature(original)
+    _check_signature(name, signature, wrapper, expects.split())
+    had_own = name in slots
+    target: Callable[..., Any] = functools.partial(wrapper, original)
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        return target(*args, **kwargs)
+
+    async def call_async(*args: Any, **kwargs: Any) -> Any:
+        return await target(*args, **kwargs)
+
+    patch = call_async if inspect.iscoroutinefunction(original) else call
+    # Dask reads a handler's name, and passes it only the arguments that it names.
+    patch.__name__ = name
+    vars(patch)["__signature__"] = signature
+    slots[name] = patch
+    try:
+        yield
+    finally:
+        target = original
+        if slots.get(name) is patch:
+            if had_own:
+                slots[name] = original
+            else:
+                del slots[name]
+
+
+def _check_signature(
+    name: str,
+    signature: inspect.Signature,
+    wrapper: Callable[..., Any],
+    expected: list[str],
+) -> None:
+    own = list(inspect.signature(wrapper).parameters.values())[1:]
+    missing = [wanted for wanted in expected if wanted not in signature.parameters]
+    unhandled = []
+    if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in own):
+        unhandled = list(signature.parameters)[len(own) :]
+    if missing or unhandled:
+        raise incompatible(
+            f"has changed the parameters of {name} "
+            f"({', '.join(missing + unhandled)}): it now takes {signature}"
+        )

@@ -1,0 +1,32 @@
+"""The points at which the optional features attach themselves to the core.
+
+The core never imports ``scheduling``, ``deploy`` or ``diagnostics``. Like the entry
+points of a distribution, this table names what each of them adds, and a function is
+imported only when its hook is used.
+"""
+
+from __future__ import annotations
+
+import pkgutil
+from typing import Any
+
+_IMPLEMENTATIONS = {
+    # (runtime): a worker is about to get its first piece.
+    "worker_set_up": [
+        "diagnostics.on_worker:publish",
+        "scheduling.install:watch_from",
+    ],
+    # (scheduler): a scheduler has the preload.
+    "scheduler_preloaded": [
+        "scheduling.install:watch",
+        "diagnostics.dashboard:add_dashboard_page",
+    ],
+}
+
+
+def call_hook(name: str, *args: Any) -> list[Any]:
+    """Call each function that implements a hook, and return their results."""
+    return [
+        pkgutil.resolve_name(f"dask_gpusetup.{function}")(*args)
+        for function in _IMPLEMENTATIONS[name]
+    ]
