@@ -17,9 +17,8 @@ if TYPE_CHECKING:
     from dask_gpusetup.hardware.inventory import visible_devices as visible_devices
     from dask_gpusetup.launch.gpu_workers import GPUWorkers as GPUWorkers
     from dask_gpusetup.launch.local_cluster import local_cluster as local_cluster
-    from dask_gpusetup.model.piece import Applied as Applied
-    from dask_gpusetup.model.piece import Piece as Piece
-    from dask_gpusetup.model.piece import Plan as Plan
+    from dask_gpusetup.model.plan import Applied as Applied
+    from dask_gpusetup.model.plan import Plan as Plan
     from dask_gpusetup.model.slot import Slot as Slot
     from dask_gpusetup.pieces.cpu_affinity import CPUAffinity as CPUAffinity
     from dask_gpusetup.pieces.cuda_context.piece import CUDAContext as CUDAContext
@@ -32,6 +31,7 @@ if TYPE_CHECKING:
     from dask_gpusetup.pieces.spill_policy.piece import SpillPolicy as SpillPolicy
     from dask_gpusetup.pieces.ucx_config.piece import UCXConfig as UCXConfig
     from dask_gpusetup.routes.make_worker import make_worker as make_worker
+    from dask_gpusetup.runtime.plugin import Piece as Piece
     from dask_gpusetup.scheduling.groups import WorkerGroup as WorkerGroup
     from dask_gpusetup.scheduling.groups import reserve_workers as reserve_workers
     from dask_gpusetup.scheduling.groups import restrict as restrict
@@ -43,7 +43,7 @@ if TYPE_CHECKING:
 
 # Every `dask` command imports this package, so each name is loaded on first use.
 _MODULES = {
-    "Applied": "model.piece",
+    "Applied": "model.plan",
     "CPUAffinity": "pieces.cpu_affinity",
     "CUDAContext": "pieces.cuda_context.piece",
     "ConfigError": "errors",
@@ -52,8 +52,8 @@ _MODULES = {
     "GPUDashboard": "diagnostics.dashboard",
     "GPUSetup": "settings.setup",
     "GPUWorkers": "launch.gpu_workers",
-    "Piece": "model.piece",
-    "Plan": "model.piece",
+    "Piece": "runtime.plugin",
+    "Plan": "model.plan",
     "PreImport": "pieces.pre_import",
     "RMMPool": "pieces.rmm_pool.piece",
     "ResourceTags": "pieces.resource_tags",

@@ -1,7 +1,7 @@
 """Checks for a piece's arguments, in the forms that Python, YAML and flags give.
 
 Each takes a value and returns its normal form, or raises `ValueError` with the rest
-of a sentence that `Piece._normalise` or `checked` starts.
+of a sentence that `Piece.normalise` or `checked` starts.
 """
 
 from __future__ import annotations

@@ -16,7 +16,7 @@ from dask_gpusetup.compat.web import scraped_worker
 from dask_gpusetup.diagnostics import usage
 from dask_gpusetup.diagnostics.on_worker import memory_pieces
 from dask_gpusetup.errors import logger
-from dask_gpusetup.model.piece import stands_down
+from dask_gpusetup.model.piece import is_inactive
 from dask_gpusetup.runtime.worker_setup import Record
 
 _PREFIX = "dask_gpusetup_"
@@ -75,7 +75,7 @@ def _identity(record: Record) -> Iterator[Metric]:
         labels=["piece", "asked"],
     )
     for section, entry in record.entries.items():
-        idle = stands_down(entry.piece, entry.slot) or entry.plan.figures.get(
+        idle = is_inactive(entry.piece, entry.slot) or entry.plan.figures.get(
             "stands-down"
         )
         pieces.add_metric([section, repr(entry.piece)], 0 if idle else 1)

@@ -11,7 +11,7 @@ import dask
 
 from dask_gpusetup.errors import ConfigError
 from dask_gpusetup.hardware import inventory
-from dask_gpusetup.model.piece import plan_for, stands_down
+from dask_gpusetup.model.piece import is_inactive, plan_for
 from dask_gpusetup.model.slot import Slot
 from dask_gpusetup.pieces.cpu_affinity import CPUAffinity
 from dask_gpusetup.pieces.device_assignment import DeviceAssignment
@@ -52,7 +52,7 @@ def _worker(setup: GPUSetup, slot: Slot) -> dict[str, Any]:
         "pieces": {
             piece.section: {
                 "asked": repr(piece),
-                "stands-down": stands_down(piece, slot),
+                "stands-down": is_inactive(piece, slot),
                 "figures": dict(plan.figures),
             }
             for piece, plan in plans.items()

@@ -16,10 +16,12 @@ from distributed.worker_memory import parse_memory_limit
 from dask_gpusetup.errors import ConfigError, logger, suggestion
 from dask_gpusetup.hardware.inventory import VISIBLE
 from dask_gpusetup.launch import nanny_preload
-from dask_gpusetup.model.piece import Piece, Plan, arguments, in_effect
+from dask_gpusetup.model.piece import arguments
 from dask_gpusetup.model.slot import Slot
 from dask_gpusetup.pieces.device_assignment import DeviceAssignment, list_slots
 from dask_gpusetup.pieces.spill_policy.piece import SpillPolicy
+from dask_gpusetup.runtime.environment import temporary_environment
+from dask_gpusetup.runtime.plugin import Piece
 from dask_gpusetup.settings import flags, sources
 from dask_gpusetup.settings.layers import Layer
 from dask_gpusetup.settings.setup import GPUSetup
@@ -128,7 +130,7 @@ def _take_slots(setup: GPUSetup, options: dict[str, Any]) -> list[Slot]:
     listed = DeviceAssignment(visible)
     env = {VISIBLE: ",".join(entries(listed.devices))}
     options["env"] = {**own_env, **env}
-    with in_effect(Plan(env=env)):
+    with temporary_environment(env):
         list_slots(listed)  # refuses an entry that CUDA would drop in silence
         return setup.slots()
 

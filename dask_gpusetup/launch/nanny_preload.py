@@ -18,7 +18,7 @@ from distributed import Nanny
 from distributed.core import Status
 
 from dask_gpusetup.compat import launch
-from dask_gpusetup.model.piece import Plan, in_effect
+from dask_gpusetup.runtime.environment import temporary_environment
 
 START_METHOD = "distributed.worker.multiprocessing-method"
 # Keeps RAPIDS libraries from starting CUDA while the worker imports the main script.
@@ -72,8 +72,9 @@ class _Starting:
         try:
             with self._lock:
                 self._count += 1
-                plan = Plan(env=env, config={START_METHOD: method})
-                self._changes.enter_context(in_effect(plan))
+                self._changes.enter_context(
+                    temporary_environment(env, {START_METHOD: method})
+                )
                 if method == "forkserver":
                     _start_fork_server()
             yield

@@ -9,8 +9,10 @@ from dataclasses import dataclass
 
 from distributed import Worker
 
-from dask_gpusetup.model.piece import Applied, Piece, Plan
+from dask_gpusetup.model.plan import Applied, Plan
 from dask_gpusetup.model.slot import Slot
+from dask_gpusetup.model.stage import Stage
+from dask_gpusetup.runtime.plugin import Piece
 
 
 @dataclass(frozen=True, repr=False)
@@ -21,7 +23,7 @@ class CPUAffinity(Piece):
     """
 
     # Before the context, so that the driver's host memory is near the GPU too.
-    stage = 10
+    stage = Stage.AFFINITY
 
     def plan(self, slot: Slot) -> Plan:
         return Plan(figures={"cpus": list(slot.cpus)})

@@ -13,8 +13,11 @@ from dask_gpusetup.errors import ConfigError, SetupError
 from dask_gpusetup.hardware import inventory
 from dask_gpusetup.hardware.device import Device, Host
 from dask_gpusetup.hardware.visibility import Selection, names_uuid
-from dask_gpusetup.model.piece import Piece, Plan, blaming
+from dask_gpusetup.model.piece import attribute_errors_to
+from dask_gpusetup.model.plan import Plan
 from dask_gpusetup.model.slot import Slot
+from dask_gpusetup.model.stage import Stage
+from dask_gpusetup.runtime.plugin import Piece
 
 
 @dataclass(frozen=True, repr=False)
@@ -44,11 +47,11 @@ class DeviceAssignment(Piece):
     hide_peers: bool = False
     require_gpu: bool = False
 
-    stage = 0
+    stage = Stage.DEVICE
     needs_gpu = False
 
     def __post_init__(self) -> None:
-        self._normalise(
+        self.normalise(
             devices=_device_list,
             workers_per_gpu=values.whole_number(1, 1024),
             when_full=values.choice("share", "cpu", "error"),
@@ -141,7 +144,7 @@ def list_slots(assignment: DeviceAssignment) -> list[Slot]:
     """This host's slots, the first of every GPU first. One CPU slot without a GPU."""
     if assignment.devices == ():
         return [Slot()]
-    with blaming(assignment):
+    with attribute_errors_to(assignment):
         host = inventory.read_host()
         devices = candidates(assignment, host).devices
         if not devices:

@@ -10,8 +10,10 @@ from distributed import Worker
 
 from dask_gpusetup import values
 from dask_gpusetup.errors import SetupError
-from dask_gpusetup.model.piece import Piece, Plan
+from dask_gpusetup.model.plan import Plan
 from dask_gpusetup.model.slot import Slot
+from dask_gpusetup.model.stage import Stage
+from dask_gpusetup.runtime.plugin import Piece
 
 
 @dataclass(frozen=True, repr=False)
@@ -28,11 +30,11 @@ class PreImport(Piece):
 
     modules: Sequence[str] | str
 
-    stage = 50
+    stage = Stage.IMPORTS
     needs_gpu = False
 
     def __post_init__(self) -> None:
-        self._normalise(modules=values.module_names)
+        self.normalise(modules=values.module_names)
 
     def plan(self, slot: Slot) -> Plan:
         return Plan(figures={"modules": list(self.modules)})

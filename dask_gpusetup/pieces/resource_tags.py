@@ -8,8 +8,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from dask_gpusetup.model.piece import Piece, Plan
+from dask_gpusetup.model.plan import Plan
 from dask_gpusetup.model.slot import Slot
+from dask_gpusetup.model.stage import Stage
+from dask_gpusetup.runtime.plugin import Piece
 from dask_gpusetup.values import FrozenMapping
 
 _NOT_THE_MODEL = re.compile(
@@ -34,11 +36,11 @@ class ResourceTags(Piece):
     extra: Mapping[str, float] | None = None
 
     # Last, so that tasks find the worker only when all else has worked.
-    stage = 90
+    stage = Stage.TAGS
     needs_gpu = False
 
     def __post_init__(self) -> None:
-        self._normalise(extra=_resources)
+        self.normalise(extra=_resources)
 
     def plan(self, slot: Slot) -> Plan:
         tags: dict[str, float] = {}

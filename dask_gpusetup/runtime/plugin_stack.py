@@ -19,8 +19,8 @@ from dask_gpusetup.compat.plugins import (
 )
 from dask_gpusetup.compat.resources import announce
 from dask_gpusetup.errors import SetupError, logger
-from dask_gpusetup.model.piece import Piece, PiecePlugin
 from dask_gpusetup.runtime.exit_status import end_command_with
+from dask_gpusetup.runtime.plugin import Piece, PiecePlugin
 from dask_gpusetup.runtime.worker_setup import Record
 from dask_gpusetup.scheduling.install import watch_from
 

@@ -14,7 +14,8 @@ from dask_gpusetup.errors import SetupError, logger
 from dask_gpusetup.hardware import inventory
 from dask_gpusetup.hardware.cuda import driver
 from dask_gpusetup.hardware.device import Device, Host, bare_uuid
-from dask_gpusetup.model.piece import Plan, blaming, in_effect
+from dask_gpusetup.model.piece import attribute_errors_to
+from dask_gpusetup.model.plan import Plan
 from dask_gpusetup.model.slot import Slot
 from dask_gpusetup.pieces.device_assignment import (
     DeviceAssignment,
@@ -22,6 +23,7 @@ from dask_gpusetup.pieces.device_assignment import (
     check_gpu_not_required,
     make_slot,
 )
+from dask_gpusetup.runtime.environment import temporary_environment
 
 if TYPE_CHECKING:
     from dask_gpusetup.hardware.claims import Claim
@@ -86,7 +88,7 @@ class Seat:
 
     def keep_in_effect(self, plan: Plan) -> None:
         """Set a plan's variables and config now, for as long as the seat is held."""
-        self._early.enter_context(in_effect(plan))
+        self._early.enter_context(temporary_environment(plan.env, plan.config))
 
     def refresh(self) -> None:
         if self._claim:
@@ -109,7 +111,7 @@ class Seat:
         staying: bool,
         move: Callable[[Device], None] | None = None,
     ) -> None:
-        with blaming(assignment):
+        with attribute_errors_to(assignment):
             slot = self._choose(assignment, staying)
             if staying and slot.device != self.slot.device:
                 raise self._cannot_move()
@@ -131,7 +133,7 @@ class Seat:
         self.assignment, self.slot = assignment, slot
         if not slot.device:
             self.release_claim()
-        self._held.enter_context(in_effect(assignment.plan(slot)))
+        self._held.enter_context(temporary_environment(assignment.plan(slot).env))
 
     def _claim_among(
         self, devices: Sequence[Device], assignment: DeviceAssignment

@@ -15,17 +15,16 @@ from dask_gpusetup.compat.resources import set_resources
 from dask_gpusetup.errors import SetupError, logger
 from dask_gpusetup.hardware.cuda import driver
 from dask_gpusetup.model.piece import (
-    Applied,
-    Piece,
-    Plan,
-    blaming,
-    in_effect,
+    attribute_errors_to,
     in_order,
+    is_inactive,
     plan_for,
-    stands_down,
 )
+from dask_gpusetup.model.plan import Applied, Plan
 from dask_gpusetup.model.slot import Slot
 from dask_gpusetup.pieces.device_assignment import DeviceAssignment
+from dask_gpusetup.runtime.environment import temporary_environment
+from dask_gpusetup.runtime.plugin import Piece
 from dask_gpusetup.runtime.rebind_device import late_move
 from dask_gpusetup.runtime.slot_lease import Seat
 
@@ -144,11 +143,11 @@ class Record:
         return [self.entries[piece.section] for piece in in_order(self.pieces)]
 
     def _apply(self, piece: Piece, slot: Slot, plan: Plan) -> None:
-        with blaming(piece), ExitStack() as cleanup:
+        with attribute_errors_to(piece), ExitStack() as cleanup:
             applied = None
             # The seat writes the assignment's variables, which outlast the piece.
-            if not stands_down(piece, slot) and not isinstance(piece, DeviceAssignment):
-                cleanup.enter_context(in_effect(plan))
+            if not is_inactive(piece, slot) and not isinstance(piece, DeviceAssignment):
+                cleanup.enter_context(temporary_environment(plan.env, plan.config))
                 applied = piece.apply(self.worker, slot)
             applied = applied or Applied()
             cleanup.callback(applied.undo)
@@ -190,7 +189,7 @@ class Record:
             "pieces": {
                 entry.piece.section: {
                     "asked": repr(entry.piece),
-                    "stands-down": stands_down(entry.piece, entry.slot),
+                    "stands-down": is_inactive(entry.piece, entry.slot),
                     "figures": dict(entry.plan.figures),
                     "status": dict(entry.applied.status()),
                 }

@@ -8,7 +8,7 @@ from os import PathLike
 from typing import Any, Literal, NamedTuple
 
 from dask_gpusetup.errors import ConfigError, suggestion
-from dask_gpusetup.model.piece import Piece
+from dask_gpusetup.runtime.plugin import Piece
 from dask_gpusetup.settings.registry import canonical, keys_of, piece_class
 from dask_gpusetup.values import boolean
 

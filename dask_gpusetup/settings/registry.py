@@ -6,7 +6,6 @@ import dataclasses
 from importlib.metadata import entry_points
 
 from dask_gpusetup.errors import ConfigError, suggestion
-from dask_gpusetup.model.piece import Piece
 from dask_gpusetup.pieces.cpu_affinity import CPUAffinity
 from dask_gpusetup.pieces.cuda_context.piece import CUDAContext
 from dask_gpusetup.pieces.device_assignment import DeviceAssignment
@@ -15,6 +14,7 @@ from dask_gpusetup.pieces.resource_tags import ResourceTags
 from dask_gpusetup.pieces.rmm_pool.piece import RMMPool
 from dask_gpusetup.pieces.spill_policy.piece import SpillPolicy
 from dask_gpusetup.pieces.ucx_config.piece import UCXConfig
+from dask_gpusetup.runtime.plugin import Piece
 from dask_gpusetup.values import is_reference, load_reference, reference_to
 
 _ENTRY_POINTS = "dask_gpusetup.pieces"

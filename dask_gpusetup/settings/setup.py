@@ -9,9 +9,10 @@ from typing import Any, TypeVar
 import dask
 
 from dask_gpusetup.errors import ConfigError
-from dask_gpusetup.model.piece import Piece, PiecePlugin, in_order, plan_for
+from dask_gpusetup.model.piece import in_order, plan_for
 from dask_gpusetup.model.slot import Slot
 from dask_gpusetup.pieces.device_assignment import DeviceAssignment, list_slots
+from dask_gpusetup.runtime.plugin import Piece, PiecePlugin
 from dask_gpusetup.settings import sources, travel
 from dask_gpusetup.settings.layers import Layer, read_layer
 

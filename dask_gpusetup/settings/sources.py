@@ -9,7 +9,8 @@ from typing import Any
 import dask
 
 from dask_gpusetup.errors import ConfigError
-from dask_gpusetup.model.piece import Piece, in_order
+from dask_gpusetup.model.piece import in_order
+from dask_gpusetup.runtime.plugin import Piece
 from dask_gpusetup.settings import profiles, travel
 from dask_gpusetup.settings.flags import flag_layers
 from dask_gpusetup.settings.layers import Layer, build, merge, read_layer

@@ -14,7 +14,8 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from dask_gpusetup.errors import ConfigError
-from dask_gpusetup.model.piece import Piece, arguments
+from dask_gpusetup.model.piece import arguments
+from dask_gpusetup.runtime.plugin import Piece
 from dask_gpusetup.settings.registry import canonical, section_name
 from dask_gpusetup.values import reference_to
 

@@ -15,9 +15,10 @@ from distributed import Client, Scheduler, Worker
 
 from dask_gpusetup.hardware.cuda import driver
 from dask_gpusetup.hardware.device import Device
-from dask_gpusetup.model.piece import Piece, plan_for
+from dask_gpusetup.model.piece import plan_for
 from dask_gpusetup.model.slot import Slot
 from dask_gpusetup.pieces.device_assignment import DeviceAssignment
+from dask_gpusetup.runtime.plugin import Piece
 from dask_gpusetup.runtime.worker_setup import Record
 from dask_gpusetup.settings.setup import GPUSetup
 from dask_gpusetup.testing._simulator import Simulator

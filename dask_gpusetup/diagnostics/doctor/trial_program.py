@@ -12,6 +12,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import dask
+
 from dask_gpusetup.errors import SetupError
 from dask_gpusetup.hardware.cuda import driver
 from dask_gpusetup.hardware.device import bare_uuid
@@ -69,7 +71,6 @@ def _pool(pool: RMMPool, slot: Slot) -> dict[str, Any]:
 
 def _ucx(config: UCXConfig, slot: Slot) -> dict[str, Any]:
     from dask_gpusetup.compat.launch import start_ucx, started_ucx_library
-    from dask_gpusetup.model.piece import in_effect
     from dask_gpusetup.pieces.ucx_config import ucx_library
 
     async def send_to_self() -> None:
@@ -87,7 +88,7 @@ def _ucx(config: UCXConfig, slot: Slot) -> dict[str, Any]:
         if sent != received:
             raise RuntimeError("a message came back changed")
 
-    with in_effect(config.plan(slot)):
+    with dask.config.set(config.plan(slot).config):
         asyncio.new_event_loop().run_until_complete(send_to_self())
     transports = ", ".join(ucx_library.active_transports())
     absent = ucx_library.absences(slot, bool(config.nvlink), bool(config.infiniband))

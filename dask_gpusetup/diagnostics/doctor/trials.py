@@ -16,10 +16,10 @@ from dask_gpusetup.diagnostics.doctor.host_checks import named
 from dask_gpusetup.diagnostics.finding import Finding
 from dask_gpusetup.hardware.cuda.nvml import REPAIR_DRIVER
 from dask_gpusetup.hardware.inventory import VISIBLE
-from dask_gpusetup.model.piece import Piece
 from dask_gpusetup.model.slot import Slot
 from dask_gpusetup.pieces.rmm_pool.piece import RMMPool
 from dask_gpusetup.pieces.ucx_config.piece import UCXConfig
+from dask_gpusetup.runtime.plugin import Piece
 from dask_gpusetup.settings.setup import GPUSetup
 
 _IF_SLOW = "On a busy host, raise --timeout. If it hangs, see `nvidia-smi` and `dmesg`"

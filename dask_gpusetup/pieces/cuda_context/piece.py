@@ -9,9 +9,11 @@ from distributed import Worker
 from dask_gpusetup.errors import SetupError
 from dask_gpusetup.hardware.cuda import driver
 from dask_gpusetup.hardware.device import bare_uuid
-from dask_gpusetup.model.piece import Applied, Piece
+from dask_gpusetup.model.plan import Applied
 from dask_gpusetup.model.slot import Slot
+from dask_gpusetup.model.stage import Stage
 from dask_gpusetup.pieces.cuda_context.lost_gpu import LostGPUWatch
+from dask_gpusetup.runtime.plugin import Piece
 
 
 @dataclass(frozen=True, repr=False)
@@ -22,7 +24,7 @@ class CUDAContext(Piece):
     Undoing the piece leaves the context: libraries may have memory in it.
     """
 
-    stage = 20
+    stage = Stage.CONTEXT
 
     def apply(self, worker: Worker, slot: Slot) -> Applied:
         assert slot.device is not None

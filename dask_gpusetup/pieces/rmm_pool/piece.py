@@ -15,10 +15,12 @@ from distributed import Worker
 
 from dask_gpusetup import values
 from dask_gpusetup.errors import ConfigError, SetupError
-from dask_gpusetup.model.piece import Applied, Piece, Plan
+from dask_gpusetup.model.plan import Applied, Plan
 from dask_gpusetup.model.sizes import Size, parse_size, to_bytes
 from dask_gpusetup.model.slot import Slot
+from dask_gpusetup.model.stage import Stage
 from dask_gpusetup.runtime.device_memory import DeviceMemory
+from dask_gpusetup.runtime.plugin import Piece
 
 _ALIGNMENT = 256
 _LIBRARIES = ("cupy", "numba", "torch")
@@ -74,10 +76,10 @@ class RMMPool(Piece):
     # Stands for `upstream` in comparisons: a copy of a function is not equal to it.
     _upstream_identity: str | None = field(default=None, init=False)
 
-    stage = 30
+    stage = Stage.POOL
 
     def __post_init__(self) -> None:
-        self._normalise(
+        self.normalise(
             size=parse_size,
             maximum=parse_size,
             kind=values.choice("pool", "async", "arena", "direct"),

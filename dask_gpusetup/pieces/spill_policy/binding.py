@@ -14,7 +14,7 @@ from tornado.ioloop import PeriodicCallback
 from dask_gpusetup.compat.store import WorkerSchedule, method_wrapped, replace_store
 from dask_gpusetup.errors import SetupError, logger
 from dask_gpusetup.hardware.cuda import driver
-from dask_gpusetup.model.piece import Applied
+from dask_gpusetup.model.plan import Applied
 from dask_gpusetup.model.sizes import to_bytes
 from dask_gpusetup.model.slot import Slot
 from dask_gpusetup.pieces.spill_policy import spill_cudf

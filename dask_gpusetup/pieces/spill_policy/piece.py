@@ -10,9 +10,11 @@ from distributed import Worker
 
 from dask_gpusetup import values
 from dask_gpusetup.errors import ConfigError, SetupError
-from dask_gpusetup.model.piece import Applied, Piece, Plan
+from dask_gpusetup.model.plan import Applied, Plan
 from dask_gpusetup.model.sizes import Size, parse_size, to_bytes
 from dask_gpusetup.model.slot import Slot
+from dask_gpusetup.model.stage import Stage
+from dask_gpusetup.runtime.plugin import Piece
 
 #: The part of its memory that ``"auto"`` lets stored values fill. Tasks get the rest.
 AUTO_FRACTION = 0.8
@@ -50,11 +52,11 @@ class SpillPolicy(Piece):
     immutable: bool = False
     pinned_limit: Size = "auto"
 
-    stage = 40
+    stage = Stage.SPILL
     needs_gpu = False
 
     def __post_init__(self) -> None:
-        self._normalise(
+        self.normalise(
             device_limit=_size_or_auto,
             cudf=values.boolean,
             cudf_statistics=values.whole_number(0, 2),

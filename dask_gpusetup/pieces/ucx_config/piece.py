@@ -16,9 +16,12 @@ from dask_gpusetup import values
 from dask_gpusetup.compat import launch
 from dask_gpusetup.errors import ConfigError, SetupError, logger
 from dask_gpusetup.hardware import inventory
-from dask_gpusetup.model.piece import Applied, Piece, Plan, blaming
+from dask_gpusetup.model.piece import attribute_errors_to
+from dask_gpusetup.model.plan import Applied, Plan
 from dask_gpusetup.model.slot import Slot
+from dask_gpusetup.model.stage import Stage
 from dask_gpusetup.pieces.ucx_config import ucx_library
+from dask_gpusetup.runtime.plugin import Piece
 
 EARLY_ROUTE = (
     "Add --worker-class dask_gpusetup.make_worker to the command, "
@@ -59,11 +62,11 @@ class UCXConfig(Piece):
     shared_memory: bool | None = None
     environment: Mapping[str, Any] | None = None
 
-    stage = 15
+    stage = Stage.NETWORK
     needs_gpu = False
 
     def __post_init__(self) -> None:
-        self._normalise(environment=_variables, **dict.fromkeys(_SWITCHES, _switch))
+        self.normalise(environment=_variables, **dict.fromkeys(_SWITCHES, _switch))
         if contradiction := self._contradiction():
             raise ConfigError(f"{self!r}: {contradiction}.")
 
@@ -167,7 +170,7 @@ class UCXConfig(Piece):
         It sets Dask's config, for good or, in a ``with`` statement, for the block.
         UCX reads that once, at the process's first connection.
         """
-        with blaming(self):
+        with attribute_errors_to(self):
             gpu = bool(inventory.inherited(inventory.read_host()).devices)
         if other := self._other_transports(gpu):
             warnings.warn(

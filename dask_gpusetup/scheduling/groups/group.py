@@ -9,9 +9,9 @@ from typing import Any
 
 from dask_gpusetup.deploy._allotment import count
 from dask_gpusetup.errors import ConfigError
-from dask_gpusetup.model.piece import Piece
 from dask_gpusetup.pieces.device_assignment import DeviceAssignment
 from dask_gpusetup.pieces.resource_tags import ResourceTags
+from dask_gpusetup.runtime.plugin import Piece
 from dask_gpusetup.settings.setup import GPUSetup
 from dask_gpusetup.values import FrozenMapping
 

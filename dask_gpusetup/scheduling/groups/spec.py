@@ -16,7 +16,7 @@ from distributed.utils import import_term
 from dask_gpusetup.errors import ConfigError, SetupError, logger
 from dask_gpusetup.hardware.inventory import VISIBLE
 from dask_gpusetup.launch.host_options import check_known, own_error
-from dask_gpusetup.model.piece import Plan, in_effect
+from dask_gpusetup.runtime.environment import temporary_environment
 from dask_gpusetup.scheduling.groups.group import GROUP_VARIABLE, WorkerGroup, takes_gpu
 from dask_gpusetup.scheduling.groups.launcher import Launcher
 from dask_gpusetup.settings.travel import SLOT_VARIABLE
@@ -167,7 +167,7 @@ class LocalLauncher(SpecLauncher):
 
     def _find_slots(self, env: dict[str, str]) -> None:
         # What is wrong with this host is for the workers to say.
-        with in_effect(Plan(env=env)), suppress(SetupError):
+        with temporary_environment(env), suppress(SetupError):
             self.slots = [slot for slot in self.setup.slots() if slot.device]
         if self.slots:
             self.room = self.default_maximum = len(self.slots)
