@@ -5,11 +5,18 @@ from pathlib import Path
 import pytest
 
 from dask_gpusetup import visible_devices
-from tests.harness import Cluster
+from dask_gpusetup.testing import SimulatedGPU, Simulator
+from dask_gpusetup.testing._call import call_in_process
+from dask_gpusetup.testing._cupy import cupy_is_built
+from tests.harness import Cluster, missing
+from tests.simulator.calls import require
 
 pytest_plugins = ["dask_gpusetup.testing.fixtures"]
 
 ROOT = Path(__file__).parent.parent
+# Starting CUDA takes seconds on a large host, and compiling a first kernel longer.
+_TIMEOUT = 900
+_NO_JOB = dict.fromkeys(["CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER", "SLURM_JOB_ID"])
 
 
 @functools.cache
@@ -17,20 +24,66 @@ def _has_gpu():
     return bool(visible_devices())
 
 
+def pytest_configure():
+    """Let child processes import `tests`, on a shared simulator too."""
+    path = [str(ROOT), os.environ.get("PYTHONPATH")]
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, path))
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not _has_gpu():
         pytest.skip("needs a real GPU")
+    require(*filter(item.get_closest_marker, ["cupy", "torch"]))
+    simulated = not item.get_closest_marker("gpu")
+    if item.get_closest_marker("cupy") and simulated and not cupy_is_built():
+        missing("needs `dask gpusetup simulate --build-cupy`")
 
 
 @pytest.fixture(autouse=True)
-def _child_environment(monkeypatch, tmp_path):
-    """Let child processes import `tests`, and keep them from the user's settings."""
+def _child_environment(request, monkeypatch, tmp_path):
+    """Keep child processes from the user's settings."""
     for name in list(os.environ):
         if name.startswith(("DASK_GPUSETUP", "GPUSETUP_SETTINGS")):
             monkeypatch.delenv(name)
-    monkeypatch.setenv("PYTHONPATH", str(ROOT), prepend=os.pathsep)
     monkeypatch.setenv("DASK_GPUSETUP__CLAIMS_DIRECTORY", str(tmp_path / "claims"))
     monkeypatch.setenv("DASK_TEMPORARY_DIRECTORY", str(tmp_path))
+    if "machine" in request.fixturenames:
+        for name, value in getattr(
+            request.getfixturevalue("machine"), "env", {}
+        ).items():
+            if value is None:
+                monkeypatch.delenv(name, raising=False)
+            else:
+                monkeypatch.setenv(name, value)
+
+
+class Machine:
+    """This host's GPUs or, given a `simulator`, its GPUs."""
+
+    def __init__(self, simulator=None):
+        self.simulator = simulator
+        self.env = {**simulator.env, **_NO_JOB} if simulator else {}
+
+    def __call__(self, function, *args):
+        if self.simulator:
+            return self.simulator.run(function, *args, env=_NO_JOB, timeout=_TIMEOUT)
+        return call_in_process(function, args, {}, _TIMEOUT)
+
+
+@pytest.fixture(
+    scope="module", params=["simulator", pytest.param("host", marks=pytest.mark.gpu)]
+)
+def machine(request):
+    """Run a test on the simulator, and again on real GPUs where there are any.
+
+    ``machine(function, *args)`` calls it in a fresh process there. Every other process
+    that the test starts, such as a worker of `cluster`, runs there too.
+    """
+    if request.param == "host":
+        yield Machine()
+    else:
+        with Simulator([SimulatedGPU(), SimulatedGPU("2GiB", "Other", speed=2)]) as sim:
+            yield Machine(sim)
 
 
 @pytest.fixture

@@ -9,6 +9,7 @@ from types import FrameType
 import click
 
 from dask_gpusetup.testing import SimulatedGPU, Simulator, SimulatorUnavailableError
+from dask_gpusetup.testing._cupy import build_cupy
 
 _PASSED_ON = ("SIGHUP", "SIGINT", "SIGQUIT", "SIGTERM", "SIGUSR1", "SIGUSR2")
 
@@ -26,14 +27,25 @@ _PASSED_ON = ("SIGHUP", "SIGINT", "SIGQUIT", "SIGTERM", "SIGUSR1", "SIGUSR2")
     metavar="SIZE[,SIZE...]",
     help="The memory of every GPU, or of each in turn.",
 )
-@click.argument("command", nargs=-1, required=True, type=click.UNPROCESSED)
-def simulate(gpus: int | None, memory: str, command: tuple[str, ...]) -> None:
+@click.option(
+    "--build-cupy",
+    "cupy",
+    is_flag=True,
+    help="First make the installed CuPy work on simulated GPUs: fetch its source with "
+    "pip, and compile one module into your cache. Needed once; COMMAND is optional.",
+)
+@click.argument("command", nargs=-1, type=click.UNPROCESSED)
+def simulate(
+    gpus: int | None, memory: str, cupy: bool, command: tuple[str, ...]
+) -> None:
     """Run COMMAND on a machine with simulated GPUs.
 
     Memory and copies work, but no kernel runs. For example:
 
     dask gpusetup simulate --gpus 8 -- dask gpusetup devices
     """
+    if not (command or cupy):
+        raise click.UsageError("Missing argument 'COMMAND...'.")
     sizes = memory.split(",")
     if len(sizes) == 1:
         sizes *= 4 if gpus is None else gpus
@@ -43,6 +55,10 @@ def simulate(gpus: int | None, memory: str, command: tuple[str, ...]) -> None:
             "Give one size, or one for each GPU."
         )
     try:
+        if cupy:
+            click.echo(f"CuPy is built for the simulator: {build_cupy()}", err=True)
+        if not command:
+            return
         simulator = Simulator([SimulatedGPU(memory=size) for size in sizes])
     except ValueError as error:
         raise click.UsageError(str(error)) from error

@@ -10,11 +10,12 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
-from dask_gpusetup.testing._build import find_headers, libraries
+from dask_gpusetup.testing._build import STARTUP_FOLDER, find_headers, libraries
 from dask_gpusetup.testing._call import call_in_process
 from dask_gpusetup.testing._generate import nvml_functions
 from dask_gpusetup.testing._gpu import MAX_GPUS, SimulatedGPU, complete_uuid, to_bytes
 from dask_gpusetup.testing._machine import MACHINE_VARIABLE, Copies, Machine
+from dask_gpusetup.testing._startup import CUPY_FOLDER
 
 T = TypeVar("T")
 
@@ -88,11 +89,16 @@ class Simulator:
             self._machine.add_gpu(gpu, uuid, mig)
         if all_users:
             # The cache is in a home directory, which others may be unable to enter.
+            if (cupy := driver.with_name(CUPY_FOLDER)).is_dir():
+                (directory / CUPY_FOLDER).mkdir()
+                for module in cupy.glob("*.so"):
+                    shutil.copy(module, directory / CUPY_FOLDER)
             driver = shutil.copytree(driver, directory / "driver", symlinks=True)
             _open_to_all(directory)
-        search_path = [str(driver), os.environ.get("LD_LIBRARY_PATH")]
+        self._startup = driver / STARTUP_FOLDER
         self.env = {
-            "LD_LIBRARY_PATH": os.pathsep.join(filter(None, search_path)),
+            "LD_LIBRARY_PATH": _prepend(driver, os.environ.get("LD_LIBRARY_PATH")),
+            "PYTHONPATH": _prepend(self._startup, os.environ.get("PYTHONPATH")),
             MACHINE_VARIABLE: str(directory / "machine"),
             "DASK_GPUSETUP__CLAIMS_DIRECTORY": str(directory / "claims"),
         }
@@ -124,7 +130,11 @@ class Simulator:
             raise RuntimeError(
                 "This simulator has ended. Call run() inside its `with` block."
             )
-        return call_in_process(function, args, {**self.env, **(env or {})}, timeout)
+        changes = {**self.env, **(env or {})}
+        # The caller's PYTHONPATH of this moment is kept, behind the simulator's entry.
+        inherited = {**os.environ, **(env or {})}.get("PYTHONPATH")
+        changes["PYTHONPATH"] = _prepend(self._startup, inherited)
+        return call_in_process(function, args, changes, timeout)
 
     def mig_uuids(self, gpu_index: int) -> list[str]:
         """Return the UUIDs of a GPU's MIG instances."""
@@ -196,8 +206,12 @@ def _nvml_names(argument: str, names: Iterable[str]) -> set[str]:
     return chosen
 
 
+def _prepend(folder: Path, search_path: str | None) -> str:
+    return os.pathsep.join(filter(None, [str(folder), search_path]))
+
+
 def _open_to_all(directory: Path) -> None:
-    for path in (directory, directory / "driver", *directory.glob("driver/*")):
+    for path in (directory, *directory.rglob("*")):
         path.chmod(0o755)
     (directory / "machine").chmod(0o666)
     (directory / "claims").chmod(0o1777)

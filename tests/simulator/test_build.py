@@ -25,7 +25,7 @@ def test_racing_first_uses_compile_once_and_without_warnings(tmp_path, monkeypat
     assert directory.is_relative_to(tmp_path)
     assert ctypes.CDLL(str(directory / _build.CONTROL_LIBRARY)).control_create
     assert build() == directory
-    assert log.read_text().count("\n") == len(list(directory.glob("lib*.so.1"))) + 1
+    assert log.read_text().count("\n") == len(list(directory.glob("lib*.so.*"))) + 1
 
 
 def test_the_cache_follows_the_source(tmp_path, monkeypatch):
@@ -62,7 +62,7 @@ def test_the_headers_match_the_bindings(tmp_path, monkeypatch, bindings, folder)
     for name in ("cu13", "cuda_runtime", "nvml_dev"):
         include = tmp_path / "nvidia" / name / "include"
         include.mkdir(parents=True)
-        for header in ("cuda.h", "cudaTypedefs.h", "nvml.h"):
+        for header in (*_build._CUDA_HEADERS, "nvml.h"):
             (include / header).touch()
     (installed := tmp_path / f"cuda_bindings-{bindings}.dist-info").mkdir()
     (installed / "METADATA").write_text(f"Name: cuda-bindings\nVersion: {bindings}\n")

@@ -1,0 +1,99 @@
+"""Make PyTorch and CuPy use the simulated CUDA runtime.
+
+A copy of this file, beside the simulator's libraries, is the ``sitecustomize`` of every
+Python process on the machine. It does nothing until one of the two is imported, and
+imports nothing of this package, which that Python may not have.
+"""
+
+import os
+import sys
+from importlib.machinery import ExtensionFileLoader, ModuleSpec, PathFinder
+from types import ModuleType
+
+# The one module of CuPy that has NVIDIA's runtime linked into it.
+CUPY_MODULE = "cupy_backends.cuda.api.runtime"
+CUPY_FOLDER = "cupy"
+ADVICE = (
+    "CuPy's own CUDA runtime does not work on simulated GPUs. Run "
+    "`dask gpusetup simulate --build-cupy` once in this Python environment."
+)
+
+_HERE = os.path.dirname(__file__)
+
+
+def runtime_in(libraries: str) -> str:
+    """Return the path of the simulated runtime, whose name has CUDA's version."""
+    (name,) = (name for name in os.listdir(libraries) if name.startswith("libcudart"))
+    return os.path.join(libraries, name)
+
+
+def rebuilt_cupy(installed: str, libraries: str) -> str:
+    """Return where the replacement of an installed `CUPY_MODULE` is kept."""
+    import hashlib
+
+    # The file's bytes stand for the versions of CuPy and Python, and for the platform.
+    with open(installed, "rb") as module:
+        digest = hashlib.sha256(module.read()).hexdigest()[:16]
+    name = f"{digest}-cu{runtime_in(libraries).rpartition('.')[2]}.so"
+    return os.path.join(os.path.dirname(libraries), CUPY_FOLDER, name)
+
+
+def _load_runtime(libraries: str) -> None:
+    import ctypes
+
+    # PyTorch's RPATH outranks LD_LIBRARY_PATH, and NVIDIA's library may be loaded
+    # already. Global symbols come before both.
+    ctypes.CDLL(runtime_in(libraries), ctypes.RTLD_GLOBAL)
+
+
+class _AdvisingLoader(ExtensionFileLoader):
+    """Load CuPy's module as installed, and add the fix to each of its CUDA errors."""
+
+    def exec_module(self, module: ModuleType) -> None:
+        super().exec_module(module)
+        error = module.CUDARuntimeError
+        error.__str__ = lambda self: f"{self.args[0]}. {ADVICE}"
+        # A client that is not simulated would rebuild the error without the advice.
+        error.__reduce__ = lambda self: (RuntimeError, (str(self),))
+
+
+class _Finder:
+    def find_spec(
+        self, name: str, path: "list[str] | None", target: object = None
+    ) -> "ModuleSpec | None":
+        libraries = os.path.dirname(_HERE)
+        if name == "torch":
+            _load_runtime(libraries)
+        if name != CUPY_MODULE:
+            return None
+        spec = PathFinder.find_spec(name, path)
+        if spec is None or spec.origin is None:
+            return None
+        rebuilt = rebuilt_cupy(spec.origin, libraries)
+        if os.path.exists(rebuilt):
+            _load_runtime(libraries)
+            spec.origin, spec.loader = rebuilt, ExtensionFileLoader(name, rebuilt)
+        else:
+            spec.loader = _AdvisingLoader(name, spec.origin)
+        return spec
+
+
+def _run_next_sitecustomize() -> None:
+    """Run the ``sitecustomize`` that this one hides, if there is one."""
+    # Under nested simulators, the others' copies of this file are passed over too.
+    path = [
+        entry
+        for entry in sys.path
+        if os.path.basename(entry) != os.path.basename(_HERE)
+    ]
+    spec = PathFinder.find_spec(__name__, path)
+    if spec and spec.loader:
+        from importlib.util import module_from_spec
+
+        sys.modules[__name__] = module = module_from_spec(spec)
+        spec.loader.exec_module(module)
+
+
+if __name__ == "sitecustomize":
+    sys.meta_path.insert(0, _Finder())
+    _run_next_sitecustomize()
