@@ -50,6 +50,11 @@ class SimulatedGPU:
     instances_only
         As in a container that was given MIG instances and not their card: NVML answers
         ``NO_PERMISSION`` when asked for the card's own memory or processes.
+    copy_rate
+        The bytes that each of its two copy engines moves in a second, from or to pinned
+        memory. Pageable memory goes at half of that. By default copies take no time.
+    context_memory
+        The memory that each CUDA context takes.
     """
 
     memory: int | str = "1GiB"
@@ -62,9 +67,14 @@ class SimulatedGPU:
     compute_mode: str = "default"
     nvlink: bool = False
     instances_only: bool = False
+    copy_rate: int | str | None = None
+    context_memory: int | str = 0
 
     def __post_init__(self) -> None:
         self._check_memory()
+        to_bytes("context_memory", self.context_memory, minimum=0)
+        if self.copy_rate is not None:
+            to_bytes("copy_rate", self.copy_rate)
         if not 0 < len(os.fsencode(self.name)) <= _MAX_NAME_BYTES:
             raise ValueError(
                 f"name={self.name!r} must have 1 to {_MAX_NAME_BYTES} bytes."

@@ -35,6 +35,8 @@ _SIGNATURES: dict[str, tuple[Any, list[Any]]] = {
             c_bool,
             c_bool,
             c_bool,
+            c_uint64,
+            c_uint64,
             c_void_p,
             c_int,
         ],
@@ -105,6 +107,8 @@ class Machine:
             gpu.unified_memory,
             gpu.nvlink,
             gpu.instances_only,
+            0 if gpu.copy_rate is None else to_bytes("copy_rate", gpu.copy_rate),
+            to_bytes("context_memory", gpu.context_memory, minimum=0),
             (c_int * len(cpus))(*cpus),
             len(cpus),
         )

@@ -66,7 +66,8 @@ def test_streams_and_events(simulator):
         assert ok(cu.cuEventElapsedTime(start, end)) > 0
         ok(cu.cuStreamDestroy(stream))
         assert error(cu.cuStreamQuery(stream)) == "INVALID_HANDLE"
-        assert error(cu.cuModuleLoadData(b"kernel")) == "NOT_SUPPORTED"
+        assert error(cu.cuModuleLoadData(b"kernel")) == "NO_BINARY_FOR_GPU"
+        assert error(cu.cuIpcGetMemHandle(allocate(8))) == "NOT_SUPPORTED"
 
     simulator.run(check)
 

@@ -58,7 +58,8 @@ static int add_device(struct machine *machine, const char *name, const char *uui
 void control_add_gpu(struct attachment *at, const char *name, const char *uuid,
                      uint64_t memory, double speed, int compute_mode,
                      bool unified_memory, bool nvlink, bool instances_only,
-                     const int *cpus, int cpu_count)
+                     uint64_t copy_rate, uint64_t context_memory, const int *cpus,
+                     int cpu_count)
 {
     struct gpu *gpu = &at->machine->gpus[at->machine->gpu_count++];
     gpu->device = add_device(at->machine, name, uuid, memory, -1);
@@ -67,6 +68,8 @@ void control_add_gpu(struct attachment *at, const char *name, const char *uuid,
     gpu->unified_memory = unified_memory;
     gpu->nvlink = nvlink;
     gpu->instances_only = instances_only;
+    gpu->copy_rate = copy_rate;
+    gpu->context_memory = context_memory;
     for (int i = 0; i < cpu_count; i++)
         gpu->cpus[cpus[i] / 8] |= 1 << cpus[i] % 8;
 }

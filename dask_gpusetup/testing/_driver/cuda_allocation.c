@@ -35,6 +35,18 @@ struct allocation *allocation_find(CUdeviceptr start, size_t size)
     return node ? *node : NULL;
 }
 
+struct allocation *allocation_at(CUdeviceptr start)
+{
+    struct allocation *allocation = allocation_find(start, 1);
+    return allocation && allocation->start == start ? allocation : NULL;
+}
+
+struct allocation *allocation_around(CUdeviceptr start, size_t size)
+{
+    struct allocation *found = allocation_find(start, 1);
+    return found && size <= found->start + found->size - start ? found : NULL;
+}
+
 static char *get_backing(enum memory_kind kind, size_t size)
 {
     void *bytes;
@@ -71,7 +83,7 @@ void allocation_put(struct allocation *allocation)
 static bool charge(const struct allocation *allocation)
 {
     if (allocation->kind == DEVICE)
-        return lease_reserve(&host, lease_of(allocation->context), allocation->size);
+        return reserve_memory(allocation->context->device, allocation->size, NULL);
     if (allocation->kind == MANAGED)
         return true;
     if (allocation->size > host.machine->pinned_limit - pinned_bytes)
@@ -82,8 +94,10 @@ static bool charge(const struct allocation *allocation)
 
 static void refund(const struct allocation *allocation)
 {
-    if (allocation->kind == DEVICE)
-        lease_release(&host, lease_of(allocation->context), allocation->size);
+    if (allocation->pool)
+        pool_take_back(allocation->pool, allocation->size);
+    else if (allocation->kind == DEVICE)
+        lease_release(&host, lease_of(allocation->context->device), allocation->size);
     else if (allocation->kind != MANAGED)
         pinned_bytes -= allocation->size;
 }
@@ -98,6 +112,8 @@ static bool enter_in_table(struct allocation *allocation)
     }
     if (!node)
         return false;
+    allocation->id = next_id();
+    allocation->previous = NULL;
     allocation->next = newest;
     if (newest)
         newest->previous = allocation;
@@ -105,29 +121,55 @@ static bool enter_in_table(struct allocation *allocation)
     return true;
 }
 
-CUresult allocation_new(enum memory_kind kind, size_t size, void *registered,
-                        struct allocation **made)
+/* Gives backing to an allocation that has been charged for, and enters it. */
+static CUresult create(struct allocation wanted, struct allocation **made)
 {
-    CUcontext context;
-    TRY(current_context(&context));
-    REQUIRE(size);
     struct allocation *allocation = malloc(sizeof *allocation);
     if (!allocation)
         return CUDA_ERROR_OUT_OF_MEMORY;
-    *allocation = (struct allocation){
-        .kind = kind, .size = size, .context = context, .id = next_id(), .users = 1};
-    if (charge(allocation)) {
-        allocation->bytes = registered ? registered : get_backing(kind, size);
-        allocation->start =
-            (uintptr_t)allocation->bytes + (kind == DEVICE ? DEVICE_OFFSET : 0);
-        if (allocation->bytes && enter_in_table(allocation)) {
-            *made = allocation;
-            return CUDA_SUCCESS;
-        }
-        refund(allocation);
+    if (!wanted.bytes)
+        wanted.bytes = get_backing(wanted.kind, wanted.size);
+    wanted.start = (uintptr_t)wanted.bytes + (wanted.kind == DEVICE ? DEVICE_OFFSET : 0);
+    wanted.users = 1;
+    *allocation = wanted;
+    if (!allocation->bytes || !enter_in_table(allocation)) {
+        allocation_put(allocation);
+        return CUDA_ERROR_OUT_OF_MEMORY;
     }
-    allocation_put(allocation);
-    return CUDA_ERROR_OUT_OF_MEMORY;
+    *made = allocation;
+    return CUDA_SUCCESS;
+}
+
+CUresult allocation_new(enum memory_kind kind, size_t size, void *registered,
+                        struct allocation **made)
+{
+    struct allocation wanted = {.kind = kind, .size = size, .bytes = registered};
+    TRY(current_context(&wanted.context));
+    REQUIRE(size);
+    TRY(capture_check_unsafe_call());
+    if (!charge(&wanted))
+        return CUDA_ERROR_OUT_OF_MEMORY;
+    CUresult result = create(wanted, made);
+    if (result)
+        refund(&wanted);
+    return result;
+}
+
+CUresult allocation_in_pool(CUmemoryPool pool, CUcontext context, size_t size,
+                            struct allocation **made)
+{
+    struct allocation wanted = {
+        .kind = DEVICE, .size = size, .context = context, .pool = pool};
+    return create(wanted, made);
+}
+
+bool allocation_restore(struct allocation *allocation)
+{
+    if (!enter_in_table(allocation))
+        return false;
+    allocation->users++;
+    allocation->sync_memops = false;
+    return true;
 }
 
 void allocation_delete(struct allocation *allocation)

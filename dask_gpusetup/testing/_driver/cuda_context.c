@@ -5,19 +5,34 @@ enum { MAX_DEPTH = 256 };
 
 static _Thread_local CUcontext stack[MAX_DEPTH];
 static _Thread_local int depth;
+static CUresult faults[MAX_GPUS];
 
 static CUcontext top(void)
 {
     return depth ? stack[depth - 1] : NULL;
 }
 
+void set_fault(CUdevice ordinal, CUresult error)
+{
+    faults[ordinal] = error;
+}
+
+CUresult check_device(CUdevice ordinal)
+{
+    return gpu_at(ordinal)->lost ? CUDA_ERROR_UNKNOWN : faults[ordinal];
+}
+
+CUresult check_owner(struct owner owner)
+{
+    if (!owner.context->active || owner.context->id != owner.context_id)
+        return CUDA_ERROR_CONTEXT_IS_DESTROYED;
+    return check_device(owner.context->device);
+}
+
 CUresult check_context(CUcontext context)
 {
-    if (!handle_is(context, CONTEXT))
-        return CUDA_ERROR_INVALID_CONTEXT;
-    if (!context->active)
-        return CUDA_ERROR_CONTEXT_IS_DESTROYED;
-    return gpu_at(context->device)->lost ? CUDA_ERROR_UNKNOWN : CUDA_SUCCESS;
+    return handle_is(context, CONTEXT) ? check_owner(owner_of(context))
+                                       : CUDA_ERROR_INVALID_CONTEXT;
 }
 
 CUresult current_context(CUcontext *context)
@@ -26,7 +41,7 @@ CUresult current_context(CUcontext *context)
     return check_context(*context);
 }
 
-static CUresult given_or_current(CUcontext *context)
+CUresult given_or_current(CUcontext *context)
 {
     return *context ? check_context(*context) : current_context(context);
 }
@@ -86,7 +101,10 @@ CUresult cuCtxGetDevice_v2(CUdevice *ordinal, CUcontext context)
 {
     ENTER();
     REQUIRE(ordinal);
-    TRY(given_or_current(&context));
+    /* A context that a kernel has killed still knows its device. */
+    CUresult state = given_or_current(&context);
+    if (state && (state == CUDA_ERROR_INVALID_CONTEXT || state != faults[context->device]))
+        return state;
     *ordinal = context->device;
     return CUDA_SUCCESS;
 }
@@ -99,7 +117,11 @@ CUresult cuCtxGetDevice(CUdevice *ordinal)
 CUresult cuCtxSynchronize_v2(CUcontext context)
 {
     ENTER();
-    return given_or_current(&context);
+    TRY(given_or_current(&context));
+    TRY(capture_check_context(context));
+    TRY(await_context(context));
+    pools_release_excess();
+    return CUDA_SUCCESS;
 }
 
 CUresult cuCtxSynchronize(void)

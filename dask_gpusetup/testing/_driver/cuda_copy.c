@@ -1,30 +1,32 @@
-/* The driver API: copies and fills, and the count of copies.
+/* The driver API: copies, and the count of them.
  *
- * Each is done before its call returns, the asynchronous ones included. */
-#include "cuda_internal.h"
+ * When a call returns follows "API synchronization behavior" in CUDA's manual. */
+#include "cuda_region.h"
 
 #include <string.h>
 #include <unistd.h>
 
-/* One end of a copy: rows that lie `pitch` bytes apart. */
-struct region {
-    CUdeviceptr start;
-    size_t pitch;
-    CUmemorytype type; /* where the caller says that it is */
-    struct allocation *allocation;
-    char *bytes;
+enum {
+    /* The bytes that move at a copy's end. The others move at its start, so that the
+     * host's own time for them passes within the time that the copy takes. */
+    TAIL = 4096,
+    /* The most that an asynchronous copy stages without waiting for its stream. */
+    STAGING = 64 << 10,
+    PAGEABLE_SLOWDOWN = 2,
 };
 
-static struct region region(CUmemorytype type, CUdeviceptr start, size_t pitch)
-{
-    return (struct region){.start = start, .pitch = pitch, .type = type};
-}
+struct copy {
+    struct operation operation;
+    struct region to, from;
+    size_t width, height;
+    char staged[];
+};
 
 #define ON_HOST(pointer) region(CU_MEMORYTYPE_HOST, (uintptr_t)(pointer), 0)
 #define ON_GPU(pointer) region(CU_MEMORYTYPE_DEVICE, pointer, 0)
 #define ANYWHERE(pointer) region(CU_MEMORYTYPE_UNIFIED, pointer, 0)
 
-static CUresult locate(struct region *region, size_t width, size_t height)
+CUresult locate(struct region *region, size_t width, size_t height)
 {
     size_t span;
     REQUIRE(height == 1 || region->pitch >= width);
@@ -47,101 +49,167 @@ static CUresult locate(struct region *region, size_t width, size_t height)
     return CUDA_SUCCESS;
 }
 
-/* Bytes move outside the lock, so another thread's free must not take them away. */
-static void keep(const struct region *region)
+CUresult open_in_context(CUstream handle, CUstream *stream)
 {
-    if (region->allocation)
-        region->allocation->users++;
+    CUcontext context;
+    TRY(current_context(&context));
+    return stream_open(handle, stream);
 }
 
-static void let_go(const struct region *region)
-{
-    if (region->allocation)
-        allocation_put(region->allocation);
-}
-
-static void count_copy(const struct region *to, const struct region *from, size_t bytes)
+void count_copy(enum direction direction, size_t bytes)
 {
     static struct tally *tally;
-    bool to_gpu = is_on_device(to->allocation), from_gpu = is_on_device(from->allocation);
-    if (!to_gpu && !from_gpu)
-        return;
     if (!tally) {
         /* Once the rows run out they are shared, so that the totals stay right. */
         tally = &host.machine->tallies[host.machine->tally_count++ % MAX_TALLIES];
         tally->pid = getpid();
     }
-    enum direction direction = !to_gpu ? TO_HOST : from_gpu ? ON_DEVICE : TO_DEVICE;
     tally->copies[direction]++;
     tally->bytes[direction] += bytes;
 }
 
-static CUresult check_queue(CUstream stream)
+static size_t tail_of(size_t width)
 {
-    CUcontext context;
-    TRY(current_context(&context));
-    return stream_context(stream, &context);
+    return width < TAIL ? width : TAIL;
+}
+
+/* The offset of a region's tail, which is the end of its last row. */
+static size_t tail_in(const struct region *region, size_t width, size_t height)
+{
+    return (height - 1) * region->pitch + width - tail_of(width);
+}
+
+static void move_head(const struct operation *operation)
+{
+    const struct copy *job = (const struct copy *)operation;
+    for (size_t row = 0; row < job->height; row++)
+        memmove(job->to.bytes + row * job->to.pitch, job->from.bytes + row * job->from.pitch,
+                job->width - (row + 1 == job->height ? tail_of(job->width) : 0));
+}
+
+static void move_tail(const struct operation *operation)
+{
+    const struct copy *job = (const struct copy *)operation;
+    memmove(job->to.bytes + tail_in(&job->to, job->width, job->height),
+            job->from.bytes + tail_in(&job->from, job->width, job->height),
+            tail_of(job->width));
+}
+
+static CUresult copy_new(struct region to, struct region from, size_t width, size_t height,
+                         bool staged, struct operation **made)
+{
+    struct copy *job = operation_new(sizeof *job + (staged ? width : 0));
+    if (!job)
+        return CUDA_ERROR_OUT_OF_MEMORY;
+    if (staged)
+        from.bytes = memcpy(job->staged, from.bytes, width);
+    job->to = to;
+    job->from = from;
+    job->width = width;
+    job->height = height;
+    *made = &job->operation;
+    operation_hold(*made, 0, to.allocation);
+    operation_hold(*made, 1, from.allocation);
+    (*made)->begin = height > 1 || width > TAIL ? move_head : NULL;
+    (*made)->end = move_tail;
+    return CUDA_SUCCESS;
+}
+
+CUresult write_new(CUdeviceptr start, const void *bytes, size_t size,
+                   struct operation **made)
+{
+    struct region to = ON_GPU(start), from = {.bytes = (char *)bytes};
+    TRY(locate(&to, size, 1));
+    return copy_new(to, from, size, 1, true, made);
+}
+
+/* Sets how a copy is counted, and how long it takes. */
+static void measure(struct operation *operation, size_t bytes, CUstream stream)
+{
+    const struct allocation *to = operation->held[0], *from = operation->held[1];
+    if (!is_on_device(to) && !is_on_device(from))
+        return;
+    operation->copied = bytes;
+    operation->direction = !is_on_device(to)    ? TO_HOST
+                           : is_on_device(from) ? ON_DEVICE
+                                                : TO_DEVICE;
+    uint64_t rate = gpu_at(stream->owner.context->device)->copy_rate;
+    if (rate && operation->direction != ON_DEVICE)
+        operation->duration = 1e9 * bytes / rate * (to && from ? 1 : PAGEABLE_SLOWDOWN);
 }
 
 static CUresult copy(struct region to, struct region from, size_t width, size_t height,
-                     CUstream stream)
+                     struct call call)
 {
-    {
-        ENTER();
-        TRY(check_queue(stream));
-        if (!width || !height)
-            return CUDA_SUCCESS;
-        TRY(locate(&to, width, height));
-        TRY(locate(&from, width, height));
-        keep(&to);
-        keep(&from);
-        count_copy(&to, &from, width * height);
+    ENTER();
+    CUstream stream;
+    TRY(open_in_context(call.stream, &stream));
+    if (!width || !height)
+        return CUDA_SUCCESS;
+    TRY(locate(&to, width, height));
+    TRY(locate(&from, width, height));
+
+    bool captured = call.async && stream->capture;
+    /* From pageable memory, a copy returns once its last bytes are staged. */
+    bool stages = !captured && !from.allocation && may_lag(&to);
+    bool stages_all = stages && call.async && height == 1 && width <= STAGING;
+    struct operation *operation;
+    TRY(copy_new(to, from, width, height, stages_all, &operation));
+    measure(operation, width * height, stream);
+    if (captured || stages_all)
+        return stream_run(stream, operation, NO_WAIT);
+    if (!stages) {
+        bool lags = call.async ? to.allocation && from.allocation && operation->copied
+                               : may_lag(&to) && may_lag(&from);
+        return stream_run(stream, operation, lags ? NO_WAIT : WAIT);
     }
-    for (size_t row = 0; row < height; row++)
-        memmove(to.bytes + row * to.pitch, from.bytes + row * from.pitch, width);
-    let_go(&to);
-    let_go(&from);
-    return CUDA_SUCCESS;
+
+    operation->end = NULL;
+    TRY(stream_run(stream, operation, WAIT));
+    TRY(stream_open(call.stream, &stream));
+    TRY(write_new(to.start + tail_in(&to, width, height),
+                  from.bytes + tail_in(&from, width, height), tail_of(width), &operation));
+    return stream_run(stream, operation, NO_WAIT);
 }
 
 CUresult cuMemcpyAsync(CUdeviceptr to, CUdeviceptr from, size_t size, CUstream stream)
 {
-    return copy(ANYWHERE(to), ANYWHERE(from), size, 1, stream);
+    return copy(ANYWHERE(to), ANYWHERE(from), size, 1, ASYNC(stream));
 }
 
 CUresult cuMemcpy(CUdeviceptr to, CUdeviceptr from, size_t size)
 {
-    return cuMemcpyAsync(to, from, size, NULL);
+    return copy(ANYWHERE(to), ANYWHERE(from), size, 1, BLOCKING);
 }
 
 CUresult cuMemcpyHtoDAsync(CUdeviceptr to, const void *from, size_t size, CUstream stream)
 {
-    return copy(ON_GPU(to), ON_HOST(from), size, 1, stream);
+    return copy(ON_GPU(to), ON_HOST(from), size, 1, ASYNC(stream));
 }
 
 CUresult cuMemcpyHtoD(CUdeviceptr to, const void *from, size_t size)
 {
-    return cuMemcpyHtoDAsync(to, from, size, NULL);
+    return copy(ON_GPU(to), ON_HOST(from), size, 1, BLOCKING);
 }
 
 CUresult cuMemcpyDtoHAsync(void *to, CUdeviceptr from, size_t size, CUstream stream)
 {
-    return copy(ON_HOST(to), ON_GPU(from), size, 1, stream);
+    return copy(ON_HOST(to), ON_GPU(from), size, 1, ASYNC(stream));
 }
 
 CUresult cuMemcpyDtoH(void *to, CUdeviceptr from, size_t size)
 {
-    return cuMemcpyDtoHAsync(to, from, size, NULL);
+    return copy(ON_HOST(to), ON_GPU(from), size, 1, BLOCKING);
 }
 
 CUresult cuMemcpyDtoDAsync(CUdeviceptr to, CUdeviceptr from, size_t size, CUstream stream)
 {
-    return copy(ON_GPU(to), ON_GPU(from), size, 1, stream);
+    return copy(ON_GPU(to), ON_GPU(from), size, 1, ASYNC(stream));
 }
 
 CUresult cuMemcpyDtoD(CUdeviceptr to, CUdeviceptr from, size_t size)
 {
-    return cuMemcpyDtoDAsync(to, from, size, NULL);
+    return copy(ON_GPU(to), ON_GPU(from), size, 1, BLOCKING);
 }
 
 CUresult cuMemcpyPeerAsync(CUdeviceptr to, UNUSED CUcontext to_context, CUdeviceptr from,
@@ -150,13 +218,17 @@ CUresult cuMemcpyPeerAsync(CUdeviceptr to, UNUSED CUcontext to_context, CUdevice
     return cuMemcpyDtoDAsync(to, from, size, stream);
 }
 
+/* Unlike the other plain copies, this is ordered with the work of both contexts. */
 CUresult cuMemcpyPeer(CUdeviceptr to, CUcontext to_context, CUdeviceptr from,
                       CUcontext from_context, size_t size)
 {
-    return cuMemcpyPeerAsync(to, to_context, from, from_context, size, NULL);
+    TRY(cuCtxSynchronize_v2(from_context));
+    TRY(cuCtxSynchronize_v2(to_context));
+    TRY(cuMemcpyDtoD(to, from, size));
+    return cuStreamSynchronize(NULL);
 }
 
-CUresult cuMemcpy2DAsync(const CUDA_MEMCPY2D *job, CUstream stream)
+static CUresult copy_rows(const CUDA_MEMCPY2D *job, struct call call)
 {
     TRY(initialized());
     REQUIRE(job);
@@ -171,67 +243,20 @@ CUresult cuMemcpy2DAsync(const CUDA_MEMCPY2D *job, CUstream stream)
     from += job->srcY * job->srcPitch + job->srcXInBytes;
     return copy(region(job->dstMemoryType, to, job->dstPitch),
                 region(job->srcMemoryType, from, job->srcPitch), job->WidthInBytes,
-                job->Height, stream);
+                job->Height, call);
+}
+
+CUresult cuMemcpy2DAsync(const CUDA_MEMCPY2D *job, CUstream stream)
+{
+    return copy_rows(job, ASYNC(stream));
 }
 
 CUresult cuMemcpy2D(const CUDA_MEMCPY2D *job)
 {
-    return cuMemcpy2DAsync(job, NULL);
+    return copy_rows(job, BLOCKING);
 }
 
 CUresult cuMemcpy2DUnaligned(const CUDA_MEMCPY2D *job)
 {
-    return cuMemcpy2DAsync(job, NULL);
+    return copy_rows(job, BLOCKING);
 }
-
-static CUresult fill(CUdeviceptr start, size_t pitch, const void *item, size_t item_size,
-                     size_t items, size_t height, CUstream stream)
-{
-    struct region to = region(CU_MEMORYTYPE_DEVICE, start, pitch);
-    size_t width;
-    {
-        ENTER();
-        TRY(check_queue(stream));
-        if (!items || !height)
-            return CUDA_SUCCESS;
-        REQUIRE(start % item_size == 0);
-        REQUIRE(!__builtin_mul_overflow(items, item_size, &width));
-        TRY(locate(&to, width, height));
-        keep(&to);
-    }
-    for (size_t row = 0; row < height; row++) {
-        char *bytes = to.bytes + row * pitch;
-        memcpy(bytes, item, item_size);
-        for (size_t done = item_size; done < width; done *= 2)
-            memcpy(bytes + done, bytes, done < width - done ? done : width - done);
-    }
-    let_go(&to);
-    return CUDA_SUCCESS;
-}
-
-/* The four fills for items of one width: flat or 2D, on a stream or not. */
-#define DEFINE_FILLS(type, flat, flat_async, rows, rows_async)                         \
-    CUresult flat(CUdeviceptr start, type item, size_t items)                          \
-    {                                                                                  \
-        return fill(start, 0, &item, sizeof item, items, 1, NULL);                     \
-    }                                                                                  \
-    CUresult flat_async(CUdeviceptr start, type item, size_t items, CUstream stream)   \
-    {                                                                                  \
-        return fill(start, 0, &item, sizeof item, items, 1, stream);                   \
-    }                                                                                  \
-    CUresult rows(CUdeviceptr start, size_t pitch, type item, size_t items,            \
-                  size_t height)                                                       \
-    {                                                                                  \
-        return fill(start, pitch, &item, sizeof item, items, height, NULL);            \
-    }                                                                                  \
-    CUresult rows_async(CUdeviceptr start, size_t pitch, type item, size_t items,      \
-                        size_t height, CUstream stream)                                \
-    {                                                                                  \
-        return fill(start, pitch, &item, sizeof item, items, height, stream);          \
-    }
-
-DEFINE_FILLS(unsigned char, cuMemsetD8, cuMemsetD8Async, cuMemsetD2D8, cuMemsetD2D8Async)
-DEFINE_FILLS(unsigned short, cuMemsetD16, cuMemsetD16Async, cuMemsetD2D16,
-             cuMemsetD2D16Async)
-DEFINE_FILLS(unsigned int, cuMemsetD32, cuMemsetD32Async, cuMemsetD2D32,
-             cuMemsetD2D32Async)

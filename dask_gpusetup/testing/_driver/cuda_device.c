@@ -86,6 +86,7 @@ static int attribute_of(CUdevice ordinal, CUdevice_attribute attribute)
     IS(COMPUTE_CAPABILITY_MAJOR): return CAPABILITY_MAJOR;
     IS(COMPUTE_CAPABILITY_MINOR): return CAPABILITY_MINOR;
     IS(MULTIPROCESSOR_COUNT): return 132;
+    IS(MAX_THREADS_PER_MULTIPROCESSOR): return 2048;
     IS(WARP_SIZE): return 32;
     IS(MAX_THREADS_PER_BLOCK):
     IS(MAX_BLOCK_DIM_X):
@@ -104,6 +105,9 @@ static int attribute_of(CUdevice ordinal, CUdevice_attribute attribute)
     IS(CAN_USE_HOST_POINTER_FOR_REGISTERED_MEM):
     IS(MANAGED_MEMORY):
     IS(CONCURRENT_MANAGED_ACCESS):
+    IS(CONCURRENT_KERNELS):
+    IS(GPU_OVERLAP):
+    IS(MEMORY_POOLS_SUPPORTED):
     IS(STREAM_PRIORITIES_SUPPORTED): return 1;
     default: return 0;
     }

@@ -1,4 +1,4 @@
-/* The set of live contexts, streams and events. Each begins with its kind. */
+/* The set of live handles: contexts, streams and so on. Each begins with its kind. */
 #include "cuda_internal.h"
 
 #include <search.h>
@@ -27,8 +27,13 @@ bool handle_is(const void *handle, enum handle_kind kind)
     return tfind(handle, &handles, compare) && *(const enum handle_kind *)handle == kind;
 }
 
-void handle_delete(void *handle)
+void handle_forget(void *handle)
 {
     tdelete(handle, &handles, compare);
+}
+
+void handle_delete(void *handle)
+{
+    handle_forget(handle);
     free(handle);
 }

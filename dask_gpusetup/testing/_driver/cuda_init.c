@@ -15,7 +15,9 @@ static _Atomic CUresult init_result = CUDA_ERROR_NOT_INITIALIZED;
 
 CUresult initialized(void)
 {
-    return init_result == CUDA_SUCCESS ? CUDA_SUCCESS : CUDA_ERROR_NOT_INITIALIZED;
+    if (init_result != CUDA_SUCCESS)
+        return CUDA_ERROR_NOT_INITIALIZED;
+    return in_host_function() ? CUDA_ERROR_NOT_PERMITTED : CUDA_SUCCESS;
 }
 
 uint64_t next_id(void)
@@ -50,6 +52,7 @@ static void start(void)
         init_result = CUDA_ERROR_SYSTEM_DRIVER_MISMATCH;
     } else {
         pthread_atfork(before_fork, after_fork_in_parent, after_fork_in_child);
+        atexit(abandon_work);
         init_result = choose_visible_devices();
     }
 }
@@ -70,14 +73,17 @@ CUresult cuDriverGetVersion(int *version)
 }
 
 /* The body of every function in cuda.h that is not written out. */
-int not_simulated(UNUSED const char *function)
+int not_simulated(const char *function)
 {
     TRY(initialized());
+    if (strstr(function, "cuModuleLoad") || strstr(function, "cuLibraryLoad") ||
+        strstr(function, "cuLaunchKernel"))
+        return CUDA_ERROR_NO_BINARY_FOR_GPU;
     return CUDA_ERROR_NOT_SUPPORTED;
 }
 
 CUresult cuGetProcAddress(const char *name, void **function, int version,
-                          UNUSED cuuint64_t flags, CUdriverProcAddressQueryResult *status)
+                          cuuint64_t flags, CUdriverProcAddressQueryResult *status)
 {
     REQUIRE(name && function);
     CUdriverProcAddressQueryResult found = CU_GET_PROC_ADDRESS_SYMBOL_NOT_FOUND;
@@ -90,6 +96,8 @@ CUresult cuGetProcAddress(const char *name, void **function, int version,
         found = *function ? CU_GET_PROC_ADDRESS_SUCCESS
                           : CU_GET_PROC_ADDRESS_VERSION_NOT_SUFFICIENT;
     }
+    if (flags & CU_GET_PROC_ADDRESS_PER_THREAD_DEFAULT_STREAM)
+        *function = per_thread_variant(*function);
     if (status)
         *status = found;
     return CUDA_SUCCESS;
@@ -122,6 +130,22 @@ static const char *wording(CUresult error)
     case CUDA_ERROR_NOT_SUPPORTED: return "operation not supported";
     case CUDA_ERROR_SYSTEM_DRIVER_MISMATCH:
         return "system has unsupported display driver / cuda driver combination";
+    case CUDA_ERROR_NO_BINARY_FOR_GPU: return "the GPU is simulated, and runs no kernel";
+    case CUDA_ERROR_NOT_READY: return "device not ready";
+    case CUDA_ERROR_NOT_PERMITTED: return "operation not permitted";
+    case CUDA_ERROR_ILLEGAL_ADDRESS: return "an illegal memory access was encountered";
+    case CUDA_ERROR_LAUNCH_TIMEOUT: return "the launch timed out and was terminated";
+    case CUDA_ERROR_ASSERT: return "device-side assert triggered";
+    case CUDA_ERROR_ILLEGAL_INSTRUCTION: return "an illegal instruction was encountered";
+    case CUDA_ERROR_MISALIGNED_ADDRESS: return "misaligned address";
+    case CUDA_ERROR_LAUNCH_FAILED: return "unspecified launch failure";
+    case CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED:
+        return "operation not permitted when stream is capturing";
+    case CUDA_ERROR_STREAM_CAPTURE_INVALIDATED:
+        return "operation failed due to a previous error during capture";
+    case CUDA_ERROR_STREAM_CAPTURE_IMPLICIT:
+        return "operation would make the legacy stream depend on a capturing blocking "
+               "stream";
     case CUDA_ERROR_UNKNOWN: return "unknown error";
     default: return NULL;
     }

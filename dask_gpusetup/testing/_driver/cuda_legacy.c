@@ -5,6 +5,7 @@
 #undef cuEventElapsedTime
 #undef cuMemAdvise
 #undef cuMemPrefetchAsync
+#undef cuStreamGetCaptureInfo
 
 /* Unlike its successor, this names the card that a MIG instance is on. */
 CUresult cuDeviceGetUuid(CUuuid *uuid, CUdevice ordinal)
@@ -22,6 +23,19 @@ CUresult cuCtxCreate_v2(CUcontext *context, unsigned int flags, CUdevice ordinal
 CUresult cuEventElapsedTime(float *milliseconds, CUevent start, CUevent end)
 {
     return cuEventElapsedTime_v2(milliseconds, start, end);
+}
+
+CUresult cuStreamGetCaptureInfo_v2(CUstream stream, CUstreamCaptureStatus *status,
+                                   cuuint64_t *id, CUgraph *graph,
+                                   const CUgraphNode **dependencies, size_t *count)
+{
+    return cuStreamGetCaptureInfo_v3(stream, status, id, graph, dependencies, NULL, count);
+}
+
+CUresult cuStreamGetCaptureInfo(CUstream stream, CUstreamCaptureStatus *status,
+                                cuuint64_t *id)
+{
+    return cuStreamGetCaptureInfo_v2(stream, status, id, NULL, NULL, NULL);
 }
 
 static CUmemLocation location_of(CUdevice ordinal)

@@ -12,9 +12,9 @@ static struct {
     struct lease lease; /* held while a context is active */
 } uses[MAX_GPUS];
 
-const struct lease *lease_of(CUcontext context)
+const struct lease *lease_of(CUdevice ordinal)
 {
-    return &uses[context->device].lease;
+    return &uses[ordinal].lease;
 }
 
 void close_inherited_leases(void)
@@ -29,10 +29,9 @@ void close_inherited_leases(void)
 static CUresult activate(CUcontext context)
 {
     CUdevice ordinal = context->device;
-    if (gpu_at(ordinal)->lost)
-        return CUDA_ERROR_UNKNOWN;
-    if (context->active)
+    if (context->active && !gpu_at(ordinal)->lost)
         return CUDA_SUCCESS;
+    TRY(check_device(ordinal));
     if (uses[ordinal].active_contexts == 0) {
         switch (lease_take(&host, visible[ordinal], &uses[ordinal].lease)) {
         case LEASE_REFUSED: return CUDA_ERROR_DEVICE_UNAVAILABLE;
@@ -40,10 +39,16 @@ static CUresult activate(CUcontext context)
         case LEASE_GRANTED: break;
         }
     }
+    if (!reserve_memory(ordinal, gpu_at(ordinal)->context_memory, NULL)) {
+        if (uses[ordinal].active_contexts == 0)
+            lease_drop(&host, &uses[ordinal].lease);
+        return CUDA_ERROR_OUT_OF_MEMORY;
+    }
     uses[ordinal].active_contexts++;
     context->active = true;
     context->id = next_id();
     context->peers = 0;
+    start_own_streams(context);
     return CUDA_SUCCESS;
 }
 
@@ -51,10 +56,22 @@ static void deactivate(CUcontext context)
 {
     if (!context->active)
         return;
+    CUdevice ordinal = context->device;
+    capture_forget_context(context);
     allocation_delete_all(context);
     context->active = false;
-    if (--uses[context->device].active_contexts == 0)
-        lease_drop(&host, &uses[context->device].lease);
+    lease_release(&host, lease_of(ordinal), gpu_at(ordinal)->context_memory);
+    if (--uses[ordinal].active_contexts == 0) {
+        pools_empty(ordinal);
+        lease_drop(&host, &uses[ordinal].lease);
+    }
+}
+
+/* Lets the work of a context that is about to end finish, or fail. */
+static void drain(CUcontext context)
+{
+    if (context->active)
+        await_context(context);
 }
 
 static CUresult new_context(CUdevice ordinal, CUcontext *context)
@@ -91,6 +108,8 @@ CUresult cuDevicePrimaryCtxRelease(CUdevice ordinal)
     ENTER();
     CUcontext context;
     TRY(primary_context(ordinal, &context));
+    if (context->retains == 1)
+        drain(context);
     if (context->retains == 0)
         return CUDA_ERROR_INVALID_CONTEXT;
     if (--context->retains == 0)
@@ -103,6 +122,7 @@ CUresult cuDevicePrimaryCtxReset(CUdevice ordinal)
     ENTER();
     CUcontext context;
     TRY(primary_context(ordinal, &context));
+    drain(context);
     deactivate(context);
     return CUDA_SUCCESS;
 }
@@ -156,6 +176,7 @@ CUresult cuCtxDestroy(CUcontext context)
     if (!handle_is(context, CONTEXT) || !context->active ||
         context == uses[context->device].primary)
         return CUDA_ERROR_INVALID_CONTEXT;
+    drain(context);
     deactivate(context);
     pop_if_current(context);
     return CUDA_SUCCESS;

@@ -1,7 +1,7 @@
 /* The driver API: allocating and freeing device, managed and page-locked memory.
  *
  * Freeing needs no current context, since the pointer names its own. */
-#include "cuda_internal.h"
+#include "cuda_queue.h"
 
 static CUresult allocate(enum memory_kind kind, size_t size, CUdeviceptr *pointer)
 {
@@ -13,10 +13,21 @@ static CUresult allocate(enum memory_kind kind, size_t size, CUdeviceptr *pointe
     return CUDA_SUCCESS;
 }
 
-static struct allocation *starting_at(CUdeviceptr pointer)
+/* Frees an allocation, once its context has done all the work that is queued. */
+static CUresult free_when_idle(struct allocation *allocation)
 {
-    struct allocation *allocation = allocation_find(pointer, 1);
-    return allocation && allocation->start == pointer ? allocation : NULL;
+    TRY(check_context(allocation->context));
+    TRY(capture_check_unsafe_call());
+    /* With a pool's memory that is the caller's duty. */
+    if (!allocation->pool) {
+        CUdeviceptr start = allocation->start;
+        uint64_t id = allocation->id;
+        TRY(await_context(allocation->context));
+        allocation = allocation_at(start); /* another thread may have freed it */
+        REQUIRE(allocation && allocation->id == id);
+    }
+    allocation_delete(allocation);
+    return CUDA_SUCCESS;
 }
 
 CUresult cuMemGetInfo(size_t *free_bytes, size_t *total_bytes)
@@ -61,40 +72,23 @@ CUresult cuMemFree(CUdeviceptr pointer)
     ENTER();
     if (!pointer)
         return CUDA_SUCCESS;
-    struct allocation *allocation = starting_at(pointer);
+    struct allocation *allocation = allocation_at(pointer);
     REQUIRE(is_on_device(allocation));
-    TRY(check_context(allocation->context));
-    allocation_delete(allocation);
-    return CUDA_SUCCESS;
-}
-
-CUresult cuMemAllocAsync(CUdeviceptr *pointer, size_t size, CUstream stream)
-{
-    TRY(cuStreamQuery(stream));
-    REQUIRE(pointer);
-    *pointer = 0;
-    return size ? cuMemAlloc(pointer, size) : CUDA_SUCCESS;
-}
-
-CUresult cuMemFreeAsync(CUdeviceptr pointer, CUstream stream)
-{
-    TRY(cuStreamQuery(stream));
-    return cuMemFree(pointer);
+    return free_when_idle(allocation);
 }
 
 /* Managed memory never moves, so hints about it are only checked. */
 static CUresult check_managed(CUdeviceptr start, size_t size)
 {
-    ENTER();
-    struct allocation *allocation = allocation_find(start, 1);
-    REQUIRE(allocation && allocation->kind == MANAGED);
-    REQUIRE(size && size <= allocation->start + allocation->size - start);
+    struct allocation *allocation = allocation_around(start, size);
+    REQUIRE(size && allocation && allocation->kind == MANAGED);
     return check_context(allocation->context);
 }
 
 CUresult cuMemAdvise_v2(CUdeviceptr start, size_t size, UNUSED CUmem_advise advice,
                         UNUSED CUmemLocation location)
 {
+    ENTER();
     return check_managed(start, size);
 }
 
@@ -102,7 +96,8 @@ CUresult cuMemPrefetchAsync_v2(CUdeviceptr start, size_t size,
                                UNUSED CUmemLocation location, UNUSED unsigned int flags,
                                CUstream stream)
 {
-    TRY(cuStreamQuery(stream));
+    ENTER();
+    TRY(stream_open(stream, &stream));
     return check_managed(start, size);
 }
 
@@ -131,10 +126,9 @@ CUresult cuMemFreeHost(void *pointer)
     ENTER();
     if (!pointer)
         return CUDA_SUCCESS;
-    struct allocation *allocation = starting_at((uintptr_t)pointer);
+    struct allocation *allocation = allocation_at((uintptr_t)pointer);
     REQUIRE(allocation && allocation->kind == PINNED);
-    allocation_delete(allocation);
-    return CUDA_SUCCESS;
+    return free_when_idle(allocation);
 }
 
 CUresult cuMemHostRegister(void *pointer, size_t size, unsigned int flags)
@@ -153,11 +147,10 @@ CUresult cuMemHostRegister(void *pointer, size_t size, unsigned int flags)
 CUresult cuMemHostUnregister(void *pointer)
 {
     ENTER();
-    struct allocation *allocation = starting_at((uintptr_t)pointer);
+    struct allocation *allocation = allocation_at((uintptr_t)pointer);
     if (!allocation || allocation->kind != REGISTERED)
         return CUDA_ERROR_HOST_MEMORY_NOT_REGISTERED;
-    allocation_delete(allocation);
-    return CUDA_SUCCESS;
+    return free_when_idle(allocation);
 }
 
 CUresult cuMemHostGetDevicePointer(CUdeviceptr *mapped, void *pointer, unsigned int flags)

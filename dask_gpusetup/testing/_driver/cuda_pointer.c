@@ -41,7 +41,7 @@ static CUresult read_attribute(void *out, CUpointer_attribute attribute,
         GIVE(IS_LEGACY_CUDA_IPC_CAPABLE, unsigned, 0);
         GIVE(IS_GPU_DIRECT_RDMA_CAPABLE, unsigned, 0);
         GIVE(ALLOWED_HANDLE_TYPES, uint64_t, 0);
-        GIVE(MEMPOOL_HANDLE, CUmemoryPool, NULL);
+        GIVE(MEMPOOL_HANDLE, CUmemoryPool, in ? in->pool : NULL);
     default: return CUDA_ERROR_INVALID_VALUE;
     }
 #undef GIVE

@@ -1,5 +1,15 @@
-/* Tables that _generate.py derives from NVIDIA's headers. Each ends in a NULL name. */
+/* Tables of the driver's functions and errors, for files that cannot include cuda.h. */
 #pragma once
+
+#include <stdbool.h>
+
+/* cuda_per_thread.c */
+
+extern _Thread_local bool in_per_thread_call;
+/* The variant of a function for per-thread default streams, or else the function. */
+void *per_thread_variant(void *function);
+
+/* _generate.py derives the rest from NVIDIA's headers. Each ends in a NULL name. */
 
 /* The versions of one name are in rising order. */
 struct entry_point {

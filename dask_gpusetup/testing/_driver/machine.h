@@ -35,6 +35,8 @@ struct device {
 /* What a card shares with its MIG instances. */
 struct gpu {
     double speed;
+    uint64_t copy_rate; /* bytes a second from or to pinned memory; 0: no time */
+    uint64_t context_memory;
     enum compute_mode compute_mode;
     bool unified_memory;
     bool nvlink;

@@ -54,7 +54,7 @@ nvmlReturn_t nvmlDeviceGetUtilizationRates(nvmlDevice_t handle, nvmlUtilization_
     REQUIRE(rates);
     if (gpu_of(handle)->instance_count)
         return NVML_ERROR_NOT_SUPPORTED;
-    rates->gpu = rates->memory = 0; /* no kernel ever runs */
+    rates->gpu = rates->memory = 0;
     return NVML_SUCCESS;
 }
 
