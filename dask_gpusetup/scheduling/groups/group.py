@@ -3,17 +3,16 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from dask_gpusetup.deploy._allotment import count
 from dask_gpusetup.errors import ConfigError
 from dask_gpusetup.pieces.device_assignment import DeviceAssignment
 from dask_gpusetup.pieces.resource_tags import ResourceTags
 from dask_gpusetup.runtime.plugin import Piece
 from dask_gpusetup.settings.setup import GPUSetup
-from dask_gpusetup.values import FrozenMapping
+from dask_gpusetup.values import FrozenMapping, checked, whole_number
 
 #: Holds the group's name in each of its workers' processes.
 GROUP_VARIABLE = "GPUSETUP_GROUP"
@@ -73,10 +72,21 @@ class WorkerGroup:
                 f"Write WorkerGroup({name}=...)."
             )
         vars(self).update(
-            count=count("count", self.count),
+            count=checked_count("count", self.count),
             resources=checked_resources(self.resources) or None,
             options=FrozenMapping(self.options) if self.options else None,
         )
+
+
+def checked_groups(groups: Any) -> list[WorkerGroup]:
+    found = list(groups) if isinstance(groups, Iterable) else [groups]
+    if not all(isinstance(group, WorkerGroup) for group in found):
+        raise ConfigError(f"groups={groups!r} is not a list of WorkerGroup. Give one.")
+    return found
+
+
+def checked_count(name: str, value: Any, least: int = 0) -> int:
+    return checked(name, value, whole_number(least, 100_000))
 
 
 def checked_resources(resources: Any) -> Mapping[str, float]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -13,8 +13,8 @@ from distributed.core import Status
 from distributed.deploy import Cluster
 
 from dask_gpusetup.compat import clusters
-from dask_gpusetup.deploy._batch_groups import BatchLauncher
 from dask_gpusetup.errors import ConfigError, logger, suggestion
+from dask_gpusetup.hooks import call_hook
 from dask_gpusetup.scheduling.groups.fleet import Fleet
 from dask_gpusetup.scheduling.groups.group import WorkerGroup
 from dask_gpusetup.scheduling.groups.launcher import Launcher
@@ -50,6 +50,11 @@ def worker_groups(cluster: Cluster) -> WorkerGroups:
         )
     found: WorkerGroups = vars(cluster).setdefault(_ATTRIBUTE, WorkerGroups(cluster))
     return found
+
+
+async def add_groups(cluster: Cluster, groups: Iterable[WorkerGroup]) -> None:
+    for group in groups:
+        await worker_groups(cluster).add(group)
 
 
 _KUBERNETES = ("dask_kubernetes.operator", "KubeCluster")
@@ -122,13 +127,14 @@ class WorkerGroups(Mapping[str, RunningGroup]):
         return running
 
     def _launcher(self, group: WorkerGroup) -> Launcher:
+        launcher: Launcher
         if _is_a(self._cluster, *_KUBERNETES):
-            from dask_gpusetup.deploy._operator_groups import OperatorLauncher
-
-            return OperatorLauncher(self._cluster, group)
-        if _is_a(self._cluster, *_JOBQUEUE):
-            return BatchLauncher(self._cluster, group)
-        return LocalLauncher(self._cluster, group)
+            (launcher,) = call_hook("kubernetes_launcher", self._cluster, group)
+        elif _is_a(self._cluster, *_JOBQUEUE):
+            (launcher,) = call_hook("jobqueue_launcher", self._cluster, group)
+        else:
+            launcher = LocalLauncher(self._cluster, group)
+        return launcher
 
     def _take_part(self) -> None:
         stock_adapt = self._cluster.adapt

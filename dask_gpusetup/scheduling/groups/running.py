@@ -13,9 +13,9 @@ from distributed.deploy import Cluster
 from distributed.utils import NoOpAwaitable
 
 from dask_gpusetup import values
-from dask_gpusetup.deploy._allotment import count
 from dask_gpusetup.errors import ConfigError
 from dask_gpusetup.scheduling.groups.fleet import Fleet, Limits
+from dask_gpusetup.scheduling.groups.group import checked_count
 
 
 class RunningGroup:
@@ -52,7 +52,7 @@ class RunningGroup:
         It does not wait. A worker that is to go finishes the tasks that it has begun,
         and stays for as long as no other worker can take its results.
         """
-        jobs = math.ceil(count("n", n) / self._fleet.launcher.workers_per_job)
+        jobs = math.ceil(checked_count("n", n) / self._fleet.launcher.workers_per_job)
         self._set(Limits(jobs, jobs))
         return NoOpAwaitable() if self._cluster.asynchronous else None
 
@@ -75,7 +75,7 @@ class RunningGroup:
             needless. By default those of ``distributed.adaptive`` in Dask's config.
         """
         launcher = self._fleet.launcher
-        minimum = count("minimum", minimum)
+        minimum = checked_count("minimum", minimum)
         if maximum is None and launcher.default_maximum is not None:
             maximum = max(minimum, launcher.default_maximum)
         if maximum is None:
@@ -83,7 +83,7 @@ class RunningGroup:
                 f"The group {self.name!r} would ask for a worker for each waiting "
                 "task. Give a limit, like adapt(maximum=8)."
             )
-        maximum = count("maximum", maximum)
+        maximum = checked_count("maximum", maximum)
         if maximum < minimum:
             raise ConfigError(
                 f"maximum={maximum} is below minimum={minimum}. Raise it."
@@ -102,7 +102,7 @@ class RunningGroup:
         seconds = values.checked("interval", interval, values.seconds)
         if wait_count is None:
             wait_count = dask.config.get("distributed.adaptive.wait-count")
-        patience = seconds * (count("wait_count", wait_count, least=1) - 1)
+        patience = seconds * (checked_count("wait_count", wait_count, least=1) - 1)
         self._set(Limits(least, most, seconds, patience))
 
     def _set(self, limits: Limits) -> None:
