@@ -42,11 +42,11 @@ def fact(function):
     return function
 
 
-def try_all():
+def try_all(facts):
     """Return each fact's exception, or the status of its crash, or ``None``."""
     cu.cuDriverGetVersion()  # loads the bindings once, and starts nothing
     outcomes = {}
-    for name, function in FACTS.items():
+    for name, function in facts.items():
         try:
             outcomes[name] = in_fork(function)
         except Exception as failure:

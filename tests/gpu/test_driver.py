@@ -9,6 +9,7 @@ from dask_gpusetup import visible_devices
 from dask_gpusetup.hardware.device import bare_uuid
 from dask_gpusetup.hardware.inventory import read_host
 from dask_gpusetup.testing import SimulatedGPU, Simulator
+from tests.gpu import capture_facts, model_facts, pool_facts, stream_facts  # noqa: F401
 from tests.gpu.driver_facts import FACTS, NotHere, try_all
 from tests.simulator.calls import cu, enumerate_with, in_fork
 from tests.simulator.test_visibility import TABLE
@@ -21,17 +22,26 @@ ROWS = [*TABLE, *ONE_GPU]
 
 @pytest.fixture(scope="module")
 def outcomes(machine):
-    return machine(try_all)
+    return machine(try_all, FACTS)
 
 
-@pytest.mark.parametrize("name", FACTS)
-def test_fact(outcomes, name):
-    outcome = outcomes[name]
-    if isinstance(outcome, NotHere):
+def judge(outcome, machine):
+    if isinstance(outcome, NotHere) and not machine.simulator:
         pytest.skip(str(outcome))
     if isinstance(outcome, Exception):
         raise outcome
     assert outcome is None, f"the process ended with status {outcome}"
+
+
+@pytest.mark.parametrize("name", FACTS)
+def test_fact(machine, outcomes, name):
+    judge(outcomes[name], machine)
+
+
+@pytest.mark.parametrize("fact", model_facts.GPUS)
+def test_fact_of_a_described_gpu(machine, simulate_gpus, fact):
+    run = simulate_gpus([model_facts.GPUS[fact]]).run if machine.simulator else machine
+    judge(run(try_all, {fact: fact})[fact], machine)
 
 
 def spelt_for(uuids, row):

@@ -1,5 +1,6 @@
 """Short forms of driver calls, for functions that run on the simulator."""
 
+import ctypes
 import importlib.util
 import os
 import pickle
@@ -10,6 +11,7 @@ import uuid
 from cuda.bindings import driver as cu
 
 MiB = 2**20
+_HOST_FUNCTIONS = []  # the driver holds no reference to them
 
 
 def why_absent(module):
@@ -78,6 +80,34 @@ def read(pointer, size):
     data = bytearray(size)
     ok(cu.cuMemcpyDtoH(data, pointer, size))
     return bytes(data)
+
+
+def pinned(size):
+    return int(ok(cu.cuMemHostAlloc(size, 0)))
+
+
+def side_stream():
+    """A stream that is not ordered with the legacy default stream."""
+    return ok(cu.cuStreamCreate(cu.CUstream_flags.CU_STREAM_NON_BLOCKING))
+
+
+def read_on(stream, pointer, size):
+    data = bytearray(size)
+    ok(cu.cuMemcpyDtoHAsync(data, pointer, size, stream))
+    ok(cu.cuStreamSynchronize(stream))
+    return bytes(data)
+
+
+def host_function(stream, function):
+    """Queue a call of ``function()``."""
+
+    @ctypes.CFUNCTYPE(None, ctypes.c_void_p)
+    def call(_):
+        function()
+
+    _HOST_FUNCTIONS.append(call)
+    address = ctypes.cast(call, ctypes.c_void_p).value
+    ok(cu.cuLaunchHostFunc(stream, cu.CUhostFn(address), 0))
 
 
 def in_fork(function, *args):
