@@ -21,7 +21,8 @@ def address_of(array):
 
 
 def store_with_spilled(array):
-    store = DeviceStore({}, Limit(0))
+    # A copy from pinned memory would be complete on return, and so hide a missing wait.
+    store = DeviceStore({}, Limit(0), pinned_limit=0)
     store["x"] = array
     assert store.statistics().device_bytes == 0
     return store
