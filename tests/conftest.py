@@ -30,6 +30,16 @@ def pytest_configure():
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, path))
 
 
+def pytest_collection_modifyitems(items):
+    """A case that is marked `gpu` has no run on the simulated `machine`."""
+
+    def is_void(item):
+        params = item.callspec.params if hasattr(item, "callspec") else {}
+        return params.get("machine") == "simulator" and item.get_closest_marker("gpu")
+
+    items[:] = [item for item in items if not is_void(item)]
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not _has_gpu():
         pytest.skip("needs a real GPU")

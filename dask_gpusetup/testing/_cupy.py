@@ -81,7 +81,10 @@ def _fetch(version: str, scratch: Path) -> Path:
     if importlib.util.find_spec("pip") is None:  # as in an environment made by uv
         _run([sys.executable, "-m", "venv", "pip"], scratch, "Install pip.")
         pip[0] = str(scratch / "pip/bin/python")
-    fix = f"Check that pip can reach an index with Cython and CuPy {version}'s source."
+    fix = (
+        f"pip must reach an index that has Cython and the source of CuPy {version}. "
+        "If it lists only other versions, install CuPy's wheel of one of those."
+    )
     download = ["download", "--no-deps", "--no-binary", "cupy", "--dest", str(scratch)]
     # pip runs CuPy's setup.py, which without this variable looks for a CUDA toolkit.
     _run([*pip, *download, f"cupy=={version}"], None, fix, CUPY_INSTALL_USE_STUB="1")

@@ -1,8 +1,8 @@
 """Make PyTorch and CuPy use the simulated CUDA runtime.
 
 A copy of this file, beside the simulator's libraries, is the ``sitecustomize`` of every
-Python process on the machine. It does nothing until one of the two is imported, and
-imports nothing of this package, which that Python may not have.
+Python process on the machine. It does nothing until a user of the runtime is imported,
+and imports nothing of this package, which that Python may not have.
 """
 
 import os
@@ -18,6 +18,9 @@ ADVICE = (
     "`dask gpusetup simulate --build-cupy` once in this Python environment."
 )
 
+# The first runtime to be loaded serves the whole process. NVIDIA's pathfinder, which
+# Numba uses, would load NVIDIA's unless it finds one there already.
+_RUNTIME_USERS = ("torch", "cuda.pathfinder", CUPY_MODULE)
 _HERE = os.path.dirname(__file__)
 
 
@@ -41,8 +44,7 @@ def rebuilt_cupy(installed: str, libraries: str) -> str:
 def _load_runtime(libraries: str) -> None:
     import ctypes
 
-    # PyTorch's RPATH outranks LD_LIBRARY_PATH, and NVIDIA's library may be loaded
-    # already. Global symbols come before both.
+    # LD_LIBRARY_PATH is not enough: PyTorch's RPATH outranks it.
     ctypes.CDLL(runtime_in(libraries), ctypes.RTLD_GLOBAL)
 
 
@@ -62,7 +64,7 @@ class _Finder:
         self, name: str, path: "list[str] | None", target: object = None
     ) -> "ModuleSpec | None":
         libraries = os.path.dirname(_HERE)
-        if name == "torch":
+        if name in _RUNTIME_USERS:
             _load_runtime(libraries)
         if name != CUPY_MODULE:
             return None
@@ -71,7 +73,6 @@ class _Finder:
             return None
         rebuilt = rebuilt_cupy(spec.origin, libraries)
         if os.path.exists(rebuilt):
-            _load_runtime(libraries)
             spec.origin, spec.loader = rebuilt, ExtensionFileLoader(name, rebuilt)
         else:
             spec.loader = _AdvisingLoader(name, spec.origin)

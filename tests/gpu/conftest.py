@@ -11,10 +11,9 @@ _HOST_IS_SIMULATED = MACHINE_VARIABLE in os.environ
 
 
 def pytest_runtest_setup(item):
-    needs_hardware = (
-        item.get_closest_marker("gpu") and "machine" not in item.fixturenames
-    )
-    if needs_hardware and _HOST_IS_SIMULATED:
+    # The `host` machine brings one mark. Any other says that only hardware will do.
+    marks = len(list(item.iter_markers("gpu")))
+    if marks > ("machine" in item.fixturenames) and _HOST_IS_SIMULATED:
         pytest.skip("needs kernels or RMM's allocators, which the simulator lacks")
 
 

@@ -1,13 +1,12 @@
-"""The doctor's trials with the CUDA runtime, which the simulator cannot run."""
+"""The doctor's trials with libraries that use the CUDA runtime."""
 
 import pytest
 
 from tests.diagnostics.test_doctor import doctor
 from tests.simulator.calls import require
 
-pytestmark = pytest.mark.gpu
 
-
+@pytest.mark.gpu
 @pytest.mark.parametrize("flags", [[], ["--rmm-async"], ["--rmm-managed-memory"]])
 def test_rmms_own_resources_pass_the_trial(flags):
     require("rmm")
@@ -15,8 +14,8 @@ def test_rmms_own_resources_pass_the_trial(flags):
     assert {("ok", "context"), ("ok", "pool")} <= set(found)
 
 
-def test_a_cupy_array_at_the_top_of_a_script_is_found(tmp_path):
-    require("cupy")
+@pytest.mark.cupy
+def test_a_cupy_array_at_the_top_of_a_script_is_found(machine, tmp_path):
     (tmp_path / "job.py").write_text("import cupy\n\nweights = cupy.empty(4)\n")
     found = doctor("--no-trials", "--script", "job.py", status=1, cwd=tmp_path)
     assert found["fault", "script"].startswith("job.py:")

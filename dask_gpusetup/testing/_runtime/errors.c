@@ -1,12 +1,18 @@
 /* The runtime API: each thread's last error, and the texts of errors. */
 #include "runtime.h"
 
+#include <stdio.h>
+
 #include "cuda_tables.h"
 
 static _Thread_local cudaError_t last_error;
+static _Thread_local char unsupported[128] = "operation not supported";
 
-cudaError_t report(int result)
+cudaError_t report_from(const char *function, int result)
 {
+    if (result == cudaErrorNotSupported)
+        snprintf(unsupported, sizeof unsupported,
+                 "operation not supported by the GPU simulator (%s)", function);
     if (result != cudaSuccess && result != cudaErrorNotReady)
         last_error = result;
     return result;
@@ -26,9 +32,9 @@ cudaError_t cudaGetLastError(void)
 }
 
 /* The body of every function in cuda_runtime_api.h that is not written out. */
-int not_simulated(UNUSED const char *function)
+int not_simulated(const char *function)
 {
-    return report(cudaErrorNotSupported);
+    return report_from(function, cudaErrorNotSupported);
 }
 
 const char *cudaGetErrorName(cudaError_t error)
@@ -41,8 +47,8 @@ const char *cudaGetErrorName(cudaError_t error)
 
 const char *cudaGetErrorString(cudaError_t error)
 {
-    if (error == cudaErrorNoKernelImageForDevice)
-        return "the GPU is simulated, and runs no kernel";
+    if (error == cudaErrorNotSupported)
+        return unsupported;
     const char *text;
     return cuGetErrorString((CUresult)error, &text) ? cudaGetErrorName(error) : text;
 }

@@ -10,7 +10,8 @@
 #include "common.h"
 
 /* Returns `result`, and keeps a failure as this thread's last error. */
-cudaError_t report(int result);
+cudaError_t report_from(const char *function, int result);
+#define report(result) report_from(__func__, result)
 
 /* Gives a thread with no context the primary context of its device. */
 CUresult bind_context(void);
