@@ -14,11 +14,11 @@ _IMPLEMENTATIONS = {
     # (runtime): a worker is about to get its first piece.
     "worker_set_up": [
         "diagnostics.on_worker:publish",
-        "scheduling.install:watch_from",
+        "scheduling.install:install_from_worker",
     ],
     # (scheduler): a scheduler has the preload.
     "scheduler_preloaded": [
-        "scheduling.install:watch",
+        "scheduling.install:install_here",
         "diagnostics.dashboard:add_dashboard_page",
     ],
     # (groups): return the argument `groups=` as a list of WorkerGroup, or raise.

@@ -16,6 +16,13 @@ HEAD = """\
 # Settings reference
 
 Each section goes under `gpusetup:`. [Settings](settings.md) explains the spellings.
+
+These two keys belong to no piece, and go only in Dask's config or its variables.
+
+| Key | Meaning |
+|---|---|
+| `claims-directory` | where workers keep their [claims](pieces/device-assignment.md) |
+| `scheduler-plugin` | with `false`, no [plugin](scheduler-plugin.md) is installed |
 """
 
 

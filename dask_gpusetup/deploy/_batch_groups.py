@@ -17,7 +17,7 @@ from distributed import SpecCluster
 from dask_gpusetup.deploy import _worker_flags, jobqueue
 from dask_gpusetup.errors import ConfigError, SetupError
 from dask_gpusetup.scheduling.groups.group import GROUP_VARIABLE, WorkerGroup
-from dask_gpusetup.scheduling.groups.spec import SpecLauncher
+from dask_gpusetup.scheduling.groups.spec_launcher import SpecLauncher
 from dask_gpusetup.settings.travel import SETTINGS_VARIABLE
 
 # By submit command: what lists the ids of the user's waiting and running jobs.
@@ -68,7 +68,7 @@ class BatchLauncher(SpecLauncher):
         if given.get("gpus") == 0:
             self.has_gpu = False
         if not self.has_gpu and self.group.resources:
-            # Each of several workers would claim all that the job has.
+            # Run one worker a job: each of several would claim all of the resources.
             inherited["processes"] = 1
         options = jobqueue.options(self.setup, cls, **(inherited | given))
         del options["job_cls"]
@@ -101,7 +101,7 @@ class BatchLauncher(SpecLauncher):
         return {name: await asyncio.to_thread(self._why, ids[name]) for name in ended}
 
     async def _live(self, ids: Collection[str]) -> Collection[str]:
-        """If the batch system does not say, every job is taken to be alive."""
+        """Return the ids that wait or run: all, if the batch system does not say."""
         if self._is_local:
             return [pid for pid in ids if psutil.pid_exists(int(pid))]
         everything = [job.split(".")[0] for job in ids]

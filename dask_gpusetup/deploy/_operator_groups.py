@@ -16,7 +16,7 @@ from kr8s.asyncio.objects import Deployment, new_class
 from dask_gpusetup.deploy import _worker_flags, kubernetes
 from dask_gpusetup.errors import ConfigError, SetupError
 from dask_gpusetup.scheduling.groups.group import GROUP_VARIABLE, WorkerGroup
-from dask_gpusetup.scheduling.groups.launcher import Launcher
+from dask_gpusetup.scheduling.groups.launcher import JobLauncher
 
 # Where the operator's framework notes the manifest that it has acted on.
 _HANDLED = "kopf.zalando.org/last-handled-configuration"
@@ -30,7 +30,7 @@ _CANNOT_START = {
 }
 
 
-class OperatorLauncher(Launcher):
+class OperatorLauncher(JobLauncher):
     """A job is one of the Deployments that the operator makes for the group."""
 
     def __init__(self, cluster: Any, group: WorkerGroup) -> None:
@@ -146,7 +146,7 @@ class OperatorLauncher(Launcher):
             job = next((name for name in absent if pod.name.startswith(name)), None)
             if job and (reason := await _failure(pod)):
                 errors[job] = SetupError(
-                    f"Pod {pod.name} cannot start: {reason}", "Mend the group's options"
+                    f"Pod {pod.name} cannot start: {reason}", "Fix the group's options"
                 )
         return errors
 

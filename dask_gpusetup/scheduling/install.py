@@ -1,76 +1,89 @@
-"""Get the plugin onto a scheduler, which may not have this package."""
+"""Install the plugin on a scheduler, which may not have this package."""
 
 from __future__ import annotations
 
 import asyncio
-import pickle
-import sys
-from typing import TYPE_CHECKING, Any
+import importlib
+from typing import Any
 
-import cloudpickle
+from distributed import Scheduler
 from distributed.core import Status
 
-from dask_gpusetup.compat import private
-from dask_gpusetup.compat.resources import run_on_scheduler
-from dask_gpusetup.errors import logger
-from dask_gpusetup.scheduling.plugin import NAME
+from dask_gpusetup.compat.remote import run_remotely
+from dask_gpusetup.errors import SetupError, logger
+from dask_gpusetup.scheduling.plugin import CONFIG_KEY, plugin_state
+from dask_gpusetup.settings.layers import scheduler_plugin_is_off
+from dask_gpusetup.settings.sources import launcher_turned_plugin_off
 
-if TYPE_CHECKING:
-    from distributed import Scheduler, Worker
-
-
-def watch(scheduler: Scheduler) -> None:
-    """Add the plugin to a scheduler in this process, unless it has it."""
-    from dask_gpusetup.scheduling.plugin import resource_watch
-
-    resource_watch.watch(scheduler)
+UPGRADE = "Upgrade dask-gpusetup, or install an earlier distributed"
+_NO_PLUGIN = "The scheduler will not warn of missing resources, or apply restrict(). %s"
 
 
-def watch_from(worker: Worker) -> None:
-    """Have a worker see to it, once it has joined. No worker fails for want of it."""
+def _is_off() -> bool:
+    return scheduler_plugin_is_off() or launcher_turned_plugin_off()
 
-    async def once_joined() -> None:
+
+def _add_plugin() -> Any:
+    # Imported late: it needs private modules of Dask, whose loss must fail no worker.
+    name = "dask_gpusetup.scheduling.plugin.resource_plugin"
+    return importlib.import_module(name).add_plugin
+
+
+def install_here(scheduler: Scheduler) -> None:
+    """Add the plugin to a scheduler in this process, unless it is turned off."""
+    try:
+        if not _is_off() and (cause := _add_plugin()(scheduler)):
+            raise SetupError(cause, UPGRADE)
+    except SetupError as error:
+        logger.warning(_NO_PLUGIN, error)
+
+
+def install_from_worker(runtime: Any) -> None:
+    """Add the plugin once this worker has joined. A failure is only logged."""
+    worker = runtime.worker
+
+    async def install() -> None:
         while worker.status is Status.init:
             await asyncio.sleep(0.1)
         try:
-            if worker.status in (Status.running, Status.paused):
-                await watch_through(worker.scheduler)
+            if _is_off():
+                logger.info("The scheduler plugin is turned off by %s", CONFIG_KEY)
+            elif worker.status in (Status.running, Status.paused):
+                await require_plugin(worker.scheduler, "That")
         except Exception as error:
-            logger.info("The scheduler will not warn of missing resources: %s", error)
+            logger.info(_NO_PLUGIN, error)
 
-    if NAME not in worker.extensions:
-        worker.extensions[NAME] = None
-        private(worker, "_ongoing_background_tasks").call_soon(once_joined)
+    worker.loop.add_callback(install)
 
 
-async def watch_through(connection: Any) -> None:
-    """Add the plugin to the scheduler at the other end of an RPC connection."""
-
-    # Both are nested, so that they travel by value.
-    def by_import(name: str, module: str, dask_scheduler: Any) -> bool:
-        import importlib
-
-        if name not in dask_scheduler.plugins:
-            try:
-                importlib.import_module(module).watch(dask_scheduler)
-            except ImportError:
-                return False
-        return True
-
-    def by_value(pickled: bytes, dask_scheduler: Any) -> None:
-        pickle.loads(pickled)(dask_scheduler)
-
-    if not await run_on_scheduler(connection, by_import, NAME, __name__):
-        await run_on_scheduler(connection, by_value, _with_its_code())
-
-
-def _with_its_code() -> bytes:
-    from dask_gpusetup.scheduling.plugin import resource_watch
-
-    package = sys.modules[__name__.partition(".")[0]]
-    cloudpickle.register_pickle_by_value(package)
+async def require_plugin(connection: Any, feature: str) -> None:
+    """Add the plugin through an RPC connection, or raise why ``feature`` lacks it."""
+    needs = f"{feature} needs the scheduler plugin"
     try:
-        pickled: bytes = cloudpickle.dumps(resource_watch.watch)
-    finally:
-        cloudpickle.unregister_pickle_by_value(package)
-    return pickled
+        # Ask first, so that only one of many workers sends the plugin's code.
+        state = await run_remotely(connection.run_function, plugin_state)
+    except ValueError as error:
+        if await connection.gpusetup_ping():
+            return
+        raise SetupError(
+            f"{needs}, which the scheduler refuses: {error}",
+            "Allow run_function there, or start it with --preload dask_gpusetup",
+        ) from None
+    if state == "installed":
+        return
+    if state == "off" or _is_off():
+        where = "the scheduler's" if state == "off" else "this process's"
+        raise SetupError(
+            f"{needs}, but {CONFIG_KEY} turns it off in {where} config",
+            "Set it to true",
+        )
+    if cause := await run_remotely(connection.run_function, _add_plugin()):
+        raise SetupError(f"{needs}, but {cause}", UPGRADE)
+
+
+watch = install_here
+
+
+def watch_from(worker: Any) -> None:
+    if worker.extensions.setdefault("gpusetup-resources", mark := []) is mark:
+        install_from_worker(type("Runtime", (), {"worker": worker}))

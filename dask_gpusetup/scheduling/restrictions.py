@@ -10,10 +10,10 @@ from typing import Any, TypeVar, cast
 import dask
 from distributed import Client, Future, default_client
 
-from dask_gpusetup.errors import ConfigError, logger
+from dask_gpusetup.errors import ConfigError, SetupError, logger
 from dask_gpusetup.scheduling.groups.group import checked_resources
-from dask_gpusetup.scheduling.install import watch_through
-from dask_gpusetup.scheduling.task_resources import marked
+from dask_gpusetup.scheduling.install import UPGRADE, require_plugin
+from dask_gpusetup.scheduling.task_resources import with_resources
 
 T = TypeVar("T")
 
@@ -54,8 +54,8 @@ def restrict(work: T, resources: Mapping[str, float] | None = None) -> T:
             f"A {type(work).__name__} cannot be restricted. Pass one function, or one "
             "Dask array, dataframe or Delayed."
         )
-    restricted = marked(work, needs)
-    with suppress(ValueError):  # No client yet: workers with a set-up see to it.
+    restricted = with_resources(work, needs)
+    with suppress(ValueError):  # No client yet: a worker installs the plugin.
         _prepare(default_client())
     return cast(T, restricted)
 
@@ -63,9 +63,9 @@ def restrict(work: T, resources: Mapping[str, float] | None = None) -> T:
 def _prepare(client: Client) -> None:
     async def install() -> None:
         try:
-            await watch_through(client.scheduler)
+            await require_plugin(client.scheduler, "restrict()")
         except Exception as error:
-            logger.warning("The scheduler cannot take restrictions: %r", error)
+            logger.warning("Restricted tasks will fail: %s", error)
 
     if client not in _prepared and client.status == "running":
         _prepared.add(client)
@@ -95,7 +95,8 @@ def reserve_workers(client: Client, resources: Iterable[str] | str = "GPU") -> A
 
     async def reserve() -> None:
         connection: Any = client.scheduler
-        await watch_through(connection)
-        await connection.gpusetup_reserve(resources=names)
+        await require_plugin(connection, "reserve_workers()")
+        if cause := await connection.gpusetup_reserve(resources=names):
+            raise SetupError(f"workers cannot be reserved, since {cause}", UPGRADE)
 
     return client.sync(reserve)

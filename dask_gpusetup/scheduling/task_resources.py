@@ -1,7 +1,7 @@
 """Write resources into tasks, where they outlast fusion and query planning.
 
-What goes into a graph is defined inside a function, so that it travels by value and
-the scheduler and workers can do without this package.
+What goes into a graph is defined inside a function. Dask then pickles it as it does a
+user's lambda, and the scheduler and workers can do without this package.
 """
 
 from __future__ import annotations
@@ -25,30 +25,30 @@ from dask.utils import funcname, key_split
 
 from dask_gpusetup.compat import private, private_imports
 from dask_gpusetup.errors import ConfigError
-from dask_gpusetup.scheduling.plugin.placement import MARK, at_least
+from dask_gpusetup.scheduling.plugin.function_resources import add_resources
 
 with private_imports():
     from dask._task_spec import Alias, GraphNode, Task, convert_legacy_graph
     from distributed.shuffle._core import P2PBarrierTask
 
 
-def marked(work: Any, resources: dict[str, float]) -> Any:
-    """A copy of a function or a collection, whose tasks ask for the resources."""
+def with_resources(work: Any, resources: dict[str, float]) -> Any:
+    """Return a copy of a function or collection, whose tasks ask for resources."""
     if isinstance(work, DelayedAttr):
         raise ConfigError(
             "A method of a Delayed cannot be restricted, since calling it makes a new "
             "task. Restrict the call, like restrict(model.predict(x))."
         )
     if isinstance(work, DelayedLeaf) and callable(work.__wrapped__):
-        function = _marked_function(work.__wrapped__, resources)
+        function = _restricted_function(work.__wrapped__, resources)
         pure, nout = private(work, "_pure"), private(work, "_nout")
         return delayed(function, pure=pure, nout=nout)
     if is_dask_collection(work):
-        return _marked_collection(work, resources)
-    return _marked_function(work, resources)
+        return _restricted_collection(work, resources)
+    return _restricted_function(work, resources)
 
 
-def _marked_function(
+def _restricted_function(
     function: Callable[..., Any], resources: dict[str, float]
 ) -> Callable[..., Any]:
     check = _check(funcname(function), resources)
@@ -57,14 +57,14 @@ def _marked_function(
         check()
         return function(*args, **kwargs)
 
-    # A coroutine runs on the worker's loop, where its task cannot be told.
+    # No check: a coroutine runs on the worker's loop, which has no current task.
     async def call_async(*args: Any, **kwargs: Any) -> Any:
         return await function(*args, **kwargs)
 
     wrapper = call_async if inspect.iscoroutinefunction(function) else call
     functools.update_wrapper(wrapper, function, updated=())
     wrapper.__name__ = funcname(function)
-    setattr(wrapper, MARK, at_least(getattr(function, MARK, {}), resources))
+    add_resources(wrapper, resources)
     return wrapper
 
 
@@ -82,16 +82,17 @@ def _check(what: str, resources: dict[str, float]) -> Callable[[], None]:
             raise RuntimeError(
                 f"{what} is restricted to {resources}, but the scheduler did not see "
                 f"that in task {task.key!r}. Restrict the outermost function or the "
-                "collection, and do so after the client has connected."
+                "collection, after the client has connected. The scheduler plugin must "
+                "not be turned off (gpusetup.scheduler-plugin) or unregistered."
             )
 
-    setattr(check, MARK, resources)
+    add_resources(check, resources)
     return check
 
 
 @functools.cache
-def _sealed_task() -> tuple[type[Task], Callable[..., Any]]:
-    class SealedTask(Task):
+def _unfused_task() -> tuple[type[Task], Callable[..., Any]]:
+    class UnfusedTask(Task):
         """Never fused, which would join one stage's resources to the next one's."""
 
         __slots__ = ()
@@ -103,11 +104,11 @@ def _sealed_task() -> tuple[type[Task], Callable[..., Any]]:
     def restricted(checked: None, value: Any) -> Any:
         return value
 
-    return SealedTask, restricted
+    return UnfusedTask, restricted
 
 
-def _marked_collection(collection: Any, resources: dict[str, float]) -> Any:
-    """An optimised copy, with new keys so that no unmarked twin can stand in."""
+def _restricted_collection(collection: Any, resources: dict[str, float]) -> Any:
+    """Return an optimised copy. New keys keep unrestricted twins from replacing it."""
     is_frame = not isinstance(collection, Delayed) and hasattr(collection, "expr")
     is_bag = type(collection).__module__.startswith("dask.bag")
     if is_bag or (is_frame and not hasattr(collection.expr, "divisions")):
@@ -134,7 +135,7 @@ def _marked_collection(collection: Any, resources: dict[str, float]) -> Any:
     # The scheduler finds a shuffle's barrier by its key and its class.
     barriers = {key for key in own if isinstance(graph[key], P2PBarrierTask)}
     new_keys = {key: renamed(key) for key in own - barriers}
-    sealed, passing_on = _sealed_task()
+    unfused, passing_on = _unfused_task()
     check = Task(None, _check(f"A part of {key_split(outputs[0])}", resources))
     layer = {key: node for key, node in graph.items() if key not in own}
     for key in own:
@@ -142,7 +143,7 @@ def _marked_collection(collection: Any, resources: dict[str, float]) -> Any:
         if key in barriers:
             layer[key] = node
         else:
-            layer[new_keys[key]] = sealed(
+            layer[new_keys[key]] = unfused(
                 new_keys[key],
                 passing_on,
                 check,
@@ -170,15 +171,15 @@ def _marked_collection(collection: Any, resources: dict[str, float]) -> Any:
 def _unrestricted(
     graph: Mapping[Any, GraphNode], outputs: list[Any], annotated: Mapping[Any, Any]
 ) -> set[Any]:
-    """The keys that lead to ``outputs``, back to data and to earlier restrictions."""
-    sealed, _ = _sealed_task()
+    """Return the keys that lead to ``outputs``, back to data or to a restriction."""
+    unfused, _ = _unfused_task()
     found, stack = set(), list(outputs)
     while stack:
         key = stack.pop()
         node = graph.get(key)
         if key in found or node is None or node.dependencies == {key}:
             continue
-        if not (isinstance(node, sealed) or annotated.get(key)):
+        if not (isinstance(node, unfused) or annotated.get(key)):
             found.add(key)
             stack += node.dependencies
     return found

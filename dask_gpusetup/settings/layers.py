@@ -2,18 +2,22 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import MISSING, dataclass, field
 from os import PathLike
 from typing import Any, Literal, NamedTuple
 
+import dask
+
 from dask_gpusetup.errors import ConfigError, suggestion
 from dask_gpusetup.runtime.plugin import Piece
 from dask_gpusetup.settings.registry import canonical, keys_of, piece_class
-from dask_gpusetup.values import boolean
+from dask_gpusetup.values import boolean, checked
 
 _BASE_KEYS = ("profile", "extends")
-_OTHER_KEYS = (*_BASE_KEYS, "profiles", "claims-directory")
+_OTHER_KEYS = (*_BASE_KEYS, "profiles", "claims-directory", "scheduler-plugin")
+_PLUGIN_VARIABLE = "DASK_GPUSETUP__SCHEDULER_PLUGIN"
 
 
 @dataclass
@@ -71,6 +75,13 @@ def _fill(layer: Layer, raw: Any, from_dask_config: bool) -> None:
             layer.profiles.update(_items(value, key, from_dask_config))
         elif key == "claims-directory":
             _check_claims_directory(value, from_dask_config)
+        elif key == "scheduler-plugin":
+            if not from_dask_config:
+                raise ConfigError(
+                    "scheduler-plugin belongs to a cluster, not to a set-up. Put it in "
+                    f"Dask's config, or in {_PLUGIN_VARIABLE}."
+                )
+            checked(key, value, boolean)
         elif key == "gpusetup":
             raise ConfigError(
                 "there are keys beside 'gpusetup'. Indent them under it, or move them "
@@ -118,6 +129,14 @@ def _check_claims_directory(value: Any, from_dask_config: bool) -> None:
         )
     if value is not None and not isinstance(value, str | PathLike):
         raise ConfigError(f"claims-directory is {value!r}. Give a directory's path.")
+
+
+def scheduler_plugin_is_off() -> bool:
+    """Return whether this process's config forbids installing the scheduler plugin."""
+    key = "gpusetup.scheduler-plugin"
+    # Read the variable too: a nanny replaces its worker's config by its own.
+    value = dask.config.get(key, os.environ.get(_PLUGIN_VARIABLE, True))
+    return not checked(key, value, boolean)
 
 
 def _arguments(

@@ -17,7 +17,6 @@ from dask_gpusetup.settings.layers import Layer, build, merge, read_layer
 from dask_gpusetup.settings.registry import canonical
 
 _PREFIX = "DASK_GPUSETUP__"
-_CLAIMS = "gpusetup.claims-directory"
 
 
 def configured_layers() -> list[Layer]:
@@ -29,16 +28,23 @@ def configured_layers() -> list[Layer]:
     for key, section in dask.config.config.items():
         if canonical(key) == "gpusetup":
             layers.append(read_layer(section, "Dask's gpusetup config", True))
-            _check_claims_spelling(key, section or {})
+            _check_spelling(key, section or {})
     return layers
 
 
-def _check_claims_spelling(top: str, section: Mapping[str, Any]) -> None:
-    """This one key is looked up through Dask, which minds letter case."""
+def _check_spelling(top: str, section: Mapping[str, Any]) -> None:
+    """These two keys are looked up through Dask, which minds letter case."""
     for key in section:
-        path = f"{top}.{key}"
-        if canonical(key) == "claims-directory" and path.replace("_", "-") != _CLAIMS:
-            raise ConfigError(f"Dask's config has {path!r}. Write it as {_CLAIMS!r}.")
+        path, right = f"{top}.{key}", f"gpusetup.{canonical(key)}"
+        is_looked_up = canonical(key) in ("claims-directory", "scheduler-plugin")
+        if is_looked_up and path.replace("_", "-") != right:
+            raise ConfigError(f"Dask's config has {path!r}. Write it as {right!r}.")
+
+
+def launcher_turned_plugin_off() -> bool:
+    """Return whether ``scheduler-plugin`` was false where this worker was launched."""
+    travelled = os.environ.get(travel.SETTINGS_VARIABLE)
+    return bool(travelled and travel.decode(travelled).get("scheduler-plugin") is False)
 
 
 def all_layers(flags: Mapping[str, Any] | None = None) -> list[Layer]:
@@ -47,7 +53,9 @@ def all_layers(flags: Mapping[str, Any] | None = None) -> list[Layer]:
     if not (travelled := os.environ.get(travel.SETTINGS_VARIABLE)):
         return with_profile([*configured_layers(), *given])
     # A launcher's set-up is whole, so the host's config does not add to it.
-    sent = read_layer(travel.decode(travelled), travel.SETTINGS_VARIABLE)
+    if isinstance(raw := travel.decode(travelled), dict):
+        raw.pop("scheduler-plugin", None)
+    sent = read_layer(raw, travel.SETTINGS_VARIABLE)
     return [*with_profile([Layer(sent.source, base=sent.base), *given]), sent]
 
 

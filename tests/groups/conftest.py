@@ -4,7 +4,7 @@ import warnings
 import pytest
 from distributed import LocalCluster
 
-from dask_gpusetup.scheduling.plugin import unmet
+from dask_gpusetup.scheduling.plugin import unschedulable
 from tests.harness import LOOPBACK
 
 
@@ -32,7 +32,7 @@ def client(threads):
 @pytest.fixture
 def warned(monkeypatch):
     """A function that returns this package's warnings to clients, from any thread."""
-    monkeypatch.setattr(unmet, "_PATIENCE_SECONDS", 0.3)
+    monkeypatch.setattr(unschedulable, "_PATIENCE_SECONDS", 0.3)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         starts = ("Task ", "A worker of the group")

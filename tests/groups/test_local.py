@@ -59,7 +59,7 @@ def test_a_task_gets_the_one_gpu_that_is_large_enough(simulate_gpus):
 def test_a_retired_worker_exits_by_itself(threads, client):
     group = WorkerGroup("cpu", GPUSetup.from_profile("cpu"), count=1)
     cpu = worker_groups(threads).add(group)
-    (nanny,) = cpu._fleet.launcher.jobs.values()
+    (nanny,) = cpu._scaler.launcher.jobs.values()
     process = nanny.process.process
     cpu.scale(0)
     wait_until(lambda: process.exitcode is not None, "the worker to exit")
@@ -87,7 +87,7 @@ def test_workers_that_fail_at_start(threads, client, warned, monkeypatch):
     assert "'bad' could supply, but its workers fail to start" in task
     assert isinstance(bad.error, SetupError)
     decisions(groups, 10)
-    assert (jobs(bad), next(bad._fleet.launcher._numbers)) == (0, 2)
+    assert (jobs(bad), next(bad._scaler.launcher._numbers)) == (0, 2)
 
     # Another group takes its place.
     groups.add(WorkerGroup("good", resources={"RARE": 1, **GPU})).adapt(**QUICKLY)

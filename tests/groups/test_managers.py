@@ -128,7 +128,7 @@ def test_a_groups_job_script_and_limits():
     with jobqueue.PBSCluster(**own) as cluster:
         groups = worker_groups(cluster)
         big = groups.add(WorkerGroup("big", resources=BIG, options={"queue": "fat"}))
-        launcher = big._fleet.launcher
+        launcher = big._scaler.launcher
         script = launcher.job_class("tcp://a", "b", **launcher.options).job_script()
         for wanted in ("-q fat", "GPUSETUP_GROUP=big", "--lifetime 1h", "--nthreads 8"):
             assert wanted in script

@@ -180,10 +180,10 @@ def test_the_cluster_leaves_groups_alone_and_ends_them(threads, client):
     with pytest.raises(ConfigError, match="Put those workers in a group too"):
         threads.adapt()
 
-    workers = list(big._fleet.launcher.jobs.values())
+    workers = list(big._scaler.launcher.jobs.values())
     threads.sync(workers[0].close)
     wait_until(lambda: len(big.workers) == 2 and big.workers != members, "a new worker")
-    workers += big._fleet.launcher.jobs.values()
+    workers += big._scaler.launcher.jobs.values()
     client.close()
     threads.close()
     assert {worker.status for worker in workers} == {Status.closed}
@@ -210,7 +210,7 @@ def test_an_asynchronous_spec_cluster():
             big = await worker_groups(cluster).add(WorkerGroup("big", resources=BIG))
             await big.scale(1)
             assert await client.submit(group_name, resources=BIG) == "big"
-            return list(big._fleet.launcher.jobs.values())
+            return list(big._scaler.launcher.jobs.values())
 
     (worker,) = asyncio.run(main())
     assert (type(worker), worker.status) == (Worker, Status.closed)

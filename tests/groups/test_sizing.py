@@ -1,36 +1,37 @@
 import pytest
 
 from dask_gpusetup.scheduling.groups.backoff import ATTEMPTS, Backoff
-from dask_gpusetup.scheduling.groups.sizing import Standing, Tasks, targets
+from dask_gpusetup.scheduling.groups.sizing import GroupState, targets
 from dask_gpusetup.scheduling.plugin.demand import at_once
+from dask_gpusetup.scheduling.plugin.messages import TaskCount
 
-GPU = Standing(0, 4, has_gpu=True, resources=3)
-CPU = Standing(0, 4)
+GPU = GroupState(0, 4, has_gpu=True, resources=3)
+CPU = GroupState(0, 4)
 
 
 @pytest.mark.parametrize(
     ("tasks", "groups", "expected"),
     [
         ([], [GPU, CPU._replace(least=1)], [0, 1]),
-        ([Tasks((1, 0), 3)], [GPU, CPU], [3, 0]),
-        ([Tasks((1, 0), 99)], [GPU, CPU], [4, 0]),
+        ([TaskCount((1, 0), 3)], [GPU, CPU], [3, 0]),
+        ([TaskCount((1, 0), 99)], [GPU, CPU], [4, 0]),
         # Threads: nine tasks keep three workers of four threads busy.
-        ([Tasks((1, 4), 9)], [GPU, CPU], [0, 3]),
+        ([TaskCount((1, 4), 9)], [GPU, CPU], [0, 3]),
         # Unrestricted work waits for CPU workers, however much there is.
-        ([Tasks((1, 4), 999)], [GPU, CPU], [0, 4]),
-        ([Tasks((1,), 999, has_cpu_worker=True)], [GPU], [0]),
-        ([Tasks((1, 4), 2)], [GPU, CPU._replace(most=0)], [2, 0]),
+        ([TaskCount((1, 4), 999)], [GPU, CPU], [0, 4]),
+        ([TaskCount((1,), 999, has_cpu_worker=True)], [GPU], [0]),
+        ([TaskCount((1, 4), 2)], [GPU, CPU._replace(most=0)], [2, 0]),
         # One task starts one worker, however many groups could serve it.
-        ([Tasks((1, 1), 1)], [GPU, GPU], [1, 0]),
-        ([Tasks((1, 1), 6)], [GPU, GPU], [4, 2]),
-        ([Tasks((1, 1), 1)], [GPU, GPU._replace(running=1, busy=1)], [0, 1]),
-        ([Tasks((1, 1), 2)], [GPU, GPU._replace(least=2)], [0, 2]),
+        ([TaskCount((1, 1), 1)], [GPU, GPU], [1, 0]),
+        ([TaskCount((1, 1), 6)], [GPU, GPU], [4, 2]),
+        ([TaskCount((1, 1), 1)], [GPU, GPU._replace(running=1, busy=1)], [0, 1]),
+        ([TaskCount((1, 1), 2)], [GPU, GPU._replace(least=2)], [0, 2]),
         # Tasks that only the first group can run get it first.
-        ([Tasks((1, 1), 3), Tasks((1, 0), 4)], [GPU, GPU], [4, 3]),
-        ([Tasks((1, 1), 1)], [CPU._replace(resources=1), CPU], [0, 1]),
+        ([TaskCount((1, 1), 3), TaskCount((1, 0), 4)], [GPU, GPU], [4, 3]),
+        ([TaskCount((1, 1), 1)], [CPU._replace(resources=1), CPU], [0, 1]),
         # A third and two thirds of a worker are one worker.
-        ([Tasks((3,), 1), Tasks((6,), 4)], [CPU], [1]),
-        ([Tasks((1,), 1, stuck=True)], [GPU._replace(running=2)], [3]),
+        ([TaskCount((3,), 1), TaskCount((6,), 4)], [CPU], [1]),
+        ([TaskCount((1,), 1, stuck=True)], [GPU._replace(running=2)], [3]),
     ],
 )
 def test_targets(tasks, groups, expected):

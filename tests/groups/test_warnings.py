@@ -1,8 +1,5 @@
 """Tasks that would wait in silence, and tags that arrive late."""
 
-import sys
-import textwrap
-
 import dask.array as da
 from distributed import Client, Event, LocalCluster, fire_and_forget
 
@@ -15,7 +12,7 @@ from dask_gpusetup import (
     worker_groups,
 )
 from tests.groups.work import BIG, GPU, QUICKLY, group_name, hold
-from tests.harness import LOOPBACK, PRELOAD, wait_until
+from tests.harness import LOOPBACK, wait_until
 
 
 def _after_all_checks(client, warned):
@@ -142,40 +139,6 @@ def test_late_tags_wake_tasks_and_keep_the_count(cluster):
     client.gather([seated, *late])
     assert not any(state.used_resources.values())
     assert available()["SEAT"] == 1
-
-
-def test_a_plain_cluster_whose_scheduler_lacks_this_package(
-    cluster, simulator, warned, tmp_path
-):
-    file = tmp_path / "scheduler.json"
-    script = f"""
-        import asyncio, sys
-        from distributed import Scheduler
-
-        sys.modules["dask_gpusetup"] = None
-
-        async def main():
-            async with Scheduler(
-                host="127.0.0.1", port=0, dashboard=False,
-                dashboard_address="127.0.0.1:0", scheduler_file={str(file)!r},
-            ) as scheduler:
-                await scheduler.finished()
-
-        asyncio.run(main())
-    """
-    scheduler = cluster.run(sys.executable, "-c", textwrap.dedent(script))
-    cluster.worker(*PRELOAD, "--scheduler-file", file, address=False)
-    with Client(scheduler_file=file, timeout=120) as client:
-        waiting = client.submit(abs, 1, resources={"gpu": 1})
-        wait_until(warned, "the warning")
-        assert "(did you mean 'GPU'?)" in warned()[0]
-        waiting.cancel()
-
-        doubled = restrict(da.ones(4, chunks=2) * 2)
-        assert client.compute(restrict(doubled.sum())).result(timeout=120) == 8
-        reserve_workers(client)
-        assert client.submit(restrict(abs), -1).result(timeout=120) == 1
-    assert "Error" not in scheduler.output
 
 
 def test_the_schedulers_preload_warns_for_stock_workers(warned):

@@ -36,7 +36,7 @@ def decisions(groups, count=3):
 
 def jobs(group):
     """How many jobs a group has asked for, whether or not they have joined."""
-    return len(group._fleet.jobs)
+    return len(group._scaler.jobs)
 
 
 def two_groups(gpu_options=None, big_options=None):

@@ -9,7 +9,10 @@ _FIRST_PAUSE_SECONDS = 2
 
 
 class Backoff:
-    """Jobs that were started before the last failure say nothing new."""
+    """Counts failures in a row, and doubles the pause after each.
+
+    A job that was started before the last failure does not count, whatever its fate.
+    """
 
     def __init__(self) -> None:
         self.error: BaseException | None = None
@@ -31,7 +34,7 @@ class Backoff:
             self.error, self.failures = None, 0
 
     def allowed(self, wanted: int, untried: int, now: float) -> int:
-        """How many jobs to start, while ``untried`` have yet to show that they work."""
+        """Return how many jobs to start, while ``untried`` ones may yet fail."""
         if not self.failures:
             return wanted
         pause = _FIRST_PAUSE_SECONDS * 2 ** (self.failures - 1)

@@ -5,15 +5,15 @@ from __future__ import annotations
 import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping
-from typing import Any
 
 from dask_gpusetup.model.piece import plan_for
 from dask_gpusetup.model.slot import Slot
 from dask_gpusetup.pieces.resource_tags import ResourceTags
 from dask_gpusetup.scheduling.groups.group import WorkerGroup, takes_gpu, whole_setup
+from dask_gpusetup.scheduling.plugin.messages import GroupOffer
 
 
-class Launcher(ABC):
+class JobLauncher(ABC):
     """Starts and stops a group's jobs: nannies, batch jobs or Deployments.
 
     A job's name starts with `prefix`. Its worker has the same name, or with several
@@ -37,26 +37,22 @@ class Launcher(ABC):
         #: The slots that workers will get, where that is known before they start.
         self.slots: list[Slot] = []
 
-    def supply(self) -> dict[str, Any]:
-        """The resources that the scheduler can expect of a worker."""
+    def offer(self) -> GroupOffer:
+        """Return what the scheduler can expect of the group's workers."""
         kinds = [self._resources(slot) for slot in self.slots or [Slot()]]
         tagged = takes_gpu(self.setup) and self.setup.get(ResourceTags) is not None
         unknown_gpu = tagged and self.has_gpu and not self.slots
-        return {
-            "name": self.group.name,
-            "prefix": self.prefix,
-            "threads": self.threads,
-            "kinds": [{"GPU": 1, **kinds[0]}] if unknown_gpu else kinds,
-            "unknown_gpu": unknown_gpu,
-            "certain": bool(self.slots),
-        }
+        if unknown_gpu:
+            kinds = [{"GPU": 1, **kinds[0]}]
+        name, certain = self.group.name, bool(self.slots)
+        return GroupOffer(name, self.prefix, self.threads, kinds, unknown_gpu, certain)
 
     def _resources(self, slot: Slot) -> dict[str, float]:
         plans = [plan_for(piece, slot) for piece in self.setup]
         return {name: n for plan in plans for name, n in plan.resources.items()}
 
     async def open(self) -> None:  # noqa: B027
-        """Whatever must be done once, before any job starts."""
+        """Prepare the cluster manager, once, before any job starts."""
 
     @abstractmethod
     async def start(self, count: int) -> Collection[str]:
@@ -64,7 +60,7 @@ class Launcher(ABC):
 
     @abstractmethod
     async def ended(self, absent: Collection[str]) -> Mapping[str, BaseException]:
-        """Of these jobs without a worker, those that will get none, and why."""
+        """Return which of these jobs without a worker will never get one, and why."""
 
     @abstractmethod
     async def stop(self, jobs: Collection[str]) -> None:

@@ -5,23 +5,25 @@ from __future__ import annotations
 import asyncio
 import sys
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from typing import Any
 
 from distributed import Scheduler, SpecCluster
 from distributed.core import Status
 from distributed.deploy import Cluster
 
-from dask_gpusetup.compat import clusters
+from dask_gpusetup.compat import private
+from dask_gpusetup.compat.patch import patched
 from dask_gpusetup.errors import ConfigError, logger, suggestion
 from dask_gpusetup.hooks import call_hook
-from dask_gpusetup.scheduling.groups.fleet import Fleet
 from dask_gpusetup.scheduling.groups.group import WorkerGroup
-from dask_gpusetup.scheduling.groups.launcher import Launcher
+from dask_gpusetup.scheduling.groups.launcher import JobLauncher
 from dask_gpusetup.scheduling.groups.running import RunningGroup
-from dask_gpusetup.scheduling.groups.sizing import Tasks, targets
-from dask_gpusetup.scheduling.groups.spec import LocalLauncher
-from dask_gpusetup.scheduling.install import watch, watch_through
+from dask_gpusetup.scheduling.groups.scaler import GroupScaler
+from dask_gpusetup.scheduling.groups.sizing import targets
+from dask_gpusetup.scheduling.groups.spec_launcher import LocalLauncher
+from dask_gpusetup.scheduling.install import install_here, require_plugin
+from dask_gpusetup.scheduling.plugin.messages import Survey, TaskCount, WorkerLoad
 
 _ATTRIBUTE = "_gpusetup_groups"
 _FAREWELL_SECONDS = 2
@@ -71,7 +73,7 @@ class WorkerGroups(Mapping[str, RunningGroup]):
     def __init__(self, cluster: Cluster) -> None:
         self._cluster: Any = cluster
         self._groups: dict[str, RunningGroup] = {}
-        self._fleets: list[Fleet] = []
+        self._scalers: list[GroupScaler] = []
         self._adding = asyncio.Lock()
         self._woken = asyncio.Event()
         self._loop: asyncio.Task[None] | None = None
@@ -103,31 +105,27 @@ class WorkerGroups(Mapping[str, RunningGroup]):
                     f"The cluster already has a group {group.name!r}. "
                     "Scale that one, or choose another name."
                 )
-            if clusters.is_adapting(cluster):
+            adaptive = private(cluster, "_adaptive")
+            if adaptive is not None and adaptive.state in ("starting", "running"):
                 raise ConfigError(_WHY_NOT_ADAPT)
             launcher = self._launcher(group)
-            if isinstance(
-                cluster.scheduler if isinstance(cluster, SpecCluster) else None,
-                Scheduler,
-            ):
-                watch(cluster.scheduler)
-            else:
-                await watch_through(cluster.scheduler_comm)
+            await self._require_plugin()
             await launcher.open()
-            fleet = Fleet(launcher, cluster.scheduler_comm)
+            scaler = GroupScaler(launcher, cluster.scheduler_comm)
             running = self._groups[group.name] = RunningGroup(
-                cluster, fleet, self._wake
+                cluster, scaler, self._wake
             )
-            self._fleets.append(fleet)
+            self._scalers.append(scaler)
             if self._loop is None:
-                self._take_part()
+                self._patch_cluster()
+                self._loop = asyncio.create_task(self._keep_scaling())
             self._woken.set()
         if launcher.is_prompt:
-            await self._wait_for(running, fleet)
+            await self._wait_for(running, scaler)
         return running
 
-    def _launcher(self, group: WorkerGroup) -> Launcher:
-        launcher: Launcher
+    def _launcher(self, group: WorkerGroup) -> JobLauncher:
+        launcher: JobLauncher
         if _is_a(self._cluster, *_KUBERNETES):
             (launcher,) = call_hook("kubernetes_launcher", self._cluster, group)
         elif _is_a(self._cluster, *_JOBQUEUE):
@@ -136,30 +134,43 @@ class WorkerGroups(Mapping[str, RunningGroup]):
             launcher = LocalLauncher(self._cluster, group)
         return launcher
 
-    def _take_part(self) -> None:
-        stock_adapt = self._cluster.adapt
+    async def _require_plugin(self) -> None:
+        scheduler = getattr(self._cluster, "scheduler", None)
+        if isinstance(scheduler, Scheduler):
+            install_here(scheduler)
+        await require_plugin(self._cluster.scheduler_comm, "A worker group")
 
-        def adapt(*args: Any, **kwargs: Any) -> Any:
+    def _patch_cluster(self) -> None:
+        def adapt(original: Any, /, *args: Any, **kwargs: Any) -> Any:
             if self._groups:
                 raise ConfigError(_WHY_NOT_ADAPT)
-            return stock_adapt(*args, **kwargs)
+            return original(*args, **kwargs)
 
-        self._cluster.adapt = adapt
-        clusters.before_closing(self._cluster, self._close)
-        self._loop = asyncio.create_task(self._keep_scaling())
+        # A cluster has no hook for closing, and its scheduler may outlive it.
+        async def close(original: Any, /, *args: Any, **kwargs: Any) -> None:
+            try:
+                await self._close()
+            finally:
+                patches.close()
+                await original(*args, **kwargs)
 
-    async def _wait_for(self, running: RunningGroup, fleet: Fleet) -> None:
-        limits, fleet.warns = fleet.limits, False
-        while len(running.workers) < limits.most and fleet.limits is limits:
+        with ExitStack() as stack:
+            stack.enter_context(patched(self._cluster, "adapt", adapt))
+            stack.enter_context(patched(self._cluster, "_close", close))
+            patches = stack.pop_all()
+
+    async def _wait_for(self, running: RunningGroup, scaler: GroupScaler) -> None:
+        limits, scaler.warns = scaler.limits, False
+        while len(running.workers) < limits.most and scaler.limits is limits:
             if self._closing:
                 return
             if error := running.error:
                 del self._groups[running.name]
-                self._fleets.remove(fleet)
-                await fleet.close()
+                self._scalers.remove(scaler)
+                await scaler.close()
                 raise error
             await asyncio.sleep(0.02)
-        fleet.warns = True
+        scaler.warns = True
 
     def _wake(self) -> None:
         self._cluster.loop.add_callback(self._woken.set)
@@ -174,23 +185,29 @@ class WorkerGroups(Mapping[str, RunningGroup]):
                 if repr(error) != last_error:
                     logger.warning("Could not scale the worker groups: %r", error)
                 last_error = repr(error)
-            interval = min((fleet.limits.interval for fleet in self._fleets), default=1)
+            interval = min(
+                (scaler.limits.interval for scaler in self._scalers), default=1
+            )
             with suppress(TimeoutError):
                 await asyncio.wait_for(self._woken.wait(), interval)
 
     async def _decide(self) -> None:
-        fleets = list(self._fleets)
-        survey = await self._cluster.scheduler_comm.gpusetup_survey(
-            groups=[fleet.supply() for fleet in fleets]
+        scalers = list(self._scalers)
+        reply = await self._cluster.scheduler_comm.gpusetup_survey(
+            groups=[scaler.offer()._asdict() for scaler in scalers]
         )
-        standings = [
-            fleet.observe(rows)
-            for fleet, rows in zip(fleets, survey["workers"], strict=True)
+        if reply is None:  # The plugin was unregistered, and groups cannot do without.
+            await self._require_plugin()
+            return
+        survey = Survey(*reply)  # Named tuples arrive as plain ones.
+        states = [
+            scaler.observe([WorkerLoad(*row) for row in rows])
+            for scaler, rows in zip(scalers, survey.workers, strict=True)
         ]
-        wanted = targets([Tasks(*row) for row in survey["tasks"]], standings)
-        for fleet, workers in zip(fleets, wanted, strict=True):
-            if fleet in self._fleets and not self._closing:
-                fleet.pursue(workers)
+        wanted = targets([TaskCount(*row) for row in survey.tasks], states)
+        for scaler, workers in zip(scalers, wanted, strict=True):
+            if scaler in self._scalers and not self._closing:
+                scaler.scale_to(workers)
 
     async def _close(self) -> None:
         self._closing = True
@@ -198,12 +215,12 @@ class WorkerGroups(Mapping[str, RunningGroup]):
             assert self._loop is not None
             self._loop.cancel()
             await asyncio.wait([self._loop])
-            fleets, self._fleets = self._fleets, []
-            closings = (fleet.close() for fleet in fleets)
+            scalers, self._scalers = self._scalers, []
+            closings = (scaler.close() for scaler in scalers)
             for error in await asyncio.gather(*closings, return_exceptions=True):
                 if error is not None:
                     logger.warning("Could not end a worker group: %r", error)
-            # A KubeCluster's scheduler may stay, and must not count on the groups.
+            # Tell the scheduler that the groups are gone: a KubeCluster's may stay.
             with suppress(OSError, TimeoutError):
                 survey = self._cluster.scheduler_comm.gpusetup_survey(groups=[])
                 await asyncio.wait_for(survey, _FAREWELL_SECONDS)

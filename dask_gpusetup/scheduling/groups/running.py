@@ -14,23 +14,23 @@ from distributed.utils import NoOpAwaitable
 
 from dask_gpusetup import values
 from dask_gpusetup.errors import ConfigError
-from dask_gpusetup.scheduling.groups.fleet import Fleet, Limits
 from dask_gpusetup.scheduling.groups.group import checked_count
+from dask_gpusetup.scheduling.groups.scaler import GroupScaler, Limits
 
 
 class RunningGroup:
     """What ``worker_groups(cluster)[name]`` is. All numbers count workers."""
 
     def __init__(
-        self, cluster: Cluster, fleet: Fleet, wake: Callable[[], None]
+        self, cluster: Cluster, scaler: GroupScaler, wake: Callable[[], None]
     ) -> None:
         self._cluster = cluster
-        self._fleet = fleet
+        self._scaler = scaler
         self._wake = wake
 
     @property
     def name(self) -> str:
-        return self._fleet.launcher.group.name
+        return self._scaler.launcher.group.name
 
     @property
     def workers(self) -> list[str]:
@@ -38,13 +38,13 @@ class RunningGroup:
         if self._cluster.status is not Status.running:
             return []
         joined = dict(self._cluster.scheduler_info["workers"])
-        prefix = self._fleet.launcher.prefix
+        prefix = self._scaler.launcher.prefix
         return [a for a, info in joined.items() if str(info["name"]).startswith(prefix)]
 
     @property
     def error(self) -> BaseException | None:
         """Why the group's workers fail to start, or ``None`` if they do not."""
-        return self._fleet.backoff.error
+        return self._scaler.backoff.error
 
     def scale(self, n: int) -> Any:
         """Keep ``n`` workers, rounded up to whole jobs, and stop adapting.
@@ -52,7 +52,7 @@ class RunningGroup:
         It does not wait. A worker that is to go finishes the tasks that it has begun,
         and stays for as long as no other worker can take its results.
         """
-        jobs = math.ceil(checked_count("n", n) / self._fleet.launcher.workers_per_job)
+        jobs = math.ceil(checked_count("n", n) / self._scaler.launcher.workers_per_job)
         self._set(Limits(jobs, jobs))
         return NoOpAwaitable() if self._cluster.asynchronous else None
 
@@ -74,7 +74,7 @@ class RunningGroup:
             The time between decisions, and how many in a row must find a worker
             needless. By default those of ``distributed.adaptive`` in Dask's config.
         """
-        launcher = self._fleet.launcher
+        launcher = self._scaler.launcher
         minimum = checked_count("minimum", minimum)
         if maximum is None and launcher.default_maximum is not None:
             maximum = max(minimum, launcher.default_maximum)
@@ -110,11 +110,11 @@ class RunningGroup:
             raise ConfigError(
                 f"The cluster of the group {self.name!r} is closed. Start a new one."
             )
-        self._fleet.limits = limits
+        self._scaler.limits = limits
         self._wake()
 
     def __repr__(self) -> str:
-        limits, per_job = self._fleet.limits, self._fleet.launcher.workers_per_job
+        limits, per_job = self._scaler.limits, self._scaler.launcher.workers_per_job
         least, most = limits.least * per_job, limits.most * per_job
         wanted = f"adapts from {least} to {most}" if least < most else f"wants {most}"
         failing = f", failing: {self.error}" if self.error else ""

@@ -6,20 +6,10 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-
-class Tasks(NamedTuple):
-    """Ready or running tasks that are alike, less those that other workers run."""
-
-    #: How many of them one worker of each group can run at once.
-    fit: Sequence[int]
-    number: int
-    #: Whether some of them have no present worker that could run them.
-    stuck: bool = False
-    #: Whether a worker without a GPU, outside the groups, takes them.
-    has_cpu_worker: bool = False
+from dask_gpusetup.scheduling.plugin.messages import TaskCount
 
 
-class Standing(NamedTuple):
+class GroupState(NamedTuple):
     """A group as it is now, in workers."""
 
     least: int
@@ -31,7 +21,7 @@ class Standing(NamedTuple):
     busy: int = 0
 
 
-def targets(tasks: Sequence[Tasks], groups: Sequence[Standing]) -> list[int]:
+def targets(tasks: Sequence[TaskCount], groups: Sequence[GroupState]) -> list[int]:
     """Share the tasks out, each to one group, and return what each group then needs."""
     loads = [0.0] * len(groups)
     floors = [group.least for group in groups]
@@ -39,10 +29,10 @@ def targets(tasks: Sequence[Tasks], groups: Sequence[Standing]) -> list[int]:
         range(len(groups)), key=lambda i: (groups[i].has_gpu, groups[i].resources)
     )
     # Tasks with the least choice go first, so that others do not take their place.
-    for fit, number, stuck, has_cpu_worker in sorted(
-        tasks, key=lambda row: sum(map(bool, row.fit))
+    for capacity, number, stuck, has_cpu_worker in sorted(
+        tasks, key=lambda row: sum(map(bool, row.capacity))
     ):
-        able = [i for i in order if fit[i] and groups[i].most]
+        able = [i for i in order if capacity[i] and groups[i].most]
         spare_gpus = has_cpu_worker or any(not groups[i].has_gpu for i in able)
         # First to the workers that are there anyway, and only then to new ones.
         rooms = [
@@ -53,9 +43,9 @@ def targets(tasks: Sequence[Tasks], groups: Sequence[Standing]) -> list[int]:
         ]
         left = float(number)
         for i, room in rooms:
-            taken = min(left, (room - loads[i]) * fit[i])
+            taken = min(left, (room - loads[i]) * capacity[i])
             if taken > 1e-9:
-                loads[i] += taken / fit[i]
+                loads[i] += taken / capacity[i]
                 left -= taken
                 if stuck and groups[i].running:
                     # Its workers differ, and none so far will do. The next one may.

@@ -1,8 +1,26 @@
-"""What runs inside the scheduler for worker groups, restrictions and warnings.
+"""The scheduler plugin behind worker groups, restrictions and warnings.
 
-It is sent by value to a scheduler without this package, so it imports nothing else of
-the package but its guards, and nothing of it inside a function.
+These modules travel to the scheduler as source, so `compat.remote`'s rules hold here.
 """
 
-#: Of the scheduler plugin.
+from __future__ import annotations
+
+from contextlib import suppress
+from typing import Any, Literal
+
+import dask
+
+from dask_gpusetup.values import boolean
+
 NAME = "gpusetup-resources"
+CONFIG_KEY = "gpusetup.scheduler-plugin"
+
+
+def plugin_state(dask_scheduler: Any) -> Literal["installed", "absent", "off"]:
+    """Return whether a scheduler has the plugin, and if not, whether it wants it."""
+    if NAME in dask_scheduler.plugins:
+        return "installed"
+    with suppress(ValueError):
+        if boolean(dask.config.get(CONFIG_KEY, True)):
+            return "absent"
+    return "off"

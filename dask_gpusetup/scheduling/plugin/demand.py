@@ -1,30 +1,36 @@
-"""A running count of the tasks that could run now, by who could run them.
+"""A running count of the tasks that are ready, by which groups could run them.
 
-It is kept up as tasks change state, so a scaling decision never visits the tasks.
+It is updated as tasks change state, so a scaling decision never visits the tasks.
 """
 
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import islice
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from distributed.core import Status
+from distributed.scheduler import Scheduler, TaskState, WorkerState
 
-if TYPE_CHECKING:
-    from distributed.scheduler import Scheduler, TaskState, WorkerState
+from dask_gpusetup.scheduling.plugin.messages import (
+    Capacity,
+    GroupOffer,
+    Survey,
+    TaskCount,
+    WorkerLoad,
+)
 
 #: The resources that a task asks for, by name and amount.
-Ask = tuple[tuple[str, float], ...]
-#: How many such tasks one worker of each group can run at once.
-Fit = tuple[int, ...]
+ResourceRequest = tuple[tuple[str, float], ...]
+#: A task's request, and whether the task is stuck: no present worker can run it.
+_Entry = tuple[ResourceRequest | None, bool]
 
-READY = frozenset({"no-worker", "queued", "processing"})
+_READY = frozenset({"no-worker", "queued", "processing"})
 
 
-def ask_of(task: TaskState) -> Ask | None:
-    """What a new worker would need for the task. ``None`` if it names its workers."""
+def request_of(task: TaskState) -> ResourceRequest | None:
+    """Return what a new worker would need, or ``None`` if the task names its own."""
     if task.loose_restrictions:
         return ()
     if task.worker_restrictions or task.host_restrictions:
@@ -33,32 +39,28 @@ def ask_of(task: TaskState) -> Ask | None:
     return tuple(resources.items()) if resources else ()
 
 
-def at_once(ask: Ask, resources: Mapping[str, float], threads: int) -> int:
-    """How many tasks with this ask a worker can run side by side."""
-    for name, amount in ask:
-        if name not in resources:
+def at_once(request: ResourceRequest, has: Mapping[str, float], threads: int) -> int:
+    """Return how many such tasks a worker with these resources can run side by side."""
+    for name, amount in request:
+        if name not in has:
             return 0
-        if resources[name] < amount * threads:
-            threads = int(resources[name] / amount)
+        if has[name] < amount * threads:
+            threads = int(has[name] / amount)
     return threads
 
 
 class Supply:
-    """What one group's workers have, or are expected to have before any has joined."""
+    """A group's offer, corrected by what its workers turn out to have."""
 
-    def __init__(self, description: Mapping[str, Any]) -> None:
-        self.name: str = description["name"]
-        self.prefix: str = description["prefix"]
-        self.threads: int = description["threads"]
-        self.kinds: list[dict[str, float]] = list(description["kinds"])
-        #: Whether the workers will have a GPU of which nothing more is known.
-        self.unknown_gpu: bool = description["unknown_gpu"]
-        #: Why the group will start no further worker, or "" if it would.
-        self.obstacle = ""
-        self._guessed = not description["certain"]
+    def __init__(self, offer: GroupOffer) -> None:
+        self.offer = offer
+        self.threads = offer.threads
+        self.kinds = list(offer.kinds)
+        self.unknown_gpu = offer.unknown_gpu
+        self._guessed = not offer.certain
 
     def learn(self, worker: WorkerState) -> bool:
-        """Take note of a worker of the group. Whether that was news."""
+        """Record a worker of the group. Return True if anything changed."""
         if self._guessed:
             self.kinds, self._guessed, self.unknown_gpu = [], False, False
         elif worker.resources in self.kinds and worker.nthreads <= self.threads:
@@ -68,142 +70,141 @@ class Supply:
         self.threads = max(self.threads, worker.nthreads)
         return True
 
-    def at_once(self, ask: Ask, reserved: frozenset[str]) -> int:
+    def at_once(self, request: ResourceRequest, reserved: frozenset[str]) -> int:
         kinds = self.kinds
-        if not ask:
+        if not request:
             kinds = [kind for kind in kinds if reserved.isdisjoint(kind)]
-        elif self.unknown_gpu:
-            hoped = {name: amount for name, amount in ask if name.startswith("GPU-")}
-            kinds = [hoped | kind for kind in kinds]
-        return max((at_once(ask, kind, self.threads) for kind in kinds), default=0)
+        elif self.unknown_gpu:  # Assume that the GPU will have the tags asked for.
+            tags = {name: n for name, n in request if name.startswith("GPU-")}
+            kinds = [tags | kind for kind in kinds]
+        return max((at_once(request, kind, self.threads) for kind in kinds), default=0)
 
 
 class Demand:
-    """Only restricted tasks are tracked. The others are what is left of the total."""
+    """Tracks only restricted tasks, and only while there are groups."""
 
     def __init__(self, scheduler: Scheduler) -> None:
         self.scheduler = scheduler
         self.supplies: list[Supply] = []
         #: Workers with one of these resources take no unrestricted task.
         self.reserved: frozenset[str] = frozenset()
-        # In each of these the flag says that no present worker can run the task.
-        self._tasks: dict[Any, tuple[Ask | None, bool]] = {}
-        self._by_ask: Counter[tuple[Ask | None, bool]] = Counter()
-        self._by_fit: Counter[tuple[Fit, bool]] = Counter()
-        self._fits: dict[Ask | None, Fit] = {}
-        self.recount()
+        self._tasks: dict[Any, _Entry] = {}
+        self._by_request: Counter[_Entry] = Counter()
+        self._by_capacity: Counter[tuple[Capacity, bool]] = Counter()
+        self._capacities: dict[ResourceRequest | None, Capacity] = {}
+
+    def set_offers(self, offers: Sequence[GroupOffer]) -> bool:
+        """Record the groups. Return True if a waiting task may have lost its supply."""
+        known = {supply.offer.prefix: supply for supply in self.supplies}
+        changed = list(known) != [offer.prefix for offer in offers]
+        if changed:
+            self.supplies = [known.get(o.prefix) or Supply(o) for o in offers]
+            self.recount()
+        for supply, offer in zip(self.supplies, offers, strict=True):
+            changed |= bool(offer.obstacle and not supply.offer.obstacle)
+            supply.offer = offer
+        return changed
 
     def recount(self) -> None:
         self._tasks.clear()
-        self._by_ask.clear()
-        self.refit()
-        for task in self.scheduler.tasks.values():
-            self.note(task.key, task.state)
+        self._by_request.clear()
+        self.regroup()
+        for task in self.scheduler.tasks.values() if self.supplies else ():
+            self.transition(task.key, task.state, task.state)
 
-    def refit(self) -> None:
-        """Sort the tasks again, since what the groups supply has changed."""
-        self._fits.clear()
-        self._by_fit.clear()
-        for (ask, stuck), count in self._by_ask.items():
-            self._by_fit[self.fit(ask), stuck] += count
+    def regroup(self) -> None:
+        """Sort the counts by capacity again, after the groups' supply has changed."""
+        self._capacities.clear()
+        self._by_capacity.clear()
+        for (request, stuck), count in self._by_request.items():
+            self._by_capacity[self._capacity(request), stuck] += count
 
-    def fit(self, ask: Ask | None) -> Fit:
-        if (found := self._fits.get(ask)) is None:
-            found = self._fits[ask] = tuple(
-                0 if ask is None else supply.at_once(ask, self.reserved)
+    def _capacity(self, request: ResourceRequest | None) -> Capacity:
+        if (found := self._capacities.get(request)) is None:
+            found = self._capacities[request] = tuple(
+                0 if request is None else supply.at_once(request, self.reserved)
                 for supply in self.supplies
             )
         return found
 
-    def note(self, key: Any, state: str) -> None:
+    def transition(self, key: Any, start: str, finish: str, **kwargs: Any) -> None:
         if entry := self._tasks.pop(key, None):
             self._count(entry, -1)
-        if state in READY and (ask := ask_of(self.scheduler.tasks[key])) != ():
-            self._tasks[key] = entry = (ask, state == "no-worker")
+        if finish in _READY and (asked := request_of(self.scheduler.tasks[key])) != ():
+            self._tasks[key] = entry = (asked, finish == "no-worker")
             self._count(entry, 1)
 
-    def _count(self, entry: tuple[Ask | None, bool], change: int) -> None:
-        ask, stuck = entry
-        self._by_fit[self.fit(ask), stuck] += change
-        self._by_ask[entry] += change
-        if not self._by_ask[entry]:
-            del self._by_ask[entry], self._fits[ask]
+    def _count(self, entry: _Entry, change: int) -> None:
+        request, stuck = entry
+        self._by_capacity[self._capacity(request), stuck] += change
+        self._by_request[entry] += change
+        if not self._by_request[entry]:
+            del self._by_request[entry], self._capacities[request]
 
-    def survey(self) -> dict[str, Any]:
-        """Each group's workers, and the tasks that no other worker is running.
-
-        A row of ``tasks`` is a fit, a count, whether some have no worker that could
-        run them, and whether a worker outside the groups, with no GPU, can.
-        """
+    def survey(self) -> Survey:
+        """Return each group's workers, and the tasks that no other worker runs."""
         members, others = self._sort_workers()
         scheduler = self.scheduler
         ready = len(scheduler.queued) + len(scheduler.unrunnable)
         ready += sum(len(worker.processing) for worker in scheduler.workers.values())
-        counts: Counter[Fit] = Counter({self.fit(()): ready - len(self._tasks)})
+        counts = Counter({self._capacity(()): ready - len(self._tasks)})
         stuck = set()
-        for (fit, is_stuck), count in self._by_fit.items():
-            counts[fit] += count
+        for (capacity, is_stuck), count in self._by_capacity.items():
+            counts[capacity] += count
             if is_stuck and count:
-                stuck.add(fit)
+                stuck.add(capacity)
 
-        has_cpu_worker: set[Fit] = set()
+        has_cpu_worker: set[Capacity] = set()
         # Most workers are alike and run the same kinds of task.
         alike = Counter(
             (
                 tuple(w.resources.items()),
-                tuple(map(ask_of, islice(w.processing, w.nthreads))),
+                tuple(map(request_of, islice(w.processing, w.nthreads))),
             )
             for w in others
         )
-        for (items, asks), workers in alike.items():
+        for (items, requests), workers in alike.items():
             resources = dict(items)
-            running = self._side_by_side(asks, resources)
-            for fit, count in running.items():
-                counts[fit] -= count * workers
+            running = self._side_by_side(requests, resources)
+            for capacity, count in running.items():
+                counts[capacity] -= count * workers
             if "GPU" not in resources:
                 has_cpu_worker.update(running)
-        up = Status.running
-        return {
-            "tasks": [
-                (fit, count, fit in stuck, fit in has_cpu_worker)
-                for fit, count in counts.items()
-                if count > 0 and any(fit)
-            ],
-            "workers": [
-                [
-                    (w.name, w.address, w.status is up, len(w.processing), w.nbytes)
-                    for w in group
-                ]
-                for group in members
-            ],
-        }
+        tasks = [
+            TaskCount(capacity, count, capacity in stuck, capacity in has_cpu_worker)
+            for capacity, count in counts.items()
+            if count > 0 and any(capacity)
+        ]
+        return Survey(tasks, members)
 
-    def _sort_workers(self) -> tuple[list[list[WorkerState]], list[WorkerState]]:
-        members: list[list[WorkerState]] = [[] for _ in self.supplies]
-        others, news = [], False
-        for worker in self.scheduler.workers.values():
-            name = str(worker.name)
+    def _sort_workers(self) -> tuple[list[list[WorkerLoad]], list[WorkerState]]:
+        """Return the workers of each group, and those of no group."""
+        members: list[list[WorkerLoad]] = [[] for _ in self.supplies]
+        others, changed = [], False
+        for w in self.scheduler.workers.values():
+            name, running = str(w.name), w.status is Status.running
             for supply, group in zip(self.supplies, members, strict=True):
-                if name.startswith(supply.prefix):
-                    group.append(worker)
-                    news |= supply.learn(worker)
+                if name.startswith(supply.offer.prefix):
+                    tasks = len(w.processing)
+                    group.append(WorkerLoad(name, w.address, running, tasks, w.nbytes))
+                    changed |= supply.learn(w)
                     break
             else:
-                others.append(worker)
-        if news:
-            self.refit()
+                others.append(w)
+        if changed:
+            self.regroup()
         return members, others
 
     def _side_by_side(
-        self, asks: Iterable[Ask | None], resources: Mapping[str, float]
-    ) -> dict[Fit, int]:
-        """As many of a worker's tasks as its resources let it run at once."""
-        running = {self.fit(()): 0} if self.reserved.isdisjoint(resources) else {}
+        self, requests: Iterable[ResourceRequest | None], resources: Mapping[str, float]
+    ) -> dict[Capacity, int]:
+        """Count as many of a worker's tasks as its resources let it run at once."""
+        running = {self._capacity(()): 0} if self.reserved.isdisjoint(resources) else {}
         left = dict(resources)
-        for ask in asks:
-            if at_once(ask or (), left, 1):
-                for name, amount in ask or ():
+        for request in requests:
+            if at_once(request or (), left, 1):
+                for name, amount in request or ():
                     left[name] -= amount
-                fit = self.fit(ask)
-                running[fit] = running.get(fit, 0) + 1
+                capacity = self._capacity(request)
+                running[capacity] = running.get(capacity, 0) + 1
         return running

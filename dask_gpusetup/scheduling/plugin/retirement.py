@@ -5,15 +5,12 @@ from __future__ import annotations
 import asyncio
 import time
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 from distributed.core import Status
+from distributed.scheduler import Scheduler, WorkerState
 
 from dask_gpusetup.compat import private
 from dask_gpusetup.scheduling.plugin import NAME
-
-if TYPE_CHECKING:
-    from distributed.scheduler import Scheduler, WorkerState
 
 # Dask's default spill target: results are moved only to where they stay in memory.
 _USABLE_MEMORY = 0.6
@@ -22,7 +19,7 @@ _USABLE_MEMORY = 0.6
 async def retire(
     scheduler: Scheduler, jobs: Sequence[Sequence[str]], most: int, drain: bool
 ) -> list[str]:
-    """Retire at ``most`` so many ``jobs``, lists of addresses. Return those gone.
+    """Retire up to ``most`` jobs, each a list of addresses. Return those that went.
 
     A job goes whole or stays whole. A busy one stays, unless ``drain`` is set: then it
     finishes the tasks that it has begun, and the rest go to other workers.
@@ -30,23 +27,23 @@ async def retire(
     present = [
         [scheduler.workers[a] for a in job if a in scheduler.workers] for job in jobs
     ]
-    drained = _leaving(scheduler, present, most, busy_too=True) if drain else []
+    drained = _choose_leaving(scheduler, present, most, busy_too=True) if drain else []
     await asyncio.gather(*(_drain(scheduler, worker) for worker in drained))
-    # With Dask's own lock in hand, no task can arrive between choosing and retiring.
+    # Hold Dask's lock, so that no task arrives between choosing and retiring.
     async with private(scheduler, "_replica_lock")("retire-workers"):
         if drain:
             present = [job for job in present if set(job) <= set(drained)]
-        leaving = _leaving(scheduler, present, most, drained=drained)
+        leaving = _choose_leaving(scheduler, present, most, drained=drained)
         addresses = [worker.address for worker in leaving]
         gone = addresses and await scheduler.retire_workers(
             addresses, close_workers=True
         )
     for worker in drained:
-        _tell(scheduler, worker, Status.running)
+        _send_status(scheduler, worker, Status.running)
     return list(gone)
 
 
-def _leaving(
+def _choose_leaving(
     scheduler: Scheduler,
     jobs: Sequence[list[WorkerState]],
     most: int,
@@ -64,7 +61,7 @@ def _leaving(
         )
     ]
     for name, plugin in list(scheduler.plugins.items()):
-        if name != NAME:  # which keeps the groups' workers from everybody else
+        if name != NAME:  # Our own plugin would veto every worker of a group.
             free = plugin.valid_workers_downscaling(scheduler, free)
     may_go = {worker for worker in free if not worker.actors}
 
@@ -76,10 +73,10 @@ def _leaving(
         if not (most and job and may_go.issuperset(job)):
             continue
         own = staying.intersection(job)
-        # Results that were left to a GPU worker would keep that GPU.
+        # Move no result from a CPU worker to a GPU worker: it would keep that GPU.
         has_gpu = any("GPU" in worker.resources for worker in job)
-        heirs = (staying if has_gpu else staying_cpu) - own
-        left = _left_after_moving(job, heirs, room - sum(map(_room, own)))
+        receivers = (staying if has_gpu else staying_cpu) - own
+        left = _left_after_moving(job, receivers, room - sum(map(_room, own)))
         if left is not None:
             most, room = most - 1, left
             staying -= own
@@ -89,14 +86,14 @@ def _leaving(
 
 
 def _left_after_moving(
-    job: list[WorkerState], heirs: set[WorkerState], room: int
+    job: list[WorkerState], receivers: set[WorkerState], room: int
 ) -> int | None:
-    """What remains of ``room`` once the heirs have the job's results, if they fit."""
+    """Return what is left of ``room`` after the job's results move, if they fit."""
     for worker in job:
         for task in worker.has_what:
-            if heirs.isdisjoint(task.who_has or ()):
+            if receivers.isdisjoint(task.who_has or ()):
                 room -= task.get_nbytes()
-                if room < 0 or not heirs:
+                if room < 0 or not receivers:
                     return None
     return room
 
@@ -110,7 +107,7 @@ async def _drain(scheduler: Scheduler, worker: WorkerState) -> None:
     scheduler.handle_worker_status_change(
         Status.closing_gracefully, worker, f"gpusetup-drain-{time.time()}"
     )
-    _tell(scheduler, worker, Status.closing_gracefully)
+    _send_status(scheduler, worker, Status.closing_gracefully)
     # Only heartbeats say what a worker is running, and one may cross our message.
     quiet_beats, last_beat = 0, worker.last_seen
     while quiet_beats < 2 and worker.processing and worker.status != Status.closed:
@@ -120,7 +117,7 @@ async def _drain(scheduler: Scheduler, worker: WorkerState) -> None:
             quiet_beats = 0 if worker.executing else quiet_beats + 1
 
 
-def _tell(scheduler: Scheduler, worker: WorkerState, status: Status) -> None:
+def _send_status(scheduler: Scheduler, worker: WorkerState, status: Status) -> None:
     if worker.address in scheduler.workers:
         message = {"op": "worker-status-change", "status": status.name}
         stimulus = {"stimulus_id": f"gpusetup-drain-{time.time()}"}

@@ -9,12 +9,13 @@ from collections import deque
 from collections.abc import Collection, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 from dask_gpusetup.errors import logger
 from dask_gpusetup.scheduling.groups.backoff import ATTEMPTS, Backoff
-from dask_gpusetup.scheduling.groups.launcher import Launcher
-from dask_gpusetup.scheduling.groups.sizing import Standing
+from dask_gpusetup.scheduling.groups.launcher import JobLauncher
+from dask_gpusetup.scheduling.groups.sizing import GroupState
+from dask_gpusetup.scheduling.plugin.messages import GroupOffer, WorkerLoad
 
 # A worker that is gone again within this time never really started.
 _PROOF_SECONDS = 5
@@ -31,28 +32,18 @@ class Limits:
     patience: float = 0.0
 
 
-class Member(NamedTuple):
-    """A row of the scheduler's survey."""
-
-    name: str
-    address: str
-    running: bool
-    tasks: int
-    nbytes: int
-
-
 @dataclass
 class Job:
     started_at: float
     joined_at: float = math.inf
     has_worked: bool = False
-    workers: list[Member] = field(default_factory=list)
+    workers: list[WorkerLoad] = field(default_factory=list)
 
 
-class Fleet:
+class GroupScaler:
     """Lives on the cluster's event loop, where only `limits` is set from outside."""
 
-    def __init__(self, launcher: Launcher, scheduler: Any) -> None:
+    def __init__(self, launcher: JobLauncher, scheduler: Any) -> None:
         self.launcher = launcher
         jobs = math.ceil(launcher.group.count / launcher.workers_per_job)
         self.limits = self._applied = Limits(jobs, jobs)
@@ -61,18 +52,19 @@ class Fleet:
         #: Whether failures go to the clients as warnings.
         self.warns = True
         self._scheduler = scheduler
-        self._supply = launcher.supply()
+        self._offer = launcher.offer()
         self._targets: deque[tuple[float, int]] = deque()
         self._step: asyncio.Task[None] | None = None
         self._retiring: asyncio.Task[list[str]] | None = None
-        self._said: set[str] = set()
+        self._warned: set[str] = set()
 
-    def supply(self) -> dict[str, Any]:
+    def offer(self) -> GroupOffer:
+        """Adopt new limits, and return what the group can offer under them."""
         if self._applied is not self.limits:
             self._applied, self.backoff = self.limits, Backoff()
-            self._said.clear()
+            self._warned.clear()
             self._targets = deque([(time.monotonic(), len(self.jobs))])
-        return {**self._supply, "obstacle": self._obstacle()}
+        return self._offer._replace(obstacle=self._obstacle())
 
     def _obstacle(self) -> str:
         if self.backoff.has_given_up:
@@ -88,10 +80,9 @@ class Fleet:
             return "it may grow no further, and none of its present workers will do"
         return ""
 
-    def observe(self, rows: Sequence[Sequence[Any]]) -> Standing:
-        """Take note of the group's workers as the scheduler has them."""
+    def observe(self, members: Sequence[WorkerLoad]) -> GroupState:
+        """Record the group's workers as the scheduler has them."""
         now, per_job = time.monotonic(), self.launcher.workers_per_job
-        members = [Member(*row) for row in rows]
         for job in self.jobs.values():
             job.workers = []
         for member in members:
@@ -105,16 +96,16 @@ class Fleet:
         most = self._applied.most * per_job
         if self.backoff.has_given_up:  # so that other groups are asked instead
             most = min(most, len(members))
-        return Standing(
+        return GroupState(
             least=min(most, self._applied.least * per_job),
             most=most,
             has_gpu=self.launcher.has_gpu,
-            resources=len(self._supply["kinds"][0]),
+            resources=len(self._offer.kinds[0]),
             running=sum(member.running for member in members),
             busy=sum(member.tasks > 0 for member in members),
         )
 
-    def pursue(self, workers: int) -> None:
+    def scale_to(self, workers: int) -> None:
         """Take a step towards that many workers, unless the last is still under way."""
         now, limits = time.monotonic(), self._applied
         wanted = math.ceil(workers / self.launcher.workers_per_job)
@@ -164,15 +155,15 @@ class Fleet:
         outlook = "It tries again, one job at a time"
         if self.backoff.has_given_up:
             outlook = f"After {ATTEMPTS} tries it waits for scale() or adapt()"
-        if self.warns and outlook not in self._said:
-            self._said.add(outlook)
+        if self.warns and outlook not in self._warned:
+            self._warned.add(outlook)
             message = (
                 f"A worker of the group {self.launcher.group.name!r} failed to start. "
                 f"{outlook}. {type(error).__name__}: {error}"
             )
             logger.warning("%s", message)
             with suppress(OSError):
-                await self._scheduler.gpusetup_warn(message=message)
+                await self._scheduler.log_event(topic="warn", msg=message)
 
     async def _shrink(self, surplus: int) -> None:
         # Jobs that still wait in the queue go first, the newest before the others.
@@ -180,7 +171,7 @@ class Fleet:
         cancelled = [n for n in reversed(absent) if self.launcher.may_cancel(n)][
             :surplus
         ]
-        # Those that are about to join are retired then, not others in their place.
+        # Count the jobs that are about to join: a later step retires them.
         spare = surplus - len(absent)
         await self._stop(cancelled)
         if spare <= 0:
@@ -222,7 +213,7 @@ class Fleet:
                 del self.jobs[name]
 
     async def close(self) -> None:
-        # What is short may finish. The step goes first, since it starts retirements.
+        # End the step first, since it starts retirements. Each gets a moment to finish.
         await _end(self._step)
         await _end(self._retiring)
         await self.launcher.close()

@@ -18,14 +18,14 @@ from dask_gpusetup.hardware.inventory import VISIBLE
 from dask_gpusetup.launch.host_options import check_known, own_error
 from dask_gpusetup.runtime.environment import temporary_environment
 from dask_gpusetup.scheduling.groups.group import GROUP_VARIABLE, WorkerGroup, takes_gpu
-from dask_gpusetup.scheduling.groups.launcher import Launcher
+from dask_gpusetup.scheduling.groups.launcher import JobLauncher
 from dask_gpusetup.settings.travel import SLOT_VARIABLE
 
 _START_SECONDS = 60
 _CLOSE_SECONDS = 5
 
 
-class SpecLauncher(Launcher):
+class SpecLauncher(JobLauncher):
     """A job is an object that starts when it is awaited, and has ``close``."""
 
     job_class: Callable[..., Any]
@@ -72,7 +72,7 @@ class SpecLauncher(Launcher):
         await asyncio.gather(*map(self._stop, jobs))
 
     async def _stop(self, name: str) -> None:
-        # Closed halfway through its start, a job would leave its process behind.
+        # Let the start finish: a job closed halfway would leave its process behind.
         with suppress(Exception):
             await asyncio.wait_for(asyncio.shield(self.starts[name]), _START_SECONDS)
         try:
@@ -130,21 +130,21 @@ class LocalLauncher(SpecLauncher):
             self._find_slots({k: str(v) for k, v in env.items() if k == VISIBLE})
 
     async def stop_retired(self, jobs: Collection[str]) -> None:
-        # A process takes seconds to end, in which others may become needless.
-        ending = asyncio.create_task(self._see_out(jobs))
+        # Do not wait: a process takes seconds to end, and scaling must go on.
+        ending = asyncio.create_task(self._stop_once_closed(jobs))
         self._ending.add(ending)
         ending.add_done_callback(self._ending.discard)
 
-    async def _see_out(self, jobs: Collection[str]) -> None:
-        # A closing worker calls its nanny, and would hang on to its GPU if that had
-        # stopped listening.
+    async def _stop_once_closed(self, jobs: Collection[str]) -> None:
+        # Let the worker close first. It calls its nanny, and would hang, holding its
+        # GPU, if the nanny had stopped listening.
         closed = asyncio.gather(*(self.jobs[name].finished() for name in jobs))
         with suppress(TimeoutError):
             await asyncio.wait_for(closed, _CLOSE_SECONDS)
         await self.stop(jobs)
 
     async def start(self, count: int) -> list[str]:
-        await self._all_ended()  # They still hold their GPUs.
+        await self._all_ended()  # Retired workers hold their GPUs until then.
         return await super().start(count)
 
     async def close(self) -> None:
@@ -161,12 +161,12 @@ class LocalLauncher(SpecLauncher):
                 f"The group {self.group.name!r} needs a process for each GPU, and this "
                 "cluster's workers are threads. Start it with processes=True."
             )
-        # The set-up stays out: it would hide the GPUs from the caller's own process.
+        # Apply no set-up: it would hide the GPUs from the caller's own process.
         self.job_class = own_class
-        self.options["resources"] = self.supply()["kinds"][0]
+        self.options["resources"] = self.offer().kinds[0]
 
     def _find_slots(self, env: dict[str, str]) -> None:
-        # What is wrong with this host is for the workers to say.
+        # Ignore a fault of this host here: the workers report it when they start.
         with temporary_environment(env), suppress(SetupError):
             self.slots = [slot for slot in self.setup.slots() if slot.device]
         if self.slots:

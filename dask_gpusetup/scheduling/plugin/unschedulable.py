@@ -2,19 +2,17 @@
 
 from __future__ import annotations
 
+import math
 import time
 from collections import deque
-from collections.abc import Iterable
 from difflib import get_close_matches
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from dask.utils import format_bytes
+from distributed.scheduler import TaskState
 
-from dask_gpusetup.scheduling.plugin.demand import Ask, Demand, at_once
-from dask_gpusetup.scheduling.plugin.placement import marks_in
-
-if TYPE_CHECKING:
-    from distributed.scheduler import Scheduler, TaskState
+from dask_gpusetup.scheduling.plugin.demand import Demand, ResourceRequest, at_once
+from dask_gpusetup.scheduling.plugin.function_resources import resources_in
 
 # Workers start one by one and restart, and a script scales a group after it submits.
 _PATIENCE_SECONDS = 3
@@ -23,96 +21,107 @@ _TASKS_PER_CHECK = 5000
 _UNPLACED = ("no-worker", "queued")
 
 
-def warn(scheduler: Scheduler, clients: Iterable[str], message: str) -> None:
-    event = {"op": "event", "topic": "warn", "event": (time.time(), message)}
-    scheduler.send_all({client: [event] for client in clients}, {})
+class UnschedulableWarner:
+    """Polls the scheduler's unrunnable tasks, so that no transition pays for it."""
 
-
-class Unmet:
     def __init__(self, demand: Demand) -> None:
         self._demand = demand
         self._scheduler = demand.scheduler
-        self._suspects: deque[tuple[float, Any]] = deque()
-        self._told: dict[str, set[tuple[str, ...]]] = {}
-        self._doubt_all_since: float | None = time.monotonic()
+        #: The keys to look at, each with the time since which it waits, oldest first.
+        self._pending: deque[tuple[float, Any]] = deque()
+        self._warned: dict[str, set[tuple[str, ...]]] = {}
+        self._recheck_since: float | None = None
+        self._newest_seen = -math.inf
         self._first_queued: Any = None
 
-    def suspect(self, key: Any) -> None:
-        self._suspects.append((time.monotonic(), key))
-
-    def suspect_all(self) -> None:
-        """Look at every waiting task again, since some supply has gone."""
-        self._doubt_all_since = self._doubt_all_since or time.monotonic()
+    def recheck_all(self) -> None:
+        """Look at every waiting task again soon, since some supply has gone."""
+        self._recheck_since = self._recheck_since or time.monotonic()
         self._first_queued = None
 
     def forget(self, client: str) -> None:
-        self._told.pop(client, None)
+        self._warned.pop(client, None)
 
-    def check(self) -> None:
-        scheduler = self._scheduler
+    def _add_new_tasks(self) -> None:
+        scheduler, seen = self._scheduler, self._newest_seen
+        # Without groups or a reservation, any worker will do for an unrestricted task.
+        all_count = self._demand.supplies or self._demand.reserved
+        new = []
+        # `unrunnable` is ordered by the time at which each task began to wait.
+        for task, since in reversed(scheduler.unrunnable.items()):
+            if since <= seen:
+                break
+            if since > self._newest_seen:
+                self._newest_seen = since
+            if all_count or task.resource_restrictions:
+                new.append((since, task.key))
+        self._pending.extend(reversed(new))
         # Queued tasks ask for nothing, so the first one stands for all.
         first = scheduler.queued.peek().key if scheduler.queued else None
         if first not in (None, self._first_queued):
-            self.suspect(first)
+            self._pending.append((time.monotonic(), first))
         self._first_queued = first
 
+    def check(self) -> None:
+        self._add_new_tasks()
+        scheduler, pending, since = self._scheduler, self._pending, self._recheck_since
         anyone = scheduler.workers or self._demand.supplies
         patience = _PATIENCE_SECONDS if anyone else _PATIENCE_WITHOUT_WORKERS_SECONDS
         due = time.monotonic() - patience
-        since = self._doubt_all_since
-        if (
-            since
-            and since < due
-            and not (self._suspects and self._suspects[0][0] < due)
-        ):
-            self._doubt_all_since = None
-            self._suspects.extendleft(
+        if since and since < due and not (pending and pending[0][0] < due):
+            self._recheck_since = None
+            pending.extendleft(
                 (since, task.key)
                 for task, waiting_since in scheduler.unrunnable.items()
                 if waiting_since < due
             )
 
-        waiting: dict[Ask, list[TaskState]] = {}
+        waiting: dict[ResourceRequest, list[TaskState]] = {}
         for _ in range(_TASKS_PER_CHECK):
-            if not self._suspects or self._suspects[0][0] >= due:
+            if not pending or pending[0][0] >= due:
                 break
-            task = scheduler.tasks.get(self._suspects.popleft()[1])
+            task = scheduler.tasks.get(pending.popleft()[1])
             if task and task.state in _UNPLACED and not task.loose_restrictions:
-                ask = tuple((task.resource_restrictions or {}).items())
-                if ask or not (task.worker_restrictions or task.host_restrictions):
-                    waiting.setdefault(ask, []).append(task)
+                request = tuple((task.resource_restrictions or {}).items())
+                if request or not (task.worker_restrictions or task.host_restrictions):
+                    waiting.setdefault(request, []).append(task)
         if waiting:
             self._report(waiting)
 
-    def _report(self, waiting: dict[Ask, list[TaskState]]) -> None:
+    def _report(self, waiting: dict[ResourceRequest, list[TaskState]]) -> None:
         workers = self._scheduler.workers.values()
         present = [dict(k) for k in {tuple(w.resources.items()) for w in workers}]
         # Tasks that differ only in the amount have one cause, and get one warning.
-        unmet: dict[tuple[str, ...], list[TaskState]] = {}
-        for ask, tasks in waiting.items():
-            if not self._can_come(ask, present):
-                unmet.setdefault(tuple(sorted(dict(ask))), []).extend(tasks)
-        for cause, tasks in unmet.items():
+        by_cause: dict[tuple[str, ...], list[TaskState]] = {}
+        for request, tasks in waiting.items():
+            if not self._can_come(request, present):
+                by_cause.setdefault(tuple(sorted(dict(request))), []).extend(tasks)
+        for cause, tasks in by_cause.items():
             for client, task in self._clients_of(tasks).items():
-                if cause not in (told := self._told.setdefault(client, set())):
-                    told.add(cause)
-                    warn(self._scheduler, [client], self._explain(task, present))
+                if cause not in (warned := self._warned.setdefault(client, set())):
+                    warned.add(cause)
+                    # `log_event` would send the warning to every client.
+                    event = (time.time(), self._explain(task, present))
+                    message = {"op": "event", "topic": "warn", "event": event}
+                    self._scheduler.send_all({client: [message]}, {})
 
-    def _can_come(self, ask: Ask, present: list[dict[str, float]]) -> bool:
+    def _can_come(
+        self, request: ResourceRequest, present: list[dict[str, float]]
+    ) -> bool:
         reserved = self._demand.reserved
-        if not ask and not reserved and not self._demand.supplies:
-            return True  # An empty cluster is no matter of resources.
+        if not request and not reserved and not self._demand.supplies:
+            return True  # The cluster is merely empty: no resource is missing.
         return any(
-            at_once(ask, kind, 1)
+            at_once(request, kind, 1)
             for kind in present
-            if ask or reserved.isdisjoint(kind)
+            if request or reserved.isdisjoint(kind)
         ) or any(
-            supply.at_once(ask, reserved) and not supply.obstacle
+            supply.at_once(request, reserved) and not supply.offer.obstacle
             for supply in self._demand.supplies
         )
 
     def _clients_of(self, tasks: list[TaskState]) -> dict[str, TaskState]:
-        """The clients that wait for these tasks, each with one that holds it up."""
+        """Return the clients that these tasks hold up, each with one such task."""
         found: dict[str, TaskState] = {}
         seen: set[TaskState] = set()
         stack = [(task, task) for task in tasks]
@@ -129,14 +138,14 @@ class Unmet:
 
     def _explain(self, task: TaskState, present: list[dict[str, float]]) -> str:
         asked = dict(task.resource_restrictions or {})
-        ask, demand = tuple(asked.items()), self._demand
+        request, demand = tuple(asked.items()), self._demand
         what = f"the resources {asked}" if asked else "a worker"
         start = f"Task {task.key!r} waits for {what}, "
         for supply in demand.supplies:
-            if supply.at_once(ask, demand.reserved):
+            if supply.at_once(request, demand.reserved):
                 return (
-                    f"{start}which the worker group {supply.name!r} could supply, "
-                    f"but {supply.obstacle}."
+                    f"{start}which the worker group {supply.offer.name!r} could "
+                    f"supply, but {supply.offer.obstacle}."
                 )
         if not asked:
             return (
@@ -147,7 +156,7 @@ class Unmet:
         kinds = present + [kind for supply in demand.supplies for kind in supply.kinds]
         cause = _shortfall(asked, kinds)
         fix = "Change what the task asks for, or add a worker that has it"
-        if cause is None and marks_in(task.run_spec):
+        if cause is None and resources_in(task.run_spec):
             fix = (
                 "Dask may have fused functions with different restrictions into this "
                 "task. Restrict each step's collection instead, which is never fused"

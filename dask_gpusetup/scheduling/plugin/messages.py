@@ -1,0 +1,51 @@
+"""What the worker groups and the scheduler plugin tell each other."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+#: How many tasks of one kind a worker of each group can run at once.
+Capacity = tuple[int, ...]
+
+
+class GroupOffer(NamedTuple):
+    """The workers that a group can start."""
+
+    name: str
+    #: The start of each worker's name.
+    prefix: str
+    threads: int
+    #: The resources of each kind of worker. A host's GPUs may differ.
+    kinds: Sequence[dict[str, float]]
+    #: Whether the workers will have a GPU whose tags are not known yet.
+    unknown_gpu: bool
+    #: Whether `kinds` is known, rather than a guess that a first worker corrects.
+    certain: bool
+    #: Why the group will start no further worker, or "" if it would.
+    obstacle: str = ""
+
+
+class TaskCount(NamedTuple):
+    """Ready or running tasks that are alike, less those that other workers run."""
+
+    capacity: Capacity
+    number: int
+    #: Whether some of them have no present worker that could run them.
+    stuck: bool = False
+    #: Whether a worker without a GPU, outside the groups, takes them.
+    has_cpu_worker: bool = False
+
+
+class WorkerLoad(NamedTuple):
+    name: str
+    address: str
+    running: bool
+    tasks: int
+    nbytes: int
+
+
+class Survey(NamedTuple):
+    tasks: list[TaskCount]
+    #: Each group's workers, in the order of the offers.
+    workers: list[list[WorkerLoad]]

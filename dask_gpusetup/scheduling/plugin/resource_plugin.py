@@ -1,0 +1,159 @@
+"""The scheduler plugin itself: its hooks, its handlers, and its removal."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from typing import Any
+
+from distributed.core import Status
+from distributed.diagnostics.plugin import SchedulerPlugin
+from distributed.scheduler import Scheduler, WorkerState
+from tornado.ioloop import PeriodicCallback
+
+from dask_gpusetup.compat import private
+from dask_gpusetup.errors import SetupError
+from dask_gpusetup.scheduling.plugin import NAME
+from dask_gpusetup.scheduling.plugin.demand import Demand
+from dask_gpusetup.scheduling.plugin.function_resources import (
+    any_function_is_restricted,
+    restrict_tasks,
+)
+from dask_gpusetup.scheduling.plugin.messages import GroupOffer, Survey
+from dask_gpusetup.scheduling.plugin.reservation import Reservation, valid_shuffles
+from dask_gpusetup.scheduling.plugin.retirement import retire
+from dask_gpusetup.scheduling.plugin.spreading import spread
+from dask_gpusetup.scheduling.plugin.unschedulable import UnschedulableWarner
+
+_TICK_MS = 250
+
+
+def add_plugin(dask_scheduler: Scheduler) -> str | None:
+    """Add the plugin unless it is there. Return the reason if that cannot be done.
+
+    The reason is text because a client could not unpickle this copy of `SetupError`.
+    """
+    if NAME not in dask_scheduler.plugins:
+        if timer := dask_scheduler.periodic_callbacks.get(NAME):
+            timer.callback()  # A plugin that was just unregistered cleans up first.
+        try:
+            _check_names(dask_scheduler)
+        except SetupError as error:
+            return error.cause
+        dask_scheduler.add_plugin(ResourcePlugin(dask_scheduler), name=NAME)
+    return None
+
+
+def _check_names(scheduler: Scheduler) -> None:
+    """Look up the undocumented names now, so that none is missed in mid-job."""
+    for name in (
+        *("unrunnable", "queued", "running", "idle", "idle_task_count", "client_comms"),
+        *("send_all", "worker_send", "handle_worker_status_change", "get_comm_cost"),
+        "bulk_schedule_unrunnable_after_adding_worker",
+        "stimulus_queue_slots_maybe_opened",
+    ):
+        private(scheduler, name)
+    if stealing := scheduler.extensions.get("stealing"):
+        for name in ("in_flight", "in_flight_tasks", "move_task_request"):
+            private(stealing, name)
+
+
+class ResourcePlugin(SchedulerPlugin):
+    """Until a feature is used, this is only a timer that looks at unrunnable tasks.
+
+    Graphs are searched once a restricted function has been seen, transitions are
+    counted while there are groups, and methods are patched while workers are reserved.
+    """
+
+    def __init__(self, scheduler: Scheduler) -> None:
+        self.scheduler = scheduler
+        self.demand = Demand(scheduler)
+        self._warner = UnschedulableWarner(self.demand)
+        self._reservation = Reservation(scheduler)
+        self._patches_shuffles = False
+        self._undo = ExitStack()
+        handlers: dict[str, Any] = {
+            "gpusetup_ping": lambda: True,
+            "gpusetup_survey": self.survey,
+            "gpusetup_retire": lambda **request: retire(scheduler, **request),
+            "gpusetup_reserve": self.reserve,
+        }
+        for name, handler in handlers.items():
+            scheduler.handlers[name] = handler
+            self._undo.callback(scheduler.handlers.pop, name)
+        timer = PeriodicCallback(self._tick, _TICK_MS)
+        scheduler.periodic_callbacks[NAME] = timer
+        self._undo.callback(scheduler.periodic_callbacks.pop, NAME)
+        self._undo.callback(timer.stop)
+        timer.start()
+
+    def _tick(self) -> None:
+        # `Scheduler.remove_plugin` calls no hook, so the timer has to notice it.
+        if self.scheduler.plugins.get(NAME) is not self:
+            self._remove()
+            return
+        self._warner.check()
+        if self.demand.supplies:
+            spread(self.scheduler)
+
+    async def close(self) -> None:
+        self._remove()
+
+    def _remove(self) -> None:
+        self._undo.close()
+        if self.scheduler.status is Status.running:
+            self._reservation.set(frozenset())
+
+    def survey(self, groups: Sequence[Mapping[str, Any]]) -> Survey:
+        """Record each `GroupOffer`, and return the groups' tasks and workers."""
+        if self.demand.set_offers([GroupOffer(**group) for group in groups]):
+            self._warner.recheck_all()
+        if groups:
+            vars(self)["transition"] = self.demand.transition
+        else:
+            vars(self).pop("transition", None)
+        return self.demand.survey()
+
+    def reserve(self, resources: Sequence[str]) -> str | None:
+        """Reserve workers. Return the reason if this version of Dask prevents it."""
+        try:
+            self._patch_shuffles()
+            self._reservation.set(frozenset(resources))
+        except SetupError as error:
+            return error.cause
+        self.demand.reserved = frozenset(resources)
+        self.demand.regroup()
+        self._warner.recheck_all()
+        return None
+
+    def _patch_shuffles(self) -> None:
+        if not self._patches_shuffles and "shuffle" in self.scheduler.plugins:
+            self._undo.enter_context(valid_shuffles(self.scheduler))
+            self._patches_shuffles = True
+
+    def update_graph(self, scheduler: Scheduler, **graph: Any) -> None:
+        if any_function_is_restricted() and restrict_tasks(scheduler, graph["tasks"]):
+            self._patch_shuffles()
+
+    def add_worker(self, scheduler: Scheduler, worker: str) -> None:
+        # A group's first worker may show that its GPU lacks a tag that a task needs.
+        if any(supply.unknown_gpu for supply in self.demand.supplies):
+            self._warner.recheck_all()
+
+    def remove_worker(self, scheduler: Scheduler, worker: str, **kwargs: Any) -> None:
+        self._reservation.forget(worker)
+        # Tasks may have been waiting for this worker while it was paused or closing.
+        self._warner.recheck_all()
+
+    def valid_workers_downscaling(
+        self, scheduler: Scheduler, workers: list[WorkerState]
+    ) -> list[WorkerState]:
+        # The Kubernetes operator scales down by asking which workers may go.
+        prefixes = tuple(supply.offer.prefix for supply in self.demand.supplies)
+        return [w for w in workers if not str(w.name).startswith(prefixes)]
+
+    def remove_client(self, scheduler: Scheduler, client: str) -> None:
+        self._warner.forget(client)
+
+    def restart(self, scheduler: Scheduler) -> None:
+        self.demand.recount()
