@@ -1,15 +1,18 @@
 """The scheduler's CPU time to take in unrestricted tasks, with and without our plugin.
 
-One scheduler process takes in the same graph again and again, with the plugin
-installed as a worker would install it and unregistered, in the order A B B A. Its one
-worker is kept busy, so that no task runs.
+Two schedulers take in the same graph at the same time on the same core, so that a busy
+host slows both alike. One has the plugin, installed as a worker would install it, and
+they swap roles in each round. Each has one worker, kept busy so that no task runs.
 """
 
+import gc
+import os
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 
 from distributed import Client, Event
@@ -21,6 +24,7 @@ from dask_gpusetup.scheduling.plugin import NAME
 TARGET = 1.02
 # Two ticks of the plugin's timer, whose work is part of the cost.
 SETTLE_SECONDS = 0.5
+COMMANDS = (["scheduler", "--port=0"], ["worker", "--no-nanny", "--nthreads=1"])
 
 
 @contextmanager
@@ -29,15 +33,16 @@ def busy_cluster():
         file = f"{stack.enter_context(tempfile.TemporaryDirectory())}/scheduler.json"
         shared = ["--scheduler-file", file, "--host", "127.0.0.1", "--no-dashboard"]
         shared += ["--dashboard-address", "127.0.0.1:0"]
-        for words in (
-            ["scheduler", "--port=0"],
-            ["worker", "--no-nanny", "--nthreads=1"],
-        ):
+        env = os.environ | {"PYTHONHASHSEED": "1"}
+        for words in COMMANDS:
             command = [sys.executable, "-m", "dask", *words, *shared]
-            process = subprocess.Popen(command, stderr=subprocess.DEVNULL)
+            process = subprocess.Popen(command, env=env, stderr=subprocess.DEVNULL)
             stack.enter_context(process)
             stack.callback(process.kill)
-        client = stack.enter_context(Client(scheduler_file=file, timeout=120))
+        client = Client(scheduler_file=file, timeout=120, set_as_default=False)
+        stack.enter_context(client)
+        core = min(os.sched_getaffinity(0))
+        os.sched_setaffinity(client.run_on_scheduler(os.getpid), {core})
         client.wait_for_workers(1)
         blocker = client.submit(lambda: Event("never").wait())
         yield client
@@ -45,55 +50,61 @@ def busy_cluster():
 
 
 def wait_for_tasks(client, count):
-    while (
-        client.run_on_scheduler(lambda dask_scheduler: len(dask_scheduler.tasks))
-        != count
-    ):
+    def known(dask_scheduler):
+        return len(dask_scheduler.tasks)
+
+    while client.run_on_scheduler(known) != count:
         time.sleep(0.25)
     time.sleep(SETTLE_SECONDS)
 
 
-def intake_seconds(client, graph, with_plugin):
+def reset(client, with_plugin):
     def collect(dask_scheduler):
-        import gc
-
         # Or else each round would start with more for the collector to visit.
         dask_scheduler.transition_log.clear()
         gc.collect()
         return NAME in dask_scheduler.plugins
 
+    wait_for_tasks(client, 1)
     if with_plugin:
         client.sync(require_plugin, client.scheduler, "This benchmark")
-    wait_for_tasks(client, 1)
     assert client.run_on_scheduler(collect) == with_plugin
-    began = client.run_on_scheduler(time.process_time)
-    future = client.get(graph, "total", sync=False)
-    wait_for_tasks(client, len(graph) + 1)
-    seconds = client.run_on_scheduler(time.process_time) - began
-    future.release()
-    if with_plugin:
-        client.unregister_scheduler_plugin(NAME)
+
+
+def one_round(ours, stock, graph):
+    """Return the CPU seconds of the scheduler with the plugin, and of the other."""
+
+    def take_in(client):
+        began = client.run_on_scheduler(time.process_time)
+        future = client.get(graph, "total", sync=False)
+        wait_for_tasks(client, len(graph) + 1)
+        return client.run_on_scheduler(time.process_time) - began, future
+
+    reset(ours, with_plugin=True)
+    reset(stock, with_plugin=False)
+    with ThreadPoolExecutor() as pool:
+        seconds, futures = zip(*pool.map(take_in, (ours, stock)), strict=True)
+    for future in futures:
+        future.release()
+    ours.unregister_scheduler_plugin(NAME)
     return seconds
 
 
 def main():
     options = start(__doc__, gpus=1)
-    tasks, rounds = (10_000, 2) if options.quick else (100_000, 4)
+    tasks, pairs = (10_000, 2) if options.quick else (100_000, 3)
     graph = {("load", n): (abs, n) for n in range(tasks // 2)}
     graph |= {("step", n): (abs, ("load", n)) for n in range(tasks // 2)}
     graph["total"] = (sum, [("step", n) for n in range(tasks // 2)])
-    seconds = {False: [], True: []}
-    with busy_cluster() as client:
-        intake_seconds(client, graph, True)  # The first round grows the heap.
-        for with_plugin in [False, True, True, False] * rounds:
-            seconds[with_plugin].append(intake_seconds(client, graph, with_plugin))
-    figures = []
-    for name, pick in [("median", statistics.median), ("least", min)]:
-        ours, stock = pick(seconds[True]), pick(seconds[False])
-        what = f"{tasks:,} tasks, {name} of {2 * rounds} rounds"
-        met = ours <= TARGET * stock
-        figures.append(Figure(what, ours, stock, "s", f"at most {TARGET}", met))
-    show("The scheduler's CPU time to take in a graph", figures, options, "stock Dask")
+    with busy_cluster() as first, busy_cluster() as second:
+        one_round(first, second, graph)  # This round grows the heaps, and is left out.
+        roles = [(second, first), (first, second)] * pairs
+        rounds = [one_round(*clients, graph) for clients in roles]
+    ours, stock = map(statistics.mean, zip(*rounds, strict=True))
+    what = f"{tasks:,} tasks, mean of {len(rounds)} rounds"
+    figure = Figure(what, ours, stock, "s", f"at most {TARGET}", ours <= TARGET * stock)
+    show("The scheduler's CPU time to take in a graph", [figure], options, "stock Dask")
+    print("\nEach round's ratio:", *(f"{a / b:.3f}" for a, b in rounds))
 
 
 if __name__ == "__main__":
