@@ -1,4 +1,4 @@
-"""Compile the one module of CuPy that embeds NVIDIA's runtime, against the simulator's.
+"""Compile CuPy's module of runtime calls against the simulated runtime.
 
 The result is kept in the user's cache, where ``_startup.py`` finds it. The installed
 CuPy is only read.

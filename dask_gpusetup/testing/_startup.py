@@ -10,7 +10,7 @@ import sys
 from importlib.machinery import ExtensionFileLoader, ModuleSpec, PathFinder
 from types import ModuleType
 
-# The one module of CuPy that has NVIDIA's runtime linked into it.
+# The module through which CuPy calls the runtime. It has NVIDIA's linked into it.
 CUPY_MODULE = "cupy_backends.cuda.api.runtime"
 CUPY_FOLDER = "cupy"
 ADVICE = (
@@ -21,6 +21,7 @@ ADVICE = (
 # The first runtime to be loaded serves the whole process. NVIDIA's pathfinder, which
 # Numba uses, would load NVIDIA's unless it finds one there already.
 _RUNTIME_USERS = ("torch", "cuda.pathfinder", CUPY_MODULE)
+_CUPY_RANDOM = "cupy.random._generator_api"
 _HERE = os.path.dirname(__file__)
 
 
@@ -59,20 +60,35 @@ class _AdvisingLoader(ExtensionFileLoader):
         error.__reduce__ = lambda self: (RuntimeError, (str(self),))
 
 
+class _RefusingLoader(ExtensionFileLoader):
+    """Load CuPy's random generators, but refuse to start one."""
+
+    def exec_module(self, module: ModuleType) -> None:
+        def refuse(*args: object) -> None:
+            raise RuntimeError("cupy.random: the GPU is simulated, and runs no kernel")
+
+        super().exec_module(module)
+        vars(module)["init_curand"] = refuse
+
+
 class _Finder:
     def find_spec(
-        self, name: str, path: "list[str] | None", target: object = None
-    ) -> "ModuleSpec | None":
+        self, name: str, path: list[str] | None, target: object = None
+    ) -> ModuleSpec | None:
         libraries = os.path.dirname(_HERE)
         if name in _RUNTIME_USERS:
             _load_runtime(libraries)
-        if name != CUPY_MODULE:
+        if name not in (CUPY_MODULE, _CUPY_RANDOM):
             return None
         spec = PathFinder.find_spec(name, path)
         if spec is None or spec.origin is None:
             return None
-        rebuilt = rebuilt_cupy(spec.origin, libraries)
-        if os.path.exists(rebuilt):
+        # CuPy's random generators and its CUB routines launch kernels through NVIDIA's
+        # runtime and ignore the failure, so they would return unwritten memory.
+        os.environ["CUPY_ACCELERATORS"] = ""
+        if name == _CUPY_RANDOM:
+            spec.loader = _RefusingLoader(name, spec.origin)
+        elif os.path.exists(rebuilt := rebuilt_cupy(spec.origin, libraries)):
             spec.origin, spec.loader = rebuilt, ExtensionFileLoader(name, rebuilt)
         else:
             spec.loader = _AdvisingLoader(name, spec.origin)

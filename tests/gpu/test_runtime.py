@@ -104,7 +104,7 @@ def _cupy_devices_and_memory(cupy, runtime):
     assert [attributes.type for attributes in found] == [0, 1, 2, 3]
     assert found[2].device == last
     with pytest.raises(cupy.cuda.memory.OutOfMemoryError):
-        cupy.empty(2 * properties["totalGlobalMem"], "u1")
+        cupy.empty(2 * runtime.memGetInfo()[1], "u1")
 
 
 def _cupy_streams(cupy, runtime):

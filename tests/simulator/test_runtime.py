@@ -60,10 +60,16 @@ def test_a_cupy_kernel_fails_clearly(simulator, tmp_path):
     def check():
         import cupy
 
-        return cupy.zeros(4) + 1
+        array = cupy.zeros(4)
+        for compute in (
+            array.copy,
+            array.sum,
+            lambda: cupy.random.default_rng().random(),
+        ):
+            with pytest.raises(RuntimeError, match=NO_KERNEL):
+                compute()
 
-    with pytest.raises(Exception, match=NO_KERNEL):
-        simulator.run(check, env={"CUPY_CACHE_DIR": str(tmp_path)})
+    simulator.run(check, env={"CUPY_CACHE_DIR": str(tmp_path)})
 
 
 @pytest.mark.torch
