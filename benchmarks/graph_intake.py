@@ -5,6 +5,7 @@ host slows both alike. One has the plugin, installed as a worker would install i
 they swap roles in each round. Each has one worker, kept busy so that no task runs.
 """
 
+import asyncio
 import gc
 import os
 import statistics
@@ -49,13 +50,16 @@ def busy_cluster():
         blocker.cancel()
 
 
-def wait_for_tasks(client, count):
-    def known(dask_scheduler):
-        return len(dask_scheduler.tasks)
+def cpu_time_at(client, count):
+    """Return the scheduler's CPU time once it has had this many tasks for a moment."""
 
-    while client.run_on_scheduler(known) != count:
-        time.sleep(0.25)
-    time.sleep(SETTLE_SECONDS)
+    async def wait(dask_scheduler):
+        while len(dask_scheduler.tasks) != count:
+            await asyncio.sleep(0.05)
+        await asyncio.sleep(SETTLE_SECONDS)
+        return time.process_time()
+
+    return client.run_on_scheduler(wait)
 
 
 def reset(client, with_plugin):
@@ -65,7 +69,7 @@ def reset(client, with_plugin):
         gc.collect()
         return NAME in dask_scheduler.plugins
 
-    wait_for_tasks(client, 1)
+    cpu_time_at(client, 1)
     if with_plugin:
         client.sync(require_plugin, client.scheduler, "This benchmark")
     assert client.run_on_scheduler(collect) == with_plugin
@@ -77,8 +81,7 @@ def one_round(ours, stock, graph):
     def take_in(client):
         began = client.run_on_scheduler(time.process_time)
         future = client.get(graph, "total", sync=False)
-        wait_for_tasks(client, len(graph) + 1)
-        return client.run_on_scheduler(time.process_time) - began, future
+        return cpu_time_at(client, len(graph) + 1) - began, future
 
     reset(ours, with_plugin=True)
     reset(stock, with_plugin=False)

@@ -16,7 +16,7 @@ from distributed.scheduler import WorkerState
 from harness import Figure, show, start
 
 from dask_gpusetup import GPUSetup, WorkerGroup, local_cluster, worker_groups
-from dask_gpusetup.scheduling.groups.fleet import Job
+from dask_gpusetup.scheduling.groups.scaler import Job
 from dask_gpusetup.scheduling.plugin import NAME
 
 LOOPBACK = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"}
@@ -97,8 +97,8 @@ def crowd(scheduler, groups, tasks, workers):
         group, resources = kinds[number % 3]
         name = f"own-{number}"
         if group:
-            name = f"{group._fleet.launcher.prefix}{number}"
-            group._fleet.jobs[name] = Job(started_at=0)
+            name = f"{group._scaler.launcher.prefix}{number}"
+            group._scaler.jobs[name] = Job(started_at=0)
         address = f"tcp://127.0.0.1:{number + 1}"
         scheduler.workers[address] = worker = WorkerState(
             address=address,
@@ -127,7 +127,7 @@ def crowd(scheduler, groups, tasks, workers):
         scheduler.unrunnable[task] = time.monotonic() + 1e6
     scheduler.plugins[NAME].demand.recount()
     for group in groups.values():  # at its limit, so that no worker is really started
-        group.adapt(maximum=len(group._fleet.jobs), interval="1h")
+        group.adapt(maximum=len(group._scaler.jobs), interval="1h")
 
 
 @asynccontextmanager
@@ -139,9 +139,9 @@ async def crowded(tasks, workers):
         await groups.add(WorkerGroup("gpu", resources=GPU))
         await groups.add(WorkerGroup("big", resources=BIG))
         crowd(scheduler, groups, tasks, workers)
-        supplies = [group._fleet.supply() for group in groups.values()]
+        supplies = [group._scaler.offer()._asdict() for group in groups.values()]
         survey = partial(scheduler.handlers["gpusetup_survey"], groups=supplies)
-        assert sum(row[1] for row in survey()["tasks"]) >= tasks
+        assert sum(row.number for row in survey().tasks) >= tasks
 
         async def replying(handler):
             dumps(handler())

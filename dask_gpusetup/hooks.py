@@ -24,7 +24,7 @@ _IMPLEMENTATIONS = {
     # (groups): return the argument `groups=` as a list of WorkerGroup, or raise.
     "check_groups": ["scheduling.groups.group:checked_groups"],
     # (cluster, groups): return a coroutine that adds them to a running cluster.
-    "add_groups": ["scheduling.groups.registry:add_groups"],
+    "add_groups": ["scheduling.groups.cluster_groups:add_groups"],
     # (cluster, group): return what starts a group's jobs under that cluster manager.
     "jobqueue_launcher": ["deploy._batch_groups:BatchLauncher"],
     "kubernetes_launcher": ["deploy._operator_groups:OperatorLauncher"],

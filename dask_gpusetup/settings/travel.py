@@ -16,6 +16,7 @@ from typing import Any
 from dask_gpusetup.errors import ConfigError
 from dask_gpusetup.model.piece import arguments
 from dask_gpusetup.runtime.plugin import Piece
+from dask_gpusetup.settings.layers import scheduler_plugin_is_off
 from dask_gpusetup.settings.registry import canonical, section_name
 from dask_gpusetup.values import reference_to
 
@@ -52,7 +53,10 @@ def _plain(value: Any, piece: Piece) -> Any:
 
 
 def encode(pieces: Iterable[Piece]) -> str:
-    text = json.dumps(to_settings(pieces), separators=(",", ":"))
+    settings = to_settings(pieces)
+    if scheduler_plugin_is_off():
+        settings["scheduler-plugin"] = False
+    text = json.dumps(settings, separators=(",", ":"))
     payload = base64.urlsafe_b64encode(text.encode()).decode().rstrip("=")
     return f"{_VERSION}.{payload}"
 

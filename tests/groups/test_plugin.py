@@ -148,6 +148,23 @@ def test_turned_off_here():
         assert (len(worker_groups(local)), "adapt" in vars(local)) == (0, False)
 
 
+def test_workers_obey_their_own_config_and_their_launchers(cluster):
+    setup = GPUSetup.from_profile("cpu")
+    with dask.config.set(OFF):
+        sent_off = setup.worker_options()["env"]
+    sent_on = setup.worker_options()["env"]
+    variable = {"DASK_GPUSETUP__SCHEDULER_PLUGIN": "false"}
+    workers = [
+        cluster.worker(*PRELOAD, env=sent_off),
+        cluster.worker(*PRELOAD, env=sent_on | variable, nanny=True),
+    ]
+    wait_until(lambda: all("is turned off" in worker.output for worker in workers))
+    cluster.wait_for(2)
+    assert NAME not in cluster.scheduler.plugins
+    cluster.worker(*PRELOAD, env=sent_on)
+    wait_until(lambda: NAME in cluster.scheduler.plugins)
+
+
 def test_a_key_that_would_be_ignored_is_refused():
     with pytest.raises(ConfigError, match="belongs to a cluster, not to a set-up"):
         GPUSetup.from_config({"scheduler-plugin": False})

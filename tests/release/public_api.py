@@ -14,8 +14,8 @@ import dask_gpusetup
 from dask_gpusetup import deploy
 from dask_gpusetup.cli import gpusetup
 from dask_gpusetup.diagnostics.report import Report
+from dask_gpusetup.scheduling.groups.cluster_groups import WorkerGroups
 from dask_gpusetup.scheduling.groups.group import GROUP_VARIABLE
-from dask_gpusetup.scheduling.groups.registry import WorkerGroups
 from dask_gpusetup.scheduling.groups.running import RunningGroup
 from dask_gpusetup.settings import layers, profiles, registry, travel
 from dask_gpusetup.testing._machine import Copies
