@@ -19,7 +19,10 @@ if TYPE_CHECKING:
     from dask_gpusetup.launch.local_cluster import local_cluster as local_cluster
     from dask_gpusetup.model.plan import Applied as Applied
     from dask_gpusetup.model.plan import Plan as Plan
+    from dask_gpusetup.model.sizes import parse_size as parse_size
+    from dask_gpusetup.model.sizes import to_bytes as to_bytes
     from dask_gpusetup.model.slot import Slot as Slot
+    from dask_gpusetup.model.stage import Stage as Stage
     from dask_gpusetup.pieces.cpu_affinity import CPUAffinity as CPUAffinity
     from dask_gpusetup.pieces.cuda_context.piece import CUDAContext as CUDAContext
     from dask_gpusetup.pieces.device_assignment import (
@@ -31,6 +34,7 @@ if TYPE_CHECKING:
     from dask_gpusetup.pieces.spill_policy.piece import SpillPolicy as SpillPolicy
     from dask_gpusetup.pieces.ucx_config.piece import UCXConfig as UCXConfig
     from dask_gpusetup.routes.make_worker import make_worker as make_worker
+    from dask_gpusetup.runtime.import_hook import on_import as on_import
     from dask_gpusetup.runtime.plugin import Piece as Piece
     from dask_gpusetup.scheduling.groups import WorkerGroup as WorkerGroup
     from dask_gpusetup.scheduling.groups import reserve_workers as reserve_workers
@@ -60,6 +64,7 @@ _MODULES = {
     "SetupError": "errors",
     "Slot": "model.slot",
     "SpillPolicy": "pieces.spill_policy.piece",
+    "Stage": "model.stage",
     "UCXConfig": "pieces.ucx_config.piece",
     "WorkerGroup": "scheduling.groups",
     "current_device": "hardware.inventory",
@@ -67,10 +72,13 @@ _MODULES = {
     "list_devices": "hardware.inventory",
     "local_cluster": "launch.local_cluster",
     "make_worker": "routes.make_worker",
+    "on_import": "runtime.import_hook",
+    "parse_size": "model.sizes",
     "register_device_type": "spill.registry",
     "report": "diagnostics.report",
     "reserve_workers": "scheduling.groups",
     "restrict": "scheduling.groups",
+    "to_bytes": "model.sizes",
     "visible_devices": "hardware.inventory",
     "worker_groups": "scheduling.groups",
 }
@@ -81,7 +89,16 @@ if not TYPE_CHECKING:
     def __getattr__(name: str) -> Any:
         if name not in _MODULES:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        return getattr(importlib.import_module(f"{__name__}.{_MODULES[name]}"), name)
+        try:
+            module = importlib.import_module(f"{__name__}.{_MODULES[name]}")
+        except Exception as error:
+            if name != "dask_setup":
+                raise
+            # Dask would log the error or swallow it, and run the worker with no set-up.
+            from dask_gpusetup.routes.fail_closed import broken_preload
+
+            return broken_preload(error)
+        return getattr(module, name)
 
     def __dir__() -> list[str]:
         return __all__

@@ -11,6 +11,9 @@ from contextlib import ExitStack, asynccontextmanager, suppress
 import pytest
 from distributed import Client, LocalCluster, Scheduler, Worker
 
+from dask_gpusetup import GPUSetup
+from dask_gpusetup.routes.command_line import pieces_from_flags
+
 PRELOAD = ("--preload", "dask_gpusetup")
 LOOPBACK = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"}
 MiB = 2**20
@@ -23,6 +26,10 @@ def wait_until(condition, what="the condition", timeout=90):
         assert time.monotonic() < deadline, f"timed out waiting for {what}"
         time.sleep(0.02)
     return found
+
+
+def setup_from_flags(argv):
+    return GPUSetup(*pieces_from_flags(argv))
 
 
 def missing(what):

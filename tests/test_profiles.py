@@ -18,9 +18,9 @@ from dask_gpusetup import (
     SpillPolicy,
     UCXConfig,
 )
-from dask_gpusetup.routes.command_line import setup_from_flags
 from dask_gpusetup.settings.profiles import LONGEST_CHAIN, built_in_names
 from dask_gpusetup.settings.yaml_file import MOST_BYTES, MOST_DEPTH, MOST_VALUES
+from tests.harness import setup_from_flags
 
 NO_SPILL = GPUSetup(DeviceAssignment(), CPUAffinity(), CUDAContext(), ResourceTags())
 DEFAULT = NO_SPILL | SpillPolicy()

@@ -20,8 +20,8 @@ from dask_gpusetup import (
     SpillPolicy,
     UCXConfig,
 )
-from dask_gpusetup.routes.command_line import setup_from_flags
 from dask_gpusetup.settings import travel
+from tests.harness import setup_from_flags
 from tests.on_worker import driver_backed
 from tests.pieces.third_party import KernelCache
 

@@ -1,6 +1,7 @@
 """The ``dask gpusetup`` command."""
 
 import importlib
+import sys
 
 import click
 
@@ -23,3 +24,28 @@ class _LazyGroup(click.Group):
 @click.group(cls=_LazyGroup)
 def gpusetup() -> None:
     """Set up and inspect GPU workers."""
+
+
+def _prepare_dask_command() -> None:
+    """Guard a ``dask`` command that uses this package, but not by ``--preload``.
+
+    Dask's GPU monitor can crash a nanny or a worker before that imports its preloads.
+    ``dask`` loads this module first, to list its subcommands: there is no earlier hook.
+    """
+    name, *words = sys.argv[1:] or [""]
+    if "dask.cli" not in sys.modules or name not in ("worker", "scheduler", "spec"):
+        return
+    line = " ".join(words).replace("=", " ")
+    config = sys.modules["dask"].config
+    servers = ("worker", "nanny", "scheduler")
+    preloads = [config.get(f"distributed.{server}.preload", "") for server in servers]
+    if (
+        "dask_gpusetup" in f"{line} {preloads}"
+        and "--preload dask_gpusetup" not in line
+    ):
+        from dask_gpusetup.routes.command_line import prepare_command_without_preload
+
+        prepare_command_without_preload(is_worker=name == "worker")
+
+
+_prepare_dask_command()

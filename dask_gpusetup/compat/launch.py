@@ -56,6 +56,15 @@ def start_ucx(protocol: str) -> None:
         ) from None
 
 
+def set_worker_class(nanny: Nanny, worker_class: Callable[..., Worker]) -> None:
+    """Change what builds a nanny's worker, from its next start on."""
+    nanny.Worker = worker_class
+    if nanny.process is not None:
+        # The nanny reads its own attribute only for the first start.
+        private(nanny.process, "Worker")
+        nanny.process.Worker = worker_class
+
+
 def keep_forkserver_preload() -> None:
     """Stop Dask from importing NumPy and pandas here, to set a list of its own."""
     private(distributed.utils, "_forkserver_preload_set")

@@ -1,47 +1,87 @@
-"""Dask's own GPU monitor."""
+"""Dask's own GPU monitor, and a worker's metrics."""
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+import os
+from collections.abc import Callable, Mapping
+from typing import Any
 
+import dask
 import distributed.worker
-from distributed.diagnostics import nvml
+from distributed import Worker
+from distributed.diagnostics import nvml as dask_nvml
 
-from dask_gpusetup.compat import private
+from dask_gpusetup.errors import logger
+from dask_gpusetup.hardware import inventory
+from dask_gpusetup.hardware.cuda import nvml
 
-if TYPE_CHECKING:
-    from distributed import Worker
+_ENABLED = "distributed.diagnostics.nvml"
+
+
+def set_metric(
+    worker: Worker, name: str, metric: Callable[[Worker], Any] | None
+) -> None:
+    """Add a metric to the worker's heartbeats, or with ``None`` remove it."""
+    worker.metrics = _with(worker.metrics, name, metric)
+
+
+def _with(mapping: Mapping[str, Any], name: str, value: Any) -> dict[str, Any]:
+    # A new dict: a heartbeat awaits while it loops over the old one.
+    return {k: v for k, v in {**mapping, name: value}.items() if v is not None}
+
+
+def monitor_would_fail() -> bool:
+    """Whether Dask's GPU monitor would crash a server that is built in this process.
+
+    It asks NVML about the first entry of the visible list as that is written, or else
+    about GPU 0, and survives no error but "not supported".
+    """
+    first = os.environ.get(inventory.VISIBLE, "").partition(",")[0] or "0"
+    return bool(dask.config.get(_ENABLED)) and nvml.refuses(first)
+
+
+def guard_gpu_monitor() -> None:
+    """Call this before building a server, so that its GPU monitor cannot crash it.
+
+    HTCondor writes UUID prefixes, Slurm may write ``NoDevFiles``, and a container that
+    has a MIG instance may not ask about its card. So the visible list is written anew,
+    with the same meaning. If that does not help, the monitor is turned off.
+    """
+    if monitor_would_fail():
+        devices = inventory.visible_devices()
+        os.environ.update(inventory.visibility_variables(devices, by_uuid=True))
+        if monitor_would_fail():
+            dask.config.set({_ENABLED: False})
 
 
 def refresh_gpu_monitor(worker: Worker, has_gpu: bool) -> None:
     """Correct what Dask's GPU monitor cached before the worker's GPU was chosen.
 
-    With no GPU visible it would go on reporting the host's first.
+    With no GPU visible it would go on reporting the host's first. This never raises.
     """
+    try:
+        if worker.monitor.gpu_name and has_gpu:
+            _read_again(worker)
+            return
+    except Exception as error:
+        logger.warning("Dask's GPU monitor is turned off: %r", error)
     monitor = worker.monitor
-    if not monitor.gpu_name:
-        return
-    if has_gpu:
-        found = nvml.one_time()
-        monitor.gpu_name = found["name"]
-        monitor.gpu_memory_total = found["memory-total"]
-        monitor.update()
-        if "rmm" in worker.metrics:
-            _add_what_the_rmm_plot_needs(worker)
-        return
     monitor.gpu_name = None
     for quantity in [name for name in monitor.quantities if name.startswith("gpu")]:
         del monitor.quantities[quantity]
-    worker.metrics.pop("gpu", None)
-    worker.startup_information.pop("gpu", None)
+    if not has_gpu:
+        set_metric(worker, "gpu", None)
+        worker.startup_information = _with(worker.startup_information, "gpu", None)
 
 
-def _add_what_the_rmm_plot_needs(worker: Worker) -> None:
-    # Dask adds these to its defaults when NVML starts, which in a new process is only
-    # after the worker has copied them. Without them the worker's bar is empty.
-    for own, name in [
-        (worker.metrics, "DEFAULT_METRICS"),
-        (worker.startup_information, "DEFAULT_STARTUP_INFORMATION"),
-    ]:
-        if default := private(distributed.worker, name).get("gpu"):
-            own.setdefault("gpu", default)
+def _read_again(worker: Worker) -> None:
+    found = dask_nvml.one_time()
+    worker.monitor.gpu_name = found["name"]
+    worker.monitor.gpu_memory_total = found["memory-total"]
+    worker.monitor.update()
+    if "rmm" in worker.metrics and "gpu" not in worker.metrics:
+        # Dask's RMM plot needs these. Dask adds them to its defaults when NVML starts,
+        # which in a new process is only after the worker has copied the defaults.
+        set_metric(worker, "gpu", distributed.worker.DEFAULT_METRICS.get("gpu"))
+        at_start = distributed.worker.DEFAULT_STARTUP_INFORMATION.get("gpu")
+        worker.startup_information = _with(worker.startup_information, "gpu", at_start)

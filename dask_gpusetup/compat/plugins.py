@@ -2,75 +2,62 @@
 
 from __future__ import annotations
 
-import inspect
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from typing import TYPE_CHECKING, Any
 
 from distributed.core import Status
 from distributed.protocol.pickle import dumps
 
 from dask_gpusetup.compat import private
-from dask_gpusetup.compat.resources import run_on_scheduler
+from dask_gpusetup.compat.on_scheduler import move_plugin_to_end
+from dask_gpusetup.compat.patch import patched
+from dask_gpusetup.compat.remote import run_remotely
+from dask_gpusetup.errors import logger
 
 if TYPE_CHECKING:
     from distributed import Worker, WorkerPlugin
 
 
-def _called_from(module: str, method: Callable[..., Any]) -> bool:
-    wanted = module, method.__name__
-    frame = inspect.currentframe()
-    while frame is not None:
-        if (frame.f_globals.get("__name__"), frame.f_code.co_name) == wanted:
-            return True
-        frame = frame.f_back
-    return False
+def _is_answering_registration(worker: Worker) -> bool:
+    # The request that each of the worker's connections is being served for.
+    return "plugin-add" in private(worker, "_comms").values()
 
 
-def is_replacing_plugin(worker: Worker) -> bool:
-    """In ``teardown``: whether another plugin is about to take this one's name."""
-    return _called_from("distributed.worker", private(worker, "plugin_add"))
+def _keep_alive(worker: Worker) -> Any:
+    """The timer that a worker starts after its plugins, and before it takes tasks."""
+    return private(worker.periodic_callbacks, "keep-alive")
+
+
+def is_adding_plugin(worker: Worker) -> bool:
+    """In ``teardown``: whether another plugin may be about to take this one's name."""
+    return _is_answering_registration(worker) or is_starting(worker)
 
 
 def is_starting(worker: Worker) -> bool:
     """In ``setup``: whether the plugin is part of the worker's start.
 
-    One that a client registers in the meantime arrives as a message, and is not.
+    One that a client registers in the meantime arrives as a request, and is not.
     """
-    starting: bool = private(worker, "_startup_lock").locked()
-    return starting and not _called_from(
-        "distributed.core", private(worker, "_handle_comm")
-    )
+    starting = not has_joined(worker) or not _keep_alive(worker).is_running()
+    return starting and not _is_answering_registration(worker)
 
 
 def has_joined(worker: Worker) -> bool:
     return worker.status is not Status.init
 
 
-def add_starting_plugin(worker: Worker, plugin: WorkerPlugin) -> None:
-    """Add a plugin whose failure, unlike a preload's, stops the worker's start."""
-    worker._pending_plugins = (plugin, *private(worker, "_pending_plugins"))
-
-
-async def abandon_start(worker: Worker, error: BaseException) -> None:
+async def abandon_start(worker: Worker, error: BaseException, undo: ExitStack) -> None:
     """Fail the start of a worker that has just joined, and may have been sent tasks.
 
     Dask only logs a plugin's error at that point. Closing the worker would exit with
     status 0, and count against those tasks.
     """
 
-    def fail() -> None:
+    def fail(start: Callable[[], None]) -> None:
         raise error
 
-    async def ignore_scheduler(comm: Any) -> None:
-        comm.abort()
-
-    for name, stand_in in [
-        ("handle_scheduler", ignore_scheduler),
-        ("start_periodic_callbacks", fail),
-    ]:
-        private(worker, name)
-        setattr(worker, name, stand_in)
+    undo.enter_context(patched(_keep_alive(worker), "start", fail))
     # A nanny that is still starting would not answer the worker's goodbye.
     worker.nanny = None
     with suppress(OSError):
@@ -97,15 +84,13 @@ async def withdraw_plugin(
 
 
 async def make_newest_plugin(worker: Worker, name: str) -> None:
-    """Have workers that join later get this plugin last.
-
-    A name that is registered again keeps its old place on the scheduler.
-    """
-
-    # Nested, so that it travels by value to a scheduler without this package.
-    def move_to_end(name: str, dask_scheduler: Any) -> None:
-        plugins = dask_scheduler.worker_plugins
-        if name in plugins:
-            plugins[name] = plugins.pop(name)
-
-    await run_on_scheduler(worker.scheduler, move_to_end, name)
+    """Have workers that join later get this plugin last."""
+    try:
+        await run_remotely(worker.scheduler.run_function, move_plugin_to_end, name)
+    except Exception as error:
+        logger.warning(
+            "Workers that join later will get the plugin %r in its old place in the "
+            "order (%s). Register it under a new name.",
+            name,
+            error,
+        )

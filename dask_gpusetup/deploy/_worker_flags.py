@@ -9,7 +9,7 @@ from pathlib import PurePosixPath
 
 from dask_gpusetup.deploy._allotment import Allotment, count
 from dask_gpusetup.errors import ConfigError
-from dask_gpusetup.settings.setup import PRELOAD
+from dask_gpusetup.routes.command_line import PRELOAD
 
 MODULE = "distributed.cli.dask_worker"
 # The nanny's preload is early enough for UCX, and leaves the worker's preloads alone:

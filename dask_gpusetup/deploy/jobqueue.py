@@ -12,7 +12,8 @@ from dask_gpusetup.deploy import _rank, _worker_flags
 from dask_gpusetup.deploy._allotment import Allotment, allot, count, word
 from dask_gpusetup.deploy._batch_systems import DIRECTIVES, SPEC, SYSTEMS, BatchSystem
 from dask_gpusetup.errors import ConfigError
-from dask_gpusetup.settings.setup import PRELOAD, GPUSetup
+from dask_gpusetup.routes.command_line import PRELOAD
+from dask_gpusetup.settings.setup import GPUSetup
 from dask_gpusetup.settings.travel import SETTINGS_VARIABLE
 
 __all__ = ["options", "runner_options"]

@@ -17,7 +17,7 @@ from dask_gpusetup.diagnostics import usage
 from dask_gpusetup.diagnostics.on_worker import memory_pieces
 from dask_gpusetup.errors import logger
 from dask_gpusetup.model.piece import is_inactive
-from dask_gpusetup.runtime.worker_setup import Record
+from dask_gpusetup.runtime.worker_runtime import WorkerRuntime
 
 _PREFIX = "dask_gpusetup_"
 _TRAFFIC = {
@@ -34,12 +34,12 @@ class _Collector(Collector):
 
     def collect(self) -> Iterator[Metric]:
         worker = scraped_worker()
-        record = Record.find(worker) if worker else None
-        if record is None or record.seat is None:
+        runtime = WorkerRuntime.find(worker) if worker else None
+        if runtime is None or runtime.slot is None:
             return
         try:
-            yield from _identity(record)
-            yield from _memory(memory_pieces(record))
+            yield from _identity(runtime)
+            yield from _memory(memory_pieces(runtime))
         except Exception:
             # Dask's own metrics are on the same page.
             logger.exception("Could not collect the set-up's metrics")
@@ -52,11 +52,11 @@ def register() -> Collector:
     return collector
 
 
-def _identity(record: Record) -> Iterator[Metric]:
-    assert record.seat is not None
-    slot = record.seat.slot
+def _identity(runtime: WorkerRuntime) -> Iterator[Metric]:
+    assert runtime.slot is not None
+    slot = runtime.slot
     labels = {
-        "worker": str(record.worker.name),
+        "worker": str(runtime.worker.name),
         "host": socket.gethostname(),
         "group": os.environ.get("GPUSETUP_GROUP", ""),
         "gpu": str(slot.device.index) if slot.device else "",
@@ -74,11 +74,11 @@ def _identity(record: Record) -> Iterator[Metric]:
         "1 for each piece in force, and 0 for one that stands down.",
         labels=["piece", "asked"],
     )
-    for section, entry in record.entries.items():
-        idle = is_inactive(entry.piece, entry.slot) or entry.plan.figures.get(
+    for section, step in runtime.steps.items():
+        idle = is_inactive(step.piece, step.slot) or step.plan.figures.get(
             "stands-down"
         )
-        pieces.add_metric([section, repr(entry.piece)], 0 if idle else 1)
+        pieces.add_metric([section, repr(step.piece)], 0 if idle else 1)
     yield pieces
     yield from _gauge("slot_bytes", "The worker's share of its GPU.", slot.memory)
 

@@ -15,7 +15,7 @@ SPILL_COUNTERS = {
     *(f"{way}-{unit}" for way in DIRECTIONS for unit in _UNITS),
 }
 
-#: Pieces by section, as `Record.describe` gives them.
+#: Pieces by section, as `WorkerRuntime.describe` gives them.
 Pieces = Mapping[str, Mapping[str, Any]]
 
 

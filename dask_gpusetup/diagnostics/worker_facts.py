@@ -33,7 +33,8 @@ def publish_facts(worker: Any, heartbeat: Callable[[], Any]) -> None:
         return await describe(worker)
 
     worker.handlers[NAME] = answer
-    worker.metrics[NAME] = lambda _: heartbeat()
+    # A new dict: a heartbeat awaits while it loops over the old one.
+    worker.metrics = {**worker.metrics, NAME: lambda _: heartbeat()}
 
 
 async def describe(dask_worker: Any) -> str:

@@ -8,11 +8,14 @@ it. Slots past the *n*-th are for workers that share a full device.
 from __future__ import annotations
 
 import itertools
+import os
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 from typing import NamedTuple
+
+import dask
 
 from dask_gpusetup.errors import SetupError, logger
 from dask_gpusetup.hardware.device import Device
@@ -20,6 +23,16 @@ from dask_gpusetup.hardware.lock_file import LockFile, deleted_while_locked
 
 # Workers of different releases meet in these files, so this number never changes.
 _WHOLE = 720720 * 1024
+# Not $TMPDIR, which differs between the jobs that must meet here.
+_DEFAULT_DIRECTORY = "/tmp/dask-gpusetup-claims"
+
+
+def claims_directory() -> Path:
+    # A nanny's config can hide the variables that it sets for its worker.
+    configured = dask.config.get("gpusetup.claims-directory", None) or os.environ.get(
+        "DASK_GPUSETUP__CLAIMS_DIRECTORY"
+    )
+    return Path(str(configured or _DEFAULT_DIRECTORY)).expanduser().absolute()
 
 
 class _Opening(NamedTuple):
@@ -46,6 +59,8 @@ class Claim:
 
     def divide(self, slots: int) -> None:
         """Hold one of ``slots`` slots instead. The device never looks unclaimed."""
+        if slots == self._slots:
+            return
         with _explained(self._file.path.parent):
             opening = _first_opening(self._file, slots)
             while not self._file.try_lock(opening.span):

@@ -6,6 +6,7 @@ import dataclasses
 import functools
 import os
 import warnings
+from collections.abc import Mapping, Sequence
 
 from dask_gpusetup.errors import SetupError
 from dask_gpusetup.hardware import visibility
@@ -43,7 +44,7 @@ def visible_devices() -> list[Device]:
 def current_device() -> Device | None:
     """The device that this process computes on, or ``None`` if it has none.
 
-    Once CUDA has started, this is the driver's word. Until then it is the device
+    Once CUDA has started, this is what the driver says. Until then it is the device
     that CUDA will start on.
     """
     if started := driver.started_on():
@@ -84,36 +85,38 @@ def _completed(device: Device) -> Device:
     )
 
 
-def select(text: str, host: Host) -> Selection:
+def select(text: str, host: Host, environ: Mapping[str, str] = os.environ) -> Selection:
     """What ``text`` would mean as ``CUDA_VISIBLE_DEVICES`` in this environment."""
-    return visibility.select(text, host, lambda: _cuda_order(host))
+    return visibility.select(text, host, lambda: _cuda_order(host, environ))
 
 
-def inherited(host: Host) -> Selection:
+def inherited(host: Host, environ: Mapping[str, str] = os.environ) -> Selection:
     """The devices that this process's environment allows it."""
-    text = os.environ.get(VISIBLE)
+    text = environ.get(VISIBLE)
     if text is None:
-        return Selection(_allowed_when_unset(host), [])
+        return Selection(_allowed_when_unset(host, environ), [])
     # The usual ways to hide every GPU on purpose.
     if not host.cards or text.strip() in ("-1", "NoDevFiles"):
         return Selection([], [])
-    devices, problems = select(text, host)
+    devices, problems = select(text, host, environ)
     return Selection(devices, [f"{VISIBLE}={text!r}: {p}" for p in problems])
 
 
-def why_hidden(host: Host) -> str:
+def why_hidden(host: Host, environ: Mapping[str, str] = os.environ) -> str:
     """Why a device, or every device, is not among the `inherited` ones."""
     if not host.devices:
         return "this host has no NVIDIA driver or no GPU"
-    if VISIBLE in os.environ:
-        return f"{VISIBLE} is {os.environ[VISIBLE]!r}"
+    if VISIBLE in environ:
+        return f"{VISIBLE} is {environ[VISIBLE]!r}"
     return "it was not given to this Slurm job (see --gpus)"
 
 
-def _allowed_when_unset(host: Host) -> list[Device]:
-    if "SLURM_JOB_ID" not in os.environ:
-        return [device for card in _cuda_order(host) for device in card.devices]
-    granted = os.environ.get("SLURM_STEP_GPUS") or os.environ.get("SLURM_JOB_GPUS")
+def _allowed_when_unset(host: Host, environ: Mapping[str, str]) -> list[Device]:
+    if "SLURM_JOB_ID" not in environ:
+        return [
+            device for card in _cuda_order(host, environ) for device in card.devices
+        ]
+    granted = environ.get("SLURM_STEP_GPUS") or environ.get("SLURM_JOB_GPUS")
     indices = granted.split(",") if granted else []
     # Slurm counts over the whole node, even when a cgroup hides the other GPUs.
     if len(indices) >= len(host.cards):
@@ -121,9 +124,9 @@ def _allowed_when_unset(host: Host) -> list[Device]:
     return [device for device in host.devices if str(device.index) in indices]
 
 
-def _cuda_order(host: Host) -> list[Card]:
+def _cuda_order(host: Host, environ: Mapping[str, str]) -> list[Card]:
     """The cards as indices count them: by default, the fastest first."""
-    order = PCI_ORDER if os.environ.get(ORDER) == PCI_ORDER else "FASTEST_FIRST"
+    order = PCI_ORDER if environ.get(ORDER) == PCI_ORDER else "FASTEST_FIRST"
     names = {card.name for card in host.cards}
     one_model = len(names) <= 1 and "" not in names
     if not host.has_gaps and (order == PCI_ORDER or one_model):
@@ -138,10 +141,18 @@ def _cuda_order(host: Host) -> list[Card]:
     return sorted(host.cards, key=rank)
 
 
-def needs_uuids(host: Host) -> bool:
+def needs_uuids(host: Host, environ: Mapping[str, str] = os.environ) -> bool:
     """Whether indices in PCI order would be a poor way to name devices here."""
     return (
         host.has_gaps
         or any(card.in_mig_mode for card in host.cards)
-        or visibility.names_uuid(os.environ.get(VISIBLE, ""))
+        or visibility.names_uuid(environ.get(VISIBLE, ""))
     )
+
+
+def visibility_variables(devices: Sequence[Device], by_uuid: bool) -> dict[str, str]:
+    """The variables that make CUDA see these devices alone, in this order."""
+    env = {VISIBLE: ",".join(d.uuid if by_uuid else str(d.index) for d in devices)}
+    if devices and not by_uuid:
+        env[ORDER] = PCI_ORDER
+    return env

@@ -13,6 +13,7 @@ from distributed.deploy import Cluster, ProcessInterface
 from distributed.utils import parse_ports
 
 from dask_gpusetup.compat import launch
+from dask_gpusetup.compat.monitor import guard_gpu_monitor
 from dask_gpusetup.errors import ConfigError
 from dask_gpusetup.launch.host_options import (
     SetupLike,
@@ -20,7 +21,7 @@ from dask_gpusetup.launch.host_options import (
     own_error,
     take_setup,
 )
-from dask_gpusetup.pieces.ucx_config.piece import UCXConfig
+from dask_gpusetup.pieces.ucx_config import comms
 
 
 class GPUWorkers(ProcessInterface):
@@ -74,6 +75,7 @@ class GPUWorkers(ProcessInterface):
             for key in ("worker_port", "port")
             if options.get(key)
         }
+        guard_gpu_monitor()
         self.nannies: list[Nanny] = [
             host.nanny_class(
                 scheduler,
@@ -95,12 +97,8 @@ class GPUWorkers(ProcessInterface):
 
     def _start_ucx(self) -> None:
         protocol = launch.protocol_of(self.nannies[0])
-        ucx = self.setup.get(UCXConfig) or UCXConfig()
-        ucx._check_protocol(protocol)
-        if launch.is_ucx(protocol):
-            # Nannies move no device memory, so their process needs no CUDA context.
-            with dask.config.set(ucx._config(gpu=False, context=False)):
-                launch.start_ucx(protocol)
+        comms.check_protocol(self.setup, protocol)
+        comms.start_comms(self.setup, protocol, gpu=False)
 
     async def finished(self) -> None:
         """Wait until every nanny has closed."""

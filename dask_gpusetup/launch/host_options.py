@@ -18,7 +18,7 @@ from dask_gpusetup.hardware.inventory import VISIBLE
 from dask_gpusetup.launch import nanny_preload
 from dask_gpusetup.model.piece import arguments
 from dask_gpusetup.model.slot import Slot
-from dask_gpusetup.pieces.device_assignment import DeviceAssignment, list_slots
+from dask_gpusetup.pieces.device_assignment import DeviceAssignment
 from dask_gpusetup.pieces.spill_policy.piece import SpillPolicy
 from dask_gpusetup.runtime.environment import temporary_environment
 from dask_gpusetup.runtime.plugin import Piece
@@ -131,7 +131,7 @@ def _take_slots(setup: GPUSetup, options: dict[str, Any]) -> list[Slot]:
     env = {VISIBLE: ",".join(entries(listed.devices))}
     options["env"] = {**own_env, **env}
     with temporary_environment(env):
-        list_slots(listed)  # refuses an entry that CUDA would drop in silence
+        GPUSetup(listed).slots()  # refuses an entry that CUDA would drop in silence
         return setup.slots()
 
 

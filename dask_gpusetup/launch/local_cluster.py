@@ -10,10 +10,11 @@ from distributed import Scheduler, Security, SpecCluster
 from distributed.comm.registry import get_backend
 
 from dask_gpusetup.compat import launch
+from dask_gpusetup.compat.monitor import guard_gpu_monitor
 from dask_gpusetup.errors import ConfigError, suggestion
 from dask_gpusetup.launch.host_options import SetupLike, host_options, take_setup
 from dask_gpusetup.launch.slot_scaling import SlotScaling
-from dask_gpusetup.pieces.ucx_config.piece import UCXConfig
+from dask_gpusetup.pieces.ucx_config import comms
 from dask_gpusetup.settings.setup import GPUSetup
 from dask_gpusetup.values import checked, whole_number
 
@@ -106,10 +107,9 @@ def local_cluster(
     workers = host_options(setup, worker | options, sharers if n_workers else None)
     scaling = SlotScaling(workers, n_workers, groups)
 
-    if launch.is_ucx(protocol):
-        # The scheduler, the nannies and the client are all in this process.
-        with (setup.get(UCXConfig) or UCXConfig()).configure():
-            launch.start_ucx(protocol)
+    guard_gpu_monitor()
+    # The scheduler, the nannies and the client are all in this process.
+    comms.start_comms(setup, protocol, gpu=True)
     cluster = SpecCluster(
         scheduler={"cls": Scheduler, "options": scheduler},
         worker={"cls": workers.nanny_class, "options": workers.nanny_options},
@@ -147,7 +147,6 @@ def _security(security: Security | bool | None) -> Security:
 def _protocol(
     given: str | None, host: str | None, security: Security, setup: GPUSetup
 ) -> str:
-    ucx = setup.get(UCXConfig)
     if given is not None:
         protocol = given.removesuffix("://")
     elif host and "://" in host:
@@ -155,13 +154,11 @@ def _protocol(
     elif security.require_encryption:
         protocol = "tls"
     else:
-        only_refuses = ucx is not None and ucx._said(False) and not ucx._said(True)
-        protocol = "tcp" if ucx is None or only_refuses else "ucx"
+        protocol = comms.default_protocol(setup)
     if not launch.is_ucx(protocol) and not _joins_processes(protocol):
         hint = suggestion(protocol, ["tcp", "tls", "ucx"])
         raise ConfigError(f"Workers cannot talk {protocol}://. {hint}")
-    if ucx is not None:
-        ucx._check_protocol(protocol)
+    comms.check_protocol(setup, protocol)
     return protocol
 
 

@@ -29,7 +29,7 @@ _SHARED_MODULES = [
     "dask.multiprocessing",
     "dask_gpusetup.routes.preload",
     "dask_gpusetup.hardware.claims",
-    "dask_gpusetup.runtime.plugin_stack",
+    "dask_gpusetup.routes.nanny_plugin",
     "dask_gpusetup.pieces.spill_policy.binding",
     "cuda.bindings.driver",
     __name__,

@@ -15,7 +15,6 @@ from dask_gpusetup.compat import launch
 from dask_gpusetup.errors import ConfigError
 from dask_gpusetup.launch.host_options import HostOptions, own_error
 from dask_gpusetup.model.slot import Slot
-from dask_gpusetup.runtime.slot_lease import claims_directory
 
 if TYPE_CHECKING:
     from dask_gpusetup.scheduling.groups import WorkerGroup
@@ -86,7 +85,10 @@ class SlotScaling:
 
     def _load(self, slot: Slot) -> float:
         """How much of the slot's GPU is claimed, or soon will be by this cluster."""
-        from dask_gpusetup.hardware.claims import claimed_shares  # Linux only
+        from dask_gpusetup.hardware.claims import (  # Linux only
+            claimed_shares,
+            claims_directory,
+        )
 
         assert slot.device is not None
         own = [

@@ -60,6 +60,10 @@ class BasePiece:
                 message = f"{type(self).__name__}: {name}={value!r} {error}"
                 raise ConfigError(message) from None
 
+    @property
+    def _uses_managed_memory(self) -> bool:
+        return False
+
     def _worker_options(self, options: dict[str, Any], slot: Slot) -> dict[str, Any]:
         """Return the keywords for a ``Worker`` that `make_worker` is about to build."""
         return options
@@ -102,7 +106,7 @@ def in_order(pieces: Mapping[str, P]) -> tuple[P, ...]:
 
 
 @contextmanager
-def attribute_errors_to(piece: BasePiece) -> Iterator[None]:
+def attribute_errors_to(piece: Any) -> Iterator[None]:
     """Turn whatever goes wrong in a block into a `SetupError` that names ``piece``."""
     try:
         yield

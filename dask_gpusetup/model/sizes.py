@@ -24,7 +24,10 @@ _LARGEST = 2**62
 
 
 def parse_size(value: Any) -> int | float | None:
-    """The normal form: an ``int`` of bytes, a ``float`` fraction, or ``None``."""
+    """Read a size such as ``"8GiB"``, ``0.5`` or ``"50%"``, for `Piece.normalise`.
+
+    Returns an ``int`` of bytes, a ``float`` fraction, or ``None`` for zero or none.
+    """
     if isinstance(value, str):
         return _parse_text(value.strip().lower())
     if value is None:
@@ -74,6 +77,6 @@ def _parse_text(text: str) -> int | float | None:
 
 
 def to_bytes(size: Size, whole: int) -> int | None:
-    """``size`` in bytes, where a fraction is a fraction of ``whole``."""
+    """``size`` in bytes, where a fraction is of ``whole``, such as ``slot.memory``."""
     parsed = parse_size(size)
     return math.floor(parsed * whole) if isinstance(parsed, float) else parsed

@@ -2,26 +2,23 @@
 
 from __future__ import annotations
 
-import os
 import re
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from dask_gpusetup import values
-from dask_gpusetup.errors import ConfigError, SetupError
-from dask_gpusetup.hardware import inventory
-from dask_gpusetup.hardware.device import Device, Host
-from dask_gpusetup.hardware.visibility import Selection, names_uuid
-from dask_gpusetup.model.piece import attribute_errors_to
+from dask_gpusetup.errors import ConfigError
+from dask_gpusetup.hardware.inventory import visibility_variables
+from dask_gpusetup.hardware.visibility import names_uuid
 from dask_gpusetup.model.plan import Plan
 from dask_gpusetup.model.slot import Slot
+from dask_gpusetup.model.slot_request import SlotRequest
 from dask_gpusetup.model.stage import Stage
 from dask_gpusetup.runtime.plugin import Piece
 
 
 @dataclass(frozen=True, repr=False)
-class DeviceAssignment(Piece):
+class DeviceAssignment(SlotRequest, Piece):
     """Pick the worker's GPU, and put it first in ``CUDA_VISIBLE_DEVICES``.
 
     Parameters
@@ -41,12 +38,6 @@ class DeviceAssignment(Piece):
         Fail rather than become a CPU worker.
     """
 
-    devices: Sequence[int | str] | int | str | None = None
-    workers_per_gpu: int = 1
-    when_full: str = "share"
-    hide_peers: bool = False
-    require_gpu: bool = False
-
     stage = Stage.DEVICE
     needs_gpu = False
 
@@ -65,10 +56,7 @@ class DeviceAssignment(Piece):
             )
 
     def plan(self, slot: Slot) -> Plan:
-        names = [d.uuid if slot.by_uuid else str(d.index) for d in slot.visible]
-        env = {inventory.VISIBLE: ",".join(names)}
-        if names and not slot.by_uuid:
-            env[inventory.ORDER] = inventory.PCI_ORDER
+        env = visibility_variables(slot.visible, slot.by_uuid)
         return Plan(env=env, figures={"memory": slot.memory})
 
 
@@ -91,68 +79,3 @@ def _device_list(value: Any) -> tuple[int | str, ...] | None:
     if len({names_uuid(str(entry)) for entry in found}) > 1:
         raise ValueError("mixes indices with UUIDs, which CUDA cannot. Use one kind.")
     return tuple(found)
-
-
-def candidates(assignment: DeviceAssignment, host: Host) -> Selection:
-    """The devices to choose from here, and what is odd about the inherited list."""
-    allowed, problems = inventory.inherited(host)
-    if assignment.devices is None:
-        return Selection(allowed, problems)
-    text = ",".join(values.entries(assignment.devices))
-    chosen, faults = inventory.select(text, host)
-    if faults:
-        raise SetupError(faults[0], "Name GPUs that `dask gpusetup devices` lists")
-    if outside := [device for device in chosen if device not in allowed]:
-        reason = inventory.why_hidden(host)
-        raise SetupError(
-            f"{outside[0]} is not among this process's GPUs ({reason})",
-            "Name only GPUs that `dask gpusetup devices` lists as visible",
-        )
-    return Selection(chosen, problems)
-
-
-def check_gpu_not_required(assignment: DeviceAssignment, host: Host) -> None:
-    if assignment.require_gpu:
-        raise SetupError(
-            f"a GPU is required, and none is visible: {inventory.why_hidden(host)}",
-            "Give the worker a GPU, or drop --require-gpu to run it as a CPU worker",
-        )
-
-
-def make_slot(
-    assignment: DeviceAssignment,
-    devices: Sequence[Device],
-    device: Device,
-    index: int,
-    by_uuid: bool,
-) -> Slot:
-    position = devices.index(device)
-    peers = (*devices[position + 1 :], *devices[:position])
-    # One instance per process is the only use of MIG that every driver allows.
-    alone = assignment.hide_peers or device.is_mig
-    return Slot(
-        device=device,
-        peers=() if alone else tuple(peer for peer in peers if not peer.is_mig),
-        index=index,
-        workers_per_gpu=assignment.workers_per_gpu,
-        cpus=tuple(sorted(os.sched_getaffinity(0).intersection(device.cpus))),
-        by_uuid=by_uuid,
-    )
-
-
-def list_slots(assignment: DeviceAssignment) -> list[Slot]:
-    """This host's slots, the first of every GPU first. One CPU slot without a GPU."""
-    if assignment.devices == ():
-        return [Slot()]
-    with attribute_errors_to(assignment):
-        host = inventory.read_host()
-        devices = candidates(assignment, host).devices
-        if not devices:
-            check_gpu_not_required(assignment, host)
-            return [Slot()]
-    by_uuid = inventory.needs_uuids(host)
-    return [
-        make_slot(assignment, devices, device, index, by_uuid)
-        for index in range(assignment.workers_per_gpu)
-        for device in devices
-    ]

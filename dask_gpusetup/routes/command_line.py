@@ -2,21 +2,25 @@
 
 from __future__ import annotations
 
-import os
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
 
 import click
+import dask
 
+from dask_gpusetup.compat.monitor import guard_gpu_monitor, monitor_would_fail
+from dask_gpusetup.compat.patch import patched
 from dask_gpusetup.errors import ConfigError, SetupError
-from dask_gpusetup.hardware import inventory
-from dask_gpusetup.pieces.ucx_config.piece import UCXConfig
-from dask_gpusetup.routes.ucx import configure_command
+from dask_gpusetup.model.piece import BasePiece, attribute_errors_to
+from dask_gpusetup.model.slot_request import list_slots, request_among
+from dask_gpusetup.pieces.ucx_config import comms
 from dask_gpusetup.settings import flags, sources
-from dask_gpusetup.settings.setup import GPUSetup
+
+PRELOAD = "dask_gpusetup"
 
 
 def _parser() -> click.Command:
@@ -51,64 +55,81 @@ def _parse(argv: Sequence[str]) -> Mapping[str, Any]:
         raise ConfigError(message) from None
 
 
-def setup_from_flags(argv: Sequence[str]) -> GPUSetup:
-    """The set-up that the settings ask for, with the flags in ``argv`` over them."""
-    return GPUSetup._from_layers(sources.all_layers(_parse(argv)))
+def pieces_from_flags(argv: Sequence[str]) -> list[BasePiece]:
+    """The pieces that the settings ask for, with the flags in ``argv`` over them."""
+    return list(sources.pieces_from(sources.all_layers(_parse(argv))))
 
 
-def check_no_flag_was_lost(argv: Sequence[str]) -> None:
-    """In a worker: refuse if ``dask worker`` was given a flag that is not in ``argv``.
+def pieces_for_worker(argv: Sequence[str]) -> list[BasePiece]:
+    """The same in a worker, where it is an error if Dask has dropped one of our flags.
 
-    With no ``--preload dask_gpusetup`` on the command line, nothing of ours ran while
-    it was parsed. A spawned worker still has the command's ``sys.argv``.
+    That happens with no ``--preload dask_gpusetup`` on the command line, since nothing
+    of ours then runs while it is parsed. A spawned worker still has its ``sys.argv``.
     """
-    program = Path(sys.argv[0]).stem if sys.argv else ""
-    if sys.argv[1:2] != ["worker"] and program not in ("dask-worker", "dask_worker"):
-        return
     ours = _flag_names(_parser())
-    for word in sys.argv[1:]:
+    for word in sys.argv[1:] if _is_dask_worker_command() else ():
         if word.partition("=")[0] in ours and word not in argv:
             raise ConfigError(
                 f"Dask took {word} for the scheduler's address, and dropped it. "
                 "Add --preload dask_gpusetup to the command."
             )
+    return pieces_from_flags(argv)
 
 
-def take_part_in(command: click.Context, argv: list[str]) -> None:
-    """Check the settings while Dask's own ``command`` is being parsed."""
+def _is_dask_worker_command() -> bool:
+    program = Path(sys.argv[0] if sys.argv else "")
+    if program.name == "dask" or program.match("dask/__main__.py"):
+        return sys.argv[1:2] == ["worker"]
+    return program.name == "dask-worker" or program.match("cli/dask_worker.py")
+
+
+def prepare_command(command: click.Context, argv: list[str]) -> None:
+    """Check the settings, and do what cannot wait, while Dask parses ``command``."""
     # With no address on the command line, Dask takes our first flag for one.
     address = command.params.get("scheduler")
     if isinstance(address, str) and address.startswith("-"):
         argv = [address, *argv]
-        _override(command, scheduler=None, preload_argv=tuple(argv))
+        corrected = {"scheduler": None, "preload_argv": tuple(argv)}
+        # Not `command.params`: click is about to write the old value of the second.
+        command.with_resource(
+            patched(command, "invoke", lambda run, *a, **k: run(*a, **k | corrected))
+        )
+    params = command.params
+    is_worker = any(option.name == "scheduler" for option in command.command.params)
+    with _exiting_on_error():
+        pieces = pieces_from_flags(argv)
+        _guard_monitor(pieces if is_worker else None)
+        if is_worker:
+            route = f"{params.get('worker_class')} {params.get('preload_nanny')}"
+            comms.prepare_worker_command(pieces, is_early_route=PRELOAD in route)
+        else:
+            in_host = (params.get("host") or "").rpartition("://")[0]
+            usual = dask.config.get("distributed.comm.default-scheme")
+            # A scheduler may listen with several protocols at once.
+            protocols = (in_host or params.get("protocol") or usual).split(",")
+            comms.prepare_scheduler(pieces, [p.removesuffix("://") for p in protocols])
+
+
+def prepare_command_without_preload(is_worker: bool) -> None:
+    """Do what cannot wait, in a command that builds a server before it calls us."""
+    with _exiting_on_error():
+        if monitor_would_fail():
+            _guard_monitor(pieces_from_flags([]) if is_worker else None)
+
+
+def _guard_monitor(worker_pieces: Sequence[BasePiece] | None) -> None:
+    if not monitor_would_fail():
+        return
+    if worker_pieces is not None and (request := request_among(worker_pieces)):
+        # A refusal is made now, so that it quotes the visible list as it was written.
+        with attribute_errors_to(request):
+            list_slots(request)
+    guard_gpu_monitor()
+
+
+@contextmanager
+def _exiting_on_error() -> Iterator[None]:
     try:
-        setup = setup_from_flags(argv)
-        if "scheduler" in command.params:
-            _spell_out_visible_list(setup)
-        # A server listens, and so starts UCX, before its preloads run.
-        configure_command(setup.get(UCXConfig), command)
+        yield
     except (ConfigError, SetupError) as error:
         raise SystemExit(f"{type(error).__name__}: {error}") from None
-
-
-def _override(command: click.Context, **values: Any) -> None:
-    invoke = command.invoke
-    command.invoke = lambda callback, /, *args, **params: invoke(  # type: ignore[method-assign]
-        callback, *args, **params | values
-    )
-
-
-def _spell_out_visible_list(setup: GPUSetup) -> None:
-    """Rewrite a list whose first entry would crash Dask's GPU monitor.
-
-    The monitor starts before any preload, and takes only an index that exists or a
-    whole UUID. HTCondor writes UUID prefixes, and Slurm may write ``NoDevFiles``.
-    """
-    host = inventory.read_host()
-    text = os.environ.get(inventory.VISIBLE, "")
-    readable = {name for d in host.devices for name in (str(d.index), d.uuid)}
-    if not host.cards or not text or text.split(",")[0] in readable:
-        return
-    devices = inventory.visible_devices()
-    setup.slots()  # If it refuses, it does so now, quoting the list as it was written.
-    os.environ[inventory.VISIBLE] = ",".join(device.uuid for device in devices)

@@ -2,24 +2,27 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from typing import Any
 
 import dask
 from distributed import Worker
 
-from dask_gpusetup.compat import launch
-from dask_gpusetup.compat.plugins import add_starting_plugin
-from dask_gpusetup.model.piece import plan_for
-from dask_gpusetup.pieces.device_assignment import DeviceAssignment
-from dask_gpusetup.pieces.ucx_config.piece import UCXConfig
+from dask_gpusetup.compat.launch import protocol_of
+from dask_gpusetup.compat.monitor import guard_gpu_monitor
+from dask_gpusetup.model.piece import BasePiece, in_order, is_inactive, plan_for
+from dask_gpusetup.model.slot import Slot
+from dask_gpusetup.model.slot_request import SlotRequest, request_among
+from dask_gpusetup.pieces.ucx_config import comms
 from dask_gpusetup.routes import command_line
-from dask_gpusetup.runtime.exit_status import end_command_with
-from dask_gpusetup.runtime.slot_lease import Seat
-from dask_gpusetup.runtime.worker_setup import Record
+from dask_gpusetup.routes.fail_closed import add_starting_plugin
+from dask_gpusetup.runtime.environment import Environment
+from dask_gpusetup.runtime.exit_status import fail_command
+from dask_gpusetup.runtime.plugin_stack import PieceList
+from dask_gpusetup.runtime.slot_lease import SlotLease
+from dask_gpusetup.runtime.worker_runtime import Step, WorkerRuntime
 from dask_gpusetup.settings import travel
-from dask_gpusetup.settings.setup import PRELOAD
 
 
 def make_worker(
@@ -32,35 +35,66 @@ def make_worker(
     from the flags of ``--preload dask_gpusetup`` if that is given too. The other
     arguments go to ``worker_class``.
     """
-    with ExitStack() as on_error:
-        try:
-            argv = _preload_argv(options)
-            command_line.check_no_flag_was_lost(argv)
-            setup = command_line.setup_from_flags(argv)
-            seat = Seat(setup.get(DeviceAssignment), travel.take_slot())
-            on_error.callback(seat.release)
-            for piece in setup.without(DeviceAssignment):
-                seat.keep_in_effect(plan_for(piece, seat.slot))
-        except Exception as error:
-            end_command_with(error)
-            raise
-        worker = worker_class(*args, **options)
-        if launch.is_ucx(launch.protocol_of(worker)) and not setup.get(UCXConfig):
-            setup |= UCXConfig()
-            seat.keep_in_effect(plan_for(UCXConfig(), seat.slot))
-        on_error.pop_all()
-    Record.of(worker).sit(seat)
-    add_starting_plugin(worker, setup)
-    return worker
+    try:
+        plugin = PieceList(configured_pieces(options))
+        return build_worker(plugin, travel.take_slot(), worker_class, args, options)
+    except Exception as error:
+        fail_command(error)
+        raise
 
 
-def _preload_argv(options: Mapping[str, Any]) -> list[str]:
-    """The flags that the worker will pass to our preload, if that is one of its own."""
+def configured_pieces(options: Mapping[str, Any]) -> list[BasePiece]:
+    """The pieces in the settings, and in the flags that the worker's preload gets."""
     names = options.get("preload") or dask.config.get("distributed.worker.preload")
     argv = options.get("preload_argv") or dask.config.get(
         "distributed.worker.preload-argv"
     )
     names = [names] if isinstance(names, str) else list(names)
-    if PRELOAD not in names or not argv:
-        return []
-    return list(argv if isinstance(argv[0], str) else argv[names.index(PRELOAD)])
+    if command_line.PRELOAD not in names or not argv:
+        argv = []
+    elif not isinstance(argv[0], str):
+        argv = argv[names.index(command_line.PRELOAD)]
+    return command_line.pieces_for_worker(argv)
+
+
+def build_worker(
+    plugin: PieceList,
+    given_slot: Sequence[str] | None,
+    worker_class: Callable[..., Worker],
+    args: Sequence[Any],
+    options: dict[str, Any],
+) -> Worker:
+    """Return a worker that has its slot and environment, and starts with ``plugin``."""
+    lease, environment = SlotLease(given_slot), Environment()
+    with ExitStack() as on_error:
+        slot = lease.acquire(request_among(plugin.pieces) or SlotRequest())
+        on_error.callback(lease.release)
+        on_error.callback(environment.set, None, [])
+        lease.check_in_time(is_new=True)
+        _plan(plugin.pieces, slot, environment)
+        guard_gpu_monitor()
+        if worker_class is Worker:
+            for piece in plugin.pieces:
+                if not is_inactive(piece, slot):
+                    options = piece._worker_options(options, slot)
+            plugins = (plugin, *(options.get("plugins") or ()))
+            worker = Worker(*args, **{**options, "plugins": plugins})
+        else:
+            # Another class may pass ``plugins`` or ``data`` of its own to the base.
+            worker = worker_class(*args, **options)
+            add_starting_plugin(worker, plugin)
+        # Only now is the protocol known: it may come from a scheduler file.
+        pieces = comms.prepare_worker(plugin.pieces, protocol_of(worker))
+        plugin.pieces = in_order({piece.section: piece for piece in pieces})
+        steps = _plan(plugin.pieces, slot, environment)
+        WorkerRuntime(worker, lease, environment).apply_before_driver(steps)
+        on_error.pop_all()
+    return worker
+
+
+def _plan(
+    pieces: Sequence[BasePiece], slot: Slot, environment: Environment
+) -> list[Step]:
+    steps = [Step(piece, slot, plan_for(piece, slot)) for piece in pieces]
+    environment.set(slot, [step.plan for step in steps])
+    return steps

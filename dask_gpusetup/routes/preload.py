@@ -6,15 +6,16 @@ import functools
 from typing import Any
 
 import click
-from distributed import Nanny, Scheduler, Worker, WorkerPlugin
+from distributed import Nanny, Scheduler, Worker
 
-from dask_gpusetup.compat.plugins import add_starting_plugin
-from dask_gpusetup.pieces.ucx_config.piece import UCXConfig
+from dask_gpusetup.compat.launch import protocol_of
+from dask_gpusetup.hooks import call_hook
+from dask_gpusetup.pieces.ucx_config import comms
 from dask_gpusetup.routes import command_line
+from dask_gpusetup.routes.fail_closed import stop_server
 from dask_gpusetup.routes.make_worker import make_worker
-from dask_gpusetup.routes.ucx import check_preload_is_in_time
-from dask_gpusetup.runtime.exit_status import end_command_with
-from dask_gpusetup.scheduling.install import watch
+from dask_gpusetup.runtime.plugin_stack import PieceList
+from dask_gpusetup.runtime.worker_runtime import WorkerRuntime
 from dask_gpusetup.settings.flags import click_options
 
 
@@ -25,39 +26,31 @@ class _PreloadCommand(click.Command):
         # Dask calls this once while it parses its own command, and then in each server.
         outer = click.get_current_context(silent=True)
         if outer is not None and outer is not ctx:
-            command_line.take_part_in(outer, args)
+            command_line.prepare_command(outer, args)
         ctx.params = {"argv": list(args)}
         return []
 
 
-class _FailedPreload(WorkerPlugin):
-    name = "gpusetup-failed-preload"
-
-    def __init__(self, error: Exception) -> None:
-        self.error = error
-
-    def setup(self, worker: Worker) -> None:
-        raise self.error
-
-
 async def _preload(server: Any, argv: list[str]) -> None:
-    if isinstance(server, Worker):
-        await _on_worker(server, argv)
-    elif isinstance(server, Nanny):
-        _on_nanny(server)
-    else:
-        _on_scheduler(server, argv)
+    try:
+        if isinstance(server, Worker):
+            await _on_worker(server, argv)
+        elif isinstance(server, Nanny):
+            _on_nanny(server)
+        else:
+            _on_scheduler(server, argv)
+    except Exception as error:
+        stop_server(server, error)
 
 
 async def _on_worker(worker: Worker, argv: list[str]) -> None:
-    try:
-        command_line.check_no_flag_was_lost(argv)
-        setup = command_line.setup_from_flags(argv)
-        check_preload_is_in_time(worker)
-        await worker.plugin_add(setup, name="gpusetup-preload", catch_errors=False)
-    except Exception as error:
-        end_command_with(error)
-        add_starting_plugin(worker, _FailedPreload(error))
+    pieces = command_line.pieces_for_worker(argv)
+    runtime = WorkerRuntime.find(worker)
+    by_dask_cuda = any(p.name == "dask_cuda.initialize" for p in worker.preloads)
+    if not (by_dask_cuda or (runtime and runtime.lease)):
+        comms.check_gpu_can_be_chosen(protocol_of(worker))
+    plugin = PieceList(pieces)
+    await worker.plugin_add(plugin, name="gpusetup-preload", catch_errors=False)
 
 
 def _on_nanny(nanny: Nanny) -> None:
@@ -67,13 +60,8 @@ def _on_nanny(nanny: Nanny) -> None:
 
 
 def _on_scheduler(scheduler: Scheduler, argv: list[str]) -> None:
-    # From a later layer, since Dask takes one preload with flags.
-    from dask_gpusetup.diagnostics.dashboard import add_dashboard_page
-
-    if ucx := command_line.setup_from_flags(argv).get(UCXConfig):
-        ucx.configure()
-    watch(scheduler)
-    add_dashboard_page(scheduler)
+    comms.prepare_scheduler(command_line.pieces_from_flags(argv))
+    call_hook("scheduler_preloaded", scheduler)
 
 
 dask_setup = _PreloadCommand("dask_setup", callback=_preload, params=[*click_options()])

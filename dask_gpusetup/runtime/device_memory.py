@@ -6,8 +6,6 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Protocol
 
-from distributed import Worker
-
 
 class Pool(Protocol):
     #: The most bytes that it will hand out; ``None`` for no limit.
@@ -28,11 +26,6 @@ class DeviceMemory:
     #: Called in the allocating thread with the bytes that the pool could not give.
     #: It returns whether it freed any, so that trying again is worth while.
     on_out_of_memory: Callable[[int], bool] | None = None
-
-    @classmethod
-    def of(cls, worker: Worker) -> DeviceMemory:
-        found: DeviceMemory = worker.extensions.setdefault("gpusetup-memory", cls())
-        return found
 
     def make_room(self, nbytes: int) -> bool:
         handler = self.on_out_of_memory

@@ -1,4 +1,4 @@
-"""Make a failed start the last thing that ``dask worker`` says.
+"""Make a worker's error the last line and the exit status of ``dask worker``.
 
 Left to Dask, the command ends with "Nanny failed to start", and the cause is some
 hundred lines further up. When it was a restart that failed, the status is even 0.
@@ -17,15 +17,19 @@ _WORKER_COMMANDS = ("distributed.cli.", "dask_cuda.", "dask_gpusetup.")
 _GRACE_SECONDS = 5
 
 
-def end_command_with(error: Exception) -> None:
+def fail_command(error: Exception) -> None:
     """Have the command that started this worker, if any did, fail with ``error``."""
-    vars(error)["_last_word"] = _LastWord(f"{type(error).__name__}: {error}")
+    vars(error)["_exit_message"] = _ExitMessage(f"{type(error).__name__}: {error}")
     # The nanny is sent Dask's RuntimeError, which plain pickle parts from its cause.
     tblib.pickling_support.install(RuntimeError)
 
 
-class _LastWord:
-    """Rides on the error to the nanny's process, and takes effect on both sides."""
+class _ExitMessage:
+    """Makes a running worker command exit with ``message``, when it is built.
+
+    It is pickled with the error, so it is built again in the nanny's process, which is
+    where the command runs.
+    """
 
     def __init__(self, message: str) -> None:
         self.message = message
@@ -38,12 +42,12 @@ class _LastWord:
             module = spec.name
         if module.startswith(_WORKER_COMMANDS):
             context.meta["gpusetup.failed"] = True
-            context.call_on_close(self._say)
+            context.call_on_close(self._exit)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self.message,)
 
-    def _say(self) -> None:
+    def _exit(self) -> None:
         # The command's other workers end with it, and must not log after this.
         for child in multiprocessing.active_children():
             child.terminate()

@@ -4,11 +4,27 @@ from __future__ import annotations
 
 import sys
 import threading
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import contextmanager
 from importlib.abc import Loader, MetaPathFinder
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
+
+
+@contextmanager
+def on_import(module: str, callback: Callable[[], object]) -> Iterator[None]:
+    """Call ``callback`` as soon as ``module`` has been imported, within a block.
+
+    If it is imported already, the call is made at once. Otherwise it is made by the
+    thread that imports the module, and an error in it fails that import.
+    """
+    if module in sys.modules:
+        callback()
+        yield
+    else:
+        with ImportWatch([module], callback):
+            yield
 
 
 class ImportWatch(MetaPathFinder):
@@ -17,7 +33,9 @@ class ImportWatch(MetaPathFinder):
     If one of them imports another, the call waits until the outer one is whole.
     """
 
-    def __init__(self, modules: Collection[str], callback: Callable[[], None]) -> None:
+    def __init__(
+        self, modules: Collection[str], callback: Callable[[], object]
+    ) -> None:
         self._modules = modules
         self._callback = callback
         self._thread = threading.local()

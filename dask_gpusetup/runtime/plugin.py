@@ -2,33 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Awaitable
 from dataclasses import dataclass
 
-from distributed import Worker, WorkerPlugin
-
 from dask_gpusetup.model.piece import BasePiece
-
-
-class PiecePlugin(WorkerPlugin):
-    """The worker plugin that both a single piece and a whole set-up are.
-
-    It has no ``name``, so each registration gets its own. Under a shared one Dask
-    would forget the old registration before the new one was known to work.
-    """
-
-    def _pieces(self) -> tuple[Piece, ...]:
-        raise NotImplementedError
-
-    def setup(self, worker: Worker) -> Awaitable[None]:
-        from dask_gpusetup.runtime.plugin_stack import Registrations
-
-        return Registrations.of(worker).add(self)
-
-    def teardown(self, worker: Worker) -> Awaitable[None]:
-        from dask_gpusetup.runtime.plugin_stack import Registrations
-
-        return Registrations.of(worker).remove(self)
+from dask_gpusetup.runtime.plugin_stack import PiecePlugin
 
 
 @dataclass(frozen=True, repr=False)

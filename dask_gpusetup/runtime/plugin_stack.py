@@ -1,78 +1,99 @@
-"""Turn Dask's plugin calls into changes to a worker's record, failing closed."""
+"""Turn Dask's plugin calls into changes to a worker's runtime, failing closed."""
 
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Awaitable, Mapping
-from dataclasses import dataclass
+from collections.abc import Awaitable, Iterable, Mapping
+from contextlib import suppress
 
-from distributed import Worker
+from distributed import Worker, WorkerPlugin
 from distributed.core import Status
 
-from dask_gpusetup.compat.plugins import (
-    abandon_start,
-    has_joined,
-    is_replacing_plugin,
-    is_starting,
-    make_newest_plugin,
-    withdraw_plugin,
-)
-from dask_gpusetup.compat.resources import announce
+from dask_gpusetup.compat import plugins as dask_plugins
+from dask_gpusetup.compat.resources import announce, why_cannot_announce
 from dask_gpusetup.errors import SetupError, logger
-from dask_gpusetup.runtime.exit_status import end_command_with
-from dask_gpusetup.runtime.plugin import Piece, PiecePlugin
-from dask_gpusetup.runtime.worker_setup import Record
-from dask_gpusetup.scheduling.install import watch_from
-
-_EXTENSION = "gpusetup-registrations"
+from dask_gpusetup.model.piece import BasePiece
+from dask_gpusetup.runtime.exit_status import fail_command
+from dask_gpusetup.runtime.worker_runtime import WorkerRuntime
 
 
-@dataclass(frozen=True)
-class _Reinstated(PiecePlugin):
-    """What a name stood for before a worker refused its replacement."""
+class PiecePlugin(WorkerPlugin):
+    """The worker plugin that both a single piece and a whole set-up are.
 
-    pieces: tuple[Piece, ...]
-    #: The names that were registered after it, and so still count before it.
-    newer: tuple[str, ...]
+    It has no ``name``, so each registration gets its own. Under a shared one Dask
+    would forget the old registration before the new one was known to work.
+    """
 
-    def _pieces(self) -> tuple[Piece, ...]:
+    def _pieces(self) -> tuple[BasePiece, ...]:
+        raise NotImplementedError
+
+    def setup(self, worker: Worker) -> Awaitable[None]:
+        return PluginStack.of(worker).add(self)
+
+    def teardown(self, worker: Worker) -> Awaitable[None]:
+        return PluginStack.of(worker).remove(self)
+
+
+class PieceList(PiecePlugin):
+    """Pieces that a route of ours hands to a worker."""
+
+    def __init__(self, pieces: Iterable[BasePiece]) -> None:
+        self.pieces = tuple(pieces)
+
+    def _pieces(self) -> tuple[BasePiece, ...]:
         return self.pieces
 
 
-def _oldest_first(plugins: Mapping[str, PiecePlugin]) -> dict[str, PiecePlugin]:
-    order = list(plugins)
-    for name, plugin in plugins.items():
-        if isinstance(plugin, _Reinstated):
-            place = min(order.index(n) for n in (name, *plugin.newer) if n in plugins)
-            order.remove(name)
-            order.insert(place, name)
-    return {name: plugins[name] for name in order}
+class _Reinstated(PieceList):
+    """What a name stood for before a worker refused its replacement."""
+
+    def __init__(self, pieces: Iterable[BasePiece], newer: Iterable[str]) -> None:
+        super().__init__(pieces)
+        #: The names that were registered after the original, and still override it.
+        self.newer = tuple(newer)
 
 
-class Registrations:
+class PluginStack:
     """The plugins that a worker has accepted, by name, the oldest first.
 
     For each kind of piece the newest one counts. When that is unregistered, the one
     before it counts again.
     """
 
-    def __init__(self, worker: Worker) -> None:
-        self._worker = worker
+    def __init__(self, runtime: WorkerRuntime) -> None:
+        self._runtime = runtime
+        self._worker = runtime.worker
         self._accepted: dict[str, PiecePlugin] = {}
         self._arriving: dict[str, PiecePlugin] = {}
+        self._lock = asyncio.Lock()
+        self._removals: set[asyncio.Task[None]] = set()
 
     @classmethod
-    def of(cls, worker: Worker) -> Registrations:
-        found: Registrations = worker.extensions.setdefault(_EXTENSION, cls(worker))
-        return found
+    def of(cls, worker: Worker) -> PluginStack:
+        runtime = WorkerRuntime.of(worker)
+        stack: PluginStack = runtime.plugins or cls(runtime)
+        runtime.plugins = stack
+        return stack
 
     def add(self, plugin: PiecePlugin) -> Awaitable[None]:
-        watch_from(self._worker)
         names = [name for name, p in self._worker.plugins.items() if p is plugin]
         name = names[-1] if names else repr(plugin)
-        if is_starting(self._worker):
+        if dask_plugins.is_starting(self._worker):
             return self._add_at_start(name, plugin)
         return self._add_while_running(name, plugin)
+
+    async def remove(self, plugin: PiecePlugin) -> None:
+        if self._worker.status == Status.closing:
+            return  # The runtime is closed next, and undoes every piece.
+        names = [name for name, p in self._accepted.items() if p is plugin]
+        if not dask_plugins.is_adding_plugin(self._worker):
+            await self._remove_now(plugin, names)
+            return
+        # Dask tears a plugin down before it sets up one with the same name. Wait to
+        # see that one, which may be equal, or be refused.
+        removal = asyncio.create_task(self._remove_unless_replaced(plugin, names))
+        self._removals.add(removal)
+        removal.add_done_callback(self._removals.discard)
 
     async def _add_at_start(self, name: str, plugin: PiecePlugin) -> None:
         # Dask sets a starting worker's plugins up side by side. Taken together, they
@@ -81,83 +102,113 @@ class Registrations:
         await asyncio.sleep(0)
         arrivals, self._arriving = self._arriving, {}
         try:
-            if self._settle(arrivals):
-                await self._announce()
+            await self._update(arrivals)
         except Exception as error:
-            end_command_with(error)
-            if has_joined(self._worker):
-                await abandon_start(self._worker, error)
+            fail_command(error)
+            if dask_plugins.has_joined(self._worker):
+                await dask_plugins.abandon_start(
+                    self._worker, error, self._runtime.on_close
+                )
             raise
 
     async def _add_while_running(self, name: str, plugin: PiecePlugin) -> None:
-        names = list(self._accepted)
-        newer = tuple(names[names.index(name) + 1 :]) if name in names else ()
+        names, old = list(self._accepted), self._accepted.get(name)
+        newer = names[names.index(name) + 1 :] if old else []
         try:
-            changed = self._settle({name: plugin})
+            await self._update({name: plugin})
         except Exception:
             if isinstance(plugin, _Reinstated):
                 # To withdraw this too would send both plugins back and forth for ever.
                 self._accepted[name] = plugin
-            elif old := self._accepted.get(name):
-                reinstated = _Reinstated(old._pieces(), newer)
-                await withdraw_plugin(self._worker, name, reinstated)
             else:
-                await withdraw_plugin(self._worker, name, None)
+                predecessor = _Reinstated(old._pieces(), newer) if old else None
+                await dask_plugins.withdraw_plugin(self._worker, name, predecessor)
+            self._restart_if_damaged()
             raise
         if newer and not isinstance(plugin, _Reinstated):
-            await make_newest_plugin(self._worker, name)
-        if changed:
-            await self._announce()
+            await dask_plugins.make_newest_plugin(self._worker, name)
 
-    async def remove(self, plugin: PiecePlugin) -> None:
-        # A closing worker closes the record, and a successor settles what it replaces.
-        if self._worker.status == Status.closing or is_replacing_plugin(self._worker):
-            return
-        gone = {name: None for name, p in self._accepted.items() if p is plugin}
+    async def _remove_unless_replaced(
+        self, plugin: PiecePlugin, names: list[str]
+    ) -> None:
+        present = self._worker.plugins
+        names = [n for n in names if not isinstance(present.get(n), PiecePlugin)]
         try:
-            changed = self._settle(gone)
+            await self._remove_now(plugin, names)
+        except SetupError as error:
+            logger.error("%s", error)
+
+    async def _remove_now(self, plugin: PiecePlugin, names: list[str]) -> None:
+        try:
+            await self._update(dict.fromkeys(names))
         except SetupError as error:
             # The scheduler has forgotten the name, so it is no use to try again.
+            for name in names:
+                self._accepted.pop(name, None)
+            self._restart_if_damaged()
             raise SetupError(
                 f"it is unregistered, but cannot be undone here: {error.cause}",
                 "Restart the workers, or release that and register a replacement",
                 repr(plugin),
             ) from error
-        finally:
-            for name in gone:
-                self._accepted.pop(name, None)
-        if changed:
-            await self._announce()
 
-    def _settle(self, updates: Mapping[str, PiecePlugin | None]) -> bool:
-        """Accept plugins by name, ``None`` to drop one. Whether the record changed."""
-        replaced = [p for name, p in self._accepted.items() if name in updates]
-        added = {name: p for name, p in updates.items() if p is not None}
-        kept = {name: p for name, p in self._accepted.items() if name not in updates}
-        accepted = _oldest_first(kept | added)
-        newest: dict[str, Piece] = {
-            piece.section: piece
-            for plugin in accepted.values()
-            for piece in plugin._pieces()
-        }
-        changed = Record.of(self._worker).change(
-            {
-                piece.section: newest.get(piece.section)
-                for plugin in (*replaced, *added.values())
-                for piece in plugin._pieces()
-            }
-        )
-        self._accepted = accepted
-        return changed
+    async def _update(self, updates: Mapping[str, PiecePlugin | None]) -> None:
+        """Accept plugins by name, ``None`` to drop one, and tell the scheduler.
 
-    async def _announce(self) -> None:
-        record = Record.of(self._worker)
-        device = record.seat.slot.device if record.seat else None
+        If this raises, the worker has the plugins and the pieces that it had.
+        """
+        if not updates:
+            return
+        async with self._lock:
+            runtime, has_joined = self._runtime, dask_plugins.has_joined(self._worker)
+            refusal = await why_cannot_announce(self._worker) if has_joined else None
+            accepted, changes = _merged(self._accepted, updates)
+            before = {section: runtime.pieces.get(section) for section in changes}
+            if await runtime.change(changes, refusal):
+                try:
+                    if has_joined and not refusal:
+                        await announce(self._worker)
+                except Exception:
+                    with suppress(SetupError):
+                        await runtime.change(before)
+                    raise
+                self._log_set_up()
+            self._accepted = accepted
+
+    def _restart_if_damaged(self) -> None:
+        if damage := self._runtime.damage:
+            logger.critical("The worker has lost a piece, so it closes: %s", damage)
+            self._worker.loop.add_callback(
+                self._worker.close, nanny=False, reason="gpusetup-lost-piece"
+            )
+
+    def _log_set_up(self) -> None:
+        slot = self._runtime.slot
+        device = slot.device if slot else None
         logger.info(
             "Worker %s has %s, with %s",
             self._worker.name,
             f"{device}, {device.name}" if device else "no GPU",
-            ", ".join(map(repr, record.pieces.values())) or "no set-up",
+            ", ".join(map(repr, self._runtime.pieces.values())) or "no set-up",
         )
-        if has_joined(self._worker):
-            await announce(self._worker)
+
+
+def _merged(
+    accepted: Mapping[str, PiecePlugin], updates: Mapping[str, PiecePlugin | None]
+) -> tuple[dict[str, PiecePlugin], dict[str, BasePiece | None]]:
+    """The plugins after ``updates``, and the piece for each section that they touch."""
+    replaced = [plugin for name, plugin in accepted.items() if name in updates]
+    added = {name: plugin for name, plugin in updates.items() if plugin is not None}
+    plugins = {n: plugin for n, plugin in accepted.items() if n not in updates} | added
+    order = list(plugins)
+    for name, plugin in plugins.items():
+        if isinstance(plugin, _Reinstated):
+            place = min(order.index(n) for n in (name, *plugin.newer) if n in plugins)
+            order.remove(name)
+            order.insert(place, name)
+    newest = {p.section: p for name in order for p in plugins[name]._pieces()}
+    touched = (p for plugin in (*replaced, *added.values()) for p in plugin._pieces())
+    return (
+        {name: plugins[name] for name in order},
+        {piece.section: newest.get(piece.section) for piece in touched},
+    )

@@ -1,126 +1,110 @@
-"""A slot that this process has taken: claimed, and written to the environment."""
+"""A process's claim on its slot."""
 
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack
-from pathlib import Path
+from collections.abc import Sequence
+from contextlib import ExitStack, nullcontext
 from typing import TYPE_CHECKING
-
-import dask
 
 from dask_gpusetup.errors import SetupError, logger
 from dask_gpusetup.hardware import inventory
 from dask_gpusetup.hardware.cuda import driver
 from dask_gpusetup.hardware.device import Device, Host, bare_uuid
 from dask_gpusetup.model.piece import attribute_errors_to
-from dask_gpusetup.model.plan import Plan
 from dask_gpusetup.model.slot import Slot
-from dask_gpusetup.pieces.device_assignment import (
-    DeviceAssignment,
+from dask_gpusetup.model.slot_request import (
+    SlotRequest,
     candidates,
     check_gpu_not_required,
     make_slot,
 )
-from dask_gpusetup.runtime.environment import temporary_environment
 
 if TYPE_CHECKING:
     from dask_gpusetup.hardware.claims import Claim
 
-# Not $TMPDIR, which differs between the jobs that must meet here.
-_DEFAULT_CLAIMS_DIRECTORY = "/tmp/dask-gpusetup-claims"
-_START_LATER = (
-    "Choose the GPU earlier, with --preload dask_gpusetup or --preload-nanny "
-    "dask_gpusetup, or move the import that starts CUDA into a task or --pre-import "
-    "(`dask gpusetup doctor --script` finds it)"
+_CHOOSE_EARLIER = (
+    "Choose the GPU earlier, with --preload dask_gpusetup, --preload-nanny "
+    "dask_gpusetup or setup.nanny_plugin(), or move the import that starts CUDA into a "
+    "task or --pre-import (`dask gpusetup doctor --script` finds it)"
 )
 _START_ANEW = "Start new workers with this assignment"
 
 
-def claims_directory() -> Path:
-    # A nanny's config can hide the variables that it sets for its worker.
-    configured = dask.config.get("gpusetup.claims-directory", None) or os.environ.get(
-        "DASK_GPUSETUP__CLAIMS_DIRECTORY"
-    )
-    return Path(str(configured or _DEFAULT_CLAIMS_DIRECTORY)).expanduser().absolute()
+class SlotLease:
+    """Holds one slot. The share of the GPU can change later, but the GPU cannot.
 
+    A lease only chooses and claims. It changes nothing else in the process, so a slot
+    can be given back if the pieces cannot work with it.
 
-class Seat:
-    """The worker's hold on its GPU. The share can change later; the GPU cannot.
-
-    ``assignment=None`` is for a piece that came without one: the worker stays where
-    CUDA has started, and otherwise gets the default assignment. ``given`` lists the
-    UUIDs of a slot that a launcher has chosen, the worker's own first. ``move``
-    is for a process that can still change GPUs though CUDA has started.
+    ``given`` lists the UUIDs of a slot that has been chosen already, by a launcher or
+    by code that has started to use a GPU. The worker's own comes first.
     """
 
-    def __init__(
-        self,
-        assignment: DeviceAssignment | None,
-        given: Sequence[str] | None = None,
-        move: Callable[[Device], None] | None = None,
-    ) -> None:
-        self.assignment = assignment or DeviceAssignment()
+    def __init__(self, given: Sequence[str] | None = None) -> None:
+        #: None until the first `acquire`.
+        self.request: SlotRequest | None = None
         self.slot = Slot()
-        self._held = ExitStack()
-        self._early = ExitStack()
-        self._claim: Claim | None = None
         self._given = given
-        started = driver.started_on()
-        if assignment is None and started and given is None and move is None:
-            self._given = started
+        self._claim: Claim | None = None
+        # Later requests are read against the list that the slot's own has replaced.
+        self._inherited = dict(os.environ)
+
+    def acquire(self, request: SlotRequest) -> Slot:
+        """Hold a slot that meets ``request``, or raise and keep the present one.
+
+        This may wait for NVML and for other processes, so keep it off a running
+        worker's event loop.
+        """
         with ExitStack() as on_error:
-            on_error.callback(self.release_claim)
-            self._take(self.assignment, staying=False, move=move)
+            on_error.callback(self.restore, self.request, self.slot)
+            # The default request is no piece, so there is none to name in an error.
+            is_default = type(request) is SlotRequest
+            with nullcontext() if is_default else attribute_errors_to(request):
+                slot = self._choose(request)
+                if self.request and slot.device != self.slot.device:
+                    raise self._cannot_move()
             on_error.pop_all()
+        self.request, self.slot = request, slot
+        if not slot.device:
+            self.release()
+        return slot
 
-    def change(self, assignment: DeviceAssignment) -> None:
-        """Hold the same GPU on other terms, or raise and keep the present ones."""
-        self._held.close()
-        try:
-            self._take(assignment, staying=True)
-        except SetupError:
-            self._hold(self.assignment, self.slot)
-            if self.slot.device:
-                self._claim_among([self.slot.device], self.assignment)
-            raise
+    def restore(self, request: SlotRequest | None, slot: Slot) -> None:
+        """Go back to an earlier value of `request` and `slot`."""
+        self.request, self.slot = request, slot
+        if self._claim and slot.device:
+            self._claim.divide(slot.workers_per_gpu)
+        else:
+            self.release()
 
-    def keep_in_effect(self, plan: Plan) -> None:
-        """Set a plan's variables and config now, for as long as the seat is held."""
-        self._early.enter_context(temporary_environment(plan.env, plan.config))
+    def check_in_time(self, is_new: bool) -> None:
+        """Refuse the slot if the driver has started on another GPU, or on too many."""
+        started, device = driver.started_on(), self.slot.device
+        if not started or not self.request:
+            return
+        fix = _CHOOSE_EARLIER if is_new else _START_ANEW
+        piece = None if type(self.request) is SlotRequest else repr(self.request)
+        if device is None or bare_uuid(device.uuid) != started[0]:
+            raise SetupError(
+                f"CUDA has already started on {inventory.current_device()}, "
+                f"but this worker is to have {device or 'no GPU'}",
+                fix,
+                piece,
+            )
+        if self.request.hide_peers and len(started) > 1:
+            raise SetupError(
+                f"CUDA has already started with {len(started)} GPUs in view", fix, piece
+            )
 
     def refresh(self) -> None:
         if self._claim:
             self._claim.refresh()
 
-    def release_claim(self) -> None:
+    def release(self) -> None:
         if self._claim:
             self._claim.release()
             self._claim = None
-
-    def release(self) -> None:
-        """Give up the claim, and put the inherited variables back."""
-        self.release_claim()
-        self._early.close()
-        self._held.close()
-
-    def _take(
-        self,
-        assignment: DeviceAssignment,
-        staying: bool,
-        move: Callable[[Device], None] | None = None,
-    ) -> None:
-        with attribute_errors_to(assignment):
-            slot = self._choose(assignment, staying)
-            if staying and slot.device != self.slot.device:
-                raise self._cannot_move()
-            if move and slot.device and not assignment.hide_peers:
-                move(slot.device)
-            _check_not_too_late(
-                assignment, slot, _START_ANEW if staying else _START_LATER
-            )
-        self._hold(assignment, slot)
 
     def _cannot_move(self) -> SetupError:
         return SetupError(
@@ -129,53 +113,39 @@ class Seat:
             _START_ANEW,
         )
 
-    def _hold(self, assignment: DeviceAssignment, slot: Slot) -> None:
-        self.assignment, self.slot = assignment, slot
-        if not slot.device:
-            self.release_claim()
-        self._held.enter_context(temporary_environment(assignment.plan(slot).env))
-
-    def _claim_among(
-        self, devices: Sequence[Device], assignment: DeviceAssignment
-    ) -> Claim:
-        from dask_gpusetup.hardware.claims import claim  # Linux only
-
-        if self._claim:
-            # If it let go first, a worker that is starting could take the GPU.
-            self._claim.divide(assignment.workers_per_gpu)
-        else:
-            self._claim = claim(devices, assignment.workers_per_gpu, claims_directory())
-        return self._claim
-
-    def _choose(self, assignment: DeviceAssignment, staying: bool) -> Slot:
-        if assignment.devices == ():
+    def _choose(self, request: SlotRequest) -> Slot:
+        if request.devices == ():
             return Slot()
         host = inventory.read_host()
-        devices = self._candidates(assignment, host, staying)
+        devices = self._candidates(request, host)
         if not devices:
-            check_gpu_not_required(assignment, host)
-            if not staying and self._given is None:
-                logger.warning("This is a CPU worker: %s", inventory.why_hidden(host))
+            why_none = inventory.why_hidden(host, self._inherited)
+            check_gpu_not_required(request, why_none)
+            if not self.request and self._given is None:
+                logger.warning("This is a CPU worker: %s", why_none)
             return Slot()
 
-        choices = _started_first(devices)
-        if self.slot.device:
+        if self.slot.device and self._claim:
             if self.slot.device not in devices:
                 raise self._cannot_move()
             choices = [self.slot.device]
-        elif self._given:
-            choices = devices[:1]
-        claim = self._claim_among(choices, assignment)
-        if claim.overcommits and not _may_share(assignment, choices, claim.device):
-            return Slot()
-        by_uuid = inventory.needs_uuids(host)
-        return make_slot(assignment, devices, claim.device, claim.index, by_uuid)
+            # If it let go first, a worker that is starting could take the GPU.
+            self._claim.divide(request.workers_per_gpu)
+        else:
+            # Not at the top: it is for Linux, and a CPU worker may be elsewhere.
+            from dask_gpusetup.hardware.claims import claim, claims_directory
 
-    def _candidates(
-        self, assignment: DeviceAssignment, host: Host, staying: bool
-    ) -> list[Device]:
-        if self._given is None or (staying and assignment.devices is not None):
-            devices, problems = candidates(assignment, host)
+            choices = devices[:1] if self._given else _started_first(devices)
+            self._claim = claim(choices, request.workers_per_gpu, claims_directory())
+        held = self._claim
+        if held.overcommits and not _may_share(request, len(choices), held.device):
+            return Slot()
+        by_uuid = inventory.needs_uuids(host, self._inherited)
+        return make_slot(request, devices, held.device, held.index, by_uuid)
+
+    def _candidates(self, request: SlotRequest, host: Host) -> list[Device]:
+        if self._given is None or (self.request and request.devices is not None):
+            devices, problems = candidates(request, host, self._inherited)
             for problem in problems:
                 logger.warning("%s", problem)
             return devices
@@ -190,39 +160,18 @@ class Seat:
 
 
 def _started_first(devices: list[Device]) -> list[Device]:
-    """Among equally free GPUs, the one that CUDA has started on comes first."""
+    """Among equally free GPUs, prefer the one that the driver has started on."""
     first = (driver.started_on() or [])[:1]
     return sorted(devices, key=lambda device: bare_uuid(device.uuid) not in first)
 
 
-def _may_share(
-    assignment: DeviceAssignment, choices: Sequence[Device], device: Device
-) -> bool:
-    full = (
-        f"every slot is claimed ({assignment.workers_per_gpu} on each of "
-        f"{len(choices)} GPUs)"
-    )
+def _may_share(request: SlotRequest, gpus: int, device: Device) -> bool:
+    full = f"every slot is claimed ({request.workers_per_gpu} on each of {gpus} GPUs)"
     fix = "Start fewer workers, or divide each GPU with --workers-per-gpu"
-    if assignment.when_full == "error":
+    if request.when_full == "error":
         raise SetupError(full, fix)
-    if assignment.when_full == "cpu":
+    if request.when_full == "cpu":
         logger.info("This is a CPU worker: %s", full)
         return False
     logger.warning("This worker shares %s, since %s. %s.", device, full, fix)
     return True
-
-
-def _check_not_too_late(assignment: DeviceAssignment, slot: Slot, fix: str) -> None:
-    started = driver.started_on()
-    if not started:
-        return
-    if slot.device is None or bare_uuid(slot.device.uuid) != started[0]:
-        raise SetupError(
-            f"CUDA has already started on {inventory.current_device()}, "
-            f"but this worker is to have {slot.device or 'no GPU'}",
-            fix,
-        )
-    if assignment.hide_peers and len(started) > 1:
-        raise SetupError(
-            f"CUDA has already started with {len(started)} GPUs in view", fix
-        )

@@ -7,18 +7,21 @@ from collections.abc import Iterator, Mapping
 from typing import Any, TypeVar
 
 import dask
+from distributed import NannyPlugin
 
 from dask_gpusetup.errors import ConfigError
-from dask_gpusetup.model.piece import in_order, plan_for
+from dask_gpusetup.model.piece import attribute_errors_to, in_order, plan_for
 from dask_gpusetup.model.slot import Slot
-from dask_gpusetup.pieces.device_assignment import DeviceAssignment, list_slots
-from dask_gpusetup.runtime.plugin import Piece, PiecePlugin
+from dask_gpusetup.model.slot_request import list_slots
+from dask_gpusetup.pieces.device_assignment import DeviceAssignment
+from dask_gpusetup.routes.command_line import PRELOAD
+from dask_gpusetup.routes.nanny_plugin import SetupNannyPlugin
+from dask_gpusetup.runtime.plugin import Piece
+from dask_gpusetup.runtime.plugin_stack import PiecePlugin
 from dask_gpusetup.settings import sources, travel
 from dask_gpusetup.settings.layers import Layer, read_layer
 
 P = TypeVar("P", bound=Piece)
-
-PRELOAD = "dask_gpusetup"
 
 
 class GPUSetup(PiecePlugin):
@@ -88,7 +91,16 @@ class GPUSetup(PiecePlugin):
 
         A host without a GPU has one slot, for a CPU worker.
         """
-        return list_slots(self._assignment)
+        with attribute_errors_to(self._assignment):
+            return list_slots(self._assignment)
+
+    def nanny_plugin(self) -> NannyPlugin:
+        """A plugin that restarts workers with this set-up, each GPU as device 0.
+
+        Register it with ``client.register_plugin``. It is for workers that have a
+        nanny, present and later. The restart drops the results that they hold.
+        """
+        return SetupNannyPlugin(self._ordered)
 
     def worker_options(
         self, slot: Slot | None = None, **options: Any

@@ -7,6 +7,8 @@ import copy
 import dataclasses
 import json
 import os
+import sys
+from collections.abc import Mapping
 from typing import Any
 
 import cloudpickle
@@ -19,7 +21,7 @@ from dask_gpusetup.model.piece import plan_for
 from dask_gpusetup.model.slot import Slot
 from dask_gpusetup.pieces.device_assignment import DeviceAssignment
 from dask_gpusetup.runtime.plugin import Piece
-from dask_gpusetup.runtime.worker_setup import Record
+from dask_gpusetup.runtime.worker_runtime import WorkerRuntime
 from dask_gpusetup.settings.setup import GPUSetup
 from dask_gpusetup.testing._simulator import Simulator
 from dask_gpusetup.values import reference_to
@@ -100,13 +102,38 @@ def _surroundings() -> dict[str, Any]:
 
 
 def _state(worker: Worker) -> dict[str, Any]:
+    """What a piece could leave changed. Objects are compared by identity."""
+    # Dask itself keeps replacing numbers and mappings, so only their names count.
+    attributes = {
+        name: None if isinstance(value, int | float | Mapping) else value
+        for name, value in vars(worker).items()
+    }
+    tables = (
+        "extensions handlers metrics periodic_callbacks plugins startup_information "
+        "stream_handlers"
+    )
     return _surroundings() | {
+        "the worker's attributes": _Identities(attributes),
+        **{f"worker.{t}": _Identities(getattr(worker, t)) for t in tables.split()},
         "resources": dict(worker.state.total_resources),
-        "store": id(worker.data),
-        "periodic callbacks": set(worker.periodic_callbacks),
+        "store": _Identities({"data": worker.data}),
+        "sys.path": list(sys.path),
+        "working directory": os.getcwd(),
         "CPU affinity": os.sched_getaffinity(0),
         "free device memory": driver.started_on() and driver.free_memory(),
     }
+
+
+class _Identities:
+    """A snapshot of a mapping, equal to another that holds the very same objects."""
+
+    def __init__(self, mapping: Mapping[str, Any]) -> None:
+        self.items = dict(mapping)
+
+    def __eq__(self, other: Any) -> bool:
+        return self.items.keys() == other.items.keys() and all(
+            value is other.items[name] for name, value in self.items.items()
+        )
 
 
 def _run_worker(piece: Piece, assignment: DeviceAssignment) -> None:
@@ -120,24 +147,24 @@ async def _check_on_worker(piece: Piece, assignment: DeviceAssignment) -> None:
         Worker(scheduler.address, nthreads=1, plugins=(assignment,), **local) as worker,
         Client(scheduler.address, asynchronous=True) as client,
     ):
-        record = Record.of(worker)
+        runtime = WorkerRuntime.of(worker)
         if assignment.devices is None:
             driver.primary_context()
         stored = await client.scatter(b"stored")
         before = _state(worker)
 
         await client.register_plugin(piece, name="first")
-        entry = record.entries[piece.section]
+        applied = runtime.applied[piece.section]
         await client.register_plugin(piece, name="second")
         _require(
-            record.entries[piece.section] is entry,
+            runtime.applied[piece.section] is applied,
             piece,
             "a copy that has travelled to the worker must equal the one there",
         )
-        _require(_is_plain(record.describe()), piece, "its status must be plain data")
+        _require(_is_plain(runtime.describe()), piece, "its status must be plain data")
         _require(await stored == b"stored", piece, "stored values must stay readable")
 
-        del entry
+        del applied
         await client.unregister_worker_plugin("second")
         await client.unregister_worker_plugin("first")
         changed = [name for name, now in _state(worker).items() if now != before[name]]

@@ -12,13 +12,6 @@ from dask_gpusetup.hardware.cuda import driver
 from dask_gpusetup.runtime.import_hook import ImportWatch
 from tests.harness import MiB, in_process
 from tests.on_worker import UPSTREAM
-from tests.simulator.calls import why_absent
-
-
-def installed(library):
-    """A skip even in CI, which leaves these large libraries out."""
-    reason = why_absent(library)
-    return pytest.mark.skipif(bool(reason), reason=str(reason))
 
 
 def routing(libraries):
@@ -75,7 +68,7 @@ def test_a_named_library_must_be_there(simulator):
         simulator.run(check)
 
 
-@installed("cupy")
+@pytest.mark.cupy
 @pytest.mark.parametrize("first", ["cupy", "rmm.allocators.cupy"])
 def test_cupy_is_routed_on_import_and_put_back(simulator, first):
     def check():
@@ -89,7 +82,7 @@ def test_cupy_is_routed_on_import_and_put_back(simulator, first):
     simulator.run(check)
 
 
-@installed("torch")
+@pytest.mark.torch
 def test_torch_is_routed_on_import_and_for_the_next_pool(simulator):
     def check():
         with routing("auto") as routed:

@@ -11,8 +11,7 @@ from distributed.spill import SpillBuffer
 
 from dask_gpusetup import ConfigError, Device, RMMPool, SetupError, Slot, SpillPolicy
 from dask_gpusetup.hardware.cuda import copies
-from dask_gpusetup.runtime.device_memory import DeviceMemory
-from dask_gpusetup.runtime.worker_setup import Record
+from dask_gpusetup.runtime.worker_runtime import WorkerRuntime
 from dask_gpusetup.testing import SimulatedGPU
 from tests.harness import MiB, in_process
 from tests.on_worker import UPSTREAM
@@ -27,7 +26,7 @@ DEVICE = Device(0, "GPU-a", "NVIDIA A10", 20 * GiB)
 
 
 def status(worker):
-    return Record.of(worker).describe()["pieces"]["spill-policy"]["status"]
+    return WorkerRuntime.of(worker).describe()["pieces"]["spill-policy"]["status"]
 
 
 def pool(maximum):
@@ -288,7 +287,7 @@ async def test_tasks_that_fit_only_one_at_a_time_take_turns():
 @on_gpu
 async def test_memory_that_is_freed_just_after_the_failure_is_tried():
     async with on_demand(32 * MiB) as (client, worker):
-        memory, others = DeviceMemory.of(worker), [Pooled.empty(20 * MiB)]
+        memory, others = WorkerRuntime.of(worker).memory, [Pooled.empty(20 * MiB)]
         handler = memory.on_out_of_memory
         memory.on_out_of_memory = lambda nbytes: others.clear() or handler(nbytes)
         assert await client.submit(lambda: Pooled.empty(20 * MiB).nbytes) == 20 * MiB

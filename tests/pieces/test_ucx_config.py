@@ -9,7 +9,7 @@ import pytest
 from distributed.cli.dask_scheduler import main as scheduler_command
 
 from dask_gpusetup import ConfigError, Device, GPUSetup, RMMPool, Slot, UCXConfig
-from dask_gpusetup.routes.ucx import configure_command
+from dask_gpusetup.routes.command_line import prepare_command
 
 GPU = Slot(Device(0, "GPU-0", "NVIDIA H100", 2**30))
 
@@ -126,13 +126,12 @@ def test_nvlink_contradicts_managed_memory():
 def test_a_scheduler_takes_transports_only_on_ucx(params, scheme, refused):
     command = click.Context(scheduler_command)
     command.params = params
-    piece = UCXConfig(infiniband=True)
     # The empty sections take what the piece sets, and go with the block.
     config = {"distributed-ucxx": {}, "distributed.comm.ucx": {}}
     with dask.config.set(config | {"distributed.comm.default-scheme": scheme}):
         if refused:
-            with pytest.raises(ConfigError, match=f"the protocol is {refused}://"):
-                configure_command(piece, command)
+            with pytest.raises(SystemExit, match=f"the protocol is {refused}://"):
+                prepare_command(command, ["--enable-infiniband"])
         else:
-            configure_command(piece, command)
+            prepare_command(command, ["--enable-infiniband"])
             assert dask.config.get("distributed-ucxx.infiniband")

@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import sys
 
 import pytest
 from distributed import Client, Nanny, Scheduler
@@ -54,3 +55,15 @@ def test_worker_options_give_each_nanny_its_slot(simulate_gpus):
 
     sim = simulate_gpus(2)
     assert sim.run(lambda: asyncio.run(main())) == sim.uuids
+
+
+def test_a_programs_own_arguments_are_not_taken_for_dasks(simulator, cluster, tmp_path):
+    (tmp_path / "app.py").write_text(
+        "from dask_gpusetup import local_cluster\n"
+        "if __name__ == '__main__':\n"
+        "    with local_cluster(n_workers=1, dashboard_address='127.0.0.1:0') as c:\n"
+        "        print('workers:', len(c.scheduler.workers))\n"
+    )
+    command = cluster.run(sys.executable, "app.py", "worker", "--devices", "0")
+    assert command.process.wait(120) == 0, command.output
+    assert "workers: 1" in command.output

@@ -124,3 +124,27 @@ def test_a_refused_plugin_costs_nothing(simulate_gpus, cluster):
     cluster.wait_for_plugins(2)
     assert sorted(client.run(driver_uuid).values()) == sorted(sim.uuids)
     assert [sim.used_memory(i) for i in range(2)] == [256 * MiB] * 2
+
+
+@pytest.mark.parametrize(
+    ("flags", "nanny"),
+    [
+        (["--preload-nanny", "dask_gpusetup"], True),
+        ([*PRELOAD, "--require-gpu"], False),
+        ([], False),
+    ],
+    ids=["preload-nanny", "preload", "config"],
+)
+def test_a_preload_that_cannot_be_imported(simulator, cluster, tmp_path, flags, nanny):
+    # An AttributeError, which Dask's `getattr` would swallow without a word.
+    (tmp_path / "drift").mkdir()
+    (tmp_path / "drift/sitecustomize.py").write_text(
+        "import pynvml; del pynvml.NVMLError_IrqIssue"
+    )
+    env = {"PYTHONPATH": "drift"}
+    if not flags:
+        env["DASK_DISTRIBUTED__WORKER__PRELOAD"] = "['dask_gpusetup']"
+    task = cluster.client.submit(os.getpid)
+    last_line = cluster.worker(*flags, nanny=nanny, env=env).failure()
+    assert "dask_gpusetup cannot be imported (AttributeError" in last_line
+    assert_no_worker_ran(cluster, task)

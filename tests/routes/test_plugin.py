@@ -16,9 +16,9 @@ from dask_gpusetup import (
     SetupError,
     current_device,
 )
-from dask_gpusetup.hardware.claims import claimed_shares
+from dask_gpusetup.hardware.claims import claimed_shares, claims_directory
 from dask_gpusetup.hardware.cuda import driver
-from dask_gpusetup.runtime.slot_lease import Seat, claims_directory
+from dask_gpusetup.runtime.slot_lease import SlotLease
 from tests.harness import MiB, in_process
 from tests.on_worker import UPSTREAM, current_uuid
 
@@ -69,16 +69,17 @@ def test_a_piece_stays_on_the_gpu_that_is_in_use(simulator):
 
 def test_a_gpu_stays_claimed_while_its_workers_share_changes(simulator):
     def shares_at_each_call():
-        seat, seen = Seat(DeviceAssignment()), set()
+        lease, seen = SlotLease(), set()
+        lease.acquire(DeviceAssignment())
 
         def look():
-            seen.add(sum(claimed_shares(seat.slot.device, claims_directory())))
+            seen.add(sum(claimed_shares(lease.slot.device, claims_directory())))
 
         # A worker that starts elsewhere may look at any of these moments.
-        sys.setprofile(lambda frame, *_: frame.f_locals.get("self") is seat and look())
-        seat.change(DeviceAssignment(workers_per_gpu=2))
+        sys.setprofile(lambda frame, *_: frame.f_locals.get("self") is lease and look())
+        lease.acquire(DeviceAssignment(workers_per_gpu=2))
         with pytest.raises(SetupError, match="cannot change GPUs"):
-            seat.change(DeviceAssignment(devices=[1]))
+            lease.acquire(DeviceAssignment(devices=[1]))
         sys.setprofile(None)
         return seen
 

@@ -2,11 +2,12 @@
 
 import logging
 import multiprocessing
+import os
 import random
 from collections import Counter
 
 from dask_gpusetup import DeviceAssignment, SetupError, list_devices
-from dask_gpusetup.runtime.slot_lease import Seat
+from dask_gpusetup.runtime.slot_lease import SlotLease
 from tests.on_worker import driver_uuid
 
 CLAIMANTS = 64
@@ -14,12 +15,13 @@ CLAIMANTS = 64
 
 def _claimant(assignment, start, answers):
     logging.disable(logging.WARNING)  # of sharing, from thousands of claimants
+    lease = SlotLease()
     start.wait()
     try:
-        seat = Seat(assignment)
+        os.environ.update(assignment.plan(lease.acquire(assignment)).env)
+        answers.put(driver_uuid())
     except SetupError as error:
-        seat = error
-    answers.put(str(seat) if isinstance(seat, SetupError) else driver_uuid())
+        answers.put(str(error))
     multiprocessing.Event().wait()
 
 

@@ -9,7 +9,7 @@ import pytest
 
 from dask_gpusetup import DeviceAssignment, SetupError
 from dask_gpusetup.cli.demo_cluster import round_trip
-from dask_gpusetup.runtime.slot_lease import Seat
+from dask_gpusetup.runtime.slot_lease import SlotLease
 from tests.harness import PRELOAD, missing, wait_until
 from tests.on_worker import driver_uuid
 from tests.simulator.calls import in_fork
@@ -49,7 +49,7 @@ def claim_as(uid):
     # In a fork, since the other user may not be able to read this Python.
     def claim():
         os.setuid(uid)
-        return Seat(DeviceAssignment(when_full="error")).slot.device.index
+        return SlotLease().acquire(DeviceAssignment(when_full="error")).device.index
 
     return in_fork(claim)
 
@@ -63,7 +63,8 @@ def as_root():
 def test_two_users_see_each_others_claims(simulate_gpus, as_root):
     def both():
         os.umask(0o077)
-        mine = Seat(DeviceAssignment())
+        mine = SlotLease()
+        mine.acquire(DeviceAssignment())
         return mine.slot.device.index, claim_as(65534)
 
     assert simulate_gpus(2, all_users=True).run(both) == (0, 1)
@@ -83,7 +84,7 @@ def test_a_read_only_claims_directory_is_refused(simulate_gpus, as_root):
 def test_a_wiped_claims_directory_gives_no_gpu_twice(simulate_gpus, cluster):
     def wipe_and_claim():
         shutil.rmtree(os.environ["DASK_GPUSETUP__CLAIMS_DIRECTORY"])
-        return Seat(DeviceAssignment()).slot.device.index
+        return SlotLease().acquire(DeviceAssignment()).device.index
 
     sim = simulate_gpus(2)
     cluster.worker(*PRELOAD)

@@ -24,7 +24,6 @@ from dask_gpusetup.hardware.cuda import nvml
 from dask_gpusetup.hardware.device import Device, Host
 from dask_gpusetup.hardware.visibility import Selection
 from dask_gpusetup.pieces.device_assignment import DeviceAssignment
-from dask_gpusetup.runtime.slot_lease import claims_directory
 
 _MPS_CONTROL = "nvidia-cuda-mps"
 
@@ -137,7 +136,10 @@ def check_cpus(devices: Sequence[Device]) -> Iterator[Finding]:
 def check_claims(
     devices: Sequence[Device], assignment: DeviceAssignment, nworkers: int
 ) -> Iterator[Finding]:
-    from dask_gpusetup.hardware.claims import claimed_shares  # Linux only
+    from dask_gpusetup.hardware.claims import (
+        claimed_shares,
+        claims_directory,
+    )  # Linux only
 
     directory = claims_directory()
     if obstacle := _why_unusable(directory):

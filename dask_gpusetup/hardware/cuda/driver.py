@@ -7,7 +7,7 @@ import functools
 import os
 import sys
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -69,10 +69,33 @@ def is_unused() -> bool:
     return not any(call("cuDevicePrimaryCtxGetState", d)[1] for d in devices)
 
 
-def move_to(bare_uuid: str) -> None:
-    """Make another device of a CUDA that `is_unused` the process's own."""
+def move_to(bare_uuid: str) -> Callable[[], None]:
+    """Make another device of a CUDA that `is_unused` the process's own.
+
+    It becomes this thread's current device. Returns a function that undoes it all.
+    """
     global _own_ordinal
-    _own_ordinal = (started_on() or []).index(bare_uuid)
+    ordinal = _own_ordinal = (started_on() or []).index(bare_uuid)
+
+    def move_back() -> None:
+        global _own_ordinal
+        call("cuCtxSetCurrent", api().CUcontext(0))
+        primary_context.cache_clear()
+        # A library that has used the context has retained it too, and keeps it.
+        call("cuDevicePrimaryCtxRelease", call("cuDeviceGet", ordinal))
+        _own_ordinal = 0
+
+    try:
+        bind_thread()
+    except SetupError:
+        _own_ordinal = 0
+        raise
+    return move_back
+
+
+def bind_thread() -> None:
+    """Make the process's own device this thread's current one."""
+    call("cuCtxSetCurrent", primary_context())
 
 
 def _uuid(device: Any) -> str:
@@ -86,7 +109,7 @@ def _uuid(device: Any) -> str:
 def primary_context() -> Any:
     """Start CUDA, and return the context that libraries share on our own device.
 
-    It is never released: that would free memory that others may still point to.
+    It is not released: that would free memory that others may still point to.
     """
     call("cuInit", 0)
     return call("cuDevicePrimaryCtxRetain", call("cuDeviceGet", _own_ordinal))

@@ -6,6 +6,7 @@ import os
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
+from contextlib import suppress
 from typing import Any, TypeVar
 
 import pynvml
@@ -154,6 +155,41 @@ def _nearest_cpus(handle: Any) -> tuple[int, ...]:
         for bit in range(_CPU_MASK_BITS)
         if word >> bit & 1
     )
+
+
+def refuses(name: str) -> bool:
+    """Whether the host has GPUs, but NVML fails when asked about this index or UUID."""
+
+    def read() -> bool:
+        if not optional(pynvml.nvmlDeviceGetCount):
+            return False
+        try:
+            if name.startswith(("GPU-", "MIG-")):
+                handle = pynvml.nvmlDeviceGetHandleByUUID(name)
+            else:
+                handle = pynvml.nvmlDeviceGetHandleByIndex(int(name))
+            with suppress(pynvml.NVMLError_NotSupported):
+                pynvml.nvmlDeviceGetMemoryInfo(handle)
+            with suppress(pynvml.NVMLError_NotSupported):
+                pynvml.nvmlDeviceGetName(handle)
+        except (pynvml.NVMLError, ValueError):
+            return True
+        return False
+
+    return bool(ask(read))
+
+
+def has_active_link(device: Device) -> bool | None:
+    """Whether any NVLink of ``device`` is up. ``None`` if the host has no NVML."""
+
+    def read() -> bool:
+        handle = optional(pynvml.nvmlDeviceGetHandleByUUID, device.uuid)
+        return handle is not None and any(
+            optional(pynvml.nvmlDeviceGetNvLinkState, handle, link)
+            for link in range(pynvml.NVML_NVLINK_MAX_LINKS)
+        )
+
+    return ask(read)
 
 
 def memory_by_process(device: Device) -> dict[int, int | None]:

@@ -17,7 +17,7 @@ from dask_gpusetup.hardware import inventory
 from dask_gpusetup.hardware.cuda import driver
 from dask_gpusetup.hardware.cuda.nvml import REPAIR_DRIVER
 from dask_gpusetup.hardware.device import Device
-from dask_gpusetup.runtime.exit_status import end_command_with
+from dask_gpusetup.runtime.exit_status import fail_command
 
 _NAME = "gpusetup-lost-gpu"
 _INTERVAL_MS = 1000
@@ -47,7 +47,7 @@ class LostGPUWatch(WorkerPlugin):
         if self._error and worker.nanny:
             with suppress(OSError):
                 await worker.rpc(str(worker.nanny)).run(
-                    function=pickle.dumps(end_command_with),
+                    function=pickle.dumps(fail_command),
                     args=pickle.dumps((self._error,)),
                 )
 
@@ -57,7 +57,7 @@ class LostGPUWatch(WorkerPlugin):
         self._timer.stop()
         error = SetupError(f"{self._device} is lost, so its worker ends", REPAIR_DRIVER)
         logger.critical("%s", error)
-        end_command_with(error)
+        fail_command(error)
         self._error = error
         # Before the scheduler hears of a failed task, so that it runs elsewhere.
         self._worker.batched_stream.abort()

@@ -14,13 +14,15 @@ from dask.utils import format_bytes
 from distributed import Worker
 
 from dask_gpusetup import values
+from dask_gpusetup.compat.plugins import is_starting
 from dask_gpusetup.errors import ConfigError, SetupError
 from dask_gpusetup.model.plan import Applied, Plan
 from dask_gpusetup.model.sizes import Size, parse_size, to_bytes
 from dask_gpusetup.model.slot import Slot
 from dask_gpusetup.model.stage import Stage
-from dask_gpusetup.runtime.device_memory import DeviceMemory
+from dask_gpusetup.runtime.periodic import periodically
 from dask_gpusetup.runtime.plugin import Piece
+from dask_gpusetup.runtime.worker_runtime import WorkerRuntime
 
 _ALIGNMENT = 256
 _LIBRARIES = ("cupy", "numba", "torch")
@@ -110,6 +112,10 @@ class RMMPool(Piece):
             return "size is above maximum. Lower the one or raise the other"
         return None
 
+    @property
+    def _uses_managed_memory(self) -> bool:
+        return self.managed
+
     def plan(self, slot: Slot) -> Plan:
         size = _aligned(self.size, slot) or 0
         maximum = _aligned(self.maximum, slot)
@@ -146,8 +152,11 @@ class RMMPool(Piece):
                 "driver, or drop the pool",
             ) from None
 
-        memory = DeviceMemory.of(worker)
+        memory = WorkerRuntime.of(worker).memory
         rmm_libraries.release_cupy_cache(self.libraries)
+        # A running worker refuses at once: waiting would stall its event loop.
+        if is_starting(worker) and not self.managed:
+            rmm_stack.wait_for_room(self.plan(slot).figures["size"], slot)
         with ExitStack() as undo:
             try:
                 stack = rmm_stack.build(self, slot, str(worker.name), memory.make_room)
@@ -158,7 +167,8 @@ class RMMPool(Piece):
             undo.callback(stack.release)
             undo.enter_context(rmm_stack.installed(stack, worker))
             if self.log_directory:
-                undo.enter_context(rmm_stack.flushing_log(stack, worker))
+                # RMM buffers its log, and workers end without flushing it.
+                undo.enter_context(periodically(worker, "rmm-log", stack.flush_log, 1))
             routed = undo.enter_context(rmm_libraries.routing(self.libraries))
             memory.pool = stack
             undo.callback(setattr, memory, "pool", None)

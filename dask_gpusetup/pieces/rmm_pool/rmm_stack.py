@@ -17,8 +17,8 @@ import psutil
 from dask.utils import format_bytes
 from distributed import Worker
 from rmm import mr
-from tornado.ioloop import PeriodicCallback
 
+from dask_gpusetup.compat.monitor import set_metric
 from dask_gpusetup.errors import SetupError
 from dask_gpusetup.hardware.cuda import driver, nvml
 from dask_gpusetup.hardware.device import Device
@@ -29,10 +29,7 @@ if TYPE_CHECKING:
     from dask_gpusetup.pieces.rmm_pool.piece import RMMPool
 
 _NO_LIMIT = 2**62
-# A killed worker's claim is free a moment before its memory is.
 _PREDECESSOR_WAIT_SECONDS = 5
-_LOG_FLUSH = "gpusetup-rmm-log"
-_LOG_FLUSH_MS = 1000
 _POOLS = (mr.PoolMemoryResource, mr.ArenaMemoryResource, mr.CudaAsyncMemoryResource)
 
 
@@ -98,8 +95,8 @@ def build(
     figures = pool.plan(slot).figures
     size, maximum = figures["size"], figures["maximum"]
     _check_no_other_pool()
-    if not pool.managed:
-        _wait_for_room(size, slot.device)
+    if not pool.managed and not _has_room(size, slot.device):
+        raise _does_not_fit(size, slot.device)
     try:
         with driver.current_context():
             if pool.upstream is None:
@@ -176,18 +173,6 @@ def _log_file(directory: str, worker_name: str) -> str:
     return str(folder / f"{unused}.txt")
 
 
-@contextmanager
-def flushing_log(stack: Stack, worker: Worker) -> Iterator[None]:
-    """Keep the log up to date: RMM buffers it, and workers end without flushing."""
-    timer = PeriodicCallback(stack.flush_log, _LOG_FLUSH_MS)
-    worker.periodic_callbacks[_LOG_FLUSH] = timer
-    timer.start()
-    try:
-        yield
-    finally:
-        worker.periodic_callbacks.pop(_LOG_FLUSH).stop()
-
-
 def _check_no_other_pool() -> None:
     # It would stay reserved beside ours, and we cannot tell what lives in it.
     for layer in _layers(mr.get_per_device_resource(driver.own_ordinal())):
@@ -206,14 +191,16 @@ def _check_no_other_pool() -> None:
             )
 
 
-def _wait_for_room(size: int, device: Device) -> None:
+def _has_room(size: int, device: Device) -> bool:
     # On unified memory "free" leaves out the page cache, which would give way.
-    if device.unified_memory:
-        return
+    return device.unified_memory or driver.free_memory() >= size
+
+
+def wait_for_room(size: int, slot: Slot) -> None:
+    """Wait a little: a killed worker's claim is free a moment before its memory is."""
+    assert slot.device is not None
     deadline = time.monotonic() + _PREDECESSOR_WAIT_SECONDS
-    while driver.free_memory() < size:
-        if time.monotonic() > deadline:
-            raise _does_not_fit(size, device)
+    while not _has_room(size, slot.device) and time.monotonic() < deadline:
         time.sleep(0.05)
 
 
@@ -249,10 +236,11 @@ def installed(stack: Stack, worker: Worker) -> Iterator[None]:
     metric = worker.metrics.get("rmm")
     mr.set_per_device_resource(driver.own_ordinal(), stack.top)
     # Dask's own metric knows the size of only one kind of pool.
-    worker.metrics["rmm"] = lambda _: {
-        "rmm-used": stack.allocated(),
-        "rmm-total": stack.reserved(),
-    }
+    set_metric(
+        worker,
+        "rmm",
+        lambda _: {"rmm-used": stack.allocated(), "rmm-total": stack.reserved()},
+    )
     try:
         yield
     finally:
@@ -262,6 +250,4 @@ def installed(stack: Stack, worker: Worker) -> Iterator[None]:
         if "rmm.allocators.torch" in sys.modules and not counted:
             before = mr.LimitingResourceAdaptor(before, _NO_LIMIT)
         mr.set_per_device_resource(driver.own_ordinal(), before)
-        del worker.metrics["rmm"]
-        if metric:
-            worker.metrics["rmm"] = metric
+        set_metric(worker, "rmm", metric)

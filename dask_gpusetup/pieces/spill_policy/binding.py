@@ -21,6 +21,7 @@ from dask_gpusetup.pieces.spill_policy import spill_cudf
 from dask_gpusetup.pieces.spill_policy.out_of_memory import OnDemand
 from dask_gpusetup.pieces.spill_policy.piece import AUTO_FRACTION, SpillPolicy
 from dask_gpusetup.runtime.device_memory import DeviceMemory
+from dask_gpusetup.runtime.worker_runtime import WorkerRuntime
 from dask_gpusetup.spill.device_store import DeviceStore
 from dask_gpusetup.spill.limits import AutoLimit, Limit
 from dask_gpusetup.spill.statistics import SpillStatistics
@@ -40,7 +41,7 @@ def install(policy: SpillPolicy, worker: Worker, slot: Slot) -> Applied:
     if reason and slot.device:
         logger.info("%r keeps no device tier: %s", policy, reason)
 
-    memory = DeviceMemory.of(worker)
+    memory = WorkerRuntime.of(worker).memory
     limit = None if reason else Limit(figures["device-limit"])
     if limit and policy.device_limit == "auto":
         limit = _auto_limit(memory, slot)

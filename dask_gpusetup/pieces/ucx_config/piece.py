@@ -16,7 +16,7 @@ from dask_gpusetup import values
 from dask_gpusetup.compat import launch
 from dask_gpusetup.errors import ConfigError, SetupError, logger
 from dask_gpusetup.hardware import inventory
-from dask_gpusetup.model.piece import attribute_errors_to
+from dask_gpusetup.model.piece import BasePiece, attribute_errors_to
 from dask_gpusetup.model.plan import Applied, Plan
 from dask_gpusetup.model.slot import Slot
 from dask_gpusetup.model.stage import Stage
@@ -51,7 +51,8 @@ class UCXConfig(Piece):
         Use shared memory between the processes of a host.
     environment
         Further UCX variables, as ``{"UCX_NET_DEVICES": "mlx5_0:1"}`` or
-        ``{"net-devices": "mlx5_0:1"}``. The process's own variables win.
+        ``{"net-devices": "mlx5_0:1"}``. A variable that you have set in the process
+        wins, with a warning.
     """
 
     tcp: bool | None = None
@@ -79,19 +80,20 @@ class UCXConfig(Piece):
             return "UCX_TLS and the switches both choose transports. Drop one"
         return None
 
-    def conflict(self, other: Piece) -> str | None:
-        if self.nvlink and other.section == "rmm-pool" and vars(other).get("managed"):
+    def conflict(self, other: BasePiece) -> str | None:
+        if self.nvlink and other._uses_managed_memory:
             return "NVLink cannot carry managed memory. Drop one of the two."
         return None
 
-    def _said(self, answer: bool) -> list[str]:
+    def _switches(self, answer: bool) -> list[str]:
+        """The switches that are set to ``answer``."""
         return [name for name in _SWITCHES if getattr(self, name) is answer]
 
     def _transports(self, gpu: bool) -> list[str]:
         """What ``UCX_TLS`` is to list: nothing, for UCX to choose."""
-        if not self._said(True) and self._said(False) in ([], ["rdmacm"]):
+        if not self._switches(True) and self._switches(False) in ([], ["rdmacm"]):
             return []
-        unless_refused = not self._said(True)
+        unless_refused = not self._switches(True)
         infiniband, nvlink = (
             unless_refused if answer is None else answer
             for answer in (self.infiniband, self.nvlink)
@@ -154,6 +156,11 @@ class UCXConfig(Piece):
             if "UCX_TLS" not in os.environ:
                 raise SetupError(f"UCX has already started with {other}", EARLY_ROUTE)
             faults.append(f"the variable UCX_TLS overrides the transports: {other}")
+        faults += [
+            f"the variable {name}={os.environ[name]} overrides {value!r}"
+            for name, value in (self.environment or {}).items()
+            if name != "UCX_TLS" and os.environ.get(name, value) != value
+        ]
         faults += ucx_library.absences(slot, bool(self.nvlink), bool(self.infiniband))
         for fault in faults:
             logger.warning("%r: %s", self, fault)
@@ -178,10 +185,23 @@ class UCXConfig(Piece):
                 f"started with {other}.",
                 stacklevel=2,
             )
-        return dask.config.set(self._config(gpu, context=False))
+        return self._set_config(gpu, context=False)
+
+    def _set_config(self, gpu: bool, context: bool) -> dask.config.set:
+        for name, default in ucx_library.DEFAULT_VARIABLES.items():
+            if name in (self.environment or {}) and os.environ.get(name) == default:
+                del os.environ[name]
+        return dask.config.set(self._config(gpu, context))
+
+    def _override_library_defaults(self) -> None:
+        """In a worker's process, replace what importing UCXX wrote or will write."""
+        for name, value in (self.environment or {}).items():
+            default = ucx_library.DEFAULT_VARIABLES.get(name)
+            if default and os.environ.get(name, default) == default:
+                os.environ[name] = value
 
     def _check_protocol(self, protocol: str) -> None:
-        if self._said(True) and not launch.is_ucx(protocol):
+        if self._switches(True) and not launch.is_ucx(protocol):
             raise ConfigError(
                 f"{self!r} asks for UCX transports, but the protocol is {protocol}://. "
                 "Use ucx:// for the scheduler and its workers, or drop the transports."

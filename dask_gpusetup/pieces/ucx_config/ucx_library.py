@@ -2,15 +2,20 @@
 
 from __future__ import annotations
 
-from functools import partial
-
-import pynvml
-
 from dask_gpusetup.compat.launch import started_ucx_library
 from dask_gpusetup.hardware.cuda import nvml
-from dask_gpusetup.hardware.device import Device
 from dask_gpusetup.model.slot import Slot
 
+#: What importing UCXX writes to the environment, where it is not set. Child processes
+#: inherit it, and any variable beats Dask's config.
+DEFAULT_VARIABLES = {
+    "UCX_CUDA_COPY_MAX_REG_RATIO": "1.0",
+    "UCX_MAX_RNDV_RAILS": "1",
+    "UCX_MEMTYPE_CACHE": "n",
+    "UCX_PROTO_ENABLE": "n",
+    "UCX_RNDV_FRAG_MEM_TYPE": "cuda",
+    "UCX_RNDV_THRESH": "8192",
+}
 _INFINIBAND = ("rc", "dc", "ud")
 
 
@@ -50,14 +55,6 @@ def _why_no_nvlink(slot: Slot, active: list[str]) -> str | None:
         return "UCX has no cuda_ipc transport here"
     if not slot.peers:
         return "this worker sees no other GPU"
-    if slot.device and nvml.ask(partial(_has_active_link, slot.device)) is False:
+    if slot.device and nvml.has_active_link(slot.device) is False:
         return f"{slot.device} has no active link, so its peers are reached over PCIe"
     return None
-
-
-def _has_active_link(device: Device) -> bool:
-    handle = nvml.optional(pynvml.nvmlDeviceGetHandleByUUID, device.uuid)
-    return handle is not None and any(
-        nvml.optional(pynvml.nvmlDeviceGetNvLinkState, handle, link)
-        for link in range(pynvml.NVML_NVLINK_MAX_LINKS)
-    )

@@ -1,0 +1,57 @@
+"""Changes to a scheduler's state for which it has no request.
+
+A worker sends this module as source text, so it imports nothing.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+
+def check_can_update(dask_scheduler: Any) -> None:
+    """Raise `AttributeError` if `update_worker` would miss a name, halfway through."""
+    for name in (
+        "add_resources",
+        "remove_resources",
+        "check_idle_saturated",
+        "bulk_schedule_unrunnable_after_adding_worker",
+        "stimulus_queue_slots_maybe_opened",
+    ):
+        getattr(dask_scheduler, name)
+
+
+def update_worker(
+    address: str, resources: dict[str, float], gpu: dict[str, Any], dask_scheduler: Any
+) -> None:
+    """Replace a worker's resources, and what the dashboard knows of its GPU.
+
+    ``Worker.set_resources`` cannot drop a resource, zeroes the count of those in use,
+    and leaves the tasks that wait for a new one asleep.
+    """
+    state = dask_scheduler.workers.get(address)
+    if state is None:
+        return
+    state.extra.pop("gpu", None)
+    state.extra.update(gpu)
+    in_use = dict(state.used_resources)
+    dask_scheduler.remove_resources(address)
+    state.resources.clear()
+    dask_scheduler.add_resources(address, resources)
+    state.used_resources.update(in_use)
+    dask_scheduler.check_idle_saturated(state)
+    if state in dask_scheduler.running:
+        woken = dask_scheduler.bulk_schedule_unrunnable_after_adding_worker(state)
+        stimulus = f"gpusetup-tags-{address}"
+        dask_scheduler.transitions(woken, stimulus)
+        dask_scheduler.stimulus_queue_slots_maybe_opened(stimulus_id=stimulus)
+
+
+def move_plugin_to_end(name: str, dask_scheduler: Any) -> None:
+    """A name that is registered again would keep its old place in the order."""
+    plugins = dask_scheduler.worker_plugins
+    if name in plugins:
+        plugins[name] = plugins.pop(name)
+
+
+def has_nanny_plugin(name: str, dask_scheduler: Any) -> bool:
+    return name in dask_scheduler.nanny_plugins

@@ -1,0 +1,191 @@
+"""The nanny plugin route: restart a nanny's worker, and build the new one ourselves."""
+
+from __future__ import annotations
+
+import asyncio
+import os
+import pickle
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import cloudpickle
+from distributed import Nanny, NannyPlugin, Worker
+from distributed.core import Status
+
+from dask_gpusetup.compat.launch import set_worker_class
+from dask_gpusetup.compat.on_scheduler import has_nanny_plugin
+from dask_gpusetup.compat.remote import run_remotely
+from dask_gpusetup.errors import SetupError
+from dask_gpusetup.hardware.inventory import VISIBLE
+from dask_gpusetup.model.piece import BasePiece, in_order, plan_for
+from dask_gpusetup.model.slot_request import SlotRequest, list_slots, request_among
+from dask_gpusetup.routes.make_worker import (
+    build_worker,
+    configured_pieces,
+    make_worker,
+)
+from dask_gpusetup.runtime.exit_status import fail_command
+from dask_gpusetup.runtime.plugin_stack import PieceList
+from dask_gpusetup.settings import travel
+
+_POLL_SECONDS = 0.05
+
+
+class SetupNannyPlugin(NannyPlugin):
+    """Gives a nanny's workers pieces, in place of those of their kinds that they had.
+
+    A running worker is restarted. If the new one cannot be set up, the nanny gets a
+    worker as before, the registration is withdrawn, and the client gets the error.
+    """
+
+    restart = True
+
+    def __init__(self, pieces: Sequence[BasePiece]) -> None:
+        self.pieces = tuple(pieces)
+
+    async def setup(self, nanny: Nanny) -> None:
+        # Dask's own restart would drop the new worker's error, so it is made here.
+        self.restart = False
+        if nanny.process is None:
+            set_worker_class(nanny, _factory_for(nanny))
+            return
+        name = next(name for name, plugin in nanny.plugins.items() if plugin is self)
+        try:
+            factory = _factory_for(nanny)
+            if VISIBLE not in nanny.env:  # Or else the worker sees other GPUs.
+                await asyncio.to_thread(_check_plans, self.pieces)
+            await _try_out(nanny, factory)
+        except Exception:
+            del nanny.plugins[name]
+            with suppress(ValueError, OSError):  # Another nanny may have been first.
+                await nanny.scheduler.unregister_nanny_plugin(name=name)
+            raise
+        # A withdrawal does not reach a nanny whose worker is just restarting.
+        with suppress(Exception):
+            run = nanny.scheduler.run_function
+            if not await run_remotely(run, has_nanny_plugin, name):
+                await nanny.plugin_remove(name)
+
+    async def teardown(self, nanny: Nanny) -> None:
+        if nanny.status == Status.running:
+            async with _lock_of(nanny):
+                set_worker_class(nanny, _factory_for(nanny))
+                await nanny.restart(reason="gpusetup-nanny-plugin-removed")
+
+
+@dataclass(frozen=True)
+class _WorkerFactory:
+    """Stands where a nanny's worker class does, and is called in the new process."""
+
+    #: What the nanny had before any of these plugins.
+    original: Callable[..., Worker]
+    #: A nanny sends this object with plain pickle, and pieces may be from a notebook.
+    pickled_pieces: bytes
+    #: For a trial: where to leave an error, and what builds the worker after one.
+    error_file: Path | None = None
+    fallback: Callable[..., Worker] | None = None
+
+    def __call__(self, **options: Any) -> Worker:
+        if self.fallback and self.error_file and self.error_file.exists():
+            return self.fallback(**options)
+        with _reporting(self.error_file):
+            worker_class, pieces = self.original, pickle.loads(self.pickled_pieces)
+            request = request_among(pieces)
+            given = travel.take_slot()
+            if request and request.devices is not None:
+                given = None
+            if getattr(worker_class, "func", worker_class) is make_worker:
+                keywords = getattr(worker_class, "keywords", {})
+                worker_class = keywords.get("worker_class", Worker)
+                pieces = [*configured_pieces(options), *pieces]
+            plugin = _ReportingPlugin(_newest_of_each_kind(pieces), self.error_file)
+            return build_worker(plugin, given, worker_class, (), options)
+
+
+class _ReportingPlugin(PieceList):
+    def __init__(self, pieces: Sequence[BasePiece], error_file: Path | None) -> None:
+        super().__init__(pieces)
+        self._error_file = error_file
+
+    async def setup(self, worker: Worker) -> None:
+        with _reporting(self._error_file):
+            await super().setup(worker)
+
+
+@contextmanager
+def _reporting(error_file: Path | None) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        if error_file is None:
+            fail_command(error)
+            raise
+        # A nanny closes when its worker raises, but replaces one that just ends.
+        cause = error if isinstance(error, SetupError) else None
+        cause = cause or SetupError(f"{type(error).__name__}: {error}", "Fix that")
+        error_file.write_bytes(
+            pickle.dumps(SetupError(cause.cause, cause.fix, cause.piece))
+        )
+        os._exit(1)
+
+
+def _newest_of_each_kind(pieces: Sequence[BasePiece]) -> tuple[BasePiece, ...]:
+    return in_order({piece.section: piece for piece in pieces})
+
+
+def _factory_for(nanny: Nanny) -> Callable[..., Worker]:
+    """What builds the worker, given the plugins that the nanny has now."""
+    original: Callable[..., Worker] = nanny.Worker
+    if isinstance(original, _WorkerFactory):
+        original = original.original
+    plugins = [p for p in nanny.plugins.values() if isinstance(p, SetupNannyPlugin)]
+    if not plugins:
+        return original
+    pieces = _newest_of_each_kind([p for plugin in plugins for p in plugin.pieces])
+    return _WorkerFactory(original, cloudpickle.dumps(pieces))
+
+
+def _check_plans(pieces: Sequence[BasePiece]) -> None:
+    """Refuse what no slot of this host can have, before a restart loses any data."""
+    errors = []
+    for slot in list_slots(request_among(pieces) or SlotRequest()):
+        try:
+            for piece in pieces:
+                plan_for(piece, slot)
+            return
+        except SetupError as error:
+            errors.append(error)
+    raise errors[0]
+
+
+async def _try_out(nanny: Nanny, factory: Callable[..., Worker]) -> None:
+    """Restart the worker with ``factory``. If that fails, go back to the old one."""
+    assert isinstance(factory, _WorkerFactory)
+    async with _lock_of(nanny):
+        before = nanny.Worker
+        with tempfile.TemporaryDirectory(prefix="gpusetup-restart-") as directory:
+            error_file = Path(directory, "error")
+            trial = replace(factory, error_file=error_file, fallback=before)
+            set_worker_class(nanny, trial)
+            await nanny.restart(reason="gpusetup-nanny-plugin")
+            # After a failure, or a slow start, the restart is still under way.
+            while nanny.status == Status.running and not _has_worker(nanny):
+                await asyncio.sleep(_POLL_SECONDS)
+            failed = error_file.exists()
+            set_worker_class(nanny, before if failed else factory)
+            if failed:
+                raise pickle.loads(error_file.read_bytes())
+
+
+def _has_worker(nanny: Nanny) -> bool:
+    return nanny.process is not None and nanny.process.status == Status.running
+
+
+def _lock_of(nanny: Nanny) -> asyncio.Lock:
+    """One restart at a time: a withdrawal may arrive in the middle of a trial."""
+    lock: asyncio.Lock = vars(nanny).setdefault("_gpusetup_restart", asyncio.Lock())
+    return lock

@@ -1,0 +1,323 @@
+"""The set-up of one worker: its slot, its pieces, and the environment they ask for."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import asdict, dataclass, replace
+from typing import Any
+
+from distributed import Worker
+
+from dask_gpusetup.compat.monitor import refresh_gpu_monitor
+from dask_gpusetup.compat.resources import set_resources
+from dask_gpusetup.errors import SetupError, logger
+from dask_gpusetup.hardware.cuda import driver
+from dask_gpusetup.hardware.device import bare_uuid
+from dask_gpusetup.hooks import call_hook
+from dask_gpusetup.model.piece import (
+    BasePiece,
+    attribute_errors_to,
+    in_order,
+    is_inactive,
+    plan_for,
+)
+from dask_gpusetup.model.plan import Applied, Plan
+from dask_gpusetup.model.slot import Slot
+from dask_gpusetup.model.slot_request import SlotRequest, request_among
+from dask_gpusetup.model.stage import Stage
+from dask_gpusetup.runtime import rebind_device
+from dask_gpusetup.runtime.device_memory import DeviceMemory
+from dask_gpusetup.runtime.environment import Environment
+from dask_gpusetup.runtime.periodic import periodically
+from dask_gpusetup.runtime.slot_lease import SlotLease
+
+_EXTENSION = "gpusetup"
+_CLAIM_REFRESH_SECONDS = 1  # well within the patience of `claims.claim`
+
+
+@dataclass(frozen=True)
+class Step:
+    """A piece with what it has decided. It is applied anew if any part changes."""
+
+    piece: BasePiece
+    slot: Slot
+    plan: Plan
+
+
+class WorkerRuntime:
+    """The one owner of a worker's set-up, whichever route the pieces come by.
+
+    It is a worker extension. Its methods are called on the worker's event loop, and
+    only one `change` may be under way at a time.
+    """
+
+    def __init__(
+        self,
+        worker: Worker,
+        lease: SlotLease | None = None,
+        environment: Environment | None = None,
+    ) -> None:
+        self.worker = worker
+        self.lease = lease
+        self.memory = DeviceMemory()
+        #: By section: each active piece, and what applying it returned.
+        self.steps: dict[str, Step] = {}
+        self.applied: dict[str, Applied] = {}
+        #: The worker's `PluginStack`, once a plugin has arrived.
+        self.plugins: Any = None
+        #: Closed with the worker, whose process may live on.
+        self.on_close = ExitStack()
+        #: Why a piece is missing that a failed change should have put back.
+        self.damage: SetupError | None = None
+        self._environment = environment or Environment()
+        self._tags: set[str] = set()
+        self._is_closed = False
+        worker.extensions[_EXTENSION] = self
+        self.on_close.enter_context(
+            periodically(worker, "claim", self._refresh_claim, _CLAIM_REFRESH_SECONDS)
+        )
+        try:
+            call_hook("worker_set_up", self)
+        except Exception:
+            # Dask only logs an error here for a late joiner, which would get no set-up.
+            logger.exception("The worker goes on without some diagnostics")
+
+    @classmethod
+    def find(cls, worker: Worker) -> WorkerRuntime | None:
+        found: WorkerRuntime | None = worker.extensions.get(_EXTENSION)
+        return found
+
+    @classmethod
+    def of(cls, worker: Worker) -> WorkerRuntime:
+        return cls.find(worker) or cls(worker)
+
+    @property
+    def slot(self) -> Slot | None:
+        return self.lease.slot if self.lease else None
+
+    @property
+    def pieces(self) -> dict[str, BasePiece]:
+        """The active pieces by section, in running order."""
+        ordered = in_order({name: step.piece for name, step in self.steps.items()})
+        return {piece.section: piece for piece in ordered}
+
+    async def change(
+        self,
+        changes: Mapping[str, BasePiece | None],
+        why_tags_are_fixed: SetupError | None = None,
+    ) -> bool:
+        """Set pieces by section, ``None`` for none. Return True if anything changed.
+
+        A slot is claimed and every piece is planned and checked before anything is
+        undone or applied. If this raises, the worker is as it was, unless `damage` is
+        set. One thing cannot be taken back: a worker stays on a GPU that a piece has
+        started the driver on.
+
+        With ``why_tags_are_fixed``, a change of the worker's resources is refused.
+        """
+        merged = {**self.pieces, **changes}
+        wanted = {section: p for section, p in merged.items() if p is not None}
+        if wanted == self.pieces:
+            return False
+        pieces = in_order(wanted)
+        is_first = self.lease is None
+        lease = self.lease or self._new_lease(pieces)
+        request = self._request(pieces, lease)
+        with ExitStack() as on_error:
+            if request != lease.request:
+                earlier = lease.request, lease.slot, _driver_state()
+                await asyncio.to_thread(lease.acquire, request)
+                on_error.callback(self._give_back, lease, *earlier)
+            if self._is_closed:
+                raise SetupError("the worker has closed", "Start another")
+            steps = [Step(p, lease.slot, plan_for(p, lease.slot)) for p in pieces]
+            tags, resources = self._resources(steps)
+            if why_tags_are_fixed and resources != self.worker.state.total_resources:
+                raise why_tags_are_fixed
+            self._check_replaceable(steps)
+            self._act(lease, is_first, steps, on_error)
+            set_resources(self.worker, resources)
+            on_error.pop_all()
+        self._tags = tags
+        self._release_slot_if_unused()
+        if self.slot:
+            refresh_gpu_monitor(self.worker, bool(self.slot.device))
+        return True
+
+    def apply_before_driver(self, steps: Sequence[Step]) -> None:
+        """Apply the steps that cannot wait until the worker has started to listen."""
+        for step in steps:
+            if step.piece.stage is Stage.BEFORE_CUDA:
+                _check_before_driver(step)
+                self._apply(step)
+
+    def describe(self) -> dict[str, Any]:
+        """The slot, and each piece as asked for and as it is now, as plain data."""
+        return {
+            "slot": _describe_slot(self.slot) if self.slot else None,
+            "pieces": {
+                section: {
+                    "asked": repr(piece),
+                    "stands-down": is_inactive(piece, self.steps[section].slot),
+                    "figures": dict(self.steps[section].plan.figures),
+                    "status": dict(self.applied[section].status()),
+                }
+                for section, piece in self.pieces.items()
+            },
+        }
+
+    def close(self) -> None:
+        """Called by the closing worker."""
+        self._is_closed = True
+        for section in reversed(self.pieces):
+            if not self.applied[section].obstacle():
+                self._undo(section)
+        self.on_close.close()
+        if self.lease:
+            self.lease.release()
+        self._set_environment()
+        self._release_slot_if_unused()
+
+    def _new_lease(self, pieces: Sequence[BasePiece]) -> SlotLease:
+        # Unless a piece says otherwise, respect a choice that other code has made.
+        may_choose = request_among(pieces) or rebind_device.can_rebind(self.worker)
+        return SlotLease(None if may_choose else driver.started_on())
+
+    def _request(self, pieces: Sequence[BasePiece], lease: SlotLease) -> SlotRequest:
+        if request := request_among(pieces):
+            return request
+        if lease.request is None:
+            return SlotRequest()
+        if request_among(self.pieces.values()) and lease.slot.workers_per_gpu > 1:
+            # The GPU outlasts the piece that chose it, but the division does not.
+            return replace(lease.request, workers_per_gpu=1, when_full="share")
+        return lease.request
+
+    def _resources(self, steps: Sequence[Step]) -> tuple[set[str], dict[str, float]]:
+        """The names that pieces add, and all resources. The user's own values win."""
+        present = self.worker.state.total_resources
+        users_own = {k: v for k, v in present.items() if k not in self._tags}
+        planned = {k: v for step in steps for k, v in step.plan.resources.items()}
+        return planned.keys() - users_own.keys(), planned | users_own
+
+    def _stale(self, steps: Sequence[Step]) -> list[Step]:
+        """The active steps that are not among ``steps``, in the order to undo them."""
+        active = (self.steps[section] for section in reversed(self.pieces))
+        return [step for step in active if step not in steps]
+
+    def _check_replaceable(self, steps: Sequence[Step]) -> None:
+        successors = {step.piece.section: step.piece for step in steps}
+        for old in self._stale(steps):
+            if obstacle := self.applied[old.piece.section].obstacle():
+                raise SetupError(
+                    f"{old.piece!r} is active, and {obstacle}",
+                    "Release that and try again, or restart the workers first",
+                    repr(successors.get(old.piece.section, old.piece)),
+                )
+        for step in steps:
+            if step not in self.steps.values():
+                _check_before_driver(step)
+
+    def _act(
+        self, lease: SlotLease, is_first: bool, steps: list[Step], on_error: ExitStack
+    ) -> None:
+        device = lease.slot.device
+        rebinds = (
+            is_first
+            and not (lease.request and lease.request.hide_peers)
+            and rebind_device.needs_rebinding(device)
+            and rebind_device.can_rebind(self.worker)
+        )
+        if device and rebinds:
+            on_error.callback(driver.move_to(bare_uuid(device.uuid)))
+        lease.check_in_time(is_first)
+
+        before = [self.steps[section].plan for section in self.pieces]
+        for old in self._stale(steps):
+            self._undo(old.piece.section)
+            on_error.callback(self._put_back, old)
+        # Callbacks run in reverse, so the old pieces get their environment back first.
+        on_error.callback(self._environment.set, lease.slot, before)
+        self._environment.set(lease.slot, [step.plan for step in steps])
+        for step in steps:
+            if step.piece.section not in self.steps:
+                self._apply(step)
+                on_error.callback(self._undo, step.piece.section)
+        if device and rebinds:
+            threads = rebind_device.binding_threads(self.worker, device)
+            self.on_close.enter_context(threads)
+        self.lease = lease
+
+    def _give_back(
+        self, lease: SlotLease, request: SlotRequest | None, slot: Slot, state: object
+    ) -> None:
+        """After a failed change, return ``lease`` to its earlier request and slot.
+
+        It stays if a piece has started to use its GPU, since that cannot be undone.
+        """
+        device, first = lease.slot.device, (driver.started_on() or [""])[0]
+        is_on_it = device is not None and bare_uuid(device.uuid) == first
+        if request is None and is_on_it and _driver_state() != state:
+            self.lease = lease
+        else:
+            lease.restore(request, slot)
+        self._set_environment()
+
+    def _apply(self, step: Step) -> None:
+        piece, applied = step.piece, None
+        if not is_inactive(piece, step.slot):
+            with attribute_errors_to(piece):
+                applied = piece.apply(self.worker, step.slot)
+        self.steps[piece.section] = step
+        self.applied[piece.section] = applied or Applied()
+
+    def _put_back(self, step: Step) -> None:
+        try:
+            self._apply(step)
+        except SetupError as error:
+            self.damage = error
+
+    def _undo(self, section: str) -> None:
+        step = self.steps.pop(section)
+        try:
+            self.applied.pop(section).undo()
+        except Exception:
+            logger.exception("Could not fully undo %r", step.piece)
+
+    def _set_environment(self) -> None:
+        plans = [self.steps[section].plan for section in self.pieces]
+        self._environment.set(self.slot, plans)
+
+    def _release_slot_if_unused(self) -> None:
+        # Once the driver has started, the process is on that GPU whatever is undone.
+        if self.lease and not self.steps and not driver.started_on():
+            self.lease.release()
+            self.lease = None
+            self._set_environment()
+
+    def _refresh_claim(self) -> None:
+        if self.lease:
+            self.lease.refresh()
+
+
+def _driver_state() -> object:
+    started = driver.started_on()
+    return started, started and driver.is_unused()
+
+
+def _check_before_driver(step: Step) -> None:
+    is_early = step.piece.stage is Stage.BEFORE_CUDA
+    if is_early and not is_inactive(step.piece, step.slot) and driver.started_on():
+        raise SetupError(
+            "it must run before CUDA starts, and CUDA has started in this worker",
+            "Give it to the workers as they start, or register setup.nanny_plugin()",
+            repr(step.piece),
+        )
+
+
+def _describe_slot(slot: Slot) -> dict[str, Any]:
+    # Each peer's list of CPUs would be most of the answer.
+    peers = [{"uuid": peer.uuid} for peer in slot.peers]
+    return asdict(replace(slot, peers=())) | {"peers": peers}
