@@ -1,4 +1,4 @@
-/* The driver API: capturing a stream's work into a graph, and what is refused meanwhile. */
+/* The driver API: capturing work into a graph, and what is refused meanwhile. */
 #include "cuda_queue.h"
 
 #include <stdlib.h>
@@ -136,8 +136,10 @@ CUresult capture_wait(CUstream stream, CUevent event)
             return invalidate(capture, CUDA_ERROR_NOT_SUPPORTED);
         join(capture, stream);
     }
-    if (stream->capture != capture)
-        return invalidate(capture, capture_refuse(stream, CUDA_ERROR_STREAM_CAPTURE_MERGE));
+    if (stream->capture != capture) {
+        capture->invalid = true;
+        return capture_refuse(stream, CUDA_ERROR_STREAM_CAPTURE_MERGE);
+    }
     for (int i = 0; i < capture->member_count; i++)
         if (event->point.nodes[i] > stream->point.nodes[i])
             stream->point.nodes[i] = event->point.nodes[i];

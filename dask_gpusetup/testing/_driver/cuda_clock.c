@@ -1,7 +1,7 @@
 /* When queued work starts and finishes.
  *
  * Times follow from when work was queued, what it comes after and how long it takes, and
- * not from when the host gets round to it. A busy host therefore does not stretch them. */
+ * not from when the host gets round to it. So a busy host does not stretch them. */
 #include "cuda_queue.h"
 
 #include <time.h>
@@ -10,6 +10,7 @@ enum { SECOND = 1000000000 };
 
 static struct work *untimed, **untimed_end = &untimed; /* in the order of queueing */
 static int64_t engine_free[MAX_GPUS][DIRECTIONS];
+static int64_t last_reading; /* of the clock */
 static pthread_cond_t changed;
 
 __attribute__((constructor)) static void use_monotonic_clock(void)
@@ -25,7 +26,12 @@ int64_t now(void)
 {
     struct timespec time;
     clock_gettime(CLOCK_MONOTONIC, &time);
-    return (int64_t)time.tv_sec * SECOND + time.tv_nsec;
+    return last_reading = (int64_t)time.tv_sec * SECOND + time.tv_nsec;
+}
+
+bool has_come(int64_t time)
+{
+    return time <= last_reading || time <= now();
 }
 
 void sleep_until(int64_t time)
@@ -71,7 +77,8 @@ static void set_times(struct work **link, int64_t start)
     struct work *work = *link;
     const struct operation *operation = work->operation;
     if (needs_engine(work)) {
-        int64_t *free_at = &engine_free[work->owner.context->device][operation->direction];
+        CUdevice ordinal = work->owner.context->device;
+        int64_t *free_at = &engine_free[ordinal][operation->direction];
         start = *free_at > start ? *free_at : start;
         *free_at = start + operation->duration;
     }
@@ -87,9 +94,9 @@ void clock_update(void)
 {
     /* An engine takes copies in the order in which they become ready. One that is not
      * ready yet gets no place, since a copy that is queued later may overtake it. */
-    for (int64_t present = now();;) {
+    for (;;) {
         struct work **first_copy = NULL;
-        int64_t first_ready = present + 1;
+        int64_t first_ready = NEVER;
         for (struct work **link = &untimed; *link;) {
             int64_t ready = ready_time(*link);
             if (ready != NEVER && !needs_engine(*link)) {
@@ -102,7 +109,7 @@ void clock_update(void)
             }
             link = &(*link)->next_untimed;
         }
-        if (!first_copy)
+        if (!first_copy || !has_come(first_ready))
             return;
         set_times(first_copy, first_ready);
     }

@@ -103,7 +103,7 @@ CUresult cuCtxGetDevice_v2(CUdevice *ordinal, CUcontext context)
     REQUIRE(ordinal);
     /* A context that a kernel has killed still knows its device. */
     CUresult state = given_or_current(&context);
-    if (state && (state == CUDA_ERROR_INVALID_CONTEXT || state != faults[context->device]))
+    if (state && !(handle_is(context, CONTEXT) && state == faults[context->device]))
         return state;
     *ordinal = context->device;
     return CUDA_SUCCESS;

@@ -83,7 +83,8 @@ static void move_head(const struct operation *operation)
 {
     const struct copy *job = (const struct copy *)operation;
     for (size_t row = 0; row < job->height; row++)
-        memmove(job->to.bytes + row * job->to.pitch, job->from.bytes + row * job->from.pitch,
+        memmove(job->to.bytes + row * job->to.pitch,
+                job->from.bytes + row * job->from.pitch,
                 job->width - (row + 1 == job->height ? tail_of(job->width) : 0));
 }
 
@@ -95,8 +96,8 @@ static void move_tail(const struct operation *operation)
             tail_of(job->width));
 }
 
-static CUresult copy_new(struct region to, struct region from, size_t width, size_t height,
-                         bool staged, struct operation **made)
+static CUresult copy_new(struct region to, struct region from, size_t width,
+                         size_t height, bool staged, struct operation **made)
 {
     struct copy *job = operation_new(sizeof *job + (staged ? width : 0));
     if (!job)
@@ -168,7 +169,8 @@ static CUresult copy(struct region to, struct region from, size_t width, size_t 
     TRY(stream_run(stream, operation, WAIT));
     TRY(stream_open(call.stream, &stream));
     TRY(write_new(to.start + tail_in(&to, width, height),
-                  from.bytes + tail_in(&from, width, height), tail_of(width), &operation));
+                  from.bytes + tail_in(&from, width, height), tail_of(width),
+                  &operation));
     return stream_run(stream, operation, NO_WAIT);
 }
 

@@ -3,7 +3,8 @@
 
 static CUresult check_event(CUevent event)
 {
-    return handle_is(event, EVENT) ? check_owner(event->owner) : CUDA_ERROR_INVALID_HANDLE;
+    return handle_is(event, EVENT) ? check_owner(event->owner)
+                                   : CUDA_ERROR_INVALID_HANDLE;
 }
 
 CUresult cuEventCreate(CUevent *event, unsigned int flags)

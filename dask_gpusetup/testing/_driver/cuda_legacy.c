@@ -29,7 +29,8 @@ CUresult cuStreamGetCaptureInfo_v2(CUstream stream, CUstreamCaptureStatus *statu
                                    cuuint64_t *id, CUgraph *graph,
                                    const CUgraphNode **dependencies, size_t *count)
 {
-    return cuStreamGetCaptureInfo_v3(stream, status, id, graph, dependencies, NULL, count);
+    return cuStreamGetCaptureInfo_v3(stream, status, id, graph, dependencies, NULL,
+                                     count);
 }
 
 CUresult cuStreamGetCaptureInfo(CUstream stream, CUstreamCaptureStatus *status,

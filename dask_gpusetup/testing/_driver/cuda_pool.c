@@ -42,11 +42,12 @@ static void reclaim(CUmemoryPool pool, struct freed **link)
     free(block);
 }
 
-/* Reclaims the blocks whose free is done, or is earlier on the stream, if one is given. */
+/* Reclaims the blocks whose free is done, or was queued on `stream`, if given. */
 static void reclaim_safe(CUmemoryPool pool, CUstream stream)
 {
     for (struct freed **link = &pool->freed; *link;) {
-        if ((*link)->marker->state == DONE || (stream && (*link)->stream_id == stream->id))
+        if ((*link)->marker->state == DONE ||
+            (stream && (*link)->stream_id == stream->id))
             reclaim(pool, link);
         else
             link = &(*link)->next;
@@ -105,7 +106,8 @@ static bool grow(CUmemoryPool pool, size_t size)
     if (size <= idle_bytes(pool))
         return true;
     uint64_t more = size - idle_bytes(pool);
-    if (more > pool->max_size - pool->reserved || !reserve_memory(pool->device, more, pool))
+    if (more > pool->max_size - pool->reserved ||
+        !reserve_memory(pool->device, more, pool))
         return false;
     pool->reserved += more;
     if (pool->reserved > pool->reserved_high)

@@ -53,7 +53,8 @@ CUresult cuMemPoolCreate(CUmemoryPool *pool, const CUmemPoolProps *properties)
     ENTER();
     REQUIRE(pool && properties && properties->allocType && properties->location.type);
     if (properties->allocType != CU_MEM_ALLOCATION_TYPE_PINNED ||
-        properties->location.type != CU_MEM_LOCATION_TYPE_DEVICE || properties->handleTypes)
+        properties->location.type != CU_MEM_LOCATION_TYPE_DEVICE ||
+        properties->handleTypes)
         return CUDA_ERROR_NOT_SUPPORTED;
     REQUIRE(!check_ordinal(properties->location.id));
     TRY(capture_check_unsafe_call());
@@ -98,7 +99,8 @@ static int *switch_of(CUmemoryPool pool, CUmemPool_attribute attribute)
     }
 }
 
-CUresult cuMemPoolGetAttribute(CUmemoryPool pool, CUmemPool_attribute attribute, void *out)
+CUresult cuMemPoolGetAttribute(CUmemoryPool pool, CUmemPool_attribute attribute,
+                               void *out)
 {
     ENTER();
     TRY(check_pool(pool));

@@ -4,7 +4,7 @@
  * does so for work that comes after it. That thread moves the bytes. A missing wait
  * therefore gives wrong bytes every time, however long the program dawdles.
  *
- * Host functions and faults must happen unasked, so each has a thread that waits for it. */
+ * Host functions and faults must happen unasked, so a thread waits for each of them. */
 #include "cuda_queue.h"
 
 #include <signal.h>
@@ -135,7 +135,8 @@ static void step(struct work *work, CUresult status)
 {
     struct operation *operation = work->operation;
     bool ending = work->state == BEGUN;
-    void (*function)(const struct operation *) = ending ? operation->end : operation->begin;
+    void (*function)(const struct operation *) =
+        ending ? operation->end : operation->begin;
     if ((function && !status) || (operation->call && !ending)) {
         work->running = true;
         pthread_mutex_unlock(&driver_lock);
@@ -171,7 +172,7 @@ static bool advance(struct work *work, enum patience patience)
         int64_t due = status ? 0 : work->state == TIMED ? work->start : work->finish;
         if (work->running || (work->operation->call && work != own_work))
             due = NEVER;
-        if (due <= now())
+        if (has_come(due))
             step(work, status);
         else if ((possible = patience == WAIT))
             sleep_until(due);

@@ -50,6 +50,7 @@ struct CUevent_st {
 #define NEVER INT64_MAX
 
 int64_t now(void);
+bool has_come(int64_t time);
 void clock_add(struct work *work);
 /* Gives a start and a finish to all work for which they can be known by now. */
 void clock_update(void);
