@@ -1,17 +1,17 @@
 """Checks for a piece's arguments, in the forms that Python, YAML and flags give.
 
-Each takes a value and returns its normal form, or raises `ValueError` with the rest
-of a sentence that `Piece.normalise` or `checked` starts.
+Each check returns a value's normal form, or raises `ValueError` with a message like
+"is not a path." `Piece.normalise` or `checked` puts ``name=value`` in front of that.
 """
 
 from __future__ import annotations
 
-import importlib
 import math
 import os
 import re
 from collections.abc import Callable, Iterator, Mapping
 from numbers import Integral
+from pkgutil import resolve_name
 from typing import Any, TypeVar
 
 from dask.utils import parse_timedelta
@@ -113,19 +113,11 @@ def is_reference(text: str) -> bool:
     return re.fullmatch(f"{_DOTTED_NAME}:{_DOTTED_NAME}", text) is not None
 
 
-def load_reference(text: str) -> Any:
-    module, _, name = text.partition(":")
-    found = importlib.import_module(module)
-    for part in name.split("."):
-        found = getattr(found, part)
-    return found
-
-
 def reference_to(target: Any) -> str | None:
     """``module:name`` for a function or class that can be imported by that name."""
     try:
         text = f"{target.__module__}:{target.__qualname__}"
-        return text if is_reference(text) and load_reference(text) is target else None
+        return text if is_reference(text) and resolve_name(text) is target else None
     except (AttributeError, ImportError):
         return None
 

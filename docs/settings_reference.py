@@ -8,7 +8,7 @@ from pathlib import Path
 import yaml
 
 from dask_gpusetup.settings.flags import FLAGS
-from dask_gpusetup.settings.registry import BUILT_IN, keys_of
+from dask_gpusetup.settings.sections import BUILT_IN, keys_of
 
 HEAD = """\
 <!-- Written by settings_reference.py. Change the pieces' docstrings instead. -->

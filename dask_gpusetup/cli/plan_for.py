@@ -14,7 +14,7 @@ import yaml
 from dask.utils import parse_bytes
 
 from dask_gpusetup import deploy
-from dask_gpusetup.deploy._allotment import allot, manager_module, word
+from dask_gpusetup.deploy._job_shape import manager_module, size_job, word
 from dask_gpusetup.deploy._pods import checked_name
 from dask_gpusetup.errors import ConfigError
 from dask_gpusetup.settings.setup import GPUSetup
@@ -70,7 +70,7 @@ def render(setup: GPUSetup, given: Mapping[str, Any]) -> str | None:
             raise ConfigError(f"{_flag(name)} means nothing for {manager}. Drop it.")
     if manager is None:
         return None
-    flags["gpus"] = allot(setup, flags.get("gpus")).gpus
+    flags["gpus"] = size_job(setup, flags.get("gpus")).gpus
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", UserWarning)
         text = _TARGETS[manager].write(setup, {**flags, "manager": manager})

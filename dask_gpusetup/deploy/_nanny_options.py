@@ -9,25 +9,23 @@ from typing import Any
 from distributed import Nanny
 from distributed.utils import import_term
 
-from dask_gpusetup.deploy._allotment import Allotment
+from dask_gpusetup.deploy._job_shape import JobShape
 from dask_gpusetup.errors import ConfigError
 
 #: For managers that start one class on a machine with several GPUs.
-LAUNCHER = "dask_gpusetup.GPUWorkers"
+GPU_WORKERS = "dask_gpusetup.GPUWorkers"
 
 
-def with_setup(
-    allotment: Allotment, own: Mapping[str, Any], workers: int
-) -> dict[str, Any]:
+def with_setup(shape: JobShape, own: Mapping[str, Any], workers: int) -> dict[str, Any]:
     """Options for each of ``workers`` nannies that share a host."""
     # Dask's "auto" would give each GPU worker one thread's share of the memory.
-    sizes = {"nthreads": 1, "memory_limit": 1 / workers} if allotment.gpus else {}
-    return allotment.setup.worker_options(**{**sizes, **own})
+    sizes = {"nthreads": 1, "memory_limit": 1 / workers} if shape.gpus else {}
+    return shape.setup.worker_options(**{**sizes, **own})
 
 
-def for_launcher(worker_class: str | None, own: Mapping[str, Any]) -> dict[str, Any]:
-    """Options for `LAUNCHER`, in place of the user's ``worker_class`` and its own."""
-    stock = (None, LAUNCHER, "distributed.Nanny", "dask.distributed.Nanny")
+def for_gpu_workers(worker_class: str | None, own: Mapping[str, Any]) -> dict[str, Any]:
+    """Options for `GPU_WORKERS`, which takes the place of ``worker_class``."""
+    stock = (None, GPU_WORKERS, "distributed.Nanny", "dask.distributed.Nanny")
     return dict(own) if worker_class in stock else {**own, "worker_class": worker_class}
 
 

@@ -13,7 +13,7 @@ from typing import Any
 from dask.utils import parse_bytes
 
 from dask_gpusetup.deploy import _worker_flags
-from dask_gpusetup.deploy._allotment import count, word
+from dask_gpusetup.deploy._job_shape import count, word
 from dask_gpusetup.errors import ConfigError
 from dask_gpusetup.settings.travel import SETTINGS_VARIABLE
 
@@ -102,7 +102,7 @@ def _env_without(container: Spec, names: Container[str]) -> list[Spec]:
 
 
 @dataclass(frozen=True)
-class Placement:
+class GPUSelector:
     """Which kind of GPU a Pod gets, and on which nodes."""
 
     mig: str | None = None
@@ -116,7 +116,7 @@ class Placement:
         return f"nvidia.com/mig-{word('mig', self.mig, '1g.10gb')}"
 
     @property
-    def selector(self) -> dict[str, str]:
+    def labels(self) -> dict[str, str]:
         labels = dict(self.node_selector or {})
         if self.gpu_type is not None:
             labels[_PRODUCT_LABEL] = word("gpu_type", self.gpu_type, "NVIDIA-L4")
@@ -133,7 +133,7 @@ class Placement:
                 f"{self.mig or self.gpu_type!r} is a kind of GPU, but gpus=0. "
                 "Drop one of the two."
             )
-        for label, value in self.selector.items():
+        for label, value in self.labels.items():
             own = pod.setdefault("nodeSelector", {}).setdefault(label, value)
             if own != value:
                 raise ConfigError(

@@ -10,7 +10,7 @@ from typing import Any
 from distributed import Nanny, Worker
 from distributed.utils import import_term
 
-from dask_gpusetup.deploy._allotment import checked_setup
+from dask_gpusetup.deploy._job_shape import checked_setup
 from dask_gpusetup.routes.make_worker import make_worker
 from dask_gpusetup.settings import travel
 from dask_gpusetup.settings.setup import GPUSetup

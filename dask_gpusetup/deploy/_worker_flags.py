@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from itertools import dropwhile, pairwise
 from pathlib import PurePosixPath
 
-from dask_gpusetup.deploy._allotment import Allotment, count
+from dask_gpusetup.deploy._job_shape import JobShape, count
 from dask_gpusetup.errors import ConfigError
 from dask_gpusetup.routes.command_line import PRELOAD
 
@@ -33,7 +33,7 @@ def values_of(flag: str, words: Iterable[object]) -> list[str]:
 
 def with_setup(
     own: Sequence[str],
-    allotment: Allotment,
+    shape: JobShape,
     threads_per_worker: int | None,
     memory: int | None = None,
 ) -> list[str]:
@@ -41,23 +41,23 @@ def with_setup(
 
     ``memory`` is for all of the command's workers together.
     """
-    workers = allotment.workers
+    workers = shape.workers
     if (given := value_of("--nworkers", own)) and given.isdigit():
         workers = max(int(given), 1)
     sizing = {
         "--nworkers": workers if workers > 1 else None,
-        "--nthreads": threads(allotment, threads_per_worker),
+        "--nthreads": threads(shape, threads_per_worker),
         "--memory-limit": memory and memory // workers,
     }
     added = [f"{f}={n}" for f, n in sizing.items() if n and value_of(f, own) is None]
     return [*own, route(own, workers), *added]
 
 
-def threads(allotment: Allotment, threads_per_worker: int | None) -> int | None:
+def threads(shape: JobShape, threads_per_worker: int | None) -> int | None:
     """One for a GPU worker by default, since its tasks share one GPU's memory."""
     if threads_per_worker is not None:
         return count("threads_per_worker", threads_per_worker, least=1)
-    return 1 if allotment.gpus else None
+    return 1 if shape.gpus else None
 
 
 def route(own: Sequence[str], workers: int) -> str:

@@ -14,7 +14,12 @@ import dask
 import yaml
 
 from dask_gpusetup.deploy import _nanny_options
-from dask_gpusetup.deploy._allotment import allot, checked_setup, count, manager_module
+from dask_gpusetup.deploy._job_shape import (
+    checked_setup,
+    count,
+    manager_module,
+    size_job,
+)
 from dask_gpusetup.errors import ConfigError
 from dask_gpusetup.settings import travel
 from dask_gpusetup.settings.setup import GPUSetup
@@ -38,7 +43,7 @@ def gcp_options(
     for name in ("ngpus", "gpu_type"):
         _split(own, "gcp", name)
     requested = own.get("worker_ngpus")
-    gpus = allot(setup, gpus, requested and count("worker_ngpus", requested)).gpus
+    gpus = size_job(setup, gpus, requested and count("worker_ngpus", requested)).gpus
     if not gpus:
         raise ConfigError("gpus=0 makes no GPU workers. Use GCPCluster as it is.")
     own["worker_ngpus"] = gpus
@@ -63,7 +68,7 @@ def gcp_options(
                     f"rules out other values. Set worker_{name} there instead."
                 )
             own[name] = shared
-    return _with_launcher(setup, own)
+    return _with_gpu_workers(setup, own)
 
 
 def ec2_options(setup: GPUSetup, /, **own: Any) -> dict[str, Any]:
@@ -97,7 +102,7 @@ def ec2_options(setup: GPUSetup, /, **own: Any) -> dict[str, Any]:
             f"Docker would ask for a GPU on the scheduler's {scheduler!r} too, and "
             "fail. Set worker_instance_type there instead."
         )
-    return _with_launcher(setup, own)
+    return _with_gpu_workers(setup, own)
 
 
 def _configured(cloud: str, name: str) -> Any:
@@ -158,15 +163,15 @@ def _driver_commands() -> list[str]:
     return commands(True)[len(commands(False)) :]
 
 
-def _with_launcher(setup: GPUSetup, own: dict[str, Any]) -> dict[str, Any]:
-    worker = _nanny_options.for_launcher(
+def _with_gpu_workers(setup: GPUSetup, own: dict[str, Any]) -> dict[str, Any]:
+    worker = _nanny_options.for_gpu_workers(
         own.get("worker_class"), own.get("worker_options") or {}
     )
     _nanny_options.check_survives_quoting(worker, "dask-cloudprovider")
     settings = {travel.SETTINGS_VARIABLE: travel.encode(checked_setup(setup))}
     return {
         **own,
-        "worker_class": _nanny_options.LAUNCHER,
+        "worker_class": _nanny_options.GPU_WORKERS,
         "worker_options": worker,
         "env_vars": {**(own.get("env_vars") or {}), **settings},
     }

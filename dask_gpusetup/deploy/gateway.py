@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from dask_gpusetup.deploy import _worker_flags
-from dask_gpusetup.deploy._allotment import allot, checked_setup, manager_module
+from dask_gpusetup.deploy._job_shape import checked_setup, manager_module, size_job
 from dask_gpusetup.errors import ConfigError
 from dask_gpusetup.settings.setup import GPUSetup
 
@@ -23,24 +23,24 @@ def options(
     ``gpus`` is 1, or 0 for CPU workers. Ask for the GPU in your backend's own settings,
     among ``own``; ``worker_cmd`` and ``environment`` there are added to.
     """
-    allotment = allot(setup, gpus)
-    if allotment.gpus > 1:
+    shape = size_job(setup, gpus)
+    if shape.gpus > 1:
         raise ConfigError(
-            f"A gateway's job runs one worker, which cannot use {allotment.gpus} GPUs. "
+            f"A gateway's job runs one worker, which cannot use {shape.gpus} GPUs. "
             "Pass gpus=1, and scale the cluster to the number of GPUs."
         )
     worker = _command(own.get("worker_cmd"), "worker")
     if not _worker_flags.is_stock_worker(worker):
         raise _worker_flags.not_stock_worker(worker)
     environment = own.get("environment") or {}
-    if allotment.env.keys() <= environment.keys():
+    if shape.env.keys() <= environment.keys():
         worker = _worker_flags.without_setup(worker)
     return {
-        **({"worker_threads": 1} if allotment.gpus else {}),
+        **({"worker_threads": 1} if shape.gpus else {}),
         **own,
         "scheduler_cmd": _command(own.get("scheduler_cmd"), "scheduler"),
         "worker_cmd": [*worker, _worker_flags.route(worker, workers=1)],
-        "environment": {**environment, **allotment.env},
+        "environment": {**environment, **shape.env},
     }
 
 

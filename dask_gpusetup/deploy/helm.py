@@ -9,8 +9,8 @@ from typing import Any
 import dask
 
 from dask_gpusetup.deploy import _pods, _worker_flags
-from dask_gpusetup.deploy._allotment import allot, count
-from dask_gpusetup.deploy._pods import Placement, Spec
+from dask_gpusetup.deploy._job_shape import count, size_job
+from dask_gpusetup.deploy._pods import GPUSelector, Spec
 from dask_gpusetup.errors import ConfigError
 from dask_gpusetup.settings.setup import GPUSetup
 
@@ -41,8 +41,8 @@ def values(
     worker = result.setdefault("worker", {})
     _pods.take_back_setup(worker, "extraArgs")
     _call_dask_worker(worker, _scheduler_address(result, release))
-    placement = Placement(mig, gpu_type, node_selector)
-    _equip(worker, setup, gpus, placement, threads_per_worker)
+    selector = GPUSelector(mig, gpu_type, node_selector)
+    _equip(worker, setup, gpus, selector, threads_per_worker)
     return result
 
 
@@ -83,8 +83,8 @@ def with_group(
     for key in ("env", "extraArgs"):
         group[key] = _pods.listed(inherited, key) + _pods.listed(group, key)
     group = {"name": name, "replicas": replicas, **dask.config.merge(inherited, group)}
-    placement = Placement(mig, gpu_type, node_selector)
-    _equip(group, setup, gpus, placement, threads_per_worker, main)
+    selector = GPUSelector(mig, gpu_type, node_selector)
+    _equip(group, setup, gpus, selector, threads_per_worker, main)
     _cancel_inherited_gpus(group, main)
     groups.append(group)
     return result
@@ -134,18 +134,18 @@ def _equip(
     worker: Spec,
     setup: GPUSetup,
     gpus: int | None,
-    placement: Placement,
+    selector: GPUSelector,
     threads_per_worker: int | None,
     main: Spec | None = None,
 ) -> None:
-    allotment = allot(setup, gpus, _pods.requested(worker))
-    placement.apply(worker, worker, allotment.gpus)
-    _pods.set_env(worker, allotment.env)
+    shape = size_job(setup, gpus, _pods.requested(worker))
+    selector.apply(worker, worker, shape.gpus)
+    _pods.set_env(worker, shape.env)
     if threads_per_worker is None:
         threads_per_worker = {**(main or {}), **worker}.get("threads_per_worker")
     # These come after the chart's own flags, and so win.
     worker["extraArgs"] = _worker_flags.with_setup(
-        worker.get("extraArgs", []), allotment, threads_per_worker, _pods.memory(worker)
+        worker.get("extraArgs", []), shape, threads_per_worker, _pods.memory(worker)
     )
 
 

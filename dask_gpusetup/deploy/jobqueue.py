@@ -9,8 +9,8 @@ from typing import Any
 import dask
 
 from dask_gpusetup.deploy import _rank, _worker_flags
-from dask_gpusetup.deploy._allotment import Allotment, allot, count, word
 from dask_gpusetup.deploy._batch_systems import DIRECTIVES, SPEC, SYSTEMS, BatchSystem
+from dask_gpusetup.deploy._job_shape import JobShape, count, size_job, word
 from dask_gpusetup.errors import ConfigError
 from dask_gpusetup.routes.command_line import PRELOAD
 from dask_gpusetup.settings.setup import GPUSetup
@@ -64,19 +64,19 @@ def options(
     """
     job = _Job(cluster_class, own)
     requested = job.system.requested(job.options) if job.system else None
-    allotment = allot(setup, gpus, requested)
+    shape = size_job(setup, gpus, requested)
     if gpu_type is not None:
         word("gpu_type", gpu_type, "a100")
-        if requested is not None or not (request_gpus and allotment.gpus):
+        if requested is not None or not (request_gpus and shape.gpus):
             raise ConfigError(
                 f"gpu_type={gpu_type!r} would be lost, since no request for GPUs is "
                 "added here. Drop it, or name the model in your own directive."
             )
-    job.size(allotment)
-    if request_gpus and allotment.gpus and requested is None:
-        job.ask(allotment.gpus, gpu_type)
-    job.add_flags(_worker_flags.threads(allotment, threads_per_worker))
-    job.export(allotment.env[SETTINGS_VARIABLE])
+    job.size(shape)
+    if request_gpus and shape.gpus and requested is None:
+        job.ask(shape.gpus, gpu_type)
+    job.add_flags(_worker_flags.threads(shape, threads_per_worker))
+    job.export(shape.env[SETTINGS_VARIABLE])
     return job.options
 
 
@@ -137,14 +137,14 @@ class _Job:
         if self.options[_PROLOGUE] != lines:
             self.options[_ARGS] = _worker_flags.without_setup(self.options[_ARGS])
 
-    def size(self, allotment: Allotment) -> None:
+    def size(self, shape: JobShape) -> None:
         if self.options.get("memory") is None:
             raise ConfigError(
                 "The job has no memory. Give that of all its workers together, like "
                 f"memory='64GB', or set jobqueue.{self._section}.memory."
             )
-        if self.options.get("processes") is None and allotment.gpus:
-            self.options["processes"] = allotment.workers
+        if self.options.get("processes") is None and shape.gpus:
+            self.options["processes"] = shape.workers
         workers = count("processes", self._get("processes") or 1, least=1)
         cores = count("cores", self.options.get("cores") or workers, least=1)
         if cores < workers:

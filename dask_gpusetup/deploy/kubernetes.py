@@ -11,8 +11,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from dask_gpusetup.deploy import _pods, _worker_flags
-from dask_gpusetup.deploy._allotment import allot, count
-from dask_gpusetup.deploy._pods import Placement, Spec
+from dask_gpusetup.deploy._job_shape import count, size_job
+from dask_gpusetup.deploy._pods import GPUSelector, Spec
 from dask_gpusetup.errors import ConfigError
 from dask_gpusetup.settings.setup import GPUSetup
 
@@ -85,27 +85,27 @@ def worker_spec(
     """
     spec: Spec = _pods.plain(worker)
     container = _worker_container(spec)
-    allotment = allot(setup, gpus, _pods.requested(container))
-    placement = Placement(mig, gpu_type, node_selector)
-    added = placement.selector.keys() - spec["spec"].get("nodeSelector", {}).keys()
-    placement.apply(spec["spec"], container, allotment.gpus)
-    if added and allotment.gpus:
+    shape = size_job(setup, gpus, _pods.requested(container))
+    selector = GPUSelector(mig, gpu_type, node_selector)
+    added = selector.labels.keys() - spec["spec"].get("nodeSelector", {}).keys()
+    selector.apply(spec["spec"], container, shape.gpus)
+    if added and shape.gpus:
         annotations = spec.setdefault("metadata", {}).setdefault("annotations", {})
         annotations[_ADDED_LABELS] = ",".join(sorted(added))
     _pods.take_back_setup(container, "args")
-    _pods.set_env(container, allotment.env)
+    _pods.set_env(container, shape.env)
 
     _respell(container, "worker")
     command = container.get("command", [])
     container["args"] = _worker_flags.with_setup(
         [*command, *container.get("args", [])],
-        allotment,
+        shape,
         threads_per_worker,
         _pods.memory(container),
     )[len(command) :]
-    if allotment.workers > 1:
+    if shape.workers > 1:
         warnings.warn(
-            f"Each Pod runs {allotment.workers} workers, and the operator can only "
+            f"Each Pod runs {shape.workers} workers, and the operator can only "
             "scale down Pods that run one. To scale down, use one slot for each Pod.",
             stacklevel=2,
         )
@@ -233,5 +233,5 @@ def _place_scheduler(
         )
     if gpus:
         kind = {k: options.get(k) for k in ("mig", "gpu_type", "node_selector")}
-        placement = Placement() if own else Placement(**kind)
-        placement.apply(scheduler["spec"], container, gpus)
+        selector = GPUSelector() if own else GPUSelector(**kind)
+        selector.apply(scheduler["spec"], container, gpus)

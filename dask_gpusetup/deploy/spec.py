@@ -8,7 +8,7 @@ from typing import Any
 from distributed import Nanny
 
 from dask_gpusetup.deploy import _nanny_options
-from dask_gpusetup.deploy._allotment import allot, checked_setup
+from dask_gpusetup.deploy._job_shape import checked_setup, size_job
 from dask_gpusetup.errors import ConfigError
 from dask_gpusetup.settings.setup import GPUSetup
 
@@ -37,13 +37,13 @@ def options(
         gpus = len({slot.device for slot in checked_setup(setup).slots()} - {None})
         # A host without a GPU gets one worker, which says why it has none.
         gpus = gpus or None
-    allotment = allot(setup, gpus)
+    shape = size_job(setup, gpus)
     template = {"cls": Nanny, **(worker or {})}
     _nanny_options.check_is_nanny(template["cls"])
     template["options"] = _nanny_options.with_setup(
-        allotment, template.get("options") or {}, allotment.workers
+        shape, template.get("options") or {}, shape.workers
     )
-    ours = {f"gpu-{number}": dict(template) for number in range(allotment.workers)}
+    ours = {f"gpu-{number}": dict(template) for number in range(shape.workers)}
     if taken := ours.keys() & (workers or {}):
         raise ConfigError(f"The name {min(taken)!r} is needed. Rename your worker.")
     return {**own, "worker": template, "workers": {**(workers or {}), **ours}}

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from dask_gpusetup.deploy import _nanny_options
-from dask_gpusetup.deploy._allotment import allot, count
+from dask_gpusetup.deploy._job_shape import count, size_job
 from dask_gpusetup.settings.setup import GPUSetup
 
 __all__ = ["options"]
@@ -23,13 +23,13 @@ def options(
     --------
     >>> SSHCluster(["head", "a", "b"], **options(setup, gpus=4))  # doctest: +SKIP
     """
-    allotment = allot(setup, gpus)
-    worker = {"n_workers": allotment.workers, **(own.get("worker_options") or {})}
+    shape = size_job(setup, gpus)
+    worker = {"n_workers": shape.workers, **(own.get("worker_options") or {})}
     # A host that is named twice has its memory divided among all of its workers.
     hosts = list(own.get("hosts") or [])[1:]
     workers = count("n_workers", worker["n_workers"], least=1)
     workers *= max(map(hosts.count, hosts), default=1)
     _nanny_options.check_is_nanny(own.get("worker_class"))
     _nanny_options.check_survives_quoting(worker, "SSHCluster")
-    worker = _nanny_options.with_setup(allotment, worker, workers)
+    worker = _nanny_options.with_setup(shape, worker, workers)
     return {**own, "worker_options": worker}

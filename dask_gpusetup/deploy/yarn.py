@@ -11,7 +11,7 @@ import dask
 from dask.utils import parse_bytes
 
 from dask_gpusetup.deploy import _nanny_options, _worker_flags
-from dask_gpusetup.deploy._allotment import allot, count
+from dask_gpusetup.deploy._job_shape import count, size_job
 from dask_gpusetup.errors import ConfigError
 from dask_gpusetup.settings.setup import GPUSetup
 
@@ -76,13 +76,13 @@ def application(
     **own
         The application's other fields, such as ``queue``, or more ``services``.
     """
-    allotment = allot(setup, gpus)
-    cores = count("cores", allotment.workers if cores is None else cores, least=1)
-    if threads_per_worker is None and not allotment.gpus:
+    shape = size_job(setup, gpus)
+    cores = count("cores", shape.workers if cores is None else cores, least=1)
+    if threads_per_worker is None and not shape.gpus:
         threads_per_worker = cores
     size = _bytes("memory", memory)
     worker_flags = _worker_flags.with_setup(
-        _words("worker_args", worker_args), allotment, threads_per_worker, size
+        _words("worker_args", worker_args), shape, threads_per_worker, size
     )
     # Containers share their node's ports.
     scheduler_flags = ["--port=0", "--dashboard-address=:0"]
@@ -119,9 +119,9 @@ def application(
             resources={
                 "vcores": cores,
                 "memory": -(-size // _MiB),
-                "gpus": allotment.gpus,
+                "gpus": shape.gpus,
             },
-            env={**(env or {}), **allotment.env},
+            env={**(env or {}), **shape.env},
         ),
     }
     if taken := services.keys() & own.get("services", {}):
@@ -142,21 +142,21 @@ def options(
         value = own.get(f"worker_{name}")
         return dask.config.get(f"yarn.worker.{key}", None) if value is None else value
 
-    allotment = allot(setup, gpus, given("gpus", "gpus") or None)
+    shape = size_job(setup, gpus, given("gpus", "gpus") or None)
     worker_class = given("class", "worker_class")
-    worker = _nanny_options.for_launcher(
+    worker = _nanny_options.for_gpu_workers(
         worker_class, given("options", "worker_options") or {}
     )
-    if allotment.gpus:
+    if shape.gpus:
         # dask-yarn would give each worker the whole container's cores and memory.
         size = _bytes("worker_memory", given("memory", "memory") or "2GiB")
-        worker = {"nthreads": 1, "memory_limit": size // allotment.workers, **worker}
+        worker = {"nthreads": 1, "memory_limit": size // shape.workers, **worker}
     return {
         **own,
-        "worker_gpus": allotment.gpus,
-        "worker_class": _nanny_options.LAUNCHER,
+        "worker_gpus": shape.gpus,
+        "worker_class": _nanny_options.GPU_WORKERS,
         "worker_options": worker,
-        "worker_env": {**(given("env", "env") or {}), **allotment.env},
+        "worker_env": {**(given("env", "env") or {}), **shape.env},
     }
 
 

@@ -17,7 +17,7 @@ from dask_gpusetup.pieces.cpu_affinity import CPUAffinity
 from dask_gpusetup.pieces.device_assignment import DeviceAssignment
 from dask_gpusetup.settings import sources
 from dask_gpusetup.settings.layers import Layer, merge, read_layer
-from dask_gpusetup.settings.registry import canonical
+from dask_gpusetup.settings.sections import canonical
 from dask_gpusetup.settings.setup import GPUSetup
 
 

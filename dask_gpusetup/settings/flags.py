@@ -10,7 +10,7 @@ import click
 
 from dask_gpusetup.model.sizes import parse_size
 from dask_gpusetup.settings.layers import Layer
-from dask_gpusetup.settings.registry import BUILT_IN, keys_of
+from dask_gpusetup.settings.sections import BUILT_IN, keys_of
 
 PROFILE = "gpu_profile"
 
@@ -25,11 +25,11 @@ class Flag:
     help: str
     #: From the flag's value to the setting's.
     convert: Callable[[Any], Any] = lambda value: value
-    #: Whether a value asks for the piece. If not, it only adjusts one that is there.
+    #: Whether a value turns the piece on. If not, it applies only to one that is on.
     asks: Callable[[Any], bool] = lambda value: value is not False
     #: Whether a value turns the piece off.
     refuses: Callable[[Any], bool] = lambda value: False
-    #: Arguments that the piece gets if only flags that have these ask for it.
+    #: Extra arguments for the piece, unless a profile or another flag turned it on.
     when_alone: Mapping[str, Any] | None = None
     #: The keyword, where dask-cuda's is not spelt like its flag.
     spelling: str | None = None
@@ -46,22 +46,22 @@ class Flag:
 def _is_no_size(value: Any) -> bool:
     try:
         return parse_size(value) is None
-    except ValueError:  # which the piece reports
+    except ValueError:  # The piece will report the bad size.
         return False
 
 
 def _device_limit(value: Any) -> Any:
-    """dask-cuda's ``default`` is the piece's ``auto``, and its ``auto`` the whole."""
+    """Translate dask-cuda's words: its ``auto`` means all of the slot's memory."""
     return {"default": "auto", "auto": 1.0}.get(str(value).strip().lower(), value)
 
 
 def _ucx_switch(name: str, key: str, help: str) -> Flag:
-    # A no counts too, since the protocol, which may be ucx://, is not known here.
+    # --disable-X turns the piece on too: the protocol, unknown here, may be ucx://.
     declaration = f"--enable-{name}/--disable-{name}"
     return Flag(declaration, f"ucx-config.{key}", None, help, asks=lambda value: True)
 
 
-# As in dask-cuda, these options use RMM but are no reason to keep a pool.
+# As in dask-cuda, some flags turn RMM on without making a pool.
 _NO_POOL = {"kind": "direct"}
 
 
@@ -223,5 +223,5 @@ def flag_layers(given: Mapping[str, Any]) -> list[Layer]:
         elif flag.when_alone:
             layer.when_alone[piece] = dict(flag.when_alone)
         layers.append(layer)
-    # Those that only adjust come last, when the others have had their say.
+    # Put the flags that turn nothing on last, so that they see which pieces are on.
     return sorted(layers, key=lambda layer: bool(layer.adjusts_only))

@@ -12,7 +12,7 @@ import dask
 
 from dask_gpusetup.errors import ConfigError, suggestion
 from dask_gpusetup.runtime.plugin import Piece
-from dask_gpusetup.settings.registry import canonical, keys_of, piece_class
+from dask_gpusetup.settings.sections import canonical, keys_of, piece_class
 from dask_gpusetup.values import boolean, checked
 
 _BASE_KEYS = ("profile", "extends")

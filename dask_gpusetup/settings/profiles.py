@@ -10,7 +10,7 @@ from typing import Any, Literal
 from dask_gpusetup.errors import ConfigError, suggestion
 from dask_gpusetup.settings import yaml_file
 from dask_gpusetup.settings.layers import Layer, read_layer
-from dask_gpusetup.settings.registry import canonical
+from dask_gpusetup.settings.sections import canonical
 
 DEFAULT = "default"
 LONGEST_CHAIN = 32

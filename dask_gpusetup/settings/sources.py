@@ -14,7 +14,7 @@ from dask_gpusetup.runtime.plugin import Piece
 from dask_gpusetup.settings import profiles, travel
 from dask_gpusetup.settings.flags import flag_layers
 from dask_gpusetup.settings.layers import Layer, build, merge, read_layer
-from dask_gpusetup.settings.registry import canonical
+from dask_gpusetup.settings.sections import canonical
 
 _PREFIX = "DASK_GPUSETUP__"
 

@@ -17,7 +17,7 @@ from dask_gpusetup.errors import ConfigError
 from dask_gpusetup.model.piece import arguments
 from dask_gpusetup.runtime.plugin import Piece
 from dask_gpusetup.settings.layers import scheduler_plugin_is_off
-from dask_gpusetup.settings.registry import canonical, section_name
+from dask_gpusetup.settings.sections import canonical, section_name
 from dask_gpusetup.values import reference_to
 
 SETTINGS_VARIABLE = "GPUSETUP_SETTINGS"

@@ -13,7 +13,7 @@ from dask_gpusetup.errors import ConfigError
 MOST_BYTES = 64 * 1024
 MOST_DEPTH = 20
 MOST_VALUES = 20_000  # counting every use of an alias in full
-# What comes along with text that is copied from a page.
+# Debris in YAML that was pasted from a web page, and the fix for each kind.
 _PASTED = {
     "```": "Remove the lines of backticks around it",
     "\N{NO-BREAK SPACE}": "Replace its non-breaking spaces",
@@ -47,8 +47,8 @@ def parse(content: bytes, source: str) -> Any:
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         problem = str(error.problem).replace("character '\\t'", "a tab")
-        fixes = (fix for mark, fix in _PASTED.items() if mark.encode() in content)
-        fix = next(fixes, "Mend the YAML")
+        fixes = (fix for text, fix in _PASTED.items() if text.encode() in content)
+        fix = next(fixes, "Fix the YAML")
         raise ConfigError(f"In {source}{line}: {problem}. {fix}.") from None
     except yaml.YAMLError as error:
         reason = getattr(error, "reason", error)
@@ -56,10 +56,12 @@ def parse(content: bytes, source: str) -> Any:
             f"{source} is not text ({reason}). Save it as UTF-8."
         ) from None
     except (ValueError, OverflowError) as error:  # an escape that is no character
-        raise ConfigError(f"In {source}: {error}. Mend the YAML.") from None
+        raise ConfigError(f"In {source}: {error}. Fix the YAML.") from None
 
 
 class _Loader(yaml.SafeLoader):
+    """Refuses repeated keys, and aliases or nesting that expand past the limits."""
+
     def __init__(self, stream: bytes) -> None:
         super().__init__(stream)
         self._depth = 0
@@ -129,7 +131,7 @@ def _check_pairs(node: yaml.Node) -> None:
             if key.value in seen:
                 raise _refusal(f"the key {key.value!r:.80} is repeated", key)
             seen.add(key.value)
-            # YAML reads it as null, which would turn a limit off in silence.
+            # Refuse a key with no value: YAML reads null, which turns a limit off.
             if value.tag.endswith(":null") and not value.value:
                 problem = "has no value after it, and no keys indented under it"
                 raise _refusal(f"the key {key.value!r:.80} {problem}", key)

@@ -5,7 +5,7 @@ import pytest
 from dask_gpusetup import GPUSetup, RMMPool, SpillPolicy, UCXConfig
 from dask_gpusetup.launch.host_options import take_setup
 from dask_gpusetup.settings.flags import FLAGS
-from dask_gpusetup.settings.registry import BUILT_IN, keys_of
+from dask_gpusetup.settings.sections import BUILT_IN, keys_of
 from tests.harness import setup_from_flags
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 import pytest
 
 from dask_gpusetup import Piece, Plan
-from dask_gpusetup.settings.registry import BUILT_IN
+from dask_gpusetup.settings.sections import BUILT_IN
 from dask_gpusetup.testing import check_piece
 from tests.on_worker import UPSTREAM
 from tests.pieces.third_party import KernelCache

@@ -17,7 +17,7 @@ from dask_gpusetup.diagnostics.report import Report
 from dask_gpusetup.scheduling.groups.cluster_groups import WorkerGroups
 from dask_gpusetup.scheduling.groups.group import GROUP_VARIABLE
 from dask_gpusetup.scheduling.groups.running import RunningGroup
-from dask_gpusetup.settings import layers, profiles, registry, travel
+from dask_gpusetup.settings import layers, profiles, sections, travel
 from dask_gpusetup.testing._machine import Copies
 
 OPERATORS = ("__or__", "__iter__", "__len__", "__getitem__", "__enter__")
@@ -78,11 +78,11 @@ def surface():
     for name in gpusetup.list_commands(context):
         yield f"dask gpusetup {name}"
         yield from _flags(f"dask gpusetup {name}", gpusetup.get_command(context, name))
-    for section, piece in registry.BUILT_IN.items():
+    for section, piece in sections.BUILT_IN.items():
         yield f"gpusetup.{section}"
-        yield from (f"gpusetup.{section}.{key}" for key in registry.keys_of(piece))
+        yield from (f"gpusetup.{section}.{key}" for key in sections.keys_of(piece))
     yield from (f"gpusetup.{key}" for key in layers._OTHER_KEYS)
-    yield f"entry point group {registry._ENTRY_POINTS}"
+    yield f"entry point group {sections._ENTRY_POINTS}"
     for name in (travel.SETTINGS_VARIABLE, travel.SLOT_VARIABLE, GROUP_VARIABLE):
         yield f"variable {name}"
     yield from (f"profile {name}" for name in profiles.built_in_names())

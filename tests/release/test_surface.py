@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 
 import dask_gpusetup
-from dask_gpusetup.settings.registry import BUILT_IN
+from dask_gpusetup.settings.sections import BUILT_IN
 from tests.release.public_api import surface
 
 PACKAGE = Path(dask_gpusetup.__file__).parent

@@ -11,6 +11,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from pkgutil import resolve_name
 from typing import TYPE_CHECKING, Any
 
 import psutil
@@ -23,7 +24,6 @@ from dask_gpusetup.errors import SetupError
 from dask_gpusetup.hardware.cuda import driver, nvml
 from dask_gpusetup.hardware.device import Device
 from dask_gpusetup.model.slot import Slot
-from dask_gpusetup.values import load_reference
 
 if TYPE_CHECKING:
     from dask_gpusetup.pieces.rmm_pool.piece import RMMPool
@@ -153,7 +153,7 @@ def _base(pool: RMMPool) -> mr.DeviceMemoryResource:
     if pool.upstream is None:
         return mr.ManagedMemoryResource() if pool.managed else mr.CudaMemoryResource()
     make = pool.upstream
-    base = (load_reference(make) if isinstance(make, str) else make)()
+    base = (resolve_name(make) if isinstance(make, str) else make)()
     if not isinstance(base, mr.DeviceMemoryResource):
         raise SetupError(
             f"upstream returned {base!r}", "Have it return an RMM memory resource"

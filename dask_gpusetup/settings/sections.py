@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from importlib.metadata import entry_points
+from pkgutil import resolve_name
 
 from dask_gpusetup.errors import ConfigError, suggestion
 from dask_gpusetup.pieces.cpu_affinity import CPUAffinity
@@ -15,7 +16,7 @@ from dask_gpusetup.pieces.rmm_pool.piece import RMMPool
 from dask_gpusetup.pieces.spill_policy.piece import SpillPolicy
 from dask_gpusetup.pieces.ucx_config.piece import UCXConfig
 from dask_gpusetup.runtime.plugin import Piece
-from dask_gpusetup.values import is_reference, load_reference, reference_to
+from dask_gpusetup.values import is_reference, reference_to
 
 _ENTRY_POINTS = "dask_gpusetup.pieces"
 
@@ -49,7 +50,7 @@ def _third_party() -> dict[str, str]:
 def piece_class(section: str, other_keys: tuple[str, ...] = ()) -> type[Piece]:
     """The class for a built-in section, an entry point's name or ``module:Class``.
 
-    ``other_keys`` are what else an unknown name may be a misspelling of.
+    The error for an unknown name suggests a section, or one of ``other_keys``.
     """
     if section in BUILT_IN:
         return BUILT_IN[section]
@@ -59,7 +60,7 @@ def piece_class(section: str, other_keys: tuple[str, ...] = ()) -> type[Piece]:
         hint = suggestion(section, [*BUILT_IN, *installed, *other_keys])
         raise ConfigError(f"unknown key {section!r}. {hint}")
     try:
-        found = load_reference(target)
+        found = resolve_name(target)
     except Exception as error:
         raise ConfigError(
             f"the piece {section!r} cannot be loaded from {target} ({error}). "

@@ -11,13 +11,12 @@ from typing import Any
 
 from dask_gpusetup import values
 from dask_gpusetup.errors import ConfigError, SetupError
-from dask_gpusetup.pieces.device_assignment import DeviceAssignment
 from dask_gpusetup.settings import travel
 from dask_gpusetup.settings.setup import GPUSetup
 
 
 @dataclass(frozen=True)
-class Allotment:
+class JobShape:
     #: The set-up as the workers get it: without GPUs, one that takes none.
     setup: GPUSetup
     gpus: int
@@ -29,12 +28,14 @@ class Allotment:
         return {travel.SETTINGS_VARIABLE: travel.encode(self.setup)}
 
 
-def allot(setup: GPUSetup, gpus: int | None, requested: int | None = None) -> Allotment:
+def size_job(
+    setup: GPUSetup, gpus: int | None, requested: int | None = None
+) -> JobShape:
     """Settle the number of GPUs. ``requested`` is what the user's own options ask for.
 
     Where neither says, it is the number of the set-up's ``devices``, or else one.
     """
-    assignment = checked_setup(setup).get(DeviceAssignment) or DeviceAssignment()
+    assignment = checked_setup(setup)._assignment
     devices = assignment.devices
     named = None if devices is None else len(values.entries(devices))
     if gpus is None:
@@ -51,13 +52,13 @@ def allot(setup: GPUSetup, gpus: int | None, requested: int | None = None) -> Al
                 f"gpus=0 contradicts {assignment!r}. Drop one of the two."
             )
         # A job that asked for no GPU may still see those of its neighbours.
-        return Allotment(setup | dataclasses.replace(assignment, devices=()), 0, 1)
+        return JobShape(setup | dataclasses.replace(assignment, devices=()), 0, 1)
     if named is not None and not 0 < named <= gpus:
         raise ConfigError(
             f"gpus={gpus} contradicts {assignment!r}, which names {named} GPUs. "
             "Drop `devices`, and the workers use whichever GPUs they are given."
         )
-    return Allotment(setup, gpus, (named or gpus) * assignment.workers_per_gpu)
+    return JobShape(setup, gpus, (named or gpus) * assignment.workers_per_gpu)
 
 
 def checked_setup(setup: GPUSetup) -> GPUSetup:
