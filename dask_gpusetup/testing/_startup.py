@@ -5,8 +5,11 @@ Python process on the machine. It does nothing until a user of the runtime is im
 and imports nothing of this package, which that Python may not have.
 """
 
+from __future__ import annotations
+
 import os
 import sys
+from collections.abc import Sequence
 from importlib.machinery import ExtensionFileLoader, ModuleSpec, PathFinder
 from types import ModuleType
 
@@ -73,7 +76,7 @@ class _RefusingLoader(ExtensionFileLoader):
 
 class _Finder:
     def find_spec(
-        self, name: str, path: list[str] | None, target: object = None
+        self, name: str, path: Sequence[str] | None, target: object = None
     ) -> ModuleSpec | None:
         libraries = os.path.dirname(_HERE)
         if name in _RUNTIME_USERS:
