@@ -17,8 +17,7 @@ from distributed import Security
 from distributed.core import rpc
 
 from dask_gpusetup.cli.output import one_line_errors, print_json, terminal_width
-from dask_gpusetup.diagnostics.collect import ask_scheduler
-from dask_gpusetup.diagnostics.report import Report, build_report, report_as_text
+from dask_gpusetup.diagnostics.report import Report, ask_scheduler, report_as_text
 from dask_gpusetup.errors import ConfigError, SetupError
 from dask_gpusetup.values import checked, seconds
 
@@ -130,7 +129,7 @@ async def _fetch(address: str, arguments: dict[str, Any], timeout: float) -> Rep
             rpc(address, connection_args=arguments, timeout=timeout * 0.9) as scheduler,
             asyncio.timeout(timeout),
         ):
-            facts = await ask_scheduler(scheduler, timeout * _WORKERS_SHARE)
+            return await ask_scheduler(scheduler, timeout * _WORKERS_SHARE)
     except SetupError:
         raise
     except Exception as error:
@@ -138,7 +137,6 @@ async def _fetch(address: str, arguments: dict[str, Any], timeout: float) -> Rep
             f"No scheduler answers at {address} ({_reason(error, timeout)})",
             "Check the address, its protocol and the TLS options, or raise --timeout",
         ) from None
-    return build_report(facts)
 
 
 def _reason(error: BaseException, timeout: float) -> str:

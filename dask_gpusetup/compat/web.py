@@ -1,24 +1,14 @@
-"""The web pages of Dask's workers and scheduler."""
+"""Add a page to the dashboard of a scheduler that is already running."""
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from distributed import Scheduler
 from tornado.ioloop import IOLoop
 
 from dask_gpusetup.compat import private
-
-if TYPE_CHECKING:
-    from distributed import Scheduler, Worker
-
-
-def scraped_worker() -> Worker | None:
-    """The worker whose ``/metrics`` was asked for last. A process has one registry."""
-    module = sys.modules.get("distributed.http.worker.prometheus.core")
-    collector = module and private(module.PrometheusHandler, "_collector")
-    return private(collector, "server") if collector else None
 
 
 def has_dashboard(scheduler: Scheduler) -> bool:

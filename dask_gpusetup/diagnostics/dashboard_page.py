@@ -1,9 +1,12 @@
-"""The dashboard page's Bokeh document."""
+"""The dashboard page: its data, and its Bokeh document."""
 
 from __future__ import annotations
 
 import itertools
-from typing import TYPE_CHECKING, Any
+import math
+import time
+from collections import deque
+from typing import Any
 
 from bokeh.layouts import column
 from bokeh.models import (
@@ -15,17 +18,18 @@ from bokeh.models import (
 from bokeh.models.widgets.markups import Div
 from bokeh.plotting import figure
 from dask.utils import format_bytes
+from distributed import Scheduler
 
-from dask_gpusetup.diagnostics.dashboard import SAMPLE_MS, SAMPLES
-from dask_gpusetup.diagnostics.report import Report, problems_as_html
+from dask_gpusetup.diagnostics.report import Report, ask_workers, problems_as_html
 from dask_gpusetup.diagnostics.tables import used_memory, vacancy
 from dask_gpusetup.diagnostics.text import escaped
 from dask_gpusetup.diagnostics.usage import TIERS
-from dask_gpusetup.diagnostics.workers import Entry, by_gpu
+from dask_gpusetup.diagnostics.worker_facts import NAME
+from dask_gpusetup.diagnostics.workers import Facts, by_gpu
 
-if TYPE_CHECKING:
-    from dask_gpusetup.diagnostics.dashboard import ClusterWatch
-
+SAMPLE_MS = 1000
+SAMPLES = 1800
+_REPORT_SECONDS = 3
 _COLOURS = ("#3b7dd8", "#f0a04b", "#8c8c8c")
 _STYLE = """
 .bk-clearfix { display: block !important; width: 100%; }
@@ -42,7 +46,48 @@ small { color: #666; }
 """
 
 
-def fill_document(doc: Any, watch: ClusterWatch) -> None:
+class DashboardData:
+    """What the page shows, shared by all who have it open.
+
+    Bokeh may call `since` and `report` from threads of its own.
+    """
+
+    def __init__(self, scheduler: Scheduler) -> None:
+        self._scheduler = scheduler
+        self._report: Report | None = None
+        self._next_report = 0.0
+        #: The time in milliseconds, and the cluster's bytes in each tier.
+        self._history: deque[dict[str, float]] = deque(maxlen=SAMPLES)
+
+    def sample(self) -> None:
+        """Add up the latest heartbeats, which asks nothing of the workers."""
+        totals = dict.fromkeys(TIERS, 0.0)
+        for worker in self._scheduler.workers.values():
+            if tiers := worker.metrics.get(NAME, {}).get("memory"):
+                for tier in TIERS:
+                    totals[tier] += tiers[tier]
+        self._history.append({"time": time.time() * 1000, **totals})
+
+    def since(self, milliseconds: float) -> list[dict[str, float]]:
+        # Read a copy, made in one step, since `sample` may be adding to it.
+        return [s for s in self._history.copy() if s["time"] > milliseconds]
+
+    def report(self) -> Report | None:
+        """The latest report. Workers are asked only while somebody calls this."""
+        self._scheduler.loop.add_callback(self._refresh)
+        return self._report
+
+    async def _refresh(self) -> None:
+        if time.monotonic() < self._next_report:
+            return
+        self._next_report = math.inf
+        try:
+            self._report = await ask_workers(self._scheduler, _REPORT_SECONDS)
+        finally:
+            self._next_report = time.monotonic() + _REPORT_SECONDS
+
+
+def fill_document(doc: Any, data: DashboardData) -> None:
     source = ColumnDataSource({name: [] for name in ("time", *TIERS)})
     hosts = Div(
         text="Asking the workers...",
@@ -55,10 +100,10 @@ def fill_document(doc: Any, watch: ClusterWatch) -> None:
 
     def update() -> None:
         nonlocal plotted_until, shown
-        if new := watch.since(plotted_until):
+        if new := data.since(plotted_until):
             source.stream({name: [s[name] for s in new] for name in new[0]}, SAMPLES)
             plotted_until = new[-1]["time"]
-        if (report := watch.report()) and report is not shown:
+        if (report := data.report()) and report is not shown:
             hosts.text, shown = _as_html(report), report
 
     update()
@@ -108,7 +153,7 @@ def _as_html(report: Report) -> str:
     return problems_as_html(report) + (hosts or "<p>There are no workers.</p>")
 
 
-def _gpu(gpu: Entry, workers: list[Entry]) -> str:
+def _gpu(gpu: Facts, workers: list[Facts]) -> str:
     full = gpu["used"] / gpu["total"] if gpu["total"] else 0
     return (
         f'<div class="gpu{"" if workers else " vacant"}">'
@@ -124,7 +169,7 @@ def _gpu(gpu: Entry, workers: list[Entry]) -> str:
     )
 
 
-def _worker(worker: Entry) -> str:
+def _worker(worker: Facts) -> str:
     notes = [worker["group"], worker["state"] != "running" and worker["state"]]
     tiers = ", ".join(
         f"{tier} {format_bytes(nbytes)}"

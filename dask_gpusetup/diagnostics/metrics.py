@@ -12,9 +12,7 @@ from prometheus_client import REGISTRY
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from dask_gpusetup.compat.web import scraped_worker
 from dask_gpusetup.diagnostics import usage
-from dask_gpusetup.diagnostics.on_worker import memory_pieces
 from dask_gpusetup.errors import logger
 from dask_gpusetup.model.piece import is_inactive
 from dask_gpusetup.runtime.worker_runtime import WorkerRuntime
@@ -27,27 +25,31 @@ _TRAFFIC = {
 }
 
 
-class _Collector(Collector):
+class SetupCollector(Collector):
+    """Shows the newest of `runtimes`, since a process has only one registry."""
+
+    def __init__(self) -> None:
+        self.runtimes: list[WorkerRuntime] = []
+
     def describe(self) -> list[Metric]:
         # Or else registering would collect, in the middle of the worker's start.
         return []
 
     def collect(self) -> Iterator[Metric]:
-        worker = scraped_worker()
-        runtime = WorkerRuntime.find(worker) if worker else None
+        runtime = self.runtimes[-1] if self.runtimes else None
         if runtime is None or runtime.slot is None:
             return
         try:
             yield from _identity(runtime)
-            yield from _memory(memory_pieces(runtime))
+            yield from _memory(usage.memory_pieces(runtime))
         except Exception:
             # Dask's own metrics are on the same page.
             logger.exception("Could not collect the set-up's metrics")
 
 
 @functools.cache
-def register() -> Collector:
-    collector = _Collector()
+def register() -> SetupCollector:
+    collector = SetupCollector()
     REGISTRY.register(collector)
     return collector
 
@@ -71,7 +73,7 @@ def _identity(runtime: WorkerRuntime) -> Iterator[Metric]:
 
     pieces = GaugeMetricFamily(
         f"{_PREFIX}piece_in_force",
-        "1 for each piece in force, and 0 for one that stands down.",
+        "1 for each active piece, and 0 for an inactive one.",
         labels=["piece", "asked"],
     )
     for section, step in runtime.steps.items():

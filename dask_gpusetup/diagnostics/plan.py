@@ -1,9 +1,10 @@
-"""A dry run: what workers started on this host would get, and on whose word."""
+"""A dry run: what workers started on this host would get, and each setting's source."""
 
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import asdict
 from typing import Any
 
@@ -62,7 +63,6 @@ def _worker(setup: GPUSetup, slot: Slot) -> dict[str, Any]:
 
 def settings_with_sources(layers: list[Layer]) -> list[dict[str, Any]]:
     """Each setting that somebody gave. All others are the pieces' defaults."""
-    layers = _in_detail(layers)
     found: list[dict[str, Any]] = [
         {"setting": "profile", "value": layer.base, "source": layer.source}
         for layer in layers
@@ -81,50 +81,31 @@ def settings_with_sources(layers: list[Layer]) -> list[dict[str, Any]]:
         for piece, arguments in layer.sections.items()
         if arguments is None and piece.section not in merged
     }
-    return found + [
+    found += [
         {"setting": name, "value": False, "source": source}
         for name, source in turned_off.items()
     ]
-
-
-def _in_detail(layers: list[Layer]) -> list[Layer]:
-    """The same settings, with Dask's config told apart into files and variables."""
+    # Dask's config blends files and variables. Name the strongest that has the value.
     blended = {layer.source for layer in sources.configured_layers()}
-    origins = _files_and_variables()
-    detailed = []
-    for layer in layers:
-        detailed += _split(layer, origins) if layer.source in blended else [layer]
-    return detailed
+    for origin in reversed(_files_and_variables()):
+        given = dict(_settings_in(origin))
+        for row in found:
+            name, source = row["setting"], row["source"]
+            if source in blended and name in given and given[name] == row["value"]:
+                row["source"] = origin.source
+    return found
 
 
-def _split(layer: Layer, origins: list[Layer]) -> list[Layer]:
-    """A layer for each setting, named after the strongest origin that has it."""
-    parts = [Layer(layer.source, base=layer.base)] if layer.base is not None else []
+def _settings_in(layer: Layer) -> Iterator[tuple[str, Any]]:
+    yield "profile", layer.base
     for piece, arguments in layer.sections.items():
-        each = [{key: value} for key, value in (arguments or {}).items()]
-        parts += [Layer(layer.source, {piece: one}) for one in each]
-        if not arguments:
-            parts.append(Layer(layer.source, {piece: arguments}))
-    for part in parts:
-        for origin in origins:
-            if _has(origin, part):
-                part.source = origin.source
-    return parts
-
-
-def _has(origin: Layer, part: Layer) -> bool:
-    if not part.sections:
-        return origin.base == part.base
-    [(piece, wanted)] = part.sections.items()
-    if piece not in origin.sections:
-        return False
-    given = origin.sections[piece]
-    if wanted is None or given is None:
-        return wanted is given
-    return all(key in given and given[key] == value for key, value in wanted.items())
+        yield piece.section, arguments is not None
+        for key, value in (arguments or {}).items():
+            yield f"{piece.section}.{canonical(key)}", value
 
 
 def _files_and_variables() -> list[Layer]:
+    """Return the parts of Dask's config, the weakest first."""
     configs = [
         (str(path), config)
         for path, config in dask.config.collect_yaml(
@@ -140,9 +121,7 @@ def _files_and_variables() -> list[Layer]:
     for source, config in configs:
         for key, section in config.items():
             if canonical(key) == "gpusetup":
-                try:
+                # A mistake here is overridden, or else it has been raised already.
+                with suppress(ConfigError):
                     found.append(read_layer(section, source, from_dask_config=True))
-                except ConfigError:
-                    # Something stronger overrides the mistake, or it had been raised.
-                    continue
     return found

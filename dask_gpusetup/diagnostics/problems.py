@@ -8,19 +8,19 @@ from collections.abc import Iterator
 
 from dask_gpusetup.diagnostics.finding import FEWER_THREADS, MOST_THREADS, Finding, some
 from dask_gpusetup.diagnostics.text import as_text
-from dask_gpusetup.diagnostics.workers import Entry, by_gpu, gpu_label
+from dask_gpusetup.diagnostics.workers import Facts, by_gpu, gpu_label
 
 # Hosts differ in memory, so the limits in bytes may too.
 _SAME_EVERYWHERE = ("memory-target", "memory-spill", "memory-pause", "comm-timeouts")
 _ABSENT = "none"
 
 
-def find_problems(workers: list[Entry], gpus: list[Entry]) -> list[Finding]:
+def find_problems(workers: list[Facts], gpus: list[Facts]) -> list[Finding]:
     answering = [worker for worker in workers if not worker["error"]]
     return [
-        *_silent(workers),
+        *_not_answering(workers),
         *_misplaced(answering),
-        *_crowded(workers, gpus),
+        *_sharing(workers, gpus),
         *_without_setup(answering),
         *_differing([worker for worker in answering if worker["pieces"]]),
         *_many_threads(answering),
@@ -28,11 +28,11 @@ def find_problems(workers: list[Entry], gpus: list[Entry]) -> list[Finding]:
     ]
 
 
-def _names(workers: list[Entry]) -> str:
+def _names(workers: list[Facts]) -> str:
     return some([worker["name"] for worker in workers])
 
 
-def _silent(workers: list[Entry]) -> Iterator[Finding]:
+def _not_answering(workers: list[Facts]) -> Iterator[Finding]:
     for worker in workers:
         if worker["error"]:
             yield Finding(
@@ -48,11 +48,11 @@ def _silent(workers: list[Entry]) -> Iterator[Finding]:
                 "piece",
                 f"a piece on {worker['name']} cannot give its status: "
                 f"{worker['pieces-error']}",
-                "Mend the function that the piece gives as Applied(status=...)",
+                "Fix the function that the piece gives as Applied(status=...)",
             )
 
 
-def _misplaced(workers: list[Entry]) -> Iterator[Finding]:
+def _misplaced(workers: list[Facts]) -> Iterator[Finding]:
     moved = []
     for worker in filter(lambda worker: worker["slot"], workers):
         if worker["slot"]["uuid"] != worker["gpu"]["uuid"]:
@@ -76,7 +76,7 @@ def _misplaced(workers: list[Entry]) -> Iterator[Finding]:
         )
 
 
-def _crowded(workers: list[Entry], gpus: list[Entry]) -> Iterator[Finding]:
+def _sharing(workers: list[Facts], gpus: list[Facts]) -> Iterator[Finding]:
     idle = defaultdict(list)
     for gpu in gpus:
         if not gpu["workers"] and not gpu["busy"]:
@@ -109,7 +109,7 @@ def _crowded(workers: list[Entry], gpus: list[Entry]) -> Iterator[Finding]:
             )
 
 
-def _without_setup(workers: list[Entry]) -> Iterator[Finding]:
+def _without_setup(workers: list[Facts]) -> Iterator[Finding]:
     if bare := [w for w in workers if not w["pieces"] and not w["pieces-error"]]:
         yield Finding(
             "warning",
@@ -120,7 +120,7 @@ def _without_setup(workers: list[Entry]) -> Iterator[Finding]:
         )
 
 
-def _differing(workers: list[Entry]) -> Iterator[Finding]:
+def _differing(workers: list[Facts]) -> Iterator[Finding]:
     # Groups are meant to differ, and so are CPU and GPU workers.
     kinds = defaultdict(list)
     for worker in workers:
@@ -142,7 +142,7 @@ def _differing(workers: list[Entry]) -> Iterator[Finding]:
                 )
 
 
-def _settings(worker: Entry) -> dict[str, str]:
+def _settings(worker: Facts) -> dict[str, str]:
     settings = {section: piece["asked"] for section, piece in worker["pieces"].items()}
     if asked := settings.get("device-assignment"):
         # Workers that are started one by one may each name their own GPU.
@@ -151,14 +151,14 @@ def _settings(worker: Entry) -> dict[str, str]:
     return settings | {name: as_text(worker["dask"][name]) for name in _SAME_EVERYWHERE}
 
 
-def _many_threads(workers: list[Entry]) -> Iterator[Finding]:
+def _many_threads(workers: list[Facts]) -> Iterator[Finding]:
     if many := [w for w in workers if w["slot"] and w["threads"] > MOST_THREADS]:
         most = max(worker["threads"] for worker in many)
         message = f"up to {most} tasks run on one GPU at once, on {_names(many)}"
         yield Finding("warning", "threads", message, FEWER_THREADS)
 
 
-def _ucx_warnings(workers: list[Entry]) -> Iterator[Finding]:
+def _ucx_warnings(workers: list[Facts]) -> Iterator[Finding]:
     holders = defaultdict(list)
     for worker in workers:
         status = worker["pieces"].get("ucx-config", {}).get("status", {})

@@ -3,10 +3,15 @@
 from __future__ import annotations
 
 import asyncio
+import json
+import pickle
 from dataclasses import asdict, dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from dask_gpusetup.diagnostics.collect import ask_scheduler
+from distributed import Client, Scheduler
+
+from dask_gpusetup.compat.remote import FunctionSource
+from dask_gpusetup.diagnostics import scheduler_facts, worker_facts
 from dask_gpusetup.diagnostics.finding import Finding
 from dask_gpusetup.diagnostics.problems import find_problems
 from dask_gpusetup.diagnostics.tables import tables
@@ -17,24 +22,22 @@ from dask_gpusetup.diagnostics.text import (
     table_as_html,
     table_as_text,
 )
-from dask_gpusetup.diagnostics.workers import Entry, gpu_entries, worker_entries
-from dask_gpusetup.errors import ConfigError
+from dask_gpusetup.diagnostics.workers import Facts, gpu_entries, worker_entries
+from dask_gpusetup.errors import ConfigError, SetupError
 from dask_gpusetup.values import checked, seconds
 
-if TYPE_CHECKING:
-    from distributed import Client
-
-# What the scheduler gets for its own part, beyond its wait for the workers.
+# The time that the scheduler may take, beyond its wait for the workers.
 _SCHEDULER_SECONDS = 30
+_DESCRIBE = FunctionSource(worker_facts.describe)
 
 
 @dataclass(frozen=True, repr=False)
 class Report:
     """A snapshot of a cluster. It prints as tables, in a terminal and in Jupyter."""
 
-    scheduler: Entry
-    workers: list[Entry]
-    gpus: list[Entry]
+    scheduler: Facts
+    workers: list[Facts]
+    gpus: list[Facts]
     problems: list[Finding]
 
     def to_dict(self) -> dict[str, Any]:
@@ -46,7 +49,10 @@ class Report:
 
     def _repr_html_(self) -> str:
         parts = [f"<p>{escaped(line)}</p>" for line in _heading(self)]
-        parts += [problems_as_html(self), *map(table_as_html, tables(self))]
+        parts += [
+            problems_as_html(self),
+            *map(table_as_html, tables(self.workers, self.gpus)),
+        ]
         # Or else Jupyter would typeset a name that looks like TeX.
         return f'<div class="tex2jax_ignore mathjax_ignore">{"".join(parts)}</div>'
 
@@ -77,14 +83,38 @@ async def _fetch(connection: Any, timeout: float) -> Report:
     patience = timeout + _SCHEDULER_SECONDS
     try:
         async with asyncio.timeout(patience):
-            return build_report(await ask_scheduler(connection, timeout))
+            return await ask_scheduler(connection, timeout)
     except TimeoutError:
         raise TimeoutError(
             f"The scheduler did not answer within {patience:g} s. See its log."
         ) from None
 
 
+async def ask_scheduler(connection: Any, timeout: float) -> Report:
+    """Get a report through a connection such as ``Client.scheduler``."""
+    response = await connection.run_function(
+        function=pickle.dumps(FunctionSource(scheduler_facts.collect)),
+        args=pickle.dumps((pickle.dumps(_DESCRIBE), timeout)),
+    )
+    if response is None:  # Dask's servers answer so to a request that they lack.
+        raise OSError("that is a worker or a nanny")
+    if response["status"] != "OK":
+        raise SetupError(
+            f"the scheduler could not ask its workers ({response['exception_text']})",
+            "See the scheduler's log. It needs distributed 2025.7 or later",
+        )
+    return build_report(json.loads(response["result"]))
+
+
+async def ask_workers(scheduler: Scheduler, timeout: float) -> Report:
+    """Get a report from inside the scheduler."""
+    facts = await scheduler_facts.collect(pickle.dumps(_DESCRIBE), timeout, scheduler)
+    return build_report(json.loads(facts))
+
+
 def build_report(facts: dict[str, Any]) -> Report:
+    for worker in facts["workers"]:
+        worker.update(json.loads(worker.pop("answer", "{}")))
     workers = worker_entries(facts["workers"])
     gpus = gpu_entries(facts["workers"], workers)
     return Report(facts["scheduler"], workers, gpus, find_problems(workers, gpus))
@@ -105,7 +135,7 @@ def report_as_text(report: Report, width: int | None = None) -> str:
     parts = ["\n".join(map(printable, _heading(report)))]
     parts += [
         f"{table.title}\n{table_as_text(table.headings, table.rows, width)}"
-        for table in tables(report)
+        for table in tables(report.workers, report.gpus)
     ]
     # Last, where a terminal leaves them in view.
     problems = [

@@ -1,6 +1,6 @@
 """What a scheduler knows, and what its workers answer it.
 
-The scheduler is sent this file as text, so nothing here may need this package.
+This travels as source to the scheduler.
 """
 
 from __future__ import annotations
@@ -12,8 +12,7 @@ from typing import Any
 
 from distributed.protocol import Serialize, Serialized, deserialize
 
-# That of `worker_facts`, which cannot be imported here.
-_NAME = "gpusetup"
+from dask_gpusetup.diagnostics.worker_facts import NAME
 
 
 async def collect(describe: bytes, timeout: float, dask_scheduler: Any) -> str:
@@ -49,14 +48,14 @@ async def _ask(
         "state": state.status.name,
         "threads": state.nthreads,
         "tags": dict(state.resources),
-        "heartbeat": state.metrics.get(_NAME),
+        "heartbeat": state.metrics.get(NAME),
     }
     worker = scheduler.rpc(state.address)
     try:
         async with asyncio.timeout(timeout):
             if known["heartbeat"]:
                 # Unlike `run`, this leaves no line in the worker's log.
-                return known | {"answer": await getattr(worker, _NAME)(close=True)}
+                return known | {"answer": await getattr(worker, NAME)(close=True)}
             response = await worker.run(function=describe, close=True)
     except TimeoutError:
         silence = time.time() - state.last_seen

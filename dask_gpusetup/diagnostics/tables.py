@@ -4,17 +4,14 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from dask.utils import format_bytes
 
 from dask_gpusetup.diagnostics import usage
 from dask_gpusetup.diagnostics.finding import some
 from dask_gpusetup.diagnostics.text import Table, as_text, ranges
-from dask_gpusetup.diagnostics.workers import Entry, gpu_label
-
-if TYPE_CHECKING:
-    from dask_gpusetup.diagnostics.report import Report
+from dask_gpusetup.diagnostics.workers import Facts, gpu_label
 
 # These change by the second, or from worker to worker, and have columns of their own.
 _SHOWN_ELSEWHERE = {
@@ -26,13 +23,12 @@ _SHOWN_ELSEWHERE = {
 }
 
 
-def tables(report: Report) -> list[Table]:
-    workers = report.workers
+def tables(workers: list[Facts], gpus: list[Facts]) -> list[Table]:
     found = [
         _table("Workers", map(_worker, workers)),
-        _table("GPUs", map(_gpu, report.gpus)),
+        _table("GPUs", map(_gpu, gpus)),
         _table("Memory", (_memory(w) for w in workers if w["pool"] or w["memory"])),
-        grouped("Set-up", ["Asked", "In force"], workers, _pieces),
+        grouped("Set-up", ["Asked", "Active"], workers, _pieces),
         grouped("Dask", ["Setting", "Value"], workers, _dask),
     ]
     return [table for table in found if table.rows]
@@ -48,8 +44,8 @@ def _table(title: str, records: Iterable[Mapping[str, str]]) -> Table:
 def grouped(
     title: str,
     headings: list[str],
-    workers: list[Entry],
-    rows_of: Callable[[Entry], Iterable[tuple[str, str]]],
+    workers: list[Facts],
+    rows_of: Callable[[Facts], Iterable[tuple[str, str]]],
 ) -> Table:
     """Each distinct row once, with the workers that have it."""
     holders: dict[str, dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
@@ -67,7 +63,7 @@ def grouped(
     return Table(title, [*headings, "Workers"], rows)
 
 
-def _worker(worker: Entry) -> dict[str, str]:
+def _worker(worker: Facts) -> dict[str, str]:
     gpu = worker["gpu"]
     return {
         "Worker": worker["name"],
@@ -81,7 +77,7 @@ def _worker(worker: Entry) -> dict[str, str]:
     }
 
 
-def _gpu(gpu: Entry) -> dict[str, str]:
+def _gpu(gpu: Facts) -> dict[str, str]:
     return {
         "Host": gpu["host"],
         "GPU": gpu_label(gpu),
@@ -92,17 +88,17 @@ def _gpu(gpu: Entry) -> dict[str, str]:
     }
 
 
-def used_memory(gpu: Entry) -> str:
+def used_memory(gpu: Facts) -> str:
     if not gpu["total"]:
         return ""
     return f"{format_bytes(gpu['used'])} of {format_bytes(gpu['total'])}"
 
 
-def vacancy(gpu: Entry) -> str:
+def vacancy(gpu: Facts) -> str:
     return "(other processes)" if gpu["busy"] else "(idle)"
 
 
-def _memory(worker: Entry) -> dict[str, str]:
+def _memory(worker: Facts) -> dict[str, str]:
     pool, tiers, traffic = worker["pool"], worker["memory"], worker["spill"]
     row = {"Worker": worker["name"], "Pool": ""}
     if pool:
@@ -117,7 +113,7 @@ def _memory(worker: Entry) -> dict[str, str]:
     return row
 
 
-def _pieces(worker: Entry) -> Iterator[tuple[str, str]]:
+def _pieces(worker: Facts) -> Iterator[tuple[str, str]]:
     for section, piece in worker["pieces"].items():
         figures = piece["figures"] | piece["status"]
         text = in_force(
@@ -127,13 +123,13 @@ def _pieces(worker: Entry) -> Iterator[tuple[str, str]]:
 
 
 def in_force(
-    stands_down: bool,
+    is_inactive: bool,
     figures: Mapping[str, Any],
     leave_out: Container[str] = (),
     exact: bool = False,
 ) -> str:
     """A piece's figures, or why it has none."""
-    if reason := "the worker has no GPU" if stands_down else figures.get("stands-down"):
+    if reason := "the worker has no GPU" if is_inactive else figures.get("stands-down"):
         return f"no: {reason}"
     shown = {
         name: value
@@ -143,7 +139,7 @@ def in_force(
     return as_text(shown, exact=exact) or "yes"
 
 
-def _dask(worker: Entry) -> Iterator[tuple[str, str]]:
+def _dask(worker: Facts) -> Iterator[tuple[str, str]]:
     yield "tags", as_text(worker["tags"]) or "none"
     if worker["transports"]:
         yield "transports", as_text(worker["transports"])

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
+from dask_gpusetup.runtime.worker_runtime import WorkerRuntime
+
 POOL = "rmm-pool"
 SPILL = "spill-policy"
 TIERS = ("device", "host", "disk")
@@ -17,6 +19,18 @@ SPILL_COUNTERS = {
 
 #: Pieces by section, as `WorkerRuntime.describe` gives them.
 Pieces = Mapping[str, Mapping[str, Any]]
+
+
+def memory_pieces(runtime: WorkerRuntime) -> Pieces:
+    """Describe only the pieces that hold memory: another's status could be slow."""
+    return {
+        section: {
+            "figures": step.plan.figures,
+            "status": runtime.applied[section].status(),
+        }
+        for section in (POOL, SPILL)
+        if (step := runtime.steps.get(section))
+    }
 
 
 def pool_use(pieces: Pieces) -> dict[str, int | None] | None:

@@ -10,12 +10,13 @@ from typing import Any
 from dask_gpusetup.diagnostics import usage
 from dask_gpusetup.hardware.device import bare_uuid
 
-Entry = dict[str, Any]
+#: One worker, GPU or scheduler, as JSON.
+Facts = dict[str, Any]
 
 _AS_ANSWERED = ("error", "pid", "group", "visible", "cuda")
 
 
-def worker_entries(answers: Iterable[Entry]) -> list[Entry]:
+def worker_entries(answers: Iterable[Facts]) -> list[Facts]:
     """Every entry has every key, whatever the worker could say."""
     workers = sorted(map(_worker, answers), key=_place)
     for sharers in by_gpu(workers).values():
@@ -25,12 +26,12 @@ def worker_entries(answers: Iterable[Entry]) -> list[Entry]:
     return workers
 
 
-def gpu_entries(answers: Iterable[Entry], workers: list[Entry]) -> list[Entry]:
+def gpu_entries(answers: Iterable[Facts], workers: list[Facts]) -> list[Facts]:
     """Each GPU that any worker knows of, with the workers on it."""
     # Containers give one machine many names. Its GPUs stay together, under that of
     # the worker that sees the most of them.
     surveys = [(a["hostname"], a["host-gpus"]) for a in answers if "host-gpus" in a]
-    found: dict[str, Entry] = {}
+    found: dict[str, Facts] = {}
     for host, seen in sorted(surveys, key=lambda s: (-len(s[1]), s[0])):
         for gpu in seen:
             found.setdefault(gpu["uuid"], {"host": host, **gpu})
@@ -45,7 +46,7 @@ def gpu_entries(answers: Iterable[Entry], workers: list[Entry]) -> list[Entry]:
     ]
 
 
-def by_gpu(workers: Iterable[Entry]) -> dict[str, list[Entry]]:
+def by_gpu(workers: Iterable[Facts]) -> dict[str, list[Facts]]:
     users = defaultdict(list)
     for worker in workers:
         if worker["gpu"]:
@@ -53,22 +54,22 @@ def by_gpu(workers: Iterable[Entry]) -> dict[str, list[Entry]]:
     return users
 
 
-def gpu_label(gpu: Entry) -> str:
+def gpu_label(gpu: Facts) -> str:
     index = "?" if gpu["index"] is None else str(gpu["index"])
     return f"{index} ({gpu['uuid'][:12]})" if gpu["uuid"].startswith("MIG-") else index
 
 
-def _place(worker: Entry) -> list[Any]:
+def _place(worker: Facts) -> list[Any]:
     # So that worker-10 comes after worker-9.
     words = re.split("([0-9]{1,18})", worker["name"])
     name = [int(word) if position % 2 else word for position, word in enumerate(words)]
     return [worker["host"], name]
 
 
-def _worker(answer: Entry) -> Entry:
+def _worker(answer: Facts) -> Facts:
     heartbeat = answer["heartbeat"] or {}
-    record = answer.get("record") or {}
-    pieces, slot = record.get("pieces", {}), record.get("slot")
+    setup = answer.get("record") or {}
+    pieces, slot = setup.get("pieces", {}), setup.get("slot")
     return {
         "name": answer["name"],
         "address": answer["address"],
@@ -92,7 +93,7 @@ def _worker(answer: Entry) -> Entry:
     }
 
 
-def _slot(slot: Entry | None) -> Entry | None:
+def _slot(slot: Facts | None) -> Facts | None:
     if not slot or not slot["device"]:
         return None
     return {
@@ -103,8 +104,8 @@ def _slot(slot: Entry | None) -> Entry | None:
     }
 
 
-def _gpu(answer: Entry, slot: Entry | None, heartbeat: Mapping[str, Any]) -> Any:
-    """The GPU that the worker computes on, or will: the driver's word comes first."""
+def _gpu(answer: Facts, slot: Facts | None, heartbeat: Mapping[str, Any]) -> Any:
+    """Return the worker's GPU: by the driver, its slot, or else its visible list."""
     known = [
         {key: gpu[key] for key in ("index", "uuid", "model")}
         for gpu in answer.get("host-gpus", ())

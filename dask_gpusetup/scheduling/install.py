@@ -11,16 +11,12 @@ from distributed.core import Status
 
 from dask_gpusetup.compat.remote import run_remotely
 from dask_gpusetup.errors import SetupError, logger
+from dask_gpusetup.runtime.worker_runtime import WorkerRuntime
 from dask_gpusetup.scheduling.plugin import CONFIG_KEY, plugin_state
-from dask_gpusetup.settings.layers import scheduler_plugin_is_off
-from dask_gpusetup.settings.sources import launcher_turned_plugin_off
+from dask_gpusetup.settings.sources import plugin_is_forbidden
 
 UPGRADE = "Upgrade dask-gpusetup, or install an earlier distributed"
 _NO_PLUGIN = "The scheduler will not warn of missing resources, or apply restrict(). %s"
-
-
-def _is_off() -> bool:
-    return scheduler_plugin_is_off() or launcher_turned_plugin_off()
 
 
 def _add_plugin() -> Any:
@@ -32,13 +28,13 @@ def _add_plugin() -> Any:
 def install_here(scheduler: Scheduler) -> None:
     """Add the plugin to a scheduler in this process, unless it is turned off."""
     try:
-        if not _is_off() and (cause := _add_plugin()(scheduler)):
+        if not plugin_is_forbidden() and (cause := _add_plugin()(scheduler)):
             raise SetupError(cause, UPGRADE)
     except SetupError as error:
         logger.warning(_NO_PLUGIN, error)
 
 
-def install_from_worker(runtime: Any) -> None:
+def install_from_worker(runtime: WorkerRuntime) -> None:
     """Add the plugin once this worker has joined. A failure is only logged."""
     worker = runtime.worker
 
@@ -46,7 +42,7 @@ def install_from_worker(runtime: Any) -> None:
         while worker.status is Status.init:
             await asyncio.sleep(0.1)
         try:
-            if _is_off():
+            if plugin_is_forbidden():
                 logger.info("The scheduler plugin is turned off by %s", CONFIG_KEY)
             elif worker.status in (Status.running, Status.paused):
                 await require_plugin(worker.scheduler, "That")
@@ -71,7 +67,7 @@ async def require_plugin(connection: Any, feature: str) -> None:
         ) from None
     if state == "installed":
         return
-    if state == "off" or _is_off():
+    if state == "off" or plugin_is_forbidden():
         where = "the scheduler's" if state == "off" else "this process's"
         raise SetupError(
             f"{needs}, but {CONFIG_KEY} turns it off in {where} config",
@@ -79,11 +75,3 @@ async def require_plugin(connection: Any, feature: str) -> None:
         )
     if cause := await run_remotely(connection.run_function, _add_plugin()):
         raise SetupError(f"{needs}, but {cause}", UPGRADE)
-
-
-watch = install_here
-
-
-def watch_from(worker: Any) -> None:
-    if worker.extensions.setdefault("gpusetup-resources", mark := []) is mark:
-        install_from_worker(type("Runtime", (), {"worker": worker}))

@@ -13,7 +13,13 @@ from dask_gpusetup.model.piece import in_order
 from dask_gpusetup.runtime.plugin import Piece
 from dask_gpusetup.settings import profiles, travel
 from dask_gpusetup.settings.flags import flag_layers
-from dask_gpusetup.settings.layers import Layer, build, merge, read_layer
+from dask_gpusetup.settings.layers import (
+    Layer,
+    build,
+    merge,
+    read_layer,
+    scheduler_plugin_is_off,
+)
 from dask_gpusetup.settings.sections import canonical
 
 _PREFIX = "DASK_GPUSETUP__"
@@ -41,10 +47,11 @@ def _check_spelling(top: str, section: Mapping[str, Any]) -> None:
             raise ConfigError(f"Dask's config has {path!r}. Write it as {right!r}.")
 
 
-def launcher_turned_plugin_off() -> bool:
-    """Return whether ``scheduler-plugin`` was false where this worker was launched."""
+def plugin_is_forbidden() -> bool:
+    """Return whether ``scheduler-plugin`` is false here, or was for the launcher."""
     travelled = os.environ.get(travel.SETTINGS_VARIABLE)
-    return bool(travelled and travel.decode(travelled).get("scheduler-plugin") is False)
+    sent = travel.decode(travelled) if travelled else {}
+    return scheduler_plugin_is_off() or sent.get("scheduler-plugin") is False
 
 
 def all_layers(flags: Mapping[str, Any] | None = None) -> list[Layer]:

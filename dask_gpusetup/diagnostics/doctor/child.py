@@ -39,8 +39,8 @@ class Child:
             return dict(json.loads((self._directory / "result").read_bytes()))
         how = signal.strsignal(-status) if status < 0 else f"status {status}"
         log = (self._directory / "log").read_text(errors="replace").strip()
-        last_words = [line[:300] for line in log.splitlines()[-1:]]
-        return {"error": ": ".join([f"its process ended with {how}", *last_words])}
+        last_line = [line[:300] for line in log.splitlines()[-1:]]
+        return {"error": ": ".join([f"its process ended with {how}", *last_line])}
 
 
 @contextmanager

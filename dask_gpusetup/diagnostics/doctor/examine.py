@@ -52,7 +52,7 @@ class Examination:
             layers = sources.all_layers(self.flags)
             setup = GPUSetup._from_layers(layers)
         except ConfigError as error:
-            fix = "Mend the setting. The other checks go on without any piece"
+            fix = "Fix the setting. The other checks go on without any piece"
             yield Finding("fault", "settings", str(error), fix)
         else:
             self.facts["settings"] = settings_with_sources(layers)
@@ -70,6 +70,7 @@ class Examination:
         yield versions.check_driver(driver)
         yield from versions.check_libraries(libraries, driver["cuda"])
         yield from host_checks.check_visible(host, visible)
+        yield from host_checks.check_gpu_monitor(visible.devices)
         yield from host_checks.check_mig(host)
         try:
             yield from self._check_slots(setup)

@@ -11,6 +11,7 @@ import psutil
 import pynvml
 from dask.system import CPU_COUNT
 
+from dask_gpusetup.compat.monitor import monitor_would_fail
 from dask_gpusetup.diagnostics.finding import (
     FEWER_THREADS,
     MOST_THREADS,
@@ -26,6 +27,7 @@ from dask_gpusetup.hardware.visibility import Selection
 from dask_gpusetup.pieces.device_assignment import DeviceAssignment
 
 _MPS_CONTROL = "nvidia-cuda-mps"
+_NO_MONITOR = "DASK_DISTRIBUTED__DIAGNOSTICS__NVML=False"
 
 
 def named(devices: Sequence[Device]) -> str:
@@ -52,6 +54,22 @@ def check_visible(host: Host, inherited: Selection) -> Iterator[Finding]:
         message = f"no GPU is visible: {inventory.why_hidden(host)}"
         fix = "Unless CPU workers are meant, give this process or job a GPU"
         yield Finding("warning", topic, message, fix)
+
+
+def check_gpu_monitor(visible: Sequence[Device]) -> Iterator[Finding]:
+    if not monitor_would_fail():
+        return
+    text = os.environ.get(inventory.VISIBLE)
+    state = "unset" if text is None else repr(text)
+    uuids = ",".join(device.uuid for device in visible)
+    yield Finding(
+        "fault",
+        "GPU monitor",
+        f"with {inventory.VISIBLE} {state}, NVML refuses what Dask's GPU monitor asks, "
+        "so a stock `dask scheduler` or `dask worker` will crash here",
+        "Start both with --preload dask_gpusetup, or set "
+        + (f"{inventory.VISIBLE}={uuids}" if uuids else _NO_MONITOR),
+    )
 
 
 def check_mig(host: Host) -> Iterator[Finding]:
@@ -136,10 +154,8 @@ def check_cpus(devices: Sequence[Device]) -> Iterator[Finding]:
 def check_claims(
     devices: Sequence[Device], assignment: DeviceAssignment, nworkers: int
 ) -> Iterator[Finding]:
-    from dask_gpusetup.hardware.claims import (
-        claimed_shares,
-        claims_directory,
-    )  # Linux only
+    # Imported here, since it works only on Linux.
+    from dask_gpusetup.hardware.claims import claimed_shares, claims_directory
 
     directory = claims_directory()
     if obstacle := _why_unusable(directory):

@@ -23,7 +23,7 @@ _STARTS_DASK = re.compile(
 )
 
 
-class Watch:
+class Tracer:
     """Asks the driver whether it has started, after each line of interest."""
 
     def __init__(self, result_file: str, script: str) -> None:
@@ -81,12 +81,12 @@ class Watch:
 
 
 def main(result_file: str, name: str, script: str, *arguments: str) -> None:
-    watch = Watch(result_file, script)
+    tracer = Tracer(result_file, script)
     # Read now, since the script may change the directory that its path starts from.
     linecache.getlines(script)
     sys.argv = [script, *arguments]
     sys.path.insert(0, os.path.dirname(os.path.realpath(script)))
-    sys.settrace(watch.on_call)
+    sys.settrace(tracer.on_call)
     try:
         runpy.run_path(script, run_name=name)
     except SystemExit as error:
@@ -94,8 +94,8 @@ def main(result_file: str, name: str, script: str, *arguments: str) -> None:
             sys.settrace(None)  # Python takes `__file__` away on its way out.
             raise
     except BaseException as error:
-        watch.finish(error=f"it raised {type(error).__name__}: {error}")
-    watch.finish(end="finished")
+        tracer.finish(error=f"it raised {type(error).__name__}: {error}")
+    tracer.finish(end="finished")
 
 
 if __name__ == "__main__":

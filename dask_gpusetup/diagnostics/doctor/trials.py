@@ -41,13 +41,13 @@ def run_trials(
         pool = setup.get(RMMPool)
         if pool or find_spec("rmm"):
             with _start("pool", slot, timeout, pool or RMMPool()) as child:
-                yield from _judge("pool", child.result(), pool, _POOL_FIX)
+                yield from _findings_of("pool", child.result(), pool, _POOL_FIX)
         if pool and not pool.managed:
             yield from _check_room(pool, free)
     ucx = setup.get(UCXConfig)
     if ucx or find_spec("distributed_ucxx") or find_spec("ucp"):
         with _start("UCX", slot or Slot(), timeout, ucx or UCXConfig()) as child:
-            yield from _judge("UCX", child.result(), ucx, _UCX_FIX)
+            yield from _findings_of("UCX", child.result(), ucx, _UCX_FIX)
 
 
 def _start(
@@ -83,13 +83,13 @@ def _fix(result: dict[str, Any], otherwise: str) -> str:
     return _IF_SLOW if result.get("slow") else result.get("fix", otherwise)
 
 
-def _judge(
+def _findings_of(
     topic: str, result: dict[str, Any], asked: Piece | None, fix: str
 ) -> Iterator[Finding]:
     if "error" not in result:
         yield Finding("ok", topic, result["message"])
         for warning in result.get("warnings", ()):
-            yield Finding("warning", topic, warning, "Mend that, or drop the transport")
+            yield Finding("warning", topic, warning, "Fix that, or drop the transport")
     elif asked:
         message = f"the trial of {asked!r} failed: {result['error']}"
         yield Finding("fault", topic, message, _fix(result, fix))
