@@ -3,20 +3,17 @@
 from __future__ import annotations
 
 import asyncio
-import os
 import pickle
-import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, replace
-from pathlib import Path
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import cloudpickle
 from distributed import Nanny, NannyPlugin, Worker
 from distributed.core import Status
 
-from dask_gpusetup.compat.launch import set_worker_class
+from dask_gpusetup.compat.nanny import restart_or_raise, set_worker_class
 from dask_gpusetup.compat.on_scheduler import has_nanny_plugin
 from dask_gpusetup.compat.remote import run_remotely
 from dask_gpusetup.errors import SetupError
@@ -28,11 +25,9 @@ from dask_gpusetup.routes.make_worker import (
     configured_pieces,
     make_worker,
 )
-from dask_gpusetup.runtime.exit_status import fail_command
+from dask_gpusetup.runtime.exit_status import fail_command, spare_command
 from dask_gpusetup.runtime.plugin_stack import PieceList
 from dask_gpusetup.settings import travel
-
-_POLL_SECONDS = 0.05
 
 
 class SetupNannyPlugin(NannyPlugin):
@@ -55,12 +50,12 @@ class SetupNannyPlugin(NannyPlugin):
             return
         name = next(name for name, plugin in nanny.plugins.items() if plugin is self)
         try:
-            factory = _factory_for(nanny)
-            if VISIBLE not in nanny.env:  # Or else the worker sees other GPUs.
-                await asyncio.to_thread(_check_plans, self.pieces)
-            await _try_out(nanny, factory)
+            async with _lock_of(nanny):
+                if VISIBLE not in nanny.env:  # Or else the worker sees other GPUs.
+                    await asyncio.to_thread(_check_plans, self.pieces)
+                await _restart(nanny)
         except Exception:
-            del nanny.plugins[name]
+            nanny.plugins.pop(name, None)
             with suppress(ValueError, OSError):  # Another nanny may have been first.
                 await nanny.scheduler.unregister_nanny_plugin(name=name)
             raise
@@ -73,8 +68,7 @@ class SetupNannyPlugin(NannyPlugin):
     async def teardown(self, nanny: Nanny) -> None:
         if nanny.status == Status.running:
             async with _lock_of(nanny):
-                set_worker_class(nanny, _factory_for(nanny))
-                await nanny.restart(reason="gpusetup-nanny-plugin-removed")
+                await _restart(nanny)
 
 
 @dataclass(frozen=True)
@@ -85,14 +79,11 @@ class _WorkerFactory:
     original: Callable[..., Worker]
     #: A nanny sends this object with plain pickle, and pieces may be from a notebook.
     pickled_pieces: bytes
-    #: For a trial: where to leave an error, and what builds the worker after one.
-    error_file: Path | None = None
-    fallback: Callable[..., Worker] | None = None
+    #: Whether the nanny goes back to its old worker if this one fails.
+    is_trial: bool = field(default=False, compare=False)
 
     def __call__(self, **options: Any) -> Worker:
-        if self.fallback and self.error_file and self.error_file.exists():
-            return self.fallback(**options)
-        with _reporting(self.error_file):
+        with _failing(self.is_trial):
             worker_class, pieces = self.original, pickle.loads(self.pickled_pieces)
             request = request_among(pieces)
             given = travel.take_slot()
@@ -102,35 +93,24 @@ class _WorkerFactory:
                 keywords = getattr(worker_class, "keywords", {})
                 worker_class = keywords.get("worker_class", Worker)
                 pieces = [*configured_pieces(options), *pieces]
-            plugin = _ReportingPlugin(_newest_of_each_kind(pieces), self.error_file)
+            kind = _TrialPlugin if self.is_trial else PieceList
+            plugin = kind(_newest_of_each_kind(pieces))
             return build_worker(plugin, given, worker_class, (), options)
 
 
-class _ReportingPlugin(PieceList):
-    def __init__(self, pieces: Sequence[BasePiece], error_file: Path | None) -> None:
-        super().__init__(pieces)
-        self._error_file = error_file
-
+class _TrialPlugin(PieceList):
     async def setup(self, worker: Worker) -> None:
-        with _reporting(self._error_file):
+        with _failing(is_trial=True):
             await super().setup(worker)
 
 
 @contextmanager
-def _reporting(error_file: Path | None) -> Iterator[None]:
+def _failing(is_trial: bool) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        if error_file is None:
-            fail_command(error)
-            raise
-        # A nanny closes when its worker raises, but replaces one that just ends.
-        cause = error if isinstance(error, SetupError) else None
-        cause = cause or SetupError(f"{type(error).__name__}: {error}", "Fix that")
-        error_file.write_bytes(
-            pickle.dumps(SetupError(cause.cause, cause.fix, cause.piece))
-        )
-        os._exit(1)
+        (spare_command if is_trial else fail_command)(error)
+        raise
 
 
 def _newest_of_each_kind(pieces: Sequence[BasePiece]) -> tuple[BasePiece, ...]:
@@ -162,27 +142,22 @@ def _check_plans(pieces: Sequence[BasePiece]) -> None:
     raise errors[0]
 
 
-async def _try_out(nanny: Nanny, factory: Callable[..., Worker]) -> None:
-    """Restart the worker with ``factory``. If that fails, go back to the old one."""
-    assert isinstance(factory, _WorkerFactory)
-    async with _lock_of(nanny):
-        before = nanny.Worker
-        with tempfile.TemporaryDirectory(prefix="gpusetup-restart-") as directory:
-            error_file = Path(directory, "error")
-            trial = replace(factory, error_file=error_file, fallback=before)
-            set_worker_class(nanny, trial)
-            await nanny.restart(reason="gpusetup-nanny-plugin")
-            # After a failure, or a slow start, the restart is still under way.
-            while nanny.status == Status.running and not _has_worker(nanny):
-                await asyncio.sleep(_POLL_SECONDS)
-            failed = error_file.exists()
-            set_worker_class(nanny, before if failed else factory)
-            if failed:
-                raise pickle.loads(error_file.read_bytes())
-
-
-def _has_worker(nanny: Nanny) -> bool:
-    return nanny.process is not None and nanny.process.status == Status.running
+async def _restart(nanny: Nanny) -> None:
+    """Bring the worker in line with the nanny's plugins, or raise and restore it."""
+    before, wanted = nanny.Worker, _factory_for(nanny)
+    if wanted == before:
+        return
+    set_worker_class(nanny, wanted)
+    if isinstance(wanted, _WorkerFactory):
+        set_worker_class(nanny, replace(wanted, is_trial=True))
+    try:
+        await restart_or_raise(nanny)
+    except Exception:
+        set_worker_class(nanny, before)
+        if nanny.status == Status.running:
+            await nanny.instantiate()
+        raise
+    set_worker_class(nanny, wanted)
 
 
 def _lock_of(nanny: Nanny) -> asyncio.Lock:

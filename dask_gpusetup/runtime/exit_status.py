@@ -24,6 +24,11 @@ def fail_command(error: Exception) -> None:
     tblib.pickling_support.install(RuntimeError)
 
 
+def spare_command(error: Exception) -> None:
+    """Take `fail_command` back, in the process of a nanny's worker."""
+    vars(error).pop("_exit_message", None)
+
+
 class _ExitMessage:
     """Makes a running worker command exit with ``message``, when it is built.
 

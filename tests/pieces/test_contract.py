@@ -1,5 +1,6 @@
 import os
 import random
+import sys
 from dataclasses import dataclass, field
 
 import pytest
@@ -40,12 +41,22 @@ class Untidy(Piece):
         os.environ["LEFT_BEHIND"] = "1"
 
 
+@dataclass(frozen=True)
+class Leaky(Piece):
+    def apply(self, worker, slot):
+        worker.cache = {}
+        worker.handlers["mine"] = worker.stream_handlers["mine"] = print
+        worker.metrics = {**worker.metrics, "mine": id}
+        sys.path.append("mine")
+
+
 @pytest.mark.parametrize(
     ("kind", "rule"),
     [
         (Unhashable, "hashable"),
         (Wavering, "not vary"),
         (Untidy, "restore: environment"),
+        (Leaky, r"attributes, worker.handlers, worker.metrics, .*stream.*, sys.path$"),
     ],
 )
 def test_the_contract_catches(kind, rule):

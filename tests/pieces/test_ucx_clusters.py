@@ -1,6 +1,7 @@
 """Real ucx:// clusters, on the UCXX wheel, in a namespace with only loopback."""
 
 import json
+import os
 import sys
 from contextlib import ExitStack
 
@@ -9,6 +10,7 @@ import pytest
 from distributed import Client
 
 from dask_gpusetup import SetupError, UCXConfig, local_cluster
+from dask_gpusetup.pieces.ucx_config.ucx_library import DEFAULT_VARIABLES
 from dask_gpusetup.testing import SimulatedGPU
 from tests.harness import PRELOAD, Command, wait_until
 from tests.launch.observe import LOCAL, facts, gpus, piece
@@ -151,3 +153,29 @@ def test_transports_on_a_tcp_worker(simulator, cluster):
     cluster.wait_for(1)
     (status,) = statuses(cluster.client).values()
     assert status["warnings"] == ["UCX is not in use: this worker talks tcp://"]
+
+
+def test_the_environment_argument_beats_the_defaults_of_ucxx(
+    simulate_gpus, monkeypatch
+):
+    def in_use():
+        import ucxx
+
+        config = ucxx.get_config()
+        return config["RNDV_THRESH"], config["MAX_RNDV_RAILS"]
+
+    def check():
+        import ucxx  # noqa: F401 (It writes its defaults, which workers inherit.)
+
+        written = {k: v for k, v in os.environ.items() if k.startswith("UCX_")}
+        os.environ["UCX_MAX_RNDV_RAILS"] = "3"  # the user's own
+        ucx = UCXConfig(environment={"UCX_RNDV_THRESH": "1024", "max-rndv-rails": 2})
+        with local_cluster(ucx, **LOCAL) as cluster, Client(cluster) as client:
+            return written, {in_use(), *client.run(in_use).values()}, statuses(client)
+
+    for name in DEFAULT_VARIABLES:
+        monkeypatch.delenv(name, raising=False)
+    written, found, status = run_loopback_only(simulate_gpus(1), check)
+    assert written.items() <= DEFAULT_VARIABLES.items()
+    assert found == {("1024", "3")}
+    assert status[0]["warnings"] == ["the variable UCX_MAX_RNDV_RAILS=3 overrides '2'"]

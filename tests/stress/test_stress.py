@@ -102,8 +102,11 @@ def test_a_worker_whose_gpu_is_lost_leaves_and_fails_no_task(
         cluster.worker(*PRELOAD, "--devices", i, nanny=nanny) for i in "01"
     )
     cluster.wait_for(2)
+    by_gpu = {uuid: address for address, uuid in client.run(driver_uuid).items()}
     tasks = client.map(round_trip, range(200 * busy), resources={"GPU": 1})
-    client.gather(tasks[:1])
+    if busy:
+        state = cluster.scheduler.workers[by_gpu[sim.uuids[1]]]
+        wait_until(lambda: state.processing, "a task on the doomed worker")
     sim.lose_gpu(1)
     assert all(client.gather(tasks))
     assert f"{sim.uuids[1]}) is lost" in doomed.failure()
