@@ -177,5 +177,5 @@ def test_the_environment_argument_beats_the_defaults_of_ucxx(
         monkeypatch.delenv(name, raising=False)
     written, found, status = run_loopback_only(simulate_gpus(1), check)
     assert written.items() <= DEFAULT_VARIABLES.items()
-    assert found == {("1024", "3")}
+    assert found == {("intra:1K,inter:1K", "3")}
     assert status[0]["warnings"] == ["the variable UCX_MAX_RNDV_RAILS=3 overrides '2'"]

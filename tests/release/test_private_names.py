@@ -12,7 +12,7 @@ from distributed import Nanny, Scheduler, SpecCluster, Worker
 from dask_gpusetup import SetupError
 from dask_gpusetup.compat import plugins, private, private_imports
 from tests.harness import LOOPBACK
-from tests.release.test_surface import PACKAGE
+from tests.release.test_layout import PACKAGE
 
 GUARDED = PACKAGE / "compat"
 NAMES = {
