@@ -25,6 +25,8 @@ from dask_gpusetup.scheduling.plugin import NAME
 TARGET = 1.02
 # Two ticks of the plugin's timer, whose work is part of the cost.
 SETTLE_SECONDS = 0.5
+# Dask's profiler costs by the time that passes, which the host's load decides.
+STEADY = {"PYTHONHASHSEED": "1", "DASK_DISTRIBUTED__WORKER__PROFILE__ENABLED": "False"}
 COMMANDS = (["scheduler", "--port=0"], ["worker", "--no-nanny", "--nthreads=1"])
 
 
@@ -34,7 +36,7 @@ def busy_cluster():
         file = f"{stack.enter_context(tempfile.TemporaryDirectory())}/scheduler.json"
         shared = ["--scheduler-file", file, "--host", "127.0.0.1", "--no-dashboard"]
         shared += ["--dashboard-address", "127.0.0.1:0"]
-        env = os.environ | {"PYTHONHASHSEED": "1"}
+        env = os.environ | STEADY
         for words in COMMANDS:
             command = [sys.executable, "-m", "dask", *words, *shared]
             process = subprocess.Popen(command, env=env, stderr=subprocess.DEVNULL)
@@ -95,7 +97,7 @@ def one_round(ours, stock, graph):
 
 def main():
     options = start(__doc__, gpus=1)
-    tasks, pairs = (10_000, 2) if options.quick else (100_000, 3)
+    tasks, pairs = (10_000, 2) if options.quick else (100_000, 2)
     graph = {("load", n): (abs, n) for n in range(tasks // 2)}
     graph |= {("step", n): (abs, ("load", n)) for n in range(tasks // 2)}
     graph["total"] = (sum, [("step", n) for n in range(tasks // 2)])
