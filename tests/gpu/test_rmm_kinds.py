@@ -92,28 +92,31 @@ def test_async_starts_empty_and_keeps_up_to_its_threshold(on_host, threshold, ke
 
 
 @pytest.mark.parametrize("kind", ["pool", "direct"])
-def test_managed_memory_can_exceed_the_gpu(on_host, kind):
+def test_managed_memory_is_shared_with_the_host(on_host, kind):
+    """That it can exceed the GPU is not tried: asking for that can hang a card."""
+
     async def main():
         import rmm
 
-        async with in_process(plugins=[RMMPool(kind=kind, managed=True)]):
-            small = rmm.DeviceBuffer.to_device(b"managed")
+        assert driver.free_memory() > 512 * MiB
+        pool = RMMPool(
+            "64MiB" if kind == "pool" else None, "128MiB", kind, managed=True
+        )
+        async with in_process(plugins=[pool]) as (_, worker):
+            buffer = rmm.DeviceBuffer.to_device(b"managed")
             with driver.current_context():
                 driver.call("cuCtxSynchronize")
-                assert ok(pointer_attribute("IS_MANAGED", small.ptr))
-            assert ctypes.string_at(small.ptr, 7) == b"managed"
+                assert ok(pointer_attribute("IS_MANAGED", buffer.ptr))
+            assert ctypes.string_at(buffer.ptr, 7) == b"managed"
+            ctypes.memmove(buffer.ptr, b"written", 7)
+            assert buffer.tobytes() == b"written"
 
-            attributes = driver.api().CUdevice_attribute
-            paging = attributes.CU_DEVICE_ATTRIBUTE_CONCURRENT_MANAGED_ACCESS
-            if not driver.call("cuDeviceGetAttribute", paging, 0):
-                return None
-            # Untouched, so it needs no host memory either.
-            return rmm.DeviceBuffer(size=driver.free_memory() + 512 * MiB).ptr
+            # The driver would grant this, so it is the pool's maximum that refuses.
+            with pytest.raises(MemoryError):
+                rmm.DeviceBuffer(size=256 * MiB)
+            assert 0 < figures(worker)[0] < MiB
 
-    pointer = on_host(lambda: asyncio.run(main()))
-    if pointer is None:
-        pytest.skip("managed memory works, but this platform cannot page it")
-    assert pointer
+    on_host(lambda: asyncio.run(main()))
 
 
 def test_the_log_and_the_statistics_see_each_allocation(on_host, tmp_path):
