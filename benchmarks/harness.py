@@ -6,10 +6,14 @@ import platform
 import subprocess
 import sys
 from dataclasses import dataclass
+from importlib.util import find_spec
 
 from dask_gpusetup import visible_devices
 from dask_gpusetup.testing import Simulator
 from dask_gpusetup.testing._machine import MACHINE_VARIABLE
+
+#: The exit status by which gpu-ci knows a benchmark that lacks a package.
+SKIPPED = 77
 
 
 @dataclass
@@ -21,6 +25,17 @@ class Figure:
     #: The target in words, and whether this run met it.
     target: str = ""
     met: bool | None = None
+
+
+def at_most(what, ours, peer, unit, ratio):
+    return Figure(what, ours, peer, unit, f"at most {ratio}", ours <= ratio * peer)
+
+
+def require(*modules):
+    """Exit unless these are installed. They are not imported: that may start CUDA."""
+    if absent := [name for name in modules if not find_spec(name)]:
+        print(f"This benchmark needs {' and '.join(absent)}.", file=sys.stderr)
+        sys.exit(SKIPPED)
 
 
 def start(description, gpus=4):
@@ -38,14 +53,15 @@ def start(description, gpus=4):
     return options
 
 
-def show(title, figures, options, peer="peer"):
+def show(title, figures, options, peer="peer", note=""):
     """Print a Markdown table that says what it was measured on."""
     devices = visible_devices()
     gpus = f"{len(devices)} x {devices[0].name}"
     if options.simulated:
         gpus = f"{len(devices)} SIMULATED GPUs, so these are not GPU figures"
     print(f"\n## {title}\n")
-    print(f"{len(os.sched_getaffinity(0))} {platform.machine()} cores; {gpus}.\n")
+    cores = f"{len(os.sched_getaffinity(0))} {platform.machine()} cores"
+    print(f"{cores}; {gpus}. {note}".strip(), end="\n\n")
     print(f"| | {peer} | ours | ratio | target |\n|---|---|---|---|---|")
     for f in figures:
         ratio = f"{f.ours / f.peer:.2f}" if f.peer else "-"

@@ -10,17 +10,17 @@ import tempfile
 import time
 import tracemalloc
 from contextlib import asynccontextmanager
-from importlib.util import find_spec
 
-from harness import Figure, show, start
+NO_RMM = (
+    "RMM is hidden from both sides, so both allocate through Numba: with RMM, "
+    "dask-cuda copies inside the CUDA runtime, where copies cannot be counted."
+)
+sys.modules["rmm"] = None  # before distributed is imported, which looks for it
 
+from harness import Figure, at_most, require, show, start  # noqa: E402
+
+require("dask_cuda", "numba")
 options = start(__doc__, gpus=1)
-if not (find_spec("dask_cuda") and find_spec("numba")):
-    print("This benchmark needs dask-cuda and numba-cuda.")
-    sys.exit()
-# With RMM, dask-cuda unspills through the CUDA runtime, where copies cannot be counted
-# and which the simulator lacks. Without it both stores use Numba's allocator.
-sys.modules["rmm"] = None
 
 from cuda.bindings import driver as cuda_driver  # noqa: E402
 from dask_cuda.device_host_file import DeviceHostFile  # noqa: E402
@@ -34,11 +34,13 @@ from dask_gpusetup.spill.device_store import DeviceStore  # noqa: E402
 from dask_gpusetup.spill.limits import AutoLimit, Limit  # noqa: E402
 
 COUNT, ROOM = 32, 8
-SIZE = (4 if options.quick else 16) * 2**20
+# On a GPU, a smaller copy would show the cost of a call rather than the bus's rate.
+SIZE = (4 if options.quick and options.simulated else 16) * 2**20
 ROUNDS = 2 if options.quick else 7
 HOST_LIMIT = 2**34
 LOOPBACK = {"host": "127.0.0.1", "dashboard": False, "dashboard_address": "127.0.0.1:0"}
 calls = collections.Counter()
+scratch = tempfile.TemporaryDirectory()
 
 
 def count_calls(name):
@@ -54,6 +56,7 @@ def count_calls(name):
 
 for function in ("cuMemcpyDtoH", "cuMemcpyHtoD"):
     count_calls(function)
+    count_calls(f"{function}Async")
 
 
 def new_array(_=None, nbytes=SIZE):
@@ -98,6 +101,7 @@ async def count_copies(policy):
         futures = client.map(new_array, range(COUNT))
         await wait(futures)
         found["store"] = calls.pop("copies", 0)
+        assert found["store"] >= COUNT - ROOM, f"copies go uncounted: {found}"
 
         # The scheduler's connections do not deserialize: every copy is the sender's.
         oldest = sorted(
@@ -132,41 +136,57 @@ def fastest(*trials, repeat=1):
 
 
 def dask_store():
-    return SpillBuffer(tempfile.mkdtemp(dir=directory), HOST_LIMIT)
+    return SpillBuffer(tempfile.mkdtemp(dir=scratch.name), HOST_LIMIT)
 
 
-def our_store(nbytes=None):
+def our_store(nbytes=None, **options):
     total = driver.free_memory()
     auto = AutoLimit(0.8, lambda: total, driver.free_memory)
-    return DeviceStore(dask_store(), auto if nbytes is None else Limit(nbytes))
+    limit = auto if nbytes is None else Limit(nbytes)
+    return DeviceStore(dask_store(), limit, **options)
 
 
 def their_store(nbytes=2**30):
-    own = tempfile.mkdtemp(dir=directory)
+    own = tempfile.mkdtemp(dir=scratch.name)
     return DeviceHostFile(own, device_memory_limit=nbytes, memory_limit=HOST_LIMIT)
 
 
-def seconds_per_spill():
-    """One array is stored again and again, in a store with no room for it."""
+def seconds_per_copy():
+    """To spill, then to unspill: by our store, by dask-cuda's, and by a bare copy."""
     array = new_array()
+    address = array.__cuda_array_interface__["data"][0]
     # As many as a store writes to: one alone would stay in the processor's cache.
     pinned = [copies.allocate_pinned(SIZE) for _ in range(COUNT)]
 
-    def spilling(store):
+    def trial_of(copy):
         def trial():
-            for key in range(COUNT):
-                store[key] = array
+            calls.clear()
+            with driver.current_context():
+                for key in range(COUNT):
+                    copy(key)
+                driver.call("cuCtxSynchronize")  # a copy may only have been queued
+            assert calls["copies"] == COUNT, f"a rate needs one copy a key: {calls}"
 
-        trial()
+        trial()  # the first round pins memory, and later ones reuse it
         return trial
 
-    def bare():
-        with driver.current_context():
-            for buffer in pinned:
-                driver.call("cuMemcpyDtoH", buffer.address, array.gpu_data.handle, SIZE)
+    # Neither store has room for an array. Each lets go of one that was read with no
+    # copy back, which takes `immutable` in ours.
+    stores = our_store(0, immutable=True), their_store(1)
+    spills = [lambda key, store=store: store.update({key: array}) for store in stores]
+    spills.append(
+        lambda k: driver.call("cuMemcpyDtoH", pinned[k].address, address, SIZE)
+    )
+    to_host = fastest(*map(trial_of, spills))
 
-    times = fastest(spilling(our_store(0)), spilling(their_store(1)), bare)
-    return [seconds / COUNT for seconds in times]
+    for store in stores:
+        store.update((key, new_array()) for key in range(COUNT))
+    reads = [store.__getitem__ for store in stores]
+    reads.append(
+        lambda k: driver.call("cuMemcpyHtoD", address, pinned[k].address, SIZE)
+    )
+    to_device = fastest(*map(trial_of, reads))
+    return [seconds / COUNT for seconds in to_host + to_device]
 
 
 def free_memory_as_under_a_nanny():
@@ -213,68 +233,79 @@ def cost_per_key(count):
     return seconds, nbytes
 
 
-def at_most(what, ours, peer, unit, most, target):
-    return Figure(what, ours, peer, unit, target, ours <= most)
-
-
-def main():
+def show_copies():
     limit = ROOM * SIZE
     theirs, ours, immutable = (
         asyncio.run(count_copies(policy))
         for policy in (None, SpillPolicy(limit), SpillPolicy(limit, immutable=True))
     )
     rows = [
-        at_most(what, found[step], theirs[step], "", most, f"{most} or fewer")
-        for what, found, step, most in [
+        Figure(what, own[step], theirs[step], "", f"{most} or fewer", own[step] <= most)
+        for what, own, step, most in [
             ("copies to store all", ours, "store", 24),
             ("copies on the sender to send 8 spilled arrays", ours, "send", 0),
             ("copies to release all", ours, "release", 0),
-            ("copies for a repeated read pass", ours, "pass", 52),
+            ("copies for a repeated read pass, submitted at once", ours, "pass", 52),
             ("the same with `immutable`", immutable, "pass", 32),
         ]
     ]
-    for where, prepare in [
-        ("without", gc.collect),
-        ("under", free_memory_as_under_a_nanny),
-    ]:
-        prepare()
-        spill, peer, bare = (1e3 * seconds for seconds in seconds_per_spill())
-        what = f"host time to spill one, {where} a nanny"
-        rows.append(at_most(what, spill, peer, "ms", peer / 2, "0.5"))
+    title = f"{COUNT} arrays of {SIZE >> 20} MiB, with room for {ROOM}"
+    show(title, rows, options, "dask-cuda", NO_RMM)
+
+
+def show_speed():
+    gc.collect()
+    alone = [1e3 * seconds for seconds in seconds_per_copy()]
+    free_memory_as_under_a_nanny()
+    nanny = [1e3 * seconds for seconds in seconds_per_copy()]
     small = new_array(nbytes=1024)
     trials = cycle(our_store(), small), cycle(their_store(), small)
-    mine, peers = (1e6 * seconds for seconds in fastest(*trials, repeat=2000))
-    what = "store, test, read and delete a small device array"
-    rows.append(at_most(what, mine, peers, "µs", peers, "1"))
-    title = f"{COUNT} arrays of {SIZE >> 20} MiB, with room for {ROOM}"
-    show(title, rows, options, "dask-cuda")
-
-    rates = [
-        Figure(name, SIZE / ms / 1e6, SIZE / bare / 1e6, "GB/s")
-        for name, ms in [("SpillPolicy", spill), ("dask-cuda, in place of ours", peer)]
+    cycles = [1e6 * seconds for seconds in fastest(*trials, repeat=2000)]
+    rows = [
+        at_most("time to spill one, without a nanny", *alone[:2], "ms", 0.5),
+        at_most("time to spill one, under a nanny", *nanny[:2], "ms", 0.5),
+        Figure("time to allocate and unspill one, under a nanny", *nanny[3:5], "ms"),
+        at_most("store, test, read and delete a small device array", *cycles, "µs", 1),
     ]
-    show("Rate of spilling", rates, options, "bare pinned copy")
+    note = f"Host buffers are in use already, so first pinning is left out. {NO_RMM}"
+    show(f"Moving {SIZE >> 20} MiB", rows, options, "dask-cuda", note)
 
+    rates = [SIZE / 1e9 / (ms / 1e3) for ms in nanny]
+    rows = [
+        Figure(f"{way}, {who}", rate, bare, "GB/s")
+        for way, (*stores, bare) in [("spill", rates[:3]), ("unspill", rates[3:])]
+        for who, rate in zip(["ours", "dask-cuda in its place"], stores, strict=True)
+    ]
+    show("The times under a nanny, as rates", rows, options, "bare pinned copy")
+
+
+def show_host_values():
     numbers = list(range(10_000))
     trials = cycle(our_store(), numbers), cycle(dask_store(), numbers)
     mine, own = (1e6 * seconds for seconds in fastest(*trials, repeat=500))
     peers = 1e6 * min(fastest(cycle(their_store(), numbers), repeat=3))
     what = "store, test, read and delete a list of 10,000 integers"
     rows = [
-        at_most(what, mine, own, "µs", 1.5 * own, "1.5"),
+        at_most(what, mine, own, "µs", 1.5),
         Figure("dask-cuda, in place of ours", peers, own, "µs"),
     ]
     show("Host values", rows, options, "Dask's own store")
 
+
+def show_cost_per_key():
     few, many = (500, 5_000) if options.quick else (5_000, 50_000)
     (t0, b0), (t1, b1) = cost_per_key(few), cost_per_key(many)
     rows = [
-        at_most("time for each key", 1e6 * t1, 1e6 * t0, "µs", 1.25e6 * t0, "1.25"),
-        at_most("memory for each key", b1, b0, "B", 1.25 * b0, "1.25"),
+        at_most("time for each key", 1e6 * t1, 1e6 * t0, "µs", 1.25),
+        at_most("memory for each key", b1, b0, "B", 1.25),
     ]
     show(f"{many:,} keys", rows, options, f"{few:,} keys")
 
 
-logging.disable(logging.WARNING)
-with tempfile.TemporaryDirectory() as directory:
-    main()
+if __name__ == "__main__":
+    logging.disable(logging.WARNING)
+    with scratch:
+        show_copies()
+        show_speed()
+        show_host_values()
+        show_cost_per_key()
