@@ -12,7 +12,7 @@ from steps import Stop
 _FIX = "Check `nvidia-smi` and CUDA_VISIBLE_DEVICES; a container needs `--gpus all`."
 
 
-def find_gpus(root):
+def find_gpus(root, timeout):
     """The GPUs that CUDA can use here. Having none is a failure."""
     command = [
         sys.executable,
@@ -20,7 +20,7 @@ def find_gpus(root):
         root / "dask_gpusetup/hardware/cuda/probe_script.py",
     ]
     try:
-        done = subprocess.run(command, capture_output=True, text=True, timeout=300)
+        done = subprocess.run(command, capture_output=True, text=True, timeout=timeout)
     except subprocess.TimeoutExpired:
         raise Stop(f"No GPU was found: the driver does not answer. {_FIX}") from None
     if done.returncode:

@@ -9,7 +9,10 @@ from steps import Stop, run_logged
 
 _HOUR = 3600
 _REPORTED = ("cuda-bindings", "cudf", "cupy", "dask", "distributed", "numba", "rmm")
-_REPORTED += ("nvidia-ml-py", "torch", "ucxx")
+_REPORTED += ("hypothesis", "nvidia-ml-py", "pytest", "torch", "ucxx")
+# What some tests or benchmarks need, by the start of a distribution's name.
+_OPTIONAL = ("cudf", "cupy", "dask-cuda", "distributed-ucxx", "hypothesis")
+_OPTIONAL += ("numba-cuda", "rmm", "torch")
 _LIST = """
 import importlib.metadata, json
 print(json.dumps({d.name: d.version for d in importlib.metadata.distributions()}))
@@ -20,7 +23,7 @@ def wanted(root, cuda):
     """What nothing runs without, and what single tests need, the most useful first."""
     headers = "sim-cu12" if cuda == "12" else "sim"
     required = [f"{root}[{headers}]", f"cuda-bindings=={cuda}.*"]
-    required += ["pytest", "pytest-timeout", "hypothesis", "numpy", "prometheus-client"]
+    required += ["pytest", "hypothesis", "numpy", "prometheus-client"]
     optional = [
         f"{root}[cu{cuda}]",
         f"cupy-cuda{cuda}x[ctk]",
@@ -38,6 +41,16 @@ def versions(python):
     done = subprocess.run([python, "-P", "-c", _LIST], capture_output=True, check=True)
     found = sorted(json.loads(done.stdout).items())
     return {name: version for name, version in found if name.startswith(_REPORTED)}
+
+
+def absent(found):
+    """What an environment with these versions lacks, as `Pip.install` would tell it."""
+    names = [name.replace("_", "-") for name in found]
+    return {
+        start: "not in this Python, so what needs it is skipped"
+        for start in _OPTIONAL
+        if not any(name.startswith(start) for name in names)
+    }
 
 
 class Pip:

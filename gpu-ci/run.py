@@ -4,16 +4,24 @@ This needs only Python 3.11 or later, and installs the rest in a virtual environ
 """
 
 import argparse
+import functools
+import math
 import signal
 import sys
+import time
 from pathlib import Path
 
 import host
 import packages
 import report
+import scripts
+import stages
 import steps
 
 ROOT = Path(__file__).resolve().parent.parent
+# The short form leaves half a minute of its eight for starting and stopping.
+QUICK_SECONDS = 450
+FULL_SECONDS = 3.5 * 3600
 
 
 def parse_options():
@@ -27,7 +35,13 @@ def parse_options():
         help="where the report and the logs go (default: build/gpu-ci)",
     )
     add("--cuda", choices=["12", "13"], help="whose wheels (default: the driver's)")
-    add("--quick", action="store_true", help="run the benchmarks' short form")
+    add("--quick", action="store_true", help="end within 8 minutes, installing aside")
+    add(
+        "--time-limit",
+        type=float,
+        metavar="SECONDS",
+        help=f"default: {FULL_SECONDS:g}, or {QUICK_SECONDS} with --quick",
+    )
     add("-k", metavar="EXPRESSION", help="run only the tests that match, as in pytest")
     add("--benchmarks", nargs="*", metavar="NAME", help="run only these, or none")
     add("--allow-simulator", action="store_true", help="to try out this command itself")
@@ -37,7 +51,11 @@ def parse_options():
     source("--no-install", action="store_true", help="use this Python as it is")
     options = parser.parse_args()
 
-    known = steps.benchmarks(ROOT)
+    if options.time_limit is None:
+        options.time_limit = QUICK_SECONDS if options.quick else FULL_SECONDS
+    if not 0 < options.time_limit < math.inf:
+        parser.error(f"--time-limit {options.time_limit:g}: give seconds, more than 0")
+    known = scripts.find_benchmarks(ROOT)
     if unknown := set(options.benchmarks or ()) - set(known):
         parser.error(f"no benchmark {min(unknown)!r}. Choose from {', '.join(known)}")
     if options.wheels and not options.wheels.is_dir():
@@ -53,7 +71,10 @@ def parse_options():
 
 
 def run(options, results):
-    results.gpus = host.find_gpus(ROOT)
+    began, output = time.monotonic(), options.output
+    save = functools.partial(report.save, results, output)
+    save()
+    results.gpus = host.find_gpus(ROOT, min(300, options.time_limit))
     results.simulated = host.is_simulated()
     if results.simulated and not options.allow_simulator:
         raise steps.Stop(
@@ -64,18 +85,21 @@ def run(options, results):
 
     python = sys.executable
     if not options.no_install:
+        results.running = "installing"
+        save()
         cuda = options.cuda or host.wheel_series(results.cuda)
-        pip = packages.Pip(options.output, options.wheels)
+        pip = packages.Pip(output, options.wheels)
         results.left_out = pip.install(*packages.wanted(ROOT, cuda))
-        python = pip.python
+        python, began = pip.python, time.monotonic()
     results.versions = packages.versions(python)
+    if options.no_install:
+        results.left_out = packages.absent(results.versions)
 
     env = host.environment(python, ROOT)
-    results.tests = steps.run_tests(python, ROOT, env, options.output, options.k)
-    for name, script in options.benchmarks.items():
-        command = [python, script, *(["--quick"] if options.quick else [])]
-        log = options.output / f"benchmark-{name}.log"
-        results.benchmarks[name] = steps.run_benchmark(command, ROOT, env, log)
+    setting = stages.Setting(
+        python, ROOT, env, output, options.quick, options.time_limit, began, save
+    )
+    stages.run_stages(setting, results, options.k)
 
 
 def download(options):
@@ -87,12 +111,19 @@ def download(options):
     print(f"Copy {options.download} to the GPU host, and name it there with --wheels.")
 
 
+def stop_on_signal(number, _):
+    # A second signal must not break off the ending of the steps' processes.
+    for each in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(each, signal.SIG_IGN)
+    raise steps.Stop(f"The run was cut off by {signal.Signals(number).name}.")
+
+
 def main():
     options = parse_options()
-    # So that a cancelled job takes its step's processes with it.
-    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, stop_on_signal)
     options.output.mkdir(parents=True, exist_ok=True)
-    results = report.Results()
+    results = report.Results(benchmarks=options.benchmarks)
     try:
         if options.download:
             return download(options)
@@ -102,8 +133,9 @@ def main():
         if options.download:
             return str(stop)
         results.stopped = str(stop)
-    (path := options.output / "report.md").write_text(report.render(results))
-    print(f"The report is in {path}", flush=True)
+    results.running = None
+    report.save(results, options.output)
+    print(f"The report is in {options.output / 'report.md'}", flush=True)
     if problems := results.problems():
         return f"FAILED: {' '.join(problems)}"
     return None

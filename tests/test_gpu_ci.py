@@ -1,31 +1,54 @@
 """gpu-ci's machinery, on the simulator."""
 
+import json
 import os
+import re
 import shutil
+import signal
 import subprocess
 import sys
 import zipfile
+from xml.etree import ElementTree
 
+import psutil
 import pytest
 
 from tests.conftest import ROOT
+from tests.harness import wait_until
 
 TESTS = """
-import pytest
+import os, pytest
 from tests.harness import missing
 
-pytestmark = pytest.mark.gpu
+pytestmark = [pytest.mark.gpu, pytest.mark.timeout(5)]
 
 def test_good(): pass
 def test_bad(): raise ValueError("a | b")
 def test_wanting(): missing("install a-library")
+
+@pytest.mark.parametrize("crash", [True, False])
+def test_process(crash):
+    if crash: os._exit(3)
 """
 BENCHMARK = """
 import sys
-if __name__ == "__main__":
-    print("## Title", sys.argv[1:], "target: MISSED")
-    sys.exit({})
+print("## Title", sys.argv[1:], "target: MISSED")
+sys.exit({})
 """
+# It leaves a process in another session, as the tests that start workers do.
+HANGING = """
+import pathlib, subprocess, time, pytest
+
+@pytest.mark.gpu
+def test_hanging():
+    child = subprocess.Popen(["sleep", "600"], start_new_session=True)
+    try:
+        pathlib.Path("child.pid").write_text(str(child.pid))
+        time.sleep(600)
+    finally:
+        child.kill()
+"""
+SIMULATED = ("--no-install", "--allow-simulator")
 
 
 def gpu_ci(root, output, *arguments, **env):
@@ -67,6 +90,7 @@ def test_it_fails_without_a_real_gpu(simulate_gpus, tmp_path, machine, message):
         (["--benchmarks", "nothing"], "no benchmark 'nothing'. Choose from"),
         (["--wheels", "/dev/null"], "is not a folder"),
         (["--download", "wheels"], "needs --cuda"),
+        (["--time-limit", "0"], "--time-limit 0: give seconds"),
     ],
 )
 def test_bad_options(tmp_path, arguments, message):
@@ -75,18 +99,53 @@ def test_bad_options(tmp_path, arguments, message):
     assert message in last_line
 
 
+def test_every_benchmark_is_found(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "gpu-ci")
+    import scripts
+    import stages
+
+    found = scripts.find_benchmarks(ROOT)
+    assert stages.GPU_BENCHMARK in found
+    assert {path.stem for path in ROOT.glob("benchmarks/*.py")} == {*found, "harness"}
+
+
+@pytest.mark.parametrize(
+    ("gib", "cores", "jobs"), [(80, 16, 8), (16, 64, 2), (4, 1, 1)]
+)
+def test_only_as_many_tests_run_at_once_as_fit(monkeypatch, gib, cores, jobs):
+    monkeypatch.syspath_prepend(ROOT / "gpu-ci")
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(cores))
+    import stages
+
+    gpus = [{"total_memory": size * 2**30} for size in (999, gib)]
+    assert stages.side_by_side(gpus) == jobs
+
+
 @pytest.mark.slow
+def test_the_real_tests_that_watch_or_fill_the_gpu_run_alone(tmp_path):
+    command = [sys.executable, ROOT / "gpu-ci/record.py", tmp_path, "--collect-only"]
+    subprocess.run([*command, "-qq", "-m", "gpu", "tests/gpu"], cwd=ROOT, check=True)
+    events = map(json.loads, (tmp_path / "events").read_text().splitlines())
+    alone = {re.search(r"::(\w+)", e["name"])[1]: e["alone"] for e in events}
+    assert alone["test_a_kind_reserves_limits_and_gives_back"]
+    assert alone["test_the_whole_gpu_does_not_fit_beside_a_context"]
+    assert not alone["test_the_log_and_the_statistics_see_each_allocation"]
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(600)
 def test_the_real_suite_on_one_simulated_gpu(simulate_gpus, tmp_path):
     sim = simulate_gpus(1)
-    arguments = ["--no-install", "--allow-simulator", "--benchmarks"]
-    status, _, report = gpu_ci(ROOT, tmp_path, *arguments)
+    arguments = ["--quick", "-k", "test_driver or managed", "--benchmarks", "spilling"]
+    status, _, report = gpu_ci(ROOT, tmp_path, *SIMULATED, *arguments)
     assert status == 0, report + (tmp_path / "tests.log").read_text()
     assert "The GPUs were SIMULATED" in report
     assert f"| 1024 | {sim.uuids[0]} |" in report
     assert "| distributed | " in report
-    (driver_checks,) = [line for line in report.splitlines() if "test_driver" in line]
-    assert driver_checks.endswith("| 0 | 0 |")
-    assert "| needs the CUDA runtime, which does not work on the simulator |" in report
+    assert re.search(r"\| tests/gpu/test_driver.py \| \d\d+ \| 0 \| \d \| 0 \|", report)
+    assert "which the simulator lacks |" in report
+    assert "RMM is hidden from both sides" in report
+    assert " GB/s |" in report
 
 
 @pytest.fixture
@@ -96,14 +155,17 @@ def project(tmp_path):
     shutil.copytree(ROOT / "gpu-ci", root / "gpu-ci")
     (root / "dask_gpusetup").symlink_to(ROOT / "dask_gpusetup")
     files = {
-        "pytest.ini": "[pytest]\nmarkers = gpu",
+        "pytest.ini": "[pytest]\nmarkers = gpu\naddopts = --strict-markers",
         "tests/__init__.py": "",
         "tests/harness.py": (ROOT / "tests/harness.py").read_text(),
         "tests/test_marked.py": TESTS,
         "tests/test_unmarked.py": "import a_package_that_is_not_installed",
         "benchmarks/harness.py": "raise SystemExit(1)",
-        "benchmarks/slow.py": BENCHMARK.format(0),
+        "benchmarks/spilling.py": BENCHMARK.format(0),
         "benchmarks/crashing.py": BENCHMARK.format("'the reason'"),
+        "benchmarks/silent.py": "def main(): print('never called')",
+        "benchmarks/wanting.py": "import sys; print('It needs X.', file=sys.stderr)\n"
+        "sys.exit(77)",
     }
     for name, text in files.items():
         (root / name).parent.mkdir(exist_ok=True)
@@ -114,31 +176,97 @@ def project(tmp_path):
 @pytest.mark.slow
 def test_the_report_and_the_status_tell_what_happened(simulator, project, tmp_path):
     def run(*arguments):
-        arguments += ("--no-install", "--allow-simulator")
-        return gpu_ci(project, tmp_path / "out", *arguments, CI="true")
+        return gpu_ci(project, tmp_path / "out", *arguments, *SIMULATED, CI="true")
 
     status, last_line, report = run("--quick")
     assert status == 1
     assert last_line == (
-        "FAILED: 1 of 3 tests failed. Benchmark crashing ended with status 1."
+        "FAILED: 2 of 6 tests failed. Benchmark crashing ended with status 1. "
+        "Benchmark silent printed nothing."
     )
     for expected in [
-        "| tests.test_marked | 1 | 1 | 1 |",
-        r"| tests.test_marked::test_bad | ValueError: a \| b |",
+        "| tests/test_marked.py | 2 | 2 | 1 | 0 |",
+        r"| tests/test_marked.py::test_bad | ValueError: a \| b |",
+        "::test_process[True] | pytest ended with status 3 |",
         "| install a-library | 1 |",
-        "### slow\n\n#### Title ['--quick']",
+        "needs a_package_that_is_not_installed, which is not installed | 1 |",
+        "### spilling\n\n#### Title ['--quick']",
         "### crashing: FAILED",
         "    the reason",
+        "### wanting: SKIPPED\n\nIt needs X.",
         "Targets missed: 2.",
     ]:
         assert expected in report
+    junit = ElementTree.parse(tmp_path / "out/tests.xml")
+    assert "raise ValueError" in junit.find(".//*[@name='test_bad']/failure").text
 
-    status, _, report = run("-k", "good", "--benchmarks", "slow")
+    status, _, report = run("-k", "good", "--benchmarks", "spilling")
     assert (status, report.splitlines()[0]) == (0, "# GPU run: passed")
     assert "Targets missed: 1." in report
 
     status, last_line, _ = run("-k", "wanting", "--benchmarks")
     assert (status, last_line) == (1, "FAILED: No test ran. See tests.log.")
+
+    (project / "tests/test_unmarked.py").write_text("from tests.harness import gone")
+    status, _, report = run("-k", "good", "--benchmarks")
+    assert status == 1
+    assert "| tests/test_unmarked.py | ImportError: cannot import name 'gone'" in report
+
+
+def wait_until_ended(pid):
+    def has_ended():
+        try:
+            return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+        except psutil.NoSuchProcess:
+            return True
+
+    wait_until(has_ended, f"process {pid} to end")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("number", "opening"),
+    [
+        (signal.SIGTERM, "FAILED\n\nThe run was cut off by SIGTERM."),
+        (signal.SIGKILL, "INCOMPLETE\n\nThis was written before the end, at: other"),
+    ],
+    ids=["SIGTERM", "SIGKILL"],
+)
+def test_a_run_that_is_cut_off_leaves_a_report(simulator, project, number, opening):
+    (project / "tests/test_z.py").write_text(HANGING)
+    command = [sys.executable, project / "gpu-ci/run.py", *SIMULATED]
+    pid_file, report = project / "child.pid", project / "build/gpu-ci/report.md"
+    with subprocess.Popen([*command, "-k", "good or hanging"]) as run:
+        try:
+            pid = wait_until(lambda: pid_file.exists() and pid_file.read_text())
+            wait_until(lambda: "| tests/test_marked.py | 1 |" in report.read_text())
+        finally:
+            run.send_signal(number)
+    assert run.returncode != 0
+    text = report.read_text()
+    assert text.startswith(f"# GPU run: {opening}")
+    assert "### spilling\n\n#### Title []" in text
+    assert "| Unfinished | Tests |\n| --- | --- |\n| tests/test_z.py::test_hang" in text
+    assert "Benchmarks that did not finish: crashing, silent, wanting." in text
+    wait_until_ended(int(pid))
+
+
+@pytest.mark.slow
+def test_what_hangs_is_stopped_and_the_run_goes_on(simulator, project, tmp_path):
+    (project / "tests/test_marked.py").unlink()
+    (project / "tests/test_cupy.py").write_text(HANGING)
+    hanging = "import time; print('So far.'); time.sleep(600)"
+    (project / "benchmarks/spilling.py").write_text(hanging)
+    arguments = [*SIMULATED, "--time-limit", "36", "--benchmarks", "spilling", "silent"]
+    status, last_line, report = gpu_ci(project, tmp_path / "out", *arguments)
+    assert (status, last_line) == (
+        1,
+        "FAILED: 1 of 2 tests failed. Benchmark silent printed nothing. "
+        "Time ran out for benchmark spilling.",
+    )
+    assert "| tests/test_cupy.py::test_hanging | stopped after 12 s |" in report
+    assert "### spilling: UNFINISHED\n\nSo far." in report
+    wait_until_ended(int((project / "child.pid").read_text()))
 
 
 def write_wheel(folder, name, version, requires=None):
