@@ -15,7 +15,7 @@ import time
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-from distributed import Client, wait
+from distributed import Client
 from distributed.comm.tcp import TCP
 from harness import Figure, at_most, show, start
 
@@ -74,7 +74,9 @@ def measure(client, count):
     in_each_process(client, gc.collect)
     before = in_each_process(client, used)
     futures = client.map(small_result, range(count), pure=False)
-    wait(futures)
+    for index in range(count):  # `wait` serves only the default client
+        while not futures[index].done():
+            time.sleep(0.05)
     computed = in_each_process(client, used)
     results = client.gather(futures)
     after = in_each_process(client, used)

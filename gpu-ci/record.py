@@ -95,6 +95,10 @@ def _result(reports):
     elif report.longrepr:
         crash = getattr(report.longrepr, "reprcrash", None)
         reason = crash.message if crash else report.longreprtext
+        if reason.partition("\n")[0] == "AssertionError":
+            # pytest does not explain an assertion in another process, so quote it.
+            quoted = re.findall(r"(?m)^E +(assert .*)", report.longreprtext)
+            reason = ": ".join(["AssertionError", *quoted[-1:]])
         details = "\n".join([report.longreprtext, report.capstdout, report.capstderr])
     return {
         "outcome": report.outcome,

@@ -63,15 +63,15 @@ def run_stages(setting, results, expression):
         return setting.began + share * setting.seconds
 
     cases = results.cases = collect(setting, expression, stage("finding the tests"))
-    cases.sort(key=lambda case: not _uses_arrays(case))
     facts = list(filter(_is_driver_fact, cases))
     alone = [case for case in cases if case.alone or _is_driver_fact(case)]
     sharing = [case for case in cases if case not in alone]
-    arrays = list(filter(_uses_arrays, sharing))
     benchmarks, jobs = dict(results.benchmarks), side_by_side(results.gpus)
 
     run_tests(setting, facts, stage("the driver's facts", 0.35))
-    run_tests(setting, arrays, stage(f"CuPy and PyTorch, {jobs} at once", 0.65), jobs)
+    until = stage(f"CuPy and PyTorch, up to {jobs} at once", 0.65)
+    run_tests(setting, filter(_uses_arrays, sharing), until, jobs)
+    run_tests(setting, filter(_uses_arrays, alone), until)
     if first := benchmarks.pop(GPU_BENCHMARK, None):
         run_benchmark(setting, first, stage(f"benchmark {GPU_BENCHMARK}", 0.85))
     run_tests(setting, sharing, stage(f"other tests, {jobs} at once"), jobs)
