@@ -20,7 +20,7 @@ from prometheus_client import REGISTRY, CollectorRegistry, generate_latest
 from tornado.httpclient import AsyncHTTPClient
 
 from dask_gpusetup import GPUSetup
-from dask_gpusetup.diagnostics.dashboard import ClusterWatch
+from dask_gpusetup.diagnostics.dashboard_page import DashboardData
 from dask_gpusetup.diagnostics.metrics import register
 
 LOOPBACK = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "dashboard": False}
@@ -60,7 +60,7 @@ async def measure(count, rounds):
         Client(scheduler.address, asynchronous=True) as client,
     ):
         url = f"http://127.0.0.1:{worker.http_server.port}/metrics"
-        collector, watch = register(), ClusterWatch(scheduler)
+        collector, page = register(), DashboardData(scheduler)
         metric, heartbeats = worker.metrics["gpusetup"], []
         worker.metrics["count"] = heartbeats.append
 
@@ -68,12 +68,12 @@ async def measure(count, rounds):
             response = await AsyncHTTPClient().fetch(url, request_timeout=120)
             assert (b"dask_gpusetup_data_bytes" in response.body) == ours
             if ours:
-                watch.sample()
+                page.sample()
 
         await scrape(True)
         alone = CollectorRegistry()
         alone.register(collector)
-        per_second = each(lambda: generate_latest(alone)) + each(watch.sample)
+        per_second = each(lambda: generate_latest(alone)) + each(page.sample)
         per_heartbeat = each(lambda: loads(dumps(metric(worker))))
         # Dask's own, which the set-up turns on for the sake of the RMM plot.
         if gpu_metric := worker.metrics.get("gpu"):

@@ -15,7 +15,6 @@ from dask_gpusetup.hardware import inventory
 from dask_gpusetup.model.piece import is_inactive, plan_for
 from dask_gpusetup.model.slot import Slot
 from dask_gpusetup.pieces.cpu_affinity import CPUAffinity
-from dask_gpusetup.pieces.device_assignment import DeviceAssignment
 from dask_gpusetup.settings import sources
 from dask_gpusetup.settings.layers import Layer, merge, read_layer
 from dask_gpusetup.settings.sections import canonical
@@ -28,7 +27,7 @@ def dry_run(flags: Mapping[str, Any]) -> dict[str, Any]:
     setup = GPUSetup._from_layers(layers)
     slots = setup.slots()
     warnings: list[str] = []
-    if (setup.get(DeviceAssignment) or DeviceAssignment()).devices != ():
+    if setup._assignment.devices != ():
         host = inventory.read_host()
         visible, warnings = inventory.inherited(host)
         if not visible:

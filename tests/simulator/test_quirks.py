@@ -7,8 +7,7 @@ import subprocess
 import pytest
 
 from dask_gpusetup import SetupError, list_devices
-from dask_gpusetup.diagnostics import worker_facts
-from dask_gpusetup.hardware.cuda import driver
+from dask_gpusetup.hardware.cuda import driver, survey
 from dask_gpusetup.hardware.inventory import read_host
 from dask_gpusetup.testing import SimulatedGPU
 
@@ -38,7 +37,7 @@ def test_a_gpu_that_nvml_cannot_explain_is_left_out(simulator):
 
 def test_a_name_that_is_not_text_as_on_wsl2_hides_no_gpu(simulate_gpus):
     sim = simulate_gpus([SimulatedGPU(name=os.fsdecode(b"\xf8\x95"))])
-    assert [gpu["uuid"] for gpu in sim.run(worker_facts._host_gpus)] == [*sim.uuids]
+    assert [gpu["uuid"] for gpu in sim.run(survey.read_gpus)] == [*sim.uuids]
     assert [device.uuid for device in sim.run(list_devices)] == [*sim.uuids]
 
 

@@ -14,7 +14,6 @@ from dask_gpusetup.diagnostics.plan import settings_with_sources
 from dask_gpusetup.errors import ConfigError, SetupError
 from dask_gpusetup.hardware import inventory
 from dask_gpusetup.model.piece import plan_for
-from dask_gpusetup.pieces.device_assignment import DeviceAssignment
 from dask_gpusetup.settings import sources
 from dask_gpusetup.settings.setup import GPUSetup
 
@@ -81,7 +80,7 @@ class Examination:
 
     def _check_slots(self, setup: GPUSetup) -> Iterator[Finding]:
         slots = setup.slots()
-        assignment = setup.get(DeviceAssignment) or DeviceAssignment()
+        assignment = setup._assignment
         if firsts := [slot for slot in slots if slot.device and slot.index == 0]:
             devices = [slot.device for slot in firsts if slot.device]
             nworkers = self.nworkers or len(slots)

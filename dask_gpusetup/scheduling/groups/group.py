@@ -8,9 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from dask_gpusetup.errors import ConfigError
-from dask_gpusetup.pieces.device_assignment import DeviceAssignment
 from dask_gpusetup.pieces.resource_tags import ResourceTags
-from dask_gpusetup.runtime.plugin import Piece
 from dask_gpusetup.settings.setup import GPUSetup
 from dask_gpusetup.values import FrozenMapping, checked, whole_number
 
@@ -107,8 +105,4 @@ def whole_setup(group: WorkerGroup) -> GPUSetup:
 
 
 def takes_gpu(setup: GPUSetup) -> bool:
-    pieces: list[Piece] = list(setup)
-    return (
-        bool(pieces)
-        and (setup.get(DeviceAssignment) or DeviceAssignment()).devices != ()
-    )
+    return bool(list(setup)) and setup._assignment.devices != ()

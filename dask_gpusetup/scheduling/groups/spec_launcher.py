@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import inspect
 import itertools
 from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
@@ -120,7 +121,9 @@ class LocalLauncher(SpecLauncher):
         self.job_class = own_class if issubclass(own_class, Nanny) else Nanny
         if self.job_class is not own_class and own_class is not Worker:
             self.options.setdefault("worker_class", own_class)
-        if self.job_class is Nanny and "worker_class" not in self.options:
+        # A user's own class of nanny or worker may take keywords that Dask's do not.
+        is_stock = inspect.signature(self.job_class) == inspect.signature(Nanny)
+        if is_stock and self.options.get("worker_class", Worker) is Worker:
             check_known(given)
         env = {**(inherited.get("env") or {}), **(given.get("env") or {})}
         env.pop(SLOT_VARIABLE, None)
