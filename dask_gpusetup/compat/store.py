@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-import functools
-import importlib
-from collections.abc import Callable, Hashable, Iterator, MutableMapping
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Hashable, Mapping, MutableMapping
+from contextlib import AbstractContextManager
 from itertools import islice
+from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
+from dask.system import CPU_COUNT
 from dask.typing import Key
 from distributed.metrics import context_meter
 from distributed.spill import SpillBuffer
+from distributed.worker_memory import WorkerMemoryManager
 
 from dask_gpusetup.compat import private
 
@@ -31,44 +32,17 @@ def replace_store(worker: Worker, store: MutableMapping[Key, Any]) -> None:
         holder.data = store
 
 
-@contextmanager
-def handler_wrapped(
-    worker: Worker, name: str, wrapper: Callable[..., Any]
-) -> Iterator[None]:
-    """Have ``wrapper(stock, comm, **message)`` answer one kind of request."""
-    handlers = private(worker, "handlers")
-    stock = handlers[name]
+def stock_store(options: Mapping[str, Any], directory: str) -> MutableMapping[Key, Any]:
+    """Return the store that ``Worker(**options)`` makes in its local directory.
 
-    # Dask passes the connection only to a handler whose first parameter is so named.
-    async def handler(comm: Any, **message: Any) -> Any:
-        return await wrapper(stock, comm, **message)
-
-    handlers[name] = handler
-    try:
-        yield
-    finally:
-        handlers[name] = stock
-
-
-@contextmanager
-def method_wrapped(
-    worker: Worker, name: str, wrapper: Callable[..., Any]
-) -> Iterator[None]:
-    """Have ``wrapper(stock, ...)`` carry out one of the state machine's orders."""
-    vars(worker)[name] = functools.partial(wrapper, private(worker, name))
-    try:
-        yield
-    finally:
-        del vars(worker)[name]
-
-
-def wrap_deserializers(wrap: Callable[[Any], Any]) -> None:
-    """Put ``wrap(loads)`` in the place of each of Dask's families of deserializers."""
-    # As an attribute of its package, this name is the function.
-    module = importlib.import_module("distributed.protocol.serialize")
-    families = private(module, "families")
-    for name, (dumps, loads, *rest) in list(families.items()):
-        families[name] = (dumps, wrap(loads), *rest)
+    Dask has no function for that, so a memory manager that never runs is asked.
+    """
+    worker: Any = SimpleNamespace(local_directory=directory, periodic_callbacks={})
+    given = {
+        name: options[name] for name in ("data", "memory_limit") if name in options
+    }
+    nthreads = options.get("nthreads") or CPU_COUNT
+    return WorkerMemoryManager(worker, nthreads=nthreads, **given).data
 
 
 class WorkerSchedule:

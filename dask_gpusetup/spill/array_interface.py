@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, TypeVar
 
 #: A stretch of device memory: its address and its size.
 Span = tuple[int, int]
+T = TypeVar("T")
+#: The widest element that CUDA loads at once.
+_ALIGNMENT = 16
 
 
 def reach(
@@ -21,6 +24,16 @@ def reach(
         return 0, math.prod(shape) * itemsize
     steps = [(n - 1) * stride for n, stride in zip(shape, strides, strict=True)]
     return sum(step for step in steps if step < 0), sum(map(abs, steps)) + itemsize
+
+
+def has_gaps_only(shape: Sequence[int], strides: Sequence[int], itemsize: int) -> bool:
+    """Whether bytes lie between an array's elements, none of which can overlap."""
+    covered = itemsize
+    for stride, length in sorted(zip(map(abs, strides), shape, strict=True)):
+        if length > 1 and stride < covered:
+            return False
+        covered += stride * (length - 1)
+    return covered > math.prod(shape) * itemsize > 0
 
 
 def extent(array: Any) -> Span:
@@ -36,6 +49,28 @@ def data_size(array: Any) -> int:
     """The bytes of an array's elements, whatever lies between them."""
     interface = array.__cuda_array_interface__
     return reach(interface["shape"], None, _itemsize(interface))[1]
+
+
+def overlapping(items: Iterable[T], span: Callable[[T], Span]) -> list[list[T]]:
+    """Group the items whose spans share bytes, directly or through others."""
+    groups: list[list[T]] = []
+    stop = 0
+    for item in sorted(items, key=span):
+        address, nbytes = span(item)
+        if address >= stop:
+            groups.append([])
+        groups[-1].append(item)
+        stop = max(stop, address + nbytes)
+    return groups
+
+
+def hull(spans: list[Span]) -> tuple[int, int]:
+    """Return the start and the end of what must be copied to cover ``spans``."""
+    start = min(address for address, _ in spans)
+    if any(address != start for address, _ in spans):
+        # A new allocation is aligned; every view in it must be as aligned as it was.
+        start -= start % _ALIGNMENT
+    return start, max(address + nbytes for address, nbytes in spans)
 
 
 def is_device_frame(frame: object) -> bool:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable, Iterator, MutableMapping
-from contextlib import nullcontext
 from contextvars import ContextVar
 from typing import Any
 
@@ -12,7 +11,6 @@ from dask.typing import Key
 from distributed.spill import SpillBuffer
 
 from dask_gpusetup.hardware.cuda import driver
-from dask_gpusetup.spill import containers
 from dask_gpusetup.spill.device_tier import DeviceTier
 from dask_gpusetup.spill.disk_tier import DiskBackedTier
 from dask_gpusetup.spill.eviction import Schedule, UnknownSchedule
@@ -20,19 +18,17 @@ from dask_gpusetup.spill.faults import FaultLog
 from dask_gpusetup.spill.host_buffers import HostBuffers
 from dask_gpusetup.spill.host_tier import HostTier
 from dask_gpusetup.spill.limits import Limit
+from dask_gpusetup.spill.spilled_value import SpilledValue
 from dask_gpusetup.spill.statistics import SpillStatistics
-from dask_gpusetup.transfer import stock_senders
-from dask_gpusetup.transfer.envelope import Packer, Recipient, Sealed
+from dask_gpusetup.spill.undecoded import UndecodedValue
 
 #: How long an unused host buffer is kept, in seconds.
 _KEEP_BUFFERS = 30.0
-_NO_HOST_FORM = (
-    "A spilled value cannot return to the GPU to be converted, so it is sent in a "
-    "form that needs a GPU"
-)
 
-#: Keys that are about to be read in order to be sent. Each such read takes its key out.
-sending: ContextVar[dict[Key, Recipient] | None] = ContextVar("sending", default=None)
+#: Keys that are about to be read in order to be sent. The next read of each takes it
+#: out, and returns ``function(key)``, called under the store's lock.
+sending: ContextVar[dict[Key, Callable[[Key], Any]] | None]
+sending = ContextVar("sending", default=None)
 
 
 class DeviceStore(MutableMapping[Key, Any]):
@@ -68,7 +64,9 @@ class DeviceStore(MutableMapping[Key, Any]):
     ) -> None:
         self.host = host
         self.has_gpu = has_gpu
-        self._faults = faults = FaultLog()
+        self.faults = faults = FaultLog()
+        #: Called once `retire` has handed every value to ``host``.
+        self.on_retired: Callable[[], None] | None = None
         self._lock = threading.RLock()
         buffers = HostBuffers(faults)
         self._host = (
@@ -79,15 +77,12 @@ class DeviceStore(MutableMapping[Key, Any]):
         self._device = DeviceTier(
             self._host, faults, schedule or UnknownSchedule(), self._lock
         )
-        self._packer = Packer(buffers, self._lock, faults)
         self._keys: dict[Key, None] = dict.fromkeys(host)
-        self._sealed: set[Key] = set()
-        self._on_empty: Callable[[], None] | None = None
+        self._undecoded: set[Key] = set()
+        self._is_retiring = False
         self.resume(limit, immutable=immutable, pinned_limit=pinned_limit)
 
     def __setitem__(self, key: Key, value: Any) -> None:
-        if not self.has_gpu:
-            value = stock_senders.sealed(value)
         with self._lock:
             if key in self._keys:
                 self._forget(key)
@@ -97,19 +92,19 @@ class DeviceStore(MutableMapping[Key, Any]):
                 self._keys.pop(key, None)
                 raise
             self._keys[key] = None
-            if type(value) is Sealed:
-                self._sealed.add(key)
+            if type(value) is UndecodedValue:
+                self._undecoded.add(key)
 
     def __getitem__(self, key: Key) -> Any:
         with self._lock:
             if key not in self._keys:
                 raise KeyError(key)
             if (wanted := sending.get()) and key in wanted:
-                return self._to_send(key, wanted.pop(key))
+                return wanted.pop(key)(key)
             value = self._device.get(key)
-            if type(value) is not Sealed:
+            if type(value) is not UndecodedValue:
                 return value
-            value = self._open(value)
+            value = self.decode(value)
             if self.has_gpu:
                 self[key] = value
             return value
@@ -118,7 +113,7 @@ class DeviceStore(MutableMapping[Key, Any]):
         with self._lock:
             del self._keys[key]
             self._forget(key)
-            if self._on_empty is not None:
+            if self._is_retiring:
                 self._close_if_empty()
 
     # These take no lock: the event loop asks all the time, and must not wait for a
@@ -149,7 +144,7 @@ class DeviceStore(MutableMapping[Key, Any]):
 
     @property
     def fast(self) -> Any:
-        """True-ish if `evict` has something to do. Missing if ``host`` has none."""
+        """Truthy if `evict` has something to do. Missing if ``host`` has none."""
         memory = self.host.fast  # type: ignore[attr-defined]
         if memory:
             return memory
@@ -175,15 +170,36 @@ class DeviceStore(MutableMapping[Key, Any]):
             *(unspills.count, unspills.nbytes, unspills.seconds),
         )
 
-    def receive(self, letter: Any) -> Any:
-        """What to store for a value from a peer. Any error waits for its reader."""
-        sealed = Sealed(letter)
-        if sealed.holds_device_data and not self.has_gpu:
-            return sealed
-        try:
-            return self._open(sealed)
-        except Exception:
-            return sealed
+    def decode(self, value: UndecodedValue) -> Any:
+        """Rebuild a value that has arrived, on the worker's own GPU if it has one."""
+        if not self.has_gpu:
+            return value.decode()
+        # A thread that has not used CUDA would allocate on the first GPU.
+        with driver.current_context():
+            return self._device.with_room(value.decode, value.__sizeof__())
+
+    def read_as_stored(self, key: Key) -> Any:
+        """Read a value without decoding it, if it is an `UndecodedValue`."""
+        with self._lock:
+            return self._device.get(key)
+
+    def spilled_form(self, key: Key) -> SpilledValue | None:
+        """Return the copy of a device value that is off the device, if there is one."""
+        entry = self._device.entries.get(key)
+        return entry.spilled if entry else None
+
+    def is_device_value(self, key: Key) -> bool:
+        """Whether device data has been found in the value of ``key``."""
+        return key in self._device.entries
+
+    def take_buffer(self, nbytes: int) -> memoryview:
+        """Return host memory to copy into. It is used again once its views are gone."""
+        with self._lock:
+            return self._host.buffers.take(nbytes).view
+
+    def follow(self, schedule: Schedule) -> None:
+        """Set the schedule of a store that was made before its worker."""
+        self._device.order.schedule = schedule
 
     def spill_on_demand(self, nbytes: int) -> bool:
         """Make room after an allocation failed; say whether to try it again."""
@@ -192,11 +208,15 @@ class DeviceStore(MutableMapping[Key, Any]):
     def is_spilled(self, key: Key) -> bool:
         """Whether reading ``key`` would take device memory."""
         entry = self._device.entries.get(key)
-        return key in self._sealed if entry is None else entry.held is None
+        return key in self._undecoded if entry is None else entry.held is None
 
     def is_entered(self) -> bool:
         """Whether the calling thread is inside the store, holding others up."""
-        return bool(self._lock._is_owned())  # type: ignore[attr-defined]
+        try:
+            threading.Condition(self._lock).notify()  # only the lock's holder may
+        except RuntimeError:
+            return False
+        return True
 
     def maintain(self) -> None:
         """Give way to a neighbour, retry a disk, free old buffers. Call it often."""
@@ -204,6 +224,7 @@ class DeviceStore(MutableMapping[Key, Any]):
             return
         try:
             device = self._device
+            device.collect_garbage()
             # What a running task holds would be taken for a shortage.
             if device.ledger.device_bytes and not device.order.schedule.running():
                 device.enforce()
@@ -227,57 +248,30 @@ class DeviceStore(MutableMapping[Key, Any]):
             The most host memory to pin, in bytes.
         """
         with self._lock:
-            self._on_empty = None
+            self._is_retiring = False
             self._host.buffers.pinned_limit = pinned_limit
             self._device.immutable = immutable
             if limit is not None:
                 self._device.take_over(list(self._keys), limit)
 
-    def retire(self, on_empty: Callable[[], None]) -> None:
-        """Hand every value to ``host``, and call ``on_empty`` once it has them all.
+    def retire(self) -> None:
+        """Hand every value to ``host``, and call `on_retired` once it has them all.
 
         Spilled values may not fit on the device together. They stay here, and return
         one at a time when they are read, until they are deleted.
         """
         with self._lock:
-            self._on_empty = on_empty
+            self._is_retiring = True
             self._device.hand_back()
             self._close_if_empty()
 
-    def _to_send(self, key: Key, to: Recipient) -> Any:
-        entry = self._device.entries.get(key)
-        if entry is None:
-            value = self._host.get(key)
-            if not self.has_gpu and type(value) is not Sealed:
-                return value
-            return self._packer.wrap(value, self._device.glance(key, value), to)
-        spilled = entry.spilled
-        is_direct = entry.held is not None and to.direct and to.has_gpu
-        if not spilled or is_direct or (spilled.has_host_form and not to.has_gpu):
-            try:
-                value = self._device.get(key)
-            except Exception as error:
-                # Raising would leave the tasks that wait for the value waiting.
-                self._faults.report(_NO_HOST_FORM, error, key)
-            else:
-                return self._packer.wrap(value, containers.find(value), to)
-        assert spilled is not None
-        outline, nbytes = spilled.for_sending()
-        return self._packer.wrap_spilled(outline, spilled.type, nbytes, to)
-
-    def _open(self, sealed: Sealed) -> Any:
-        if not self.has_gpu:
-            return sealed.open()
-        # A thread that has not used CUDA would allocate on the first GPU.
-        with driver.current_context() if sealed.holds_device_data else nullcontext():
-            return self._device.with_room(sealed.open, sealed.nbytes)
-
     def _forget(self, key: Key) -> None:
-        self._sealed.discard(key)
+        self._undecoded.discard(key)
         self._device.delete(key)
 
     def _close_if_empty(self) -> None:
-        if self._on_empty is not None and not (self._device.entries or self._sealed):
-            on_empty, self._on_empty = self._on_empty, None
+        if not (self._device.entries or self._undecoded):
+            self._is_retiring = False
             self._host.close()
-            on_empty()
+            if self.on_retired is not None:
+                self.on_retired()

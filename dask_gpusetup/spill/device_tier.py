@@ -11,13 +11,13 @@ from dask.typing import Key
 
 from dask_gpusetup.hardware.cuda import driver
 from dask_gpusetup.hardware.cuda.copies import CopyError
-from dask_gpusetup.spill import containers
 from dask_gpusetup.spill.eviction import EvictionOrder, Schedule
 from dask_gpusetup.spill.faults import FaultLog, is_out_of_memory
 from dask_gpusetup.spill.host_tier import HostTier
 from dask_gpusetup.spill.ledger import Allocation, Ledger
 from dask_gpusetup.spill.limits import Limit
 from dask_gpusetup.spill.registry import release_caches
+from dask_gpusetup.spill.search import Leaves, find, sample_for_device_values
 from dask_gpusetup.spill.spilled_value import SpilledValue
 
 _STAYS = "A value cannot be spilled, so it stays on the GPU"
@@ -26,7 +26,7 @@ _STAYS = "A value cannot be spilled, so it stays on the GPU"
 _LOCK_TIMEOUT = 120.0
 
 
-class Entry:
+class StoredValue:
     """One key's value: whole, taken apart, or both if values are immutable."""
 
     __slots__ = ("held", "spilled", "value")
@@ -50,27 +50,29 @@ class DeviceTier:
     ) -> None:
         self.limit = Limit(None)
         self.immutable = False
-        self.entries: dict[Key, Entry] = {}
+        self.entries: dict[Key, StoredValue] = {}
         self.ledger = Ledger(host)
         self.order = EvictionOrder(schedule)
         self._host = host
         self._faults = faults
         self._lock = lock
         self._in_charge = False
-        #: Host values that were only glanced at, and those not looked at at all.
-        self._glanced: set[Key] = set()
+        #: Host values that were only sampled, and those not looked at at all.
+        self._sampled: set[Key] = set()
         self._unseen: set[Key] = set()
+        #: Whether a spilled value was cyclic, so that only a collection frees it.
+        self._has_garbage = False
         self._thread = threading.local()
 
     def put(self, key: Key, value: object) -> None:
-        leaves = self.glance(key, value) if self._in_charge else []
+        leaves = self._sample(key, value) if self._in_charge else []
         if leaves:
             if size := self._add(key, value, leaves):
                 self.enforce(size, newest=key)
             return
         self._host.put(key, value)
         if leaves is None:
-            self._glanced.add(key)
+            self._sampled.add(key)
         self._host.trim()
 
     def get(self, key: Key) -> Any:
@@ -90,7 +92,7 @@ class DeviceTier:
     def delete(self, key: Key) -> None:
         entry = self.entries.pop(key, None)
         if entry is None:
-            self._glanced.discard(key)
+            self._sampled.discard(key)
             self._unseen.discard(key)
             self._host.delete(key)
             return
@@ -99,10 +101,10 @@ class DeviceTier:
             entry.spilled.discard()
         self.ledger.release(entry.held or ())
 
-    def glance(self, key: Key, value: object) -> containers.Leaves | None:
+    def _sample(self, key: Key, value: object) -> Leaves | None:
         try:
-            return containers.glance(value)
-        except Exception as error:  # a container of the user's own making
+            return sample_for_device_values(value)
+        except Exception as error:  # a class that cannot be hashed, say
             self._faults.report("A value cannot be searched for arrays", error, key)
             return []
 
@@ -118,9 +120,9 @@ class DeviceTier:
             self.enforce()
 
     def hand_back(self) -> None:
-        """Give the host every whole value, and from now on keep only the last read."""
+        """Move whole values to the host tier. Spilled ones return one at a time."""
         self._in_charge, self.limit = False, Limit(0)
-        self._glanced.clear()
+        self._sampled.clear()
         self._unseen.clear()
         for key, entry in list(self.entries.items()):
             if entry.held is not None:
@@ -132,7 +134,10 @@ class DeviceTier:
                     self.delete(key)
 
     def enforce(self, size: int = 0, *, newest: Key | None = None) -> None:
-        """Spill down to the limit, as ``size`` bytes arrive or, as ``newest``, have."""
+        """Spill until there is room under the limit for ``size`` more bytes.
+
+        With ``newest``, those bytes are that key's, and are already counted.
+        """
         ledger = self.ledger
         try:
             limit = self.limit.update(ledger.device_bytes, size, release_caches)
@@ -161,13 +166,20 @@ class DeviceTier:
             if not ledger.device_bytes:
                 self._search_host()
             self._spill_until(max(0, ledger.device_bytes - max(1, nbytes)))
+            self.collect_garbage()
             # This counts room that another thread made while this one waited, too.
-            is_news = ledger.freed_bytes != getattr(thread, "freed", 0)
+            has_freed = ledger.freed_bytes != getattr(thread, "freed", 0)
             thread.freed = ledger.freed_bytes
             release_caches()
-            return bool(is_news)
+            return bool(has_freed)
         finally:
             self._lock.release()
+
+    def collect_garbage(self) -> None:
+        """Free cyclic values that their task still held when they were spilled."""
+        if self._has_garbage:
+            self._has_garbage = False
+            gc.collect()
 
     def with_room(self, allocating: Callable[[], Any], nbytes: int) -> Any:
         """Spill on demand for a call that allocates, whoever's allocator it uses."""
@@ -186,15 +198,15 @@ class DeviceTier:
             gc.collect()
             release_caches()
 
-    def _add(self, key: Key, value: object, leaves: containers.Leaves) -> int:
+    def _add(self, key: Key, value: object, leaves: Leaves) -> int:
         """Keep a value, and return its size. Nothing is spilled."""
         held = self._hold(leaves)
-        self.entries[key] = Entry(value, held)
+        self.entries[key] = StoredValue(value, held)
         if held:
             self.order.touch(key)
         return sum([allocation.span[1] for allocation in held])
 
-    def _hold(self, leaves: containers.Leaves) -> list[Allocation]:
+    def _hold(self, leaves: Leaves) -> list[Allocation]:
         spans = set()
         for kind, item in leaves:
             try:
@@ -206,19 +218,19 @@ class DeviceTier:
     def _adopt(self, key: Key, value: object, *, search: bool = False) -> int:
         """Move a value from the host tier to this one, if it belongs here."""
         self._unseen.discard(key)
-        leaves = containers.find(value) if search else self.glance(key, value)
+        leaves = find(value) if search else self._sample(key, value)
         if leaves is None:
-            self._glanced.add(key)
+            self._sampled.add(key)
         if not leaves:
             return 0
         self._host.delete(key)
         return self._add(key, value, leaves)
 
     def _search_host(self) -> bool:
-        """The last resort: look right through the values that were only glanced at."""
+        """The last resort: look right through the values that were only sampled."""
         found = 0
-        while self._glanced:
-            key = self._glanced.pop()
+        while self._sampled:
+            key = self._sampled.pop()
             if self._host.in_memory(key):
                 try:
                     found += self._adopt(key, self._host.peek(key), search=True)
@@ -230,6 +242,7 @@ class DeviceTier:
         """Spill until at most ``nbytes`` are on the device, or nothing more can go."""
         ledger = self.ledger
         postponed = []
+        needs_collection = False
         while ledger.device_bytes > nbytes:
             if ledger.loose:
                 if not self._flush(next(iter(ledger.loose))):
@@ -237,13 +250,18 @@ class DeviceTier:
             elif (key := self.order.pop()) is not None:
                 if not self._take_apart(key):
                     postponed.append(key)
+                elif spilled := self.entries[key].spilled:
+                    needs_collection |= spilled.is_cyclic
             elif not self._search_host():
                 break
         for key in postponed:
             self.order.touch(key)
+        if needs_collection:
+            self._has_garbage = True
+            gc.collect()
 
     def _take_apart(self, key: Key) -> bool:
-        """False if that failed for now. What fails for good leaves the order."""
+        """Return False if this should be tried again later for the same key."""
         entry = self.entries[key]
         if entry.spilled is None:
             try:
@@ -258,7 +276,7 @@ class DeviceTier:
         return True
 
     def _flush(self, allocation: Allocation) -> bool:
-        """False if the host can take nothing for now."""
+        """Copy an allocation out. Return False if the host has no room for now."""
         try:
             self.ledger.flush(allocation)
         except Exception as error:
@@ -269,7 +287,7 @@ class DeviceTier:
         self._host.trim()
         return True
 
-    def _restore(self, entry: Entry, spilled: SpilledValue) -> None:
+    def _restore(self, entry: StoredValue, spilled: SpilledValue) -> None:
         """If this raises, the value is still spilled, and whole."""
         ledger = self.ledger
         frames = list(spilled.frames())
@@ -280,7 +298,7 @@ class DeviceTier:
             value = self.with_room(
                 lambda: spilled.load(held, keep=self.immutable), size
             )
-            entry.value, entry.held = value, self._hold(containers.find(value))
+            entry.value, entry.held = value, self._hold(find(value))
             # A value that was rebuilt by copying would be on the device twice.
             if not (self.immutable and set(held) <= set(entry.held)):
                 entry.spilled = None

@@ -2,18 +2,12 @@
 
 from __future__ import annotations
 
-from pickle import PickleBuffer
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
-
-from dask.utils import typename
-from distributed.protocol import pickle
 
 from dask_gpusetup.spill.array_interface import Span, extent
 from dask_gpusetup.spill.device_bytes import DeviceBytes
-from dask_gpusetup.transfer.parcel import Parcel
-
-#: Each frame's bytes on the host, after the type that it had on the device, if any.
-HostFrames = list[tuple["DeviceType | None", memoryview]]
 
 
 class DeviceType:
@@ -26,14 +20,16 @@ class DeviceType:
 
     #: False if the type's own library spills it, so that the store only keeps it.
     spills = True
-    #: Whether Dask can send it from the device, over a connection that allows that.
-    direct = True
     #: Whether its form for a host must be made by the sender, from the whole value.
     has_host_form = False
 
     def of(self, value: Any) -> DeviceType | None:
         """What handles this one value; None if it is on the host after all."""
         return self
+
+    def attributes(self, value: Any) -> Sequence[Any]:
+        """The user's own objects that ``value`` carries, which may hold device data."""
+        return ()
 
     def allocations(self, value: Any) -> list[Span]:
         """The whole of each allocation that ``value`` keeps alive."""
@@ -55,20 +51,9 @@ class DeviceType:
         """What a process without a GPU gets in its place, if `has_host_form`."""
         return None
 
-    def parcel(self, description: Any, frames: HostFrames, host_form: Any) -> Parcel:
-        """What another process rebuilds the value from."""
-        cls, header = description
-        return Parcel(
-            "device_value",
-            typename(cls),
-            # Pickled apart, since a receiver reads only the one that it can.
-            None if header is None else pickle.dumps(header),
-            [
-                (owner is not None and owner.module, PickleBuffer(f))
-                for owner, f in frames
-            ],
-            None if host_form is None else PickleBuffer(pickle.dumps(host_form)),
-        )
+    def for_dask(self, value: Any, serializers: Any) -> Any:
+        """What Dask's own serializers send faithfully as ``value``; None if nothing."""
+        return value
 
     #: The module whose allocator a receiver puts such a frame in; None for any.
     module: str | None = None
@@ -93,3 +78,23 @@ class DeviceType:
 
     def release_cache(self) -> None:
         """Give back the memory that the allocator holds and does not use."""
+
+
+@dataclass(eq=False)
+class HostFrame:
+    """A device frame of ``owner``'s type, whose bytes lie in a buffer on the host."""
+
+    owner: DeviceType
+    buffer: memoryview
+    start: int
+    nbytes: int
+
+
+@dataclass(eq=False)
+class HostCopy:
+    """Stands for a device value that has been split, in a value that is being sent."""
+
+    type: DeviceType
+    description: Any
+    #: Each is a `HostFrame`, or a frame as `DeviceType.split` gives it.
+    frames: list[Any]

@@ -1,4 +1,4 @@
-"""Dask's own store of host memory and disk, driven so that faults hurt nobody."""
+"""Dask's own store of host memory and disk, driven so that a fault fails no task."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ import time
 from collections.abc import Iterator, MutableMapping
 from contextlib import suppress
 from typing import Any
+from urllib.parse import quote
 
 from dask.typing import Key
 from distributed.spill import MaxSpillExceeded, PickleError, SpillBuffer
@@ -147,12 +148,14 @@ class _ForgivingFiles(MutableMapping[Key, Any]):
         try:
             self.files[key] = value
         except OSError:
-            directory = self.files.directory
+            # zict names a file after its key and a number, and lists it once written.
+            directory, start = self.files.directory, quote(str(key), safe="") + "#"
             with suppress(OSError):
-                for name in set(os.listdir(directory)).difference(
-                    self.files.filenames.values()
-                ):
-                    os.remove(os.path.join(directory, name))
+                for name in set(os.listdir(directory)) - {
+                    *self.files.filenames.values()
+                }:
+                    if name.startswith(start):
+                        os.remove(os.path.join(directory, name))
             raise
 
     def __delitem__(self, key: Key) -> None:

@@ -8,20 +8,17 @@ value on the device *holds* it any more. Frames that overlap then go to the host
 
 from __future__ import annotations
 
-from collections import OrderedDict
+from collections import OrderedDict, defaultdict
 from collections.abc import Iterable, Iterator
 from typing import Any
 
 from dask.typing import Key
 
 from dask_gpusetup.hardware.cuda import copies, driver
-from dask_gpusetup.spill.array_interface import Span
+from dask_gpusetup.spill.array_interface import Span, hull, overlapping
 from dask_gpusetup.spill.device_type import DeviceType
 from dask_gpusetup.spill.host_tier import HostTier
 from dask_gpusetup.spill.statistics import Traffic
-
-#: The widest element that CUDA loads at once.
-_ALIGNMENT = 16
 
 
 class Allocation:
@@ -150,20 +147,6 @@ class Ledger:
                 self._leave_segment(frame)
         return allocation
 
-    def read(self, frame: Frame, parts: dict[Segment, memoryview]) -> memoryview:
-        """A frame's bytes on the host. ``parts`` saves reading a file twice."""
-        segment = frame.segment
-        if segment is not None:
-            if segment not in parts:
-                parts[segment] = self._host.peek(segment.name).view
-            start = segment.frames[frame]
-            return parts[segment][start : start + frame.nbytes]
-        view = self._host.buffers.take(frame.nbytes).view
-        if frame.nbytes:  # on an allocation that another value holds
-            copies.wait()
-            copies.to_host(view, frame.owner.locate(frame.device)[0])
-        return view
-
     def _attach(self, frame: Frame, device: Any, allocation: Allocation) -> None:
         frame.device = device
         frame.allocation = allocation
@@ -197,37 +180,18 @@ class Ledger:
 
 def _overlapping(frames: list[Frame]) -> Iterator[tuple[int, int, list[Frame]]]:
     """Group frames that share bytes and an allocator, with each group's addresses."""
-    groups: list[list[Frame]] = []
-    stop = 0
-    for frame in sorted(frames, key=lambda f: (id(f.owner), f.address, f.nbytes)):
-        last = groups[-1][-1] if groups else None
-        if (
-            last is not None
-            and last.owner is frame.owner
-            and frame.address < stop
-            and (frame.owner.has_views or _span(last) == _span(frame))
-        ):
-            groups[-1].append(frame)
-            stop = max(stop, frame.address + frame.nbytes)
-        else:
-            groups.append([frame])
-            stop = frame.address + frame.nbytes
-    for group in groups:
-        yield *_hull([_span(frame) for frame in group]), group
+    alike = defaultdict(list)
+    for frame in frames:
+        alike[frame.owner, frame.owner.has_views or _span(frame)].append(frame)
+    for candidates in alike.values():
+        for group in overlapping(candidates, _span):
+            yield *hull([_span(frame) for frame in group]), group
 
 
 def _needed(segment: Segment) -> tuple[int, int, list[Frame]]:
     """The frames of a segment that are not on the device, and the part they lie in."""
     frames = [frame for frame in segment.frames if frame.allocation is None]
-    return *_hull([(segment.frames[f], f.nbytes) for f in frames]), frames
-
-
-def _hull(spans: list[Span]) -> tuple[int, int]:
-    start = min(address for address, _ in spans)
-    if any(address != start for address, _ in spans):
-        # A new allocation is aligned; every view in it must be as aligned as it was.
-        start -= start % _ALIGNMENT
-    return start, max(address + nbytes for address, nbytes in spans)
+    return *hull([(segment.frames[f], f.nbytes) for f in frames]), frames
 
 
 def _span(frame: Frame) -> Span:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import importlib
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
@@ -11,17 +10,23 @@ from distributed.protocol import cuda_serialize
 
 from dask_gpusetup.hardware.cuda import driver
 from dask_gpusetup.spill.array_interface import Span
-from dask_gpusetup.spill.device_type import DeviceType
+from dask_gpusetup.spill.device_type import DeviceType, HostCopy
+from dask_gpusetup.spill.libraries import cudf, cupy, numba, rmm, torch
 from dask_gpusetup.spill.serialized_types import CudaSerialized, InterfaceOnly
 
-#: Each has a module in ``libraries``, loaded when its first value is seen.
-_LIBRARIES = ("cudf", "cupy", "numba", "rmm", "torch")
-_HOST_PACKAGES = ("builtins", "numpy", "pandas", "pyarrow")
+_LIBRARIES: dict[str, Callable[[type], DeviceType | None]] = {
+    "cudf": lambda cls: cudf.device_type_of(cls, frame_type),
+    "cupy": cupy.device_type_of,
+    "numba": lambda cls: numba.device_type_of(cls, frame_type),
+    "rmm": rmm.device_type_of,
+    "torch": torch.device_type_of,
+}
+_HOST_PACKAGES = ("builtins", "datetime", "numpy", "pandas", "pyarrow")
 
-_known: dict[type, DeviceType] = {}
+_UNKNOWN_FRAME = DeviceType()
+_known: dict[type, DeviceType] = {HostCopy: _UNKNOWN_FRAME}
 _registered: dict[type, DeviceType] = {}
 _never: set[type] = set()
-_UNKNOWN_FRAME = DeviceType()
 _INTERFACE_ONLY = InterfaceOnly()
 
 
@@ -31,20 +36,19 @@ def device_type(value: object) -> DeviceType | None:
     if cls in _never:
         return None
     if cls not in _known:
-        if is_host_type(cls):
+        if package_of(cls) in _HOST_PACKAGES:
             _never.add(cls)
             return None
         found = _look_up(cls)
         if found is None:
             # Not remembered: a serializer may be registered later.
-            return _INTERFACE_ONLY if _has_interface(value) else None
+            return _INTERFACE_ONLY.of(value)
         _known[cls] = found
     return _known[cls].of(value)
 
 
-def is_host_type(cls: type) -> bool:
-    """Whether ``cls`` is of a package that knows nothing of GPUs."""
-    return str(cls.__module__).partition(".")[0] in _HOST_PACKAGES
+def package_of(cls: type) -> str:
+    return str(cls.__module__).partition(".")[0]
 
 
 def frame_type(frame: object) -> DeviceType:
@@ -136,15 +140,12 @@ class _Registered(CudaSerialized):
 
 
 def _look_up(cls: type) -> DeviceType | None:
-    package = str(cls.__module__).partition(".")[0]
     for base in cls.__mro__:
         if base in _registered:
             return _registered[base]
-    if package in _LIBRARIES:
-        library = importlib.import_module(f"{__package__}.libraries.{package}")
-        found: DeviceType | None = library.device_type_of(cls)
-        if found is not None:
-            return found
+    library = _LIBRARIES.get(package_of(cls))
+    if library and (found := library(cls)):
+        return found
     return CudaSerialized(frame_type) if _has_cuda_serializer(cls) else None
 
 
@@ -154,13 +155,3 @@ def _has_cuda_serializer(cls: type) -> bool:
     except (TypeError, ImportError):  # Dask's serializers for CuPy need Numba
         return False
     return True
-
-
-def _has_interface(value: object) -> bool:
-    # Proxies make up any attribute, so only a real one is read.
-    name = "__cuda_array_interface__"
-    try:
-        declared = hasattr(type(value), name) or name in getattr(value, "__dict__", ())
-        return declared and isinstance(getattr(value, name), dict)
-    except Exception:
-        return False

@@ -20,7 +20,7 @@ class _Serialized(DeviceType):
         return (type(value), header), list(frames)
 
     def join(self, description: Any, frames: list[Any]) -> Any:
-        return deserialize(_copied(description[1]), frames)
+        return deserialize(copy_header(description[1]), frames)
 
 
 class CudaSerialized(_Serialized):
@@ -43,7 +43,15 @@ class HostSerialized(_Serialized):
 
 
 class InterfaceOnly(HostSerialized):
-    """A type of which nothing is known but that it has the CUDA array interface."""
+    """A type of which nothing is known but that it may have the array interface."""
+
+    def of(self, value: Any) -> DeviceType | None:
+        try:
+            # Not `getattr`: a proxy makes up any attribute, and may block to do so.
+            interface = object.__getattribute__(value, "__cuda_array_interface__")
+        except Exception:
+            return None
+        return self if type(interface) is dict else None
 
     def split(self, value: Any) -> tuple[Any, list[Any]]:
         description, frames = super().split(value)
@@ -55,10 +63,10 @@ class InterfaceOnly(HostSerialized):
         return description, frames
 
 
-def _copied(header: Any) -> Any:
-    """A header of the caller's own: deserializers write to theirs."""
+def copy_header(header: Any) -> Any:
+    """Copy a header's containers, since deserializers write to theirs."""
     if type(header) is dict:
-        return {name: _copied(item) for name, item in header.items()}
+        return {name: copy_header(item) for name, item in header.items()}
     if type(header) in (list, tuple):
-        return type(header)(map(_copied, header))
+        return type(header)(map(copy_header, header))
     return header

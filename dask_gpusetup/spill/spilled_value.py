@@ -6,61 +6,68 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from dask.typing import Key
-from distributed.sizeof import safe_sizeof
 
 from dask_gpusetup.hardware.cuda import copies, driver
-from dask_gpusetup.spill import containers
-from dask_gpusetup.spill.array_interface import is_device_frame
-from dask_gpusetup.spill.device_type import DeviceType, HostFrames
+from dask_gpusetup.spill.array_interface import Span, is_device_frame, overlapping
+from dask_gpusetup.spill.device_type import DeviceType, HostCopy, HostFrame
 from dask_gpusetup.spill.host_buffers import HostBytes
 from dask_gpusetup.spill.host_tier import HostTier
 from dask_gpusetup.spill.ledger import Allocation, Frame, Ledger, Segment
+from dask_gpusetup.spill.outline import BARE, Outline, take_apart
 from dask_gpusetup.spill.registry import frame_type
+from dask_gpusetup.spill.search import find
 from dask_gpusetup.spill.serialized_types import HostSerialized
-
-
-class _Hole:
-    """Stands where a device value stood in its container."""
-
-    def __init__(self, number: int) -> None:
-        self.number = number
 
 
 class _Leaf(NamedTuple):
     type: DeviceType
     description: Any
-    #: A number stands for one of the host frames.
+    #: A number stands for one of the frames of the `_HostPart`.
     frames: list[Frame | int]
 
 
-class _Rest:
+class _HostPart:
     """What of a value was on the host all along. It may be large, and go to disk."""
 
-    def __init__(self, outline: Any, frames: list[HostBytes]) -> None:
+    def __init__(self, outline: Outline, frames: list[HostBytes]) -> None:
         self.outline = outline
         self.frames = frames
 
     def __sizeof__(self) -> int:
-        return safe_sizeof(self.outline) + sum(f.capacity for f in self.frames)
+        return self.outline.__sizeof__() + sum(f.capacity for f in self.frames)
 
 
-_BARE = _Rest(_Hole(0), [])
+_BARE = _HostPart(BARE, [])
 
 
 class SpilledValue:
-    """The frames of a value, and what it takes to put the value together again."""
+    """The frames of a value, and what it takes to put the value together again.
 
-    __slots__ = ("_host", "_leaves", "_ledger", "_rest", "type", "unframed_bytes")
+    Objects in it that cannot be taken apart are kept as they are, and their device
+    memory stays counted.
+    """
+
+    __slots__ = (
+        "_held",
+        "_host",
+        "_kept",
+        "_leaves",
+        "_ledger",
+        "_part",
+        "has_pickling_hooks",
+        "is_cyclic",
+        "unframed_bytes",
+    )
 
     def __init__(self, value: object, ledger: Ledger, host: HostTier) -> None:
         """Take ``value`` apart. If that fails, nothing has changed."""
-        self.type = type(value)
         #: The device data that the value's own serializers copied to the host.
         self.unframed_bytes = 0
         self._ledger = ledger
         self._host = host
         self._leaves: list[_Leaf] = []
-        self._rest: Key | None = None
+        self._held: list[Allocation] = []
+        self._part: Key | None = None
         try:
             self._split(value)
         except BaseException:
@@ -68,12 +75,16 @@ class SpilledValue:
             raise
 
     def _split(self, value: object) -> None:
-        found = [leaf for leaf in containers.find(value) if leaf[0].spills]
-        holes = {id(item): _Hole(n) for n, (_, item) in enumerate(found)}
-        outline = containers.substitute(value, lambda item: holes.get(id(item), item))
-        # Serializers may allocate, and so cause a flush: add no frame before they end.
-        if any(isinstance(kind, HostSerialized) for kind, _ in found):
+        outline, found, self._kept = take_apart(value)
+        self.is_cyclic = outline.is_cyclic
+        self.has_pickling_hooks = outline.has_pickling_hooks
+        staying = find(self._kept) if self._kept else ()
+        kept = {span for kind, item in staying for span in kind.allocations(item)}
+        self._held = list(map(self._ledger.hold, kept))
+        copied = [k.allocation(i) for k, i in found if isinstance(k, HostSerialized)]
+        if copied:
             copies.wait()
+        # Serializers may allocate, and so cause a flush: add no frame before they end.
         pieces = [(kind, *kind.split(item)) for kind, item in found]
         host_frames: list[HostBytes] = []
         for kind, description, frames in pieces:
@@ -85,9 +96,30 @@ class SpilledValue:
                 else:
                     leaf.frames.append(len(host_frames))
                     host_frames.append(HostBytes(frame))
-        if host_frames or type(outline) is not _Hole:
+        if kept or len(found) > 1:
+            self._refuse_foreign_views(kept, copied)
+        if host_frames or outline is not BARE:
             nbytes = self.unframed_bytes = sum(f.capacity for f in host_frames)
-            self._rest = self._host.add_part(_Rest(outline, host_frames), nbytes)
+            self._part = self._host.add_part(_HostPart(outline, host_frames), nbytes)
+
+    def _refuse_foreign_views(self, kept: set[Span], copied: list[Span]) -> None:
+        """Raise if bytes are shared in a way that would not come back from the host.
+
+        Only frames of one library, on one allocation, return as views of each other.
+        """
+        frames = [(f, f.allocation.span) for f in self.frames() if f.allocation]
+        users: list[tuple[Span, object]] = [
+            ((f.address, f.nbytes), on if on in kept else (f.owner, on))
+            for f, on in frames
+        ]
+        users += [(span, None) for span in kept.difference(on for _, on in frames)]
+        users += [(span, number) for number, span in enumerate(copied)]
+        for group in overlapping(users, lambda user: user[0]):
+            if len({how for _, how in group}) > 1:
+                raise TypeError(
+                    "it has arrays of different kinds over the same memory, which "
+                    "would come back as separate copies"
+                )
 
     def frames(self) -> Iterator[Frame]:
         for leaf in self._leaves:
@@ -98,18 +130,18 @@ class SpilledValue:
         return any(leaf.type.has_host_form for leaf in self._leaves)
 
     def load(self, held: list[Allocation], *, keep: bool) -> Any:
-        """The value, on the device. Each allocation made is held, and put in ``held``.
+        """Return the value, on the device. Each new allocation is held, in ``held``.
 
         With ``keep``, the host's copy stays.
         """
         for frame in self.frames():
             if frame.allocation is None and frame.segment is not None:
                 held.append(self._ledger.load(frame.segment, keep=keep))
-        rest = self._read_rest()
+        part = self._read_part()
 
         def whole(frame: Frame | int) -> Any:
             if isinstance(frame, int):
-                return rest.frames[frame].view
+                return part.frames[frame].view
             return frame.device if frame.nbytes else frame.owner.allocate(0)
 
         with driver.current_context():
@@ -117,35 +149,38 @@ class SpilledValue:
                 leaf.type.join(leaf.description, [whole(f) for f in leaf.frames])
                 for leaf in self._leaves
             ]
-        return _fill(rest.outline, values)
+        return part.outline.build(values + self._kept)
 
     def for_sending(self) -> tuple[Any, int]:
-        """The value with a parcel for each device value, and the bytes in those."""
-        rest = self._read_rest()
-        parts: dict[Segment, memoryview] = {}
-        parcels, nbytes = [], 0
-        for leaf in self._leaves:
-            frames: HostFrames = [
-                (None, rest.frames[f].view)
-                if isinstance(f, int)
-                else (f.owner, self._ledger.read(f, parts))
-                for f in leaf.frames
-            ]
-            parcels.append(leaf.type.parcel(leaf.description, frames, None))
-            nbytes += sum(view.nbytes for _, view in frames)
-        return _fill(rest.outline, parcels), nbytes
+        """Return the value with a `HostCopy` for each device value, and their bytes."""
+        part = self._read_part()
+        segments: dict[Segment, memoryview] = {}  # so that no file is read twice
+
+        def locate(frame: Frame | int) -> Any:
+            if isinstance(frame, int):
+                return part.frames[frame].view
+            if not frame.nbytes:
+                return HostFrame(frame.owner, memoryview(bytearray()), 0, 0)
+            if (segment := frame.segment) is None:  # another value holds its memory
+                return frame.device
+            if segment not in segments:
+                segments[segment] = self._host.peek(segment.name).view
+            start = segment.frames[frame]
+            return HostFrame(frame.owner, segments[segment], start, frame.nbytes)
+
+        content = [
+            HostCopy(leaf.type, leaf.description, list(map(locate, leaf.frames)))
+            for leaf in self._leaves
+        ]
+        nbytes = self.unframed_bytes + sum(frame.nbytes for frame in self.frames())
+        return part.outline.build(content + self._kept), nbytes
 
     def discard(self) -> None:
         for frame in self.frames():
             self._ledger.drop(frame)
-        if self._rest is not None:
-            self._host.delete_part(self._rest)
+        self._ledger.release(self._held)
+        if self._part is not None:
+            self._host.delete_part(self._part)
 
-    def _read_rest(self) -> _Rest:
-        return _BARE if self._rest is None else self._host.peek(self._rest)
-
-
-def _fill(outline: Any, content: list[Any]) -> Any:
-    return containers.substitute(
-        outline, lambda item: content[item.number] if type(item) is _Hole else item
-    )
+    def _read_part(self) -> _HostPart:
+        return _BARE if self._part is None else self._host.peek(self._part)

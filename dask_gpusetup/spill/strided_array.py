@@ -2,26 +2,14 @@
 
 from __future__ import annotations
 
-import sys
-from typing import Any, NamedTuple
+from typing import Any
 
 from dask_gpusetup.spill.array_interface import reach
-from dask_gpusetup.spill.device_type import DeviceType, HostFrames
-from dask_gpusetup.transfer.parcel import Parcel
-
-
-class Layout(NamedTuple):
-    shape: tuple[int, ...]
-    strides: tuple[int, ...]
-    dtype: Any
-    #: Where in the frame the first element is.
-    first: int
-    #: Whatever else the library needs to rebuild the array.
-    extra: Any
+from dask_gpusetup.spill.device_type import DeviceType
 
 
 class StridedArray(DeviceType):
-    """An array type with a NumPy dtype.
+    """An array type with a NumPy dtype. Its description is a layout of ``views.py``.
 
     Dask's ``cuda`` serializers copy an array that is not contiguous, which needs
     device memory just when there is none and blows a broadcast array up, and they
@@ -29,24 +17,15 @@ class StridedArray(DeviceType):
     """
 
     def bytes_of(self, array: Any, start: int, nbytes: int) -> Any:
-        """A frame of the memory from ``start``, relative to the first element."""
+        """Return a frame of the bytes from ``start``, relative to the first element."""
         raise NotImplementedError
-
-    def extra_of(self, array: Any) -> Any:
-        return None
 
     def split(self, value: Any) -> tuple[Any, list[Any]]:
         shape, strides = tuple(value.shape), tuple(value.strides)
         start, nbytes = reach(shape, strides, value.dtype.itemsize)
-        layout = Layout(shape, strides, value.dtype, -start, self.extra_of(value))
+        layout = shape, strides, value.dtype, -start
         return layout, [self.bytes_of(value, start, nbytes)]
 
-    def parcel(self, description: Layout, frames: HostFrames, host_form: Any) -> Parcel:
-        numpy = sys.modules["numpy"]
-        shape, strides, dtype, first, _ = description
-        ((_, frame),) = frames
-        if not frame.nbytes:
-            return Parcel("array", self.module, numpy.empty(shape, dtype))
-        # Pickling takes the bytes as they are, or a contiguous copy if it must.
-        array = numpy.ndarray(shape, dtype, frame, first, strides)
-        return Parcel("array", self.module, array)
+    def for_dask(self, value: Any, serializers: Any) -> Any:
+        is_dense = value.flags["C_CONTIGUOUS"] or value.flags["F_CONTIGUOUS"]
+        return value if is_dense and value.size and value.dtype.kind != "V" else None

@@ -1,1 +1,5 @@
-"""Device values on the wire."""
+"""Device values on the wire.
+
+`sending` and `encoder` run in the sender. `delivery` and `decoder` travel with each
+device value, and run in any receiver. `receiving` runs in a receiver with a set-up.
+"""

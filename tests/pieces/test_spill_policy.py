@@ -5,6 +5,7 @@ import threading
 from contextlib import asynccontextmanager
 
 import dask
+import distributed.worker
 import pytest
 from distributed import Event, wait
 from distributed.spill import SpillBuffer
@@ -127,11 +128,66 @@ async def test_copies_to_store_read_and_release(immutable, most):
         assert status(worker)["device-bytes"] == status(worker)["host-bytes"] == 0
 
 
+@on_gpu
+async def test_a_pass_whose_tasks_come_one_at_a_time_moves_each_value_once_each_way():
+    # With nothing known of later tasks, no order of eviction is sure to do better.
+    async with worker_with(SpillPolicy(8 * MiB)) as (client, worker):
+        futures = await fill(client, 32)
+        for i, future in enumerate(futures):
+            assert await client.submit(checksum, future) == expected(i)
+        now = status(worker)
+        assert now["unspill-count"] <= 32
+        assert now["spill-count"] <= 24 + now["unspill-count"]
+
+
+@on_gpu
+async def test_a_fraction_to_pin_is_of_the_workers_host_memory():
+    policy = SpillPolicy(MiB, pinned_limit=1 / 2048)  # of 8 GiB, not of the GPU
+    async with worker_with(policy) as (client, worker):
+        futures = await fill(client, 8)
+        assert status(worker)["pinned-bytes"] == 4 * MiB
+        await assert_intact(client, futures)
+
+
+class OwnStore(dict):
+    def __init__(self, worker_local_directory, label):
+        self.made_with = worker_local_directory, label
+
+
+@on_gpu
+async def test_a_worker_that_we_build_is_given_its_store():
+    async def stores(**options):
+        options = SpillPolicy()._worker_options(options, Slot())
+        async with in_process(**options) as (client, worker):
+            given = worker.data
+            await client.register_plugin(SpillPolicy(MiB))
+            assert worker.data is worker.state.data is given
+            await assert_intact(client, await fill(client, 3))
+            assert status(worker)["spill-count"] >= 2
+            return given.host, worker.local_directory
+
+    settings = {"target": 0.25, "max-spill": "1GiB"}
+    with dask.config.set(
+        {f"distributed.worker.memory.{k}": v for k, v in settings.items()}
+    ):
+        host, _ = await stores(memory_limit="8GiB")
+    assert (type(host), host.n, host.slow.data.max_weight) == (
+        SpillBuffer,
+        2 * GiB,
+        GiB,
+    )
+    host, _ = await stores(memory_limit=0)
+    assert type(host) is dict
+    host, directory = await stores(data=(OwnStore, {"label": "mine"}))
+    assert host.made_with == (directory, "mine")
+
+
 @pytest.mark.parametrize("options", [{}, {"data": dict}, {"memory_limit": 0}], ids=str)
 @on_gpu
 async def test_joining_replacing_and_undoing_while_the_worker_holds_data(options):
     async with worker_with(**options) as (client, worker):
         own_store, own_handler = worker.data, worker.handlers["get_data"]
+        own_fetch = distributed.worker.get_data_from_worker
         futures = await fill(client, 12)
 
         await client.register_plugin(SpillPolicy(4 * MiB), name="spill")
@@ -151,7 +207,12 @@ async def test_joining_replacing_and_undoing_while_the_worker_holds_data(options
         await until(lambda: worker.data is own_store)
         assert worker.state.data is own_store
         assert worker.handlers["get_data"] == own_handler
+        assert distributed.worker.get_data_from_worker is own_fetch
         assert not own_store
+
+
+def bytes_on_disk(dask_scheduler):
+    return dask_scheduler.memory.spilled
 
 
 @on_gpu
@@ -167,7 +228,9 @@ async def test_dasks_disk_tier_and_figures_and_a_close_that_moves_nothing():
             now = status(worker)
             sizes = [now[f"{tier}-bytes"] // MiB for tier in ("device", "host", "disk")]
             assert sizes == [2, 4, 10]
-            assert (await worker.get_metrics())["spilled_bytes"]["disk"] > 10 * MiB
+            async with asyncio.timeout(120):  # for the next heartbeat
+                while await client.run_on_scheduler(bytes_on_disk) <= 10 * MiB:
+                    await asyncio.sleep(0.05)
 
             store = worker.data
             assert isinstance(store.host, SpillBuffer)
@@ -323,7 +386,7 @@ async def _on_unified_memory():
         return status(worker)
 
 
-def test_the_device_tier_stands_down_on_unified_memory(simulate_gpus):
+def test_the_device_tier_is_inactive_on_unified_memory(simulate_gpus):
     sim = simulate_gpus([SimulatedGPU(unified_memory=True)])
     now = sim.run(lambda: asyncio.run(_on_unified_memory()))
     assert "host's own" in now["stands-down"]

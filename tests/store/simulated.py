@@ -14,11 +14,15 @@ from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager
 
 import pytest
+from distributed import protocol
 from distributed.spill import SpillBuffer
 
+from dask_gpusetup.spill.array_interface import is_device_frame
 from dask_gpusetup.spill.device_store import DeviceStore
 from dask_gpusetup.spill.limits import Limit
 from dask_gpusetup.testing import SimulatedGPU, Simulator
+from dask_gpusetup.transfer.encoder import Recipient
+from dask_gpusetup.transfer.sending import outgoing
 from tests.harness import MiB
 
 GPU_MEMORY = 128 * MiB
@@ -105,6 +109,21 @@ def logged():
     finally:
         logger.propagate = True
         logger.removeHandler(handler)
+
+
+def on_the_wire(store, key, **recipient):
+    """The frames of a reply that carries one of the store's values."""
+    to = Recipient(**{"serializers": ("dask", "pickle"), **recipient})
+    message = [protocol.to_serialize(outgoing(store, to, key))]
+    return protocol.dumps(message, to.serializers, context={"compression": None})
+
+
+def sent(store, key, **recipient):
+    """The value as a receiver in this process gets it."""
+    frames = on_the_wire(store, key, **recipient)
+    return protocol.loads([f if is_device_frame(f) else bytearray(f) for f in frames])[
+        0
+    ]
 
 
 def round_trip(value):

@@ -1,16 +1,17 @@
 """No fault fails another key, or loses or hides a value."""
 
 import os
-import pickle
 import subprocess
 import sys
 import threading
+from types import SimpleNamespace
 
 import numpy as np
+from distributed import protocol
 from distributed.spill import SpillBuffer
 
 from dask_gpusetup.hardware.cuda import copies, driver
-from dask_gpusetup.spill.device_store import DeviceStore, sending
+from dask_gpusetup.spill.device_store import DeviceStore
 from dask_gpusetup.spill.limits import Limit
 from dask_gpusetup.spill.registry import (
     device_type,
@@ -19,10 +20,9 @@ from dask_gpusetup.spill.registry import (
 )
 from dask_gpusetup.testing import SimulatedGPU
 from dask_gpusetup.testing._call import call_in_process
-from dask_gpusetup.transfer.envelope import Recipient
 from tests.harness import missing, wait_until
 from tests.store.arrays import Labelled, MiB, checksum, expected, numba_array, pattern
-from tests.store.simulated import disk_store, logged, on_gpu
+from tests.store.simulated import disk_store, failing_disk, logged, on_gpu, on_the_wire
 
 
 def fill(store, keys):
@@ -71,6 +71,16 @@ def test_a_full_and_then_a_read_only_disk(simulate_gpus, tmp_path):
     (disk := tmp_path / "disk").mkdir()
     python = [*own_mounts, sys.executable]
     call_in_process(_on_a_small_disk, (str(disk),), env, 120, python)
+
+
+@on_gpu
+def test_a_write_that_fails_removes_its_own_file_and_no_other():
+    with disk_store(1) as (host, directory), logged() as messages:
+        store = DeviceStore(host, Limit(0))
+        with open(os.path.join(directory, "notes"), "w"), failing_disk():
+            store["a key", 1] = pattern(1)
+        assert "Cannot spill" in messages[0]
+        assert os.listdir(directory) == ["notes"]
 
 
 @on_gpu
@@ -128,9 +138,8 @@ def test_a_value_that_cannot_be_pickled_holds_up_no_other():
 @on_gpu
 def test_a_value_that_cannot_be_taken_apart_stays_on_the_gpu():
     store = DeviceStore({}, Limit(3 * MiB))
-    loop = [numba_array(101)]
-    loop.append(loop)
-    store["broken"], store["loop"] = Labelled("a", numba_array(100)), loop
+    holder = SimpleNamespace(array=numba_array(101))
+    store["broken"], store["holder"] = Labelled("a", numba_array(100)), holder
     Labelled.broken = True
     try:
         with logged() as messages:
@@ -141,9 +150,10 @@ def test_a_value_that_cannot_be_taken_apart_stays_on_the_gpu():
         Labelled.broken = False
     assert store.statistics().device_bytes == 3 * MiB
     assert checksum(store["broken"].array) == expected(100)
-    assert store["loop"] is loop
+    assert store["holder"] is holder
     assert len(messages) == 2
     assert "this serializer is broken" in messages[0]
+    assert "held by SimpleNamespace" in messages[1]
 
 
 @on_gpu
@@ -157,13 +167,11 @@ def test_a_value_that_cannot_return_to_be_converted_is_sent_as_it_is():
     store["x"] = Table("a", numba_array(1, 8 * MiB))
     release_caches()
     neighbour = copies.allocate_device(driver.free_memory() - MiB)
-    token = sending.set({"x": Recipient()})
     with logged() as messages:
-        sent = pickle.dumps(store["x"], protocol=5)
-    sending.reset(token)
+        frames = on_the_wire(store, "x")
     del neighbour
     assert "cannot return to the GPU" in messages[0]
-    assert checksum(pickle.loads(sent).array) == expected(1, 8 * MiB)
+    assert checksum(protocol.loads(frames)[0].array) == expected(1, 8 * MiB)
 
 
 def _with_little_to_pin_and_a_second_gpu():

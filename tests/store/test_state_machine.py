@@ -1,7 +1,6 @@
 """The store against a plain dict, under random operations and faults."""
 
 import os
-import pickle
 import threading
 from contextlib import ExitStack
 
@@ -18,13 +17,12 @@ from hypothesis.stateful import (
 )
 
 from dask_gpusetup.hardware.cuda import copies, driver
-from dask_gpusetup.spill.device_store import DeviceStore, sending
+from dask_gpusetup.spill.device_store import DeviceStore
 from dask_gpusetup.spill.faults import is_out_of_memory
 from dask_gpusetup.spill.limits import Limit
 from dask_gpusetup.spill.registry import release_caches
-from dask_gpusetup.transfer.envelope import Recipient
 from tests.store.arrays import Cached, Labelled, numba_array, pattern, to_host
-from tests.store.simulated import disk_store, failing_disk, logged, on_gpu
+from tests.store.simulated import disk_store, failing_disk, logged, on_gpu, sent
 
 SIZE = 72 * 1024
 LOCK = threading.Lock()
@@ -110,10 +108,7 @@ class StoreAgainstDict(RuleBasedStateMachine):
         key = self.held(data)
         if isinstance(self.model[key], list) and self.model[key][0] is LOCK:
             return
-        token = sending.set({key: Recipient()})
-        received = pickle.loads(pickle.dumps(self.store[key], protocol=5))
-        sending.reset(token)
-        assert contents(received) == self.model[key]
+        assert contents(sent(self.store, key)) == self.model[key]
 
     @precondition(lambda self: self.model)
     @rule(data=st.data())
@@ -133,7 +128,8 @@ class StoreAgainstDict(RuleBasedStateMachine):
     @rule(limit=st.sampled_from([None, 0, SIZE, 5 * SIZE]))
     def replace_the_policy(self, limit):
         done = []
-        self.store.retire(lambda: done.append(True))
+        self.store.on_retired = lambda: done.append(True)
+        self.store.retire()
         if done:
             assert set(self.host) == set(self.model)
             self.store = DeviceStore(self.host, Limit(limit), **self.options)

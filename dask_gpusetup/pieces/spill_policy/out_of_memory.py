@@ -21,12 +21,12 @@ from dask_gpusetup.spill.registry import release_caches
 
 #: How long a task waits for another to finish, in seconds. That one may be waiting
 #: for it in turn, in a way that cannot be seen from here.
-_PATIENCE = 60.0
+_LONGEST_WAIT = 60.0
 _POLL = 0.02
 
 
 class OnDemand:
-    """Called with the bytes that are wanted; says whether to try again."""
+    """Called with the size of a failed allocation. Returns True to try it again."""
 
     def __init__(
         self, worker: Worker, store: DeviceStore, memory: DeviceMemory, cudf: bool
@@ -49,15 +49,16 @@ class OnDemand:
         return (
             (self._cudf and spill_cudf.spill(nbytes))
             or self._store.spill_on_demand(nbytes)
-            or self._may_be_stale(nbytes, before)
+            or self._is_new_failure(nbytes, before)
             or self._collect()
-            or self._outwait(before)
+            or self._wait_for_other_task(before)
         )
 
-    def _may_be_stale(self, nbytes: int, running: set[Key]) -> bool:
-        """Whether a task may have ended, and freed memory, since the failure.
+    def _is_new_failure(self, nbytes: int, running: set[Key]) -> bool:
+        """Return True to retry once, as a task may have freed memory since the failure.
 
-        None has if the attempt before that one failed beside the same tasks.
+        Return False when this thread's last attempt failed for the same size while the
+        same tasks ran, since then none of them has ended.
         """
         is_task = getattr(thread_state, "key", None) in running
         failure = nbytes, running if is_task else None
@@ -65,7 +66,7 @@ class OnDemand:
         return failure != last
 
     def _collect(self) -> bool:
-        """The arrays of a task that failed live on in its traceback's cycles."""
+        """Collect garbage, since a failed task's traceback keeps its arrays alive."""
         pool = self._memory.pool
         if pool is None:
             return False
@@ -74,14 +75,14 @@ class OnDemand:
         release_caches()
         return pool.allocated() < before
 
-    def _outwait(self, running: set[Key]) -> bool:
+    def _wait_for_other_task(self, running: set[Key]) -> bool:
         """Wait for one of the other tasks to end, since they hold all that is left."""
         key: Any = getattr(thread_state, "key", None)
         # The event loop, and a thread inside the store, would hold those tasks up.
         is_loop = threading.get_ident() == self._loop_thread
         if key not in running or is_loop or self._store.is_entered():
             return False
-        deadline = time.monotonic() + _PATIENCE
+        deadline = time.monotonic() + _LONGEST_WAIT
         while self._must_wait(key, running, deadline):
             time.sleep(_POLL)
         if running <= self._schedule.executing_keys():
@@ -89,7 +90,7 @@ class OnDemand:
         # The result of the task that ended can spill once the loop has stored it.
         stored = threading.Event()
         self._loop.add_callback(stored.set)
-        return stored.wait(_PATIENCE)
+        return stored.wait(_LONGEST_WAIT)
 
     async def execute(self, stock: Any, key: Key, **options: Any) -> Any:
         """Start a task once its inputs fit beside the others that run.
@@ -99,7 +100,7 @@ class OnDemand:
         while len(running := self._schedule.executing_keys()) > 1:
             if self._inputs_fit(key):
                 break
-            deadline = time.monotonic() + _PATIENCE
+            deadline = time.monotonic() + _LONGEST_WAIT
             while self._must_wait(key, running, deadline):
                 await asyncio.sleep(_POLL)
             if running <= self._schedule.executing_keys():
@@ -115,7 +116,7 @@ class OnDemand:
         return True
 
     def _must_wait(self, key: Key, running: set[Key], deadline: float) -> bool:
-        """Whether all of ``running`` still run, and one of them can be hoped to end."""
+        """Return True while all of ``running`` still run and one of them can end."""
         with self._lock:
             self._waiting.discard(key)
             now = self._schedule.executing_keys()

@@ -2,19 +2,29 @@
 
 from __future__ import annotations
 
-from dataclasses import KW_ONLY, dataclass
+from contextlib import ExitStack
+from dataclasses import KW_ONLY, asdict, dataclass
 from typing import Any
 
 from dask.utils import format_bytes
 from distributed import Worker
+from distributed.system import MEMORY_LIMIT
 
 from dask_gpusetup import values
-from dask_gpusetup.errors import ConfigError, SetupError
+from dask_gpusetup.compat.patch import patched
+from dask_gpusetup.errors import ConfigError, SetupError, logger
+from dask_gpusetup.hardware.cuda import driver
 from dask_gpusetup.model.plan import Applied, Plan
 from dask_gpusetup.model.sizes import Size, parse_size, to_bytes
 from dask_gpusetup.model.slot import Slot
 from dask_gpusetup.model.stage import Stage
+from dask_gpusetup.pieces.spill_policy import binding, spill_cudf
+from dask_gpusetup.pieces.spill_policy.out_of_memory import OnDemand
+from dask_gpusetup.runtime.device_memory import DeviceMemory
 from dask_gpusetup.runtime.plugin import Piece
+from dask_gpusetup.runtime.worker_runtime import WorkerRuntime
+from dask_gpusetup.spill.limits import AutoLimit, Limit
+from dask_gpusetup.spill.statistics import SpillStatistics
 
 #: The part of its memory that ``"auto"`` lets stored values fill. Tasks get the rest.
 AUTO_FRACTION = 0.8
@@ -41,8 +51,8 @@ class SpillPolicy(Piece):
         Promise that no task changes its inputs in place. The host copy of an
         unspilled value is then kept, so that spilling it again is free.
     pinned_limit
-        The most host memory to page-lock for fast copies. ``"auto"`` is half of the
-        worker's host memory.
+        The most host memory to page-lock for fast copies. A fraction is of the
+        worker's host memory, and ``"auto"`` is half of that.
     """
 
     device_limit: Size = "auto"
@@ -92,9 +102,77 @@ class SpillPolicy(Piece):
         return Plan(env=env if self.cudf else {}, figures={"device-limit": limit})
 
     def apply(self, worker: Worker, slot: Slot) -> Applied:
-        from dask_gpusetup.pieces.spill_policy.binding import install
+        if binding.is_dask_cudas(worker.data):
+            return self._leave_to_dask_cuda()
+        figures = self.plan(slot).figures
+        reason = figures.get("stands-down")
+        if reason and slot.device:
+            logger.info("%r keeps no device tier: %s", self, reason)
+        memory = WorkerRuntime.of(worker).memory
+        limit = None if reason else Limit(figures["device-limit"])
+        if limit and self.device_limit == "auto":
+            limit = _auto_limit(memory, slot)
+        with ExitStack() as undo:
+            if self.cudf and not reason:
+                undo.enter_context(spill_cudf.spilling(self.cudf_statistics, memory))
+            store = binding.bound_store(worker, slot.device is not None)
+            undo.callback(store.retire)
+            pinned = self._pinned_bytes(worker, slot)
+            store.resume(limit, immutable=self.immutable, pinned_limit=pinned)
+            if not reason:
+                on_demand = OnDemand(worker, store, memory, self.cudf)
+                undo.enter_context(
+                    patched(worker, "execute", on_demand.execute, expects="key")
+                )
+                memory.on_out_of_memory = on_demand
+                undo.callback(setattr, memory, "on_out_of_memory", None)
+            return Applied(
+                undo=undo.pop_all().close,
+                status=lambda: _status(store.statistics(), reason),
+            )
 
-        return install(self, worker, slot)
+    def _worker_options(self, options: dict[str, Any], slot: Slot) -> dict[str, Any]:
+        return binding.with_device_store(options)
+
+    def _pinned_bytes(self, worker: Worker, slot: Slot) -> int:
+        share = MEMORY_LIMIT // max(1, len(slot.visible) * slot.workers_per_gpu)
+        size = 0.5 if self.pinned_limit == "auto" else self.pinned_limit
+        return to_bytes(size, worker.memory_manager.memory_limit or share) or 0
+
+    def _leave_to_dask_cuda(self) -> Applied:
+        reason = "the worker has dask-cuda's store, which does its own spilling"
+        if self != SpillPolicy():
+            raise SetupError(
+                f"{reason} and would ignore these settings",
+                "Give them to dask-cuda, or start stock workers "
+                "(dask worker --preload dask_gpusetup)",
+            )
+        logger.warning("%r is inactive: %s", self, reason)
+        return Applied(status=lambda: _status(SpillStatistics(), reason))
+
+
+def _auto_limit(memory: DeviceMemory, slot: Slot) -> AutoLimit:
+    whole = slot.memory
+
+    def budget() -> int:
+        pool = memory.pool
+        return min(whole, pool.maximum) if pool and pool.maximum else whole
+
+    def free() -> int:
+        nbytes = driver.free_memory()
+        if pool := memory.pool:
+            allocated = pool.allocated()
+            nbytes += pool.reserved() - allocated
+            if pool.maximum:
+                nbytes = min(nbytes, pool.maximum - allocated)
+        return nbytes
+
+    return AutoLimit(AUTO_FRACTION, budget, free)
+
+
+def _status(statistics: SpillStatistics, reason: str | None) -> dict[str, Any]:
+    figures = {k.replace("_", "-"): v for k, v in asdict(statistics).items()}
+    return {"stands-down": reason, **figures}
 
 
 def _size_or_auto(value: Any) -> Size:

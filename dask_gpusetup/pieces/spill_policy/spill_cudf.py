@@ -3,18 +3,16 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, suppress
 
 from dask_gpusetup.errors import SetupError
 from dask_gpusetup.runtime.device_memory import DeviceMemory
-from dask_gpusetup.runtime.import_hook import ImportWatch
+from dask_gpusetup.runtime.import_hook import on_import
 
 _MANAGER = "cudf.core.buffer.spill_manager"
 
 
-@contextmanager
-def spilling(level: int, memory: DeviceMemory) -> Iterator[None]:
+def spilling(level: int, memory: DeviceMemory) -> AbstractContextManager[None]:
     """Turn cuDF's spilling on, now or when cuDF is imported.
 
     It cannot be turned off again: the buffers that it manages would be stranded.
@@ -37,12 +35,7 @@ def spilling(level: int, memory: DeviceMemory) -> Iterator[None]:
             with suppress(ValueError):  # it is on already
                 module.set_spill_on_demand_globally()
 
-    with ExitStack() as undo:
-        if "cudf" in sys.modules:
-            start()
-        else:
-            undo.enter_context(ImportWatch(["cudf"], start))
-        yield
+    return on_import("cudf", start)
 
 
 def spill(nbytes: int) -> bool:

@@ -1,5 +1,4 @@
 """One module a library, each with ``device_type_of(cls)``.
 
-A module is loaded when the store first meets a value of its library, and finds the
-library in `sys.modules`: none of them is ever imported on the store's behalf.
+They find their library in `sys.modules`: none is imported on the store's behalf.
 """

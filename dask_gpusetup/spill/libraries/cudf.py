@@ -6,28 +6,43 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
+from distributed.protocol import Serialized, serialize
+
 from dask_gpusetup.spill.array_interface import Span
 from dask_gpusetup.spill.device_type import DeviceType
-from dask_gpusetup.spill.registry import frame_type
 from dask_gpusetup.spill.serialized_types import CudaSerialized, HostSerialized
 
-cudf = sys.modules["cudf"]
-_buffers = sys.modules["cudf.core.buffer"]
-_spilling = sys.modules["cudf.core.buffer.spill_manager"]
-_TABLES = (cudf.DataFrame, cudf.Series, cudf.Index)
+_BUFFERS = "cudf.core.buffer"
+#: A buffer's header in a process where cuDF does not spill. Any process can read it:
+#: a frame marked ``is-cuda`` is made a buffer of the reader's own kind, and used as is.
+_PLAIN_BUFFER = {
+    "type-serialized-name": "Buffer",
+    "owner-type-serialized-name": "BufferOwner",
+    "is-cuda": (True,),
+}
 
 
 class _BecomesPandas(DeviceType):
     has_host_form = True
 
     def host_form(self, value: Any) -> Any:
-        return value.to_pandas() if isinstance(value, _TABLES) else None
+        cudf = sys.modules["cudf"]
+        is_table = isinstance(value, cudf.DataFrame | cudf.Series | cudf.Index)
+        return value.to_pandas() if is_table else None
 
 
 class SpilledByCuDF(_BecomesPandas, HostSerialized):
     """An object made while cuDF's own spilling is on: cuDF moves its buffers."""
 
     spills = False
+
+    def split(self, value: Any) -> tuple[Any, list[Any]]:
+        (cls, header), frames = super().split(value)
+        return (cls, _with_plain_buffers(header)), frames
+
+    def for_dask(self, value: Any, serializers: Any) -> Any:
+        header, frames = serialize(value, serializers)
+        return Serialized(_with_plain_buffers(header), frames)
 
     def allocations(self, value: Any) -> list[Span]:
         return []
@@ -37,7 +52,8 @@ class CuDFObject(_BecomesPandas, CudaSerialized):
     module = "rmm"
 
     def of(self, value: Any) -> DeviceType:
-        return self if _spilling.get_global_manager() is None else _SPILLED_BY_CUDF
+        manager = sys.modules[f"{_BUFFERS}.spill_manager"].get_global_manager()
+        return self if manager is None else _SPILLED_BY_CUDF
 
     def allocations(self, value: Any) -> list[Span]:
         # Serializing would copy every column that is a slice, or is shared.
@@ -53,17 +69,33 @@ class CuDFObject(_BecomesPandas, CudaSerialized):
         return super().locate(frame)
 
     def allocation(self, frame: Any) -> Span:
-        is_buffer = isinstance(frame, _buffers.Buffer)
+        is_buffer = isinstance(frame, sys.modules[_BUFFERS].Buffer)
         return self.locate(frame.owner if is_buffer else frame)
 
     def allocate(self, nbytes: int) -> Any:
-        return _buffers.as_buffer(sys.modules["rmm"].DeviceBuffer(size=nbytes))
+        memory = sys.modules["rmm"].DeviceBuffer(size=nbytes)
+        return sys.modules[_BUFFERS].as_buffer(memory)
 
 
 _SPILLED_BY_CUDF = SpilledByCuDF()
 
 
+def _with_plain_buffers(header: Any) -> Any:
+    """Return a header that can be read where cuDF's spilling is off.
+
+    As it is, each buffer's part names classes that need a spill manager.
+    """
+    if type(header) in (list, tuple):
+        return type(header)(map(_with_plain_buffers, header))
+    if type(header) is not dict:
+        return header
+    if "owner-type-serialized-name" in header:
+        return {**header, **_PLAIN_BUFFER}
+    return {name: _with_plain_buffers(item) for name, item in header.items()}
+
+
 def _buffers_of(table: Any) -> Iterator[Any]:
+    cudf = sys.modules["cudf"]
     if isinstance(table, cudf.RangeIndex):
         return
     if isinstance(table, cudf.DataFrame | cudf.Series):
@@ -78,6 +110,6 @@ def _buffers_of(table: Any) -> Iterator[Any]:
         columns += column.children()
 
 
-def device_type_of(cls: type) -> DeviceType | None:
+def device_type_of(cls: type, frame_type: Any) -> DeviceType | None:
     serializable = sys.modules["cudf.core.abc"].Serializable
     return CuDFObject(frame_type) if issubclass(cls, serializable) else None

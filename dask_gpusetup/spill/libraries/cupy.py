@@ -7,9 +7,8 @@ from typing import Any
 
 from dask_gpusetup.spill.array_interface import Span, extent
 from dask_gpusetup.spill.device_type import DeviceType
-from dask_gpusetup.spill.strided_array import Layout, StridedArray
-
-cupy = sys.modules["cupy"]
+from dask_gpusetup.spill.strided_array import StridedArray
+from dask_gpusetup.spill.views import cupy_over
 
 
 class CuPyArray(StridedArray):
@@ -21,22 +20,17 @@ class CuPyArray(StridedArray):
         return (memory.ptr, memory.size) if memory.size else extent(frame)
 
     def bytes_of(self, array: Any, start: int, nbytes: int) -> Any:
-        return cupy.ndarray((nbytes,), "u1", memptr=array.data + start)
+        return type(array)((nbytes,), "u1", memptr=array.data + start)
 
-    def join(self, description: Layout, frames: list[Any]) -> Any:
-        return cupy.ndarray(
-            description.shape,
-            description.dtype,
-            memptr=frames[0].data + description.first,
-            strides=description.strides,
-        )
+    def join(self, description: Any, frames: list[Any]) -> Any:
+        return cupy_over(description, frames[0])
 
     def allocate(self, nbytes: int) -> Any:
-        return cupy.empty(nbytes, "u1")
+        return sys.modules["cupy"].empty(nbytes, "u1")
 
     def release_cache(self) -> None:
-        cupy.get_default_memory_pool().free_all_blocks()
+        sys.modules["cupy"].get_default_memory_pool().free_all_blocks()
 
 
 def device_type_of(cls: type) -> DeviceType | None:
-    return CuPyArray() if cls is cupy.ndarray else None
+    return CuPyArray() if cls is sys.modules["cupy"].ndarray else None

@@ -3,19 +3,21 @@
 from __future__ import annotations
 
 import sys
+from collections.abc import Callable
 from typing import Any
 
 from dask_gpusetup.spill.array_interface import Span, is_device_frame
 from dask_gpusetup.spill.device_type import DeviceType
-from dask_gpusetup.spill.registry import frame_type
-from dask_gpusetup.spill.strided_array import Layout, StridedArray
+from dask_gpusetup.spill.strided_array import StridedArray
+from dask_gpusetup.spill.views import numba_over
 
 
 class NumbaArray(StridedArray):
     module = "numba.cuda"
 
-    def __init__(self, cls: type) -> None:
+    def __init__(self, cls: type, frame_type: Callable[[Any], DeviceType]) -> None:
         self._array = cls
+        self._frame_type = frame_type
 
     def allocation(self, frame: Any) -> Span:
         memory = frame.gpu_data
@@ -23,25 +25,19 @@ class NumbaArray(StridedArray):
         if hasattr(owner, "device_pointer"):
             memory = owner
         elif is_device_frame(owner):  # made by as_cuda_array
-            return frame_type(owner).allocation(owner)
+            return self._frame_type(owner).allocation(owner)
         return int(memory.device_pointer), memory.size
 
     def bytes_of(self, array: Any, start: int, nbytes: int) -> Any:
         memory = array.gpu_data.view(start, start + nbytes) if start else array.gpu_data
         return self._array((nbytes,), (1,), "u1", gpu_data=memory)
 
-    def extra_of(self, array: Any) -> Any:
-        return array.stream
+    def split(self, value: Any) -> tuple[Any, list[Any]]:
+        layout, frames = super().split(value)
+        return (*layout, value.stream), frames
 
-    def join(self, description: Layout, frames: list[Any]) -> Any:
-        memory = frames[0].gpu_data
-        return self._array(
-            description.shape,
-            description.strides,
-            description.dtype,
-            stream=description.extra,
-            gpu_data=memory.view(description.first) if description.first else memory,
-        )
+    def join(self, description: Any, frames: list[Any]) -> Any:
+        return numba_over(description, frames[0], description[4])
 
     def allocate(self, nbytes: int) -> Any:
         return self._array((nbytes,), (1,), "u1")
@@ -57,5 +53,5 @@ class NumbaArray(StridedArray):
             pending.clear()
 
 
-def device_type_of(cls: type) -> DeviceType | None:
-    return NumbaArray(cls) if cls.__name__ == "DeviceNDArray" else None
+def device_type_of(cls: type, frame_type: Any) -> DeviceType | None:
+    return NumbaArray(cls, frame_type) if cls.__name__ == "DeviceNDArray" else None

@@ -8,8 +8,6 @@ from typing import Any
 from dask_gpusetup.spill.array_interface import Span
 from dask_gpusetup.spill.device_type import DeviceType
 
-rmm = sys.modules["rmm"]
-
 
 class RMMBuffer(DeviceType):
     """A buffer is its own frame."""
@@ -27,8 +25,8 @@ class RMMBuffer(DeviceType):
         return frames[0]
 
     def allocate(self, nbytes: int) -> Any:
-        return rmm.DeviceBuffer(size=nbytes)
+        return sys.modules["rmm"].DeviceBuffer(size=nbytes)
 
 
 def device_type_of(cls: type) -> DeviceType | None:
-    return RMMBuffer() if cls is rmm.DeviceBuffer else None
+    return RMMBuffer() if cls is sys.modules["rmm"].DeviceBuffer else None

@@ -3,24 +3,27 @@
 from __future__ import annotations
 
 import sys
-from pickle import PickleBuffer
+from collections.abc import Sequence
 from typing import Any
 
 from dask_gpusetup.hardware.cuda import driver
 from dask_gpusetup.spill.array_interface import Span, reach
-from dask_gpusetup.spill.device_type import DeviceType, HostFrames
-from dask_gpusetup.transfer import arrival
-from dask_gpusetup.transfer.parcel import Parcel
-
-torch = sys.modules["torch"]
+from dask_gpusetup.spill.device_type import DeviceType
+from dask_gpusetup.spill.views import tensor_over
 
 
 class TorchTensor(DeviceType):
-    direct = False
+    module = "torch"
+
+    def __init__(self) -> None:
+        self._torch = sys.modules["torch"]
 
     def of(self, value: Any) -> DeviceType | None:
-        is_dense = value.layout == torch.strided and not value.is_nested
+        is_dense = value.layout == self._torch.strided and not value.is_nested
         return self if value.is_cuda and is_dense else None
+
+    def attributes(self, value: Any) -> Sequence[Any]:
+        return list(vars(value).values())
 
     def allocations(self, value: Any) -> list[Span]:
         return [self.allocation(tensor) for tensor in _with_gradient(value)]
@@ -40,20 +43,20 @@ class TorchTensor(DeviceType):
         description = (
             [(tuple(t.shape), tuple(t.stride()), t.dtype) for t in tensors],
             value.requires_grad,
-            isinstance(value, torch.nn.Parameter),
+            isinstance(value, self._torch.nn.Parameter),
             dict(vars(value)),
         )
         return description, [_bytes_of(tensor) for tensor in tensors]
 
     def join(self, description: Any, frames: list[Any]) -> Any:
-        return arrival.tensor_over(description, frames)
+        return tensor_over(description, frames)
 
     def to_send(self, value: Any) -> Any:
         value = value.resolve_conj().resolve_neg()
         return value if value.grad_fn is None else value.detach().requires_grad_()
 
-    def parcel(self, description: Any, frames: HostFrames, host_form: Any) -> Parcel:
-        return Parcel("tensor", description, [PickleBuffer(f) for _, f in frames])
+    def for_dask(self, value: Any, serializers: Any) -> Any:
+        return None
 
     def locate(self, frame: Any) -> Span:
         return frame.data_ptr(), frame.numel() * frame.element_size()
@@ -64,10 +67,10 @@ class TorchTensor(DeviceType):
 
     def allocate(self, nbytes: int) -> Any:
         device = f"cuda:{driver.own_ordinal()}"
-        return torch.empty(nbytes, dtype=torch.uint8, device=device)
+        return self._torch.empty(nbytes, dtype=self._torch.uint8, device=device)
 
     def release_cache(self) -> None:
-        torch.cuda.empty_cache()
+        self._torch.cuda.empty_cache()
 
 
 def _with_gradient(tensor: Any) -> list[Any]:
@@ -76,6 +79,7 @@ def _with_gradient(tensor: Any) -> list[Any]:
 
 
 def _bytes_of(tensor: Any) -> Any:
+    torch = sys.modules["torch"]
     size = tensor.element_size()
     _, nbytes = reach(tensor.shape, [n * size for n in tensor.stride()], size)
     frame = torch.empty(0, dtype=torch.uint8, device=tensor.device)
@@ -84,4 +88,5 @@ def _bytes_of(tensor: Any) -> Any:
 
 
 def device_type_of(cls: type) -> DeviceType | None:
+    torch = sys.modules["torch"]
     return TorchTensor() if cls in (torch.Tensor, torch.nn.Parameter) else None

@@ -1,6 +1,7 @@
 """Device values between processes with and without a GPU, and without this package."""
 
 import asyncio
+import sys
 import threading
 
 import numpy as np
@@ -8,82 +9,38 @@ import pytest
 from distributed import Client, wait
 
 from dask_gpusetup import DeviceAssignment, GPUSetup, SpillPolicy
-from dask_gpusetup.transfer.handlers import has_gpu
-from tests.harness import LOOPBACK, Cluster, MiB, wait_until
+from dask_gpusetup.compat.remote import run_remotely
+from dask_gpusetup.testing import Simulator
+from dask_gpusetup.transfer import decoder, sending
+from tests.harness import LOOPBACK, MiB, wait_until
 from tests.simulator.calls import require
-from tests.store.arrays import Labelled, Opaque, checksum, expected, numba_array
-from tests.store.simulated import gpu_process, on_gpu
+from tests.store.arrays import (
+    Labelled,
+    Opaque,
+    checksum,
+    expected,
+    numba_array,
+    pattern,
+)
+from tests.store.simulated import gpu_process, logged, on_gpu
+from tests.transfer import values
+from tests.transfer.workers import started
 
 __all__ = ["gpu_process"]
 
-# The receivers' tasks are lambdas and builtins, as they cannot import the tests either.
-WITHOUT_PACKAGE = "import sys; sys.modules['dask_gpusetup'] = None"
 
-
-class Workers:
-    """Workers by name: `gpu`, `cpu` with the piece; `bare-gpu`, `bare-cpu` without."""
-
-    def __init__(self, cluster, simulator):
-        self.cluster, self.client, self.simulator = cluster, cluster.client, simulator
-        self.pids = {}
-        spill = SpillPolicy(2 * MiB)
-        for name, setup in {
-            "gpu": GPUSetup(DeviceAssignment(), spill),
-            "cpu": GPUSetup(DeviceAssignment(devices=[]), spill),
-        }.items():
-            env = setup.worker_options()["env"]
-            self.start(name, "dask_gpusetup", env)
-        self.start("bare-gpu", WITHOUT_PACKAGE, {})
-        self.start("bare-cpu", WITHOUT_PACKAGE, {"CUDA_VISIBLE_DEVICES": ""})
-        cluster.wait_for(4)
-        self.addresses = dict(cluster.scheduler.aliases)
-
-    def start(self, name, preload, env):
-        flags = ("--name", name, "--preload", preload)
-        command = self.cluster.worker(*flags, env={**self.simulator.env, **env})
-        self.pids[name] = command.process.pid
-
-    def submit(self, name, function, *args):
-        return self.client.submit(function, *args, workers=[name], pure=False)
-
-    def result(self, name, function, *args):
-        return self.submit(name, function, *args).result(120)
-
-    def spilled(self, function, *args):
-        """A future on `gpu` whose value has left the device."""
-        future = self.submit("gpu", function, *args)
-        wait(future)
-        self.client.run(
-            lambda dask_worker: dask_worker.data.spill_on_demand(2**30),
-            workers=[self.addresses["gpu"]],
-        )
-        return future
-
-    def move(self, future, name):
-        """Leave the only copy of a value on one worker."""
-        scheduler, address = self.cluster.scheduler, self.addresses[name]
-        holders = self.client.who_has([future])[future.key]
-        self.client.sync(scheduler.gather_on_worker, address, {future.key: holders})
-        for holder in set(holders) - {address}:
-            self.client.sync(scheduler.delete_worker_data, holder, [future.key], "test")
-        assert self.client.who_has([future])[future.key] == (address,)
+@pytest.fixture(scope="module")
+def simulator():
+    with Simulator(1) as running:
+        yield running
 
 
 @pytest.fixture(scope="module")
-def workers(tmp_path_factory):
-    from dask_gpusetup.testing import Simulator
-    from tests.conftest import ROOT
-
-    directory = tmp_path_factory.mktemp("transfers")
-    with (
-        pytest.MonkeyPatch.context() as patch,
-        Simulator(1) as simulator,
-        Cluster(directory) as cluster,
-    ):
-        patch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
-        patch.setenv("PYTHONPATH", str(ROOT))
-        patch.setenv("DASK_TEMPORARY_DIRECTORY", str(directory))
-        yield Workers(cluster, simulator)
+def workers(simulator, tmp_path_factory):
+    names = "gpu", "cpu", "bare-gpu", "bare-cpu"
+    env = {**simulator.env, "CUDA_VISIBLE_DEVICES": None}
+    with started(names, tmp_path_factory.mktemp("transfers"), env) as running:
+        yield running
 
 
 def describer():
@@ -101,13 +58,13 @@ def describer():
     [("bare-gpu", "DeviceNDArray"), ("cpu", "ndarray"), ("bare-cpu", "ndarray")],
 )
 def test_arrays_arrive_and_spilled_ones_cost_the_sender_no_copy(
-    workers, receiver, arrives_as
+    workers, simulator, receiver, arrives_as
 ):
     futures = [workers.spilled(numba_array, i) for i in range(8)]
-    workers.simulator.reset_copies()
+    simulator.reset_copies()
     found = [workers.result(receiver, describer(), future) for future in futures]
     assert found == [(arrives_as, expected(i)) for i in range(8)]
-    made = workers.simulator.copies(workers.pids["gpu"])
+    made = simulator.copies(workers.pids["gpu"])
     assert (made.to_host, made.to_device) == (0, 0)
 
     on_device = workers.submit("gpu", numba_array, 9)
@@ -144,9 +101,7 @@ def test_containers_and_layouts(workers):
 
 @pytest.mark.parametrize("direct", [False, True])
 def test_a_client_without_a_gpu(workers, direct):
-    from dask_gpusetup.transfer import arrival
-
-    if arrival.has_gpu():
+    if decoder.has_gpu():
         pytest.skip("this process has a GPU")
     array = workers.spilled(numba_array, 1)
     other = workers.submit("gpu", lambda: [Labelled("a", numba_array(2))])
@@ -162,7 +117,9 @@ def test_anything_else_fails_its_task_alone_and_is_not_lost(workers, receiver, k
     make = {"Labelled": lambda array: Labelled("a", array), "Opaque": Opaque}[kind]
     value = workers.submit("gpu", lambda: make(numba_array(1)))
     array = workers.submit("gpu", numba_array, 2)
-    with pytest.raises(TypeError, match=rf"arrays\.{kind} cannot be rebuilt.*no GPU"):
+    # An `Opaque` calls Numba as it is unpickled, and Numba's own error is the cause.
+    cause = r"Labelled cannot be rebuilt.*no GPU|Error at driver init|NO_DEVICE"
+    with pytest.raises(Exception, match=cause):
         workers.result(receiver, lambda x: x.array, value)
     assert workers.result(receiver, describer(), array) == ("ndarray", expected(2))
 
@@ -176,7 +133,7 @@ def test_the_lack_of_a_gpu_is_not_blamed_for_what_cannot_be_pickled(workers):
         workers.result("cpu", lambda x: None, lock)
 
 
-def test_an_array_that_a_glance_misses_is_delivered_too(workers):
+def test_an_array_deep_in_a_long_list_is_delivered_too(workers):
     value = workers.submit("gpu", lambda: [0, numba_array(1), *range(10_000)])
     assert checksum(value.result(120)[1]) == expected(1)
 
@@ -204,7 +161,7 @@ def test_a_cpu_worker_copes_with_a_sender_that_has_no_set_up(workers, moved):
     if moved:
         workers.move(nested, "cpu")
         workers.move(other, "cpu")
-    with pytest.raises(TypeError, match=r"cannot be rebuilt.*no GPU"):
+    with pytest.raises(Exception, match=r"Error at driver init|NO_DEVICE"):
         workers.result("cpu", lambda x: None, other)
     assert workers.result("cpu", look, nested) == ("ndarray", rows, 1)
 
@@ -213,14 +170,87 @@ def test_a_cpu_worker_copes_with_a_sender_that_has_no_set_up(workers, moved):
         assert workers.result("gpu", look, value) == ("DeviceNDArray", rows, 1)
 
 
-def test_a_peer_is_asked_whether_it_has_a_gpu(workers):
-    async def ask(peers, dask_worker):
-        return {name: await has_gpu(dask_worker, peers[name]) for name in peers}
+@pytest.mark.parametrize("sender", ["gpu", "bare-gpu"])
+@pytest.mark.parametrize("receiver", ["cpu", "gpu"])
+def test_a_host_value_that_cannot_be_rebuilt_fails_its_task_with_the_cause(
+    workers, sender, receiver
+):
+    sender = "cpu" if sender == receiver else sender
+    broken, sound = (workers.submit(sender, make) for make in (values.Lost, dict))
+    wait([broken, sound])
+    with pytest.raises(ModuleNotFoundError, match="not_installed_here"):
+        workers.result(receiver, lambda *inputs: None, broken, sound)
+    assert workers.result(receiver, len, sound) == 0
 
-    (answers,) = workers.client.run(
-        ask, workers.addresses, workers=[workers.addresses["gpu"]]
-    ).values()
-    assert answers == {"gpu": True, "bare-gpu": True, "cpu": False, "bare-cpu": False}
+
+def test_a_client_that_lacks_a_module_is_told_just_that(workers):
+    for make in (values.Lost, lambda: [numba_array(1), values.Lost()]):
+        with pytest.raises(ModuleNotFoundError, match="not_installed_here"):
+            workers.result("gpu", make)
+
+
+def test_a_client_that_refuses_pickle_is_served_as_on_stock_dask(workers):
+    with Client(workers.cluster.address, deserializers=["dask", "msgpack"]) as client:
+        assert client.submit(abs, -1, workers=["gpu"]).result(120) == 1
+
+
+def test_a_field_that_raises_when_read_holds_up_no_reader(workers):
+    for make in (values.Detached, lambda: values.Detached(numba_array(1))):
+        row = workers.submit("gpu", make)
+        assert type(row.result(120)) is values.Detached
+        assert workers.result("cpu", type, row) is values.Detached
+
+
+def test_an_error_of_the_sender_reaches_the_fetching_worker_as_it_is(workers):
+    async def fetch(sender, dask_worker):
+        import distributed.worker
+
+        try:
+            await distributed.worker.get_data_from_worker(dask_worker.rpc, 3, sender)
+        except TypeError as error:
+            return str(error)
+
+    assert "not iterable" in workers.run("cpu", fetch, workers.addresses["bare-gpu"])
+
+
+@pytest.mark.parametrize("name", ["gpu", "bare-gpu", "cpu", "bare-cpu"])
+def test_any_peer_can_say_whether_it_has_a_gpu(workers, name):
+    async def ask(peer, dask_worker):
+        return await run_remotely(dask_worker.rpc(peer).run, decoder.has_gpu)
+
+    assert workers.run("gpu", ask, workers.addresses[name]) is name.endswith("gpu")
+
+
+@on_gpu
+async def test_a_peer_that_does_not_answer_is_logged_and_asked_again():
+    from distributed import Scheduler, Worker
+
+    asked = []
+
+    async def run(**message):
+        asked.append(message)
+        raise OSError("not now")
+
+    options = {"nthreads": 1, "dashboard": False, "memory_limit": 0, **LOOPBACK}
+    async with (
+        Scheduler(dashboard=False, **LOOPBACK) as scheduler,
+        Worker(scheduler.address, name="a", plugins=[SpillPolicy()], **options),
+        Worker(scheduler.address, name="b", **options) as peer,
+        Client(scheduler.address, asynchronous=True) as client,
+    ):
+        peer.handlers["run"] = run
+        with pytest.MonkeyPatch.context() as patch, logged() as messages:
+            patch.setitem(sys.modules, "cudf", None)  # the answer matters with cuDF
+            patch.setattr(sending, "_ASK_AGAIN_AFTER", -1)
+            for i, make in enumerate([pattern, numba_array, numba_array]):
+                value = client.submit(make, i, workers=["a"])
+                assert await client.submit(checksum, value, workers=["b"]) == expected(
+                    i
+                )
+                assert len(asked) == i  # never for a host value
+    assert len(messages) == 1
+    assert "does not say whether it has a GPU" in messages[0]
+    assert "not now" in messages[0]
 
 
 def test_values_parked_on_a_cpu_worker_by_retirement_return_to_a_gpu(workers):

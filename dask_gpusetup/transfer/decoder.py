@@ -1,0 +1,150 @@
+"""Rebuilding device values: on the current GPU if there is one, or on the host.
+
+This module travels with each of them, so it stays short.
+"""
+
+import ctypes
+import importlib
+import io
+import pickle
+import sys
+from typing import Any
+
+from distributed.protocol import dask_deserialize, deserialize
+
+from dask_gpusetup.spill.views import cupy_over, numba_over, tensor_over
+
+
+def has_gpu() -> bool:
+    try:
+        cuda = ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+    except OSError:
+        return False
+    count = ctypes.c_int()
+    failed = cuda.cuInit(0) or cuda.cuDeviceGetCount(ctypes.byref(count))
+    return not failed and count.value > 0
+
+
+def _on_gpu(module: str) -> Any:
+    """Return the module, if it is installed and has a GPU to use."""
+    try:
+        library = importlib.import_module(module) if has_gpu() else None
+    except ImportError:
+        return None
+    is_cpu_build = module == "torch" and library and not library.cuda.is_available()
+    return None if is_cpu_build else library
+
+
+class Block:
+    """Bytes that several arrays may share. They go to the GPU once, for all of them."""
+
+    def __init__(self, frame: Any, is_rmm: bool = False) -> None:
+        host = memoryview(frame)
+        is_usable = host and not host.readonly  # and aligned for any dtype:
+        if not is_usable or ctypes.addressof(ctypes.c_char.from_buffer(host)) % 16:
+            host = memoryview(bytearray(host))
+        self.host = host
+        # RMM's buffers cannot view another library's memory, so they come first.
+        rmm = is_rmm and _on_gpu("rmm")
+        self._whole = {"rmm": rmm.DeviceBuffer.to_device(self.host)} if rmm else {}
+
+    def part(self, module: str, start: int, stop: int) -> Any:
+        """Return some of the bytes as a device array of ``module``."""
+        library, is_whole = sys.modules[module], stop - start == len(self.host)
+        if module == "rmm" and not (is_whole and module in self._whole):
+            return library.DeviceBuffer.to_device(self.host[start:stop])
+        if module not in self._whole:
+            self._whole[module] = self._make(module, library)
+        return self._whole[module] if is_whole else self._whole[module][start:stop]
+
+    def _make(self, module: str, library: Any) -> Any:
+        other = next(iter(self._whole.values()), None)
+        if module == "torch":
+            return library.as_tensor(
+                self.tensor() if other is None else other, device="cuda"
+            )
+        if other is not None:
+            return (library.asarray if module == "cupy" else library.as_cuda_array)(
+                other
+            )
+        host = sys.modules["numpy"].frombuffer(self.host, "u1")
+        if module == "cupy":
+            array = library.empty(host.size, "u1")
+            array.data.copy_from_host(host.ctypes.data, host.size)
+            library.cuda.Stream.null.synchronize()
+        else:
+            array = library.to_device(host)
+            library.default_stream().synchronize()
+        return array
+
+    def tensor(self) -> Any:
+        import torch
+
+        if not self.host:
+            return torch.empty(0, dtype=torch.uint8)
+        return torch.frombuffer(self.host, dtype=torch.uint8)
+
+
+def array(layout: Any, module: str, block: Block, start: int, stop: int) -> Any:
+    """Return a CuPy or Numba array, or else a NumPy array."""
+    if _on_gpu(module):
+        over = cupy_over if module == "cupy" else numba_over
+        return over(layout, block.part(module, start, stop))
+    import numpy
+
+    shape, strides, dtype, first = layout
+    if start == stop:
+        return numpy.empty(shape, dtype)
+    return numpy.ndarray(shape, dtype, block.host, start + first, strides)
+
+
+def tensor(description: Any, frames: list[Any]) -> Any:
+    if _on_gpu("torch"):
+        return tensor_over(description, [b.part(m, i, j) for m, b, i, j in frames])
+    return tensor_over(description, [b.tensor()[i:j] for _, b, i, j in frames])
+
+
+def other(name: str, header: bytes | None, frames: list[Any], host_form: Any) -> Any:
+    """Return a value through Dask's deserializer; with no header, its only frame."""
+    if host_form is not None and not _on_gpu(name.partition(".")[0]):
+        return pickle.loads(host_form)
+    frames = [_frame(name, *f) if type(f) is tuple else memoryview(f) for f in frames]
+    return frames[0] if header is None else deserialize(pickle.loads(header), frames)
+
+
+def _frame(name: str, module: str | None, block: Block, start: int, stop: int) -> Any:
+    if not has_gpu():
+        raise TypeError(
+            f"A {name} cannot be rebuilt in this process, which has no GPU. Convert it "
+            "in the task that makes it, or use it only where there is a GPU."
+        )
+    # Deserializers take the buffers of any of these, as they must for UCX.
+    for each in [module] if module else ["numba.cuda", "rmm", "cupy"]:
+        if _on_gpu(each):
+            return block.part(each, start, stop)
+    raise ImportError(f"A {name} needs {module or 'Numba, RMM or CuPy'}: install it")
+
+
+def unpickle(data: bytes, buffers: list[Any], parts: list[Any]) -> Any:
+    """Return the value whose pickle names each of ``parts`` by its position."""
+    unpickler = _Unpickler(io.BytesIO(data), buffers=buffers)
+    unpickler.parts = parts
+    return unpickler.load()
+
+
+class _Unpickler(pickle.Unpickler):
+    parts: list[Any]
+
+    def persistent_load(self, position: int) -> Any:
+        return self.parts[position]
+
+
+class StockArray:
+    """The type under which an array from Dask's own serializer is deserialized."""
+
+
+@dask_deserialize.register(StockArray)  # type: ignore[untyped-decorator]
+def _load_stock_array(header: dict[str, Any], frames: list[Any]) -> Any:
+    block = Block(frames[0])
+    layout = header["shape"], header["strides"], header["typestr"], 0
+    return array(layout, header["module"], block, 0, len(block.host))

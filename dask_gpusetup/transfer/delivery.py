@@ -1,0 +1,68 @@
+"""What a receiver does with a device value. This module travels with it."""
+
+import pickle
+import sys
+from typing import Any
+
+from dask.utils import apply
+
+from dask_gpusetup.spill.undecoded import UndecodedValue
+
+
+class Call:
+    """Unpickles as ``function(*args)``. ``function`` need only unpickle as one."""
+
+    def __init__(self, function: Any, *args: Any) -> None:
+        self._reduced = apply, (function, args)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return self._reduced
+
+
+def delivery(code: bytes, who: str | None, value: Any, protocol: int) -> Any:
+    """Return what pickles as a call of `receive`, which ``code`` unpickles as."""
+    arguments = code, who, *value.to_pickle(protocol)
+    return apply, (Call(pickle.loads, code), arguments)
+
+
+def receive(code: bytes, who: str | None, header: bytes, frames: list[Any]) -> Any:
+    """``who`` is the worker that asked for the value, or None for a client."""
+    package = sys.modules.get("dask_gpusetup.transfer.receiving")
+    if keep := getattr(package, "RECEIVERS", {}).get(who):
+        return keep(header, frames)
+    value = UndecodedValue(header, frames)
+    try:
+        return value.decode()
+    except Exception as error:
+        if who is None:
+            raise
+        # A stock worker that raised here would leave its tasks waiting for ever.
+        return Undeliverable(code, value, f"{type(error).__name__}: {error}")
+
+
+class Undeliverable:
+    """Fails the task that uses it, and can be sent on as the value that it was."""
+
+    def __init__(self, code: bytes, value: UndecodedValue, reason: str) -> None:
+        self._code, self._value, self._reason = code, value, reason
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return delivery(self._code, "", self._value, protocol)
+
+    def __sizeof__(self) -> int:
+        return self._value.__sizeof__()
+
+    def __repr__(self) -> str:
+        return f"<Undeliverable: {self._reason}>"
+
+    def __getattr__(self, name: str) -> Any:
+        raise (AttributeError if name[0] == "_" else TypeError)(self._reason)
+
+    def _fail(self, *args: Any, **kwargs: Any) -> Any:
+        raise TypeError(self._reason)
+
+
+_BINARY = "add sub mul matmul truediv floordiv mod pow and or xor"
+_OTHERS = "array bool call float getitem int iter len lt le gt ge neg abs setitem"
+for _name in f"{_BINARY} r{_BINARY.replace(' ', ' r')} {_OTHERS}".split():
+    setattr(Undeliverable, f"__{_name}__", Undeliverable._fail)

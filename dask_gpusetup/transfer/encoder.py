@@ -1,0 +1,240 @@
+"""Turning a value that holds device data into a header and frames on the host.
+
+The value is pickled, so that any object can hold the data, and aliases and cycles
+survive. Device values, and host values that Dask has a serializer for, are left out of
+that pickle and follow it as *parts*, each a call of a function in `decoder`.
+"""
+
+from __future__ import annotations
+
+import io
+import pickle
+import sys
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import cloudpickle
+from dask.utils import typename
+from distributed.protocol import pickle as dask_pickle
+from distributed.protocol import serialize, to_serialize
+from distributed.protocol.serialize import check_dask_serializable
+from distributed.utils import ensure_memoryview
+
+from dask_gpusetup.compat.remote import FunctionSource
+from dask_gpusetup.hardware.cuda import copies, driver
+from dask_gpusetup.spill import undecoded
+from dask_gpusetup.spill.array_interface import (
+    has_gaps_only,
+    hull,
+    is_device_frame,
+    overlapping,
+)
+from dask_gpusetup.spill.device_store import DeviceStore
+from dask_gpusetup.spill.device_type import DeviceType, HostCopy, HostFrame
+from dask_gpusetup.spill.libraries.torch import TorchTensor
+from dask_gpusetup.spill.registry import device_type, frame_type
+from dask_gpusetup.spill.search import ATOMS, find
+from dask_gpusetup.spill.strided_array import StridedArray
+from dask_gpusetup.spill.undecoded import UndecodedValue
+from dask_gpusetup.transfer import decoder
+from dask_gpusetup.transfer.delivery import Call
+
+_COLLECTIONS = (dict, list, set, tuple)
+#: In a `HostFrame`, this buffer means that the bytes are still on the device.
+_DEVICE = memoryview(b"")
+_LEFT_TO_DASK = "A device value is left to Dask's own serializers"
+
+
+@dataclass(frozen=True)
+class Recipient:
+    #: A worker's address, or None for a client.
+    who: str | None = None
+    #: True only if it has said so.
+    has_gpu: bool = False
+    #: Whether device frames can go to it as they are, as over UCX.
+    direct: bool = False
+    #: Dask's families of serializers that it accepts.
+    serializers: Sequence[str] = ("cuda", "dask", "pickle")
+
+
+def encode(
+    value: Any, to: Recipient, store: DeviceStore, is_whole: bool
+) -> UndecodedValue:
+    """Return what the receiver decodes as ``value``, or as the reason why it cannot.
+
+    Unless it ``is_whole``, the value has `HostCopy` objects for its spilled arrays.
+    """
+    families = [name for name in to.serializers if name != "cuda"]
+    try:
+        try:
+            call = _Encoder(to, families, store, everywhere=False).encode(value)
+        except Exception:
+            # As Dask does when pickling fails, use its serializers at any depth.
+            call = _Encoder(to, families, store, everywhere=True).encode(value)
+        header, frames = serialize(call, ["pickle"], on_error="raise")
+    except Exception as error:
+        if is_whole:
+            store.faults.report(_LEFT_TO_DASK, error)
+            header, frames = serialize(to_serialize(value), families)
+        else:
+            header, frames = failure(error)
+    return UndecodedValue(pickle.dumps(header), list(map(ensure_memoryview, frames)))
+
+
+def failure(error: Exception) -> tuple[dict[str, Any], list[Any]]:
+    """Return a header and frames that Dask deserializes by raising `TypeError`."""
+    text = f"Could not serialize a device value: {type(error).__name__}: {error}"
+    return {"serializer": "error"}, [text.encode()]
+
+
+class _Encoder(cloudpickle.Pickler):  # type: ignore[misc]
+    def __init__(
+        self, to: Recipient, families: list[str], store: DeviceStore, everywhere: bool
+    ) -> None:
+        self._file = io.BytesIO()
+        self._buffers: list[Any] = []
+        super().__init__(self._file, 5, buffer_callback=self._buffers.append)
+        self._to = to
+        self._families = families
+        self._store = store
+        self._everywhere = everywhere
+        self._host_parts: set[int] = set()
+        #: By identity: each part's position and the object, which is kept alive.
+        self._positions: dict[int, tuple[int, Any]] = {}
+        self._parts: list[Call | tuple[HostCopy, Any]] = []
+
+    def encode(self, value: Any) -> Call:
+        if any(type(item) is not HostCopy for _, item in find(value)):
+            copies.wait()  # a type's own pickling may read the device
+        self._find_host_parts(value)
+        with driver.current_context():
+            self.dump(value)
+        leaves = [part for part in self._parts if isinstance(part, tuple)]
+        blocks = _Blocks([leaf for leaf, _ in leaves], self._store)
+        parts = [blocks.call(*p) if isinstance(p, tuple) else p for p in self._parts]
+        return _call(decoder.unpickle, self._file.getvalue(), self._buffers, parts)
+
+    def persistent_id(self, item: Any) -> int | None:
+        if id(item) in self._positions:
+            return self._positions[id(item)][0]
+        if type(item) in ATOMS and id(item) not in self._host_parts:
+            return None
+        part: Call | tuple[HostCopy, Any] | None = None
+        if kind := device_type(item):
+            part = self._split(kind, item)
+        elif id(item) in self._host_parts or (
+            self._everywhere and self._is_for_dask(item) and not find(item)
+        ):
+            header, frames = serialize(item, self._families)
+            buffers = [pickle.PickleBuffer(ensure_memoryview(f)) for f in frames]
+            part = _call(undecoded.decode, header, buffers)
+        if part is None:
+            return None
+        self._positions[id(item)] = len(self._parts), item
+        self._parts.append(part)
+        return len(self._parts) - 1
+
+    def _split(self, kind: DeviceType, item: Any) -> tuple[HostCopy, Any] | None:
+        """Return a device value's frames and its host form; None to pickle it."""
+        if type(item) is HostCopy:
+            return item, None
+        try:
+            item = kind.to_send(item)
+            host_form = None if self._to.has_gpu else kind.host_form(item)
+            return HostCopy(kind, *kind.split(item)), host_form
+        except Exception as error:
+            self._store.faults.report("A device value is left to pickle", error)
+            return None
+
+    def _find_host_parts(self, value: Any) -> None:
+        """Note the items of collections that Dask would not send as a pickle."""
+        pending, seen = [value] if type(value) in _COLLECTIONS else [], {id(value)}
+        for collection in pending:
+            for item in collection.values() if type(collection) is dict else collection:
+                if type(item) in ATOMS and type(item) is not bytes:
+                    continue
+                if not find(item):
+                    if self._is_for_dask(item):
+                        self._host_parts.add(id(item))
+                elif type(item) in _COLLECTIONS and id(item) not in seen:
+                    seen.add(id(item))
+                    pending.append(item)
+
+    def _is_for_dask(self, item: Any) -> bool:
+        ahead = self._families[: self._families.index("pickle")]
+        return check_dask_serializable(item) if ahead == ["dask"] else bool(ahead)
+
+
+class _Blocks:
+    """The bytes of a value's device frames. Frames that overlap share one block."""
+
+    def __init__(self, leaves: list[HostCopy], store: DeviceStore) -> None:
+        #: By the identity of each frame: the arguments of `decoder.Block.part`.
+        self._places: dict[int, tuple[str | None, Call, int, int]] = {}
+        #: The bytes of the frames that overlap no other.
+        self._alone: dict[int, memoryview] = {}
+        by_buffer: defaultdict[int, dict[int, HostFrame]] = defaultdict(dict)
+        for frame in (frame for leaf in leaves for frame in leaf.frames):
+            if type(frame) is HostFrame:
+                by_buffer[id(frame.buffer)][id(frame)] = frame
+            elif is_device_frame(frame):
+                owner = frame_type(frame)
+                on_device = HostFrame(owner, _DEVICE, *owner.locate(frame))
+                by_buffer[id(_DEVICE)][id(frame)] = on_device
+        if id(_DEVICE) in by_buffer:
+            copies.wait()  # splitting may have queued work of its own
+        for frames in by_buffer.values():
+            spans = {key: (f.start, f.nbytes) for key, f in frames.items()}
+            groups = [[key] for key in frames if not frames[key].nbytes]
+            groups += overlapping((k for k in frames if spans[k][1]), spans.__getitem__)
+            for group in groups:
+                self._add({key: frames[key] for key in group}, store)
+
+    def _add(self, group: dict[int, HostFrame], store: DeviceStore) -> None:
+        start, stop = hull([(frame.start, frame.nbytes) for frame in group.values()])
+        key, first = next(iter(group.items()))
+        if first.buffer is not _DEVICE:
+            data = first.buffer[start:stop]
+        elif data := store.take_buffer(stop - start):
+            copies.to_host(data, start)
+        if len(group) == 1:
+            self._alone[key] = data
+        widest = (f.owner.module for f in group.values() if f.nbytes == len(data))
+        block = _call(decoder.Block, pickle.PickleBuffer(data), "rmm" in widest)
+        for key, frame in group.items():
+            offset = frame.start - start
+            self._places[key] = frame.owner.module, block, offset, offset + frame.nbytes
+
+    def call(self, leaf: HostCopy, host_form: Any) -> Call:
+        """Return the call that rebuilds ``leaf``."""
+        if isinstance(leaf.type, StridedArray):
+            return self._array(leaf.type, leaf.description[:4], id(leaf.frames[0]))
+        frames = [
+            self._places.get(id(f)) or pickle.PickleBuffer(ensure_memoryview(f))
+            for f in leaf.frames
+        ]
+        if isinstance(leaf.type, TorchTensor):
+            return _call(decoder.tensor, leaf.description, frames)
+        # These two are pickled apart, since a receiver reads only the one that it can.
+        cls, header = leaf.description
+        header = None if header is None else dask_pickle.dumps(header)
+        if host_form is not None:
+            host_form = pickle.PickleBuffer(dask_pickle.dumps(host_form))
+        return _call(decoder.other, typename(cls), header, frames, host_form)
+
+    def _array(self, kind: DeviceType, layout: Any, key: int) -> Call:
+        shape, strides, dtype, first = layout
+        if key not in self._alone or not has_gaps_only(shape, strides, dtype.itemsize):
+            return _call(decoder.array, layout, *self._places[key])
+        # Leave out the gaps: this may be one column of a large matrix.
+        data, raw = self._alone[key], f"V{dtype.itemsize}"
+        items = sys.modules["numpy"].ndarray(shape, raw, data, first, strides).copy()
+        block = _call(decoder.Block, pickle.PickleBuffer(items.reshape(-1).view("u1")))
+        layout = shape, items.strides, dtype, 0
+        return _call(decoder.array, layout, kind.module, block, 0, items.nbytes)
+
+
+def _call(function: Callable[..., Any], *args: Any) -> Call:
+    return Call(FunctionSource(function), *args)

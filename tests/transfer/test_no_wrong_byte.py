@@ -1,0 +1,192 @@
+"""Any array in any container, through every tier and to every kind of receiver."""
+
+import math
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+from distributed import wait
+from hypothesis import HealthCheck, Phase, given, seed, settings
+from hypothesis import strategies as st
+
+from dask_gpusetup import DeviceAssignment, GPUSetup, SpillPolicy
+from dask_gpusetup.hardware.cuda import driver
+from tests.harness import wait_until
+from tests.transfer import recipes, values
+from tests.transfer.recipes import DEVICE_TYPES, DTYPES, HOST_TYPES, Recipe, View
+from tests.transfer.workers import started
+
+RECEIVERS = {
+    "gpu": DEVICE_TYPES,
+    "peer": DEVICE_TYPES,
+    "bare-gpu": DEVICE_TYPES,
+    "cpu": HOST_TYPES,
+    "client": HOST_TYPES,
+}
+
+
+@pytest.fixture(scope="module")
+def workers(machine, tmp_path_factory):
+    names = [name for name in RECEIVERS if name != "client"]
+    with started(names, tmp_path_factory.mktemp("bytes"), machine.env) as running:
+        yield running
+
+
+@st.composite
+def views(draw, libraries, buffers):
+    buffer = draw(st.integers(0, len(buffers) - 1))
+    library = draw(st.sampled_from([buffers[buffer]] * 4 + libraries))
+    shape = draw(st.lists(st.sampled_from([2, 3, 4, 1, 2, 3, 0]), max_size=3))
+    if draw(st.booleans()):  # dense, with its axes in any order
+        order = draw(st.permutations(range(len(shape))))
+        sizes = [max(1, shape[axis]) for axis in order]
+        strides = [math.prod(sizes[order.index(i) + 1 :]) for i in range(len(shape))]
+    else:
+        stride = st.integers(0 if library == "torch" else -20, 20)
+        strides = [draw(stride) for _ in shape]
+    before = -sum(
+        min(0, s) * max(0, n - 1) for n, s in zip(shape, strides, strict=True)
+    )
+    offset = before + draw(st.integers(0, 12))
+    dtype = draw(st.sampled_from(DTYPES[library]))
+    return View(library, buffer, dtype, tuple(shape), tuple(strides), offset)
+
+
+@st.composite
+def any_recipe(draw, libraries):
+    buffers = draw(st.lists(st.sampled_from(libraries), min_size=1, max_size=2))
+    arrays = draw(st.lists(views(libraries, buffers), min_size=1, max_size=4))
+
+    def containers_of(branches):
+        kinds = st.sampled_from(list(values.CONTAINERS))
+        return st.tuples(kinds, st.lists(branches, min_size=1, max_size=3))
+
+    others = st.recursive(st.integers(0, len(arrays) - 1), containers_of, max_leaves=3)
+    everything = containers_of(others).map(
+        lambda drawn: (drawn[0], [*drawn[1], *range(len(arrays))])
+    )
+    return Recipe(buffers, arrays, draw(st.one_of(everything, others)))
+
+
+def containers(tree):
+    if isinstance(tree, int):
+        return set()
+    return {tree[0]}.union(*map(containers, tree[1]))
+
+
+def can_spill(recipe):
+    """Whether all of it can: a view of another library's memory may have to stay."""
+    own = all(view.library == recipe.buffers[view.buffer] for view in recipe.views)
+    return own and not containers(recipe.tree) & values.STAY_ON_THE_GPU
+
+
+def travel(workers, recipe, tier, receivers):
+    def make():  # Dask would search a recipe that was an argument for futures
+        return recipes.make(recipe)
+
+    if tier == "device":
+        value = workers.submit("gpu", make)
+        wait(value)
+    else:
+        value = workers.spilled(make, to_disk=tier == "disk")
+        now = workers.run("gpu", lambda dask_worker: dask_worker.data.statistics())
+        assert not (can_spill(recipe) and now.device_bytes)
+        assert not (tier == "disk" and now.host_bytes)
+    assert value.status == "finished", value.result()
+    check = recipes.check
+    for name in receivers:
+        types = RECEIVERS[name]
+        if name == "client":
+            check(value.result(120), recipe, types)
+            continue
+        own = name == "gpu"
+        workers.result(name, lambda v, t=types, w=own: check(v, recipe, t, w), value)
+        if not own:  # so that the next receiver gets it from the first worker too
+            wait_until(lambda: len(workers.client.who_has([value])[value.key]) == 2)
+            workers.move(value, "gpu")
+    workers.release(value)
+
+
+@pytest.mark.timeout(1800)
+@pytest.mark.parametrize("examples", [25, pytest.param(300, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "libraries",
+    [
+        pytest.param("numba"),
+        pytest.param("cupy numba", marks=pytest.mark.cupy),
+        pytest.param("torch cupy numba", marks=[pytest.mark.torch, pytest.mark.cupy]),
+    ],
+)
+def test_values_arrive_as_they_left(machine, workers, libraries, examples):
+    # On real GPUs the client, which is this process, would start CUDA.
+    names = [name for name in RECEIVERS if machine.simulator or name != "client"]
+
+    @seed(examples)
+    @settings(
+        max_examples=examples,
+        deadline=None,
+        database=None,
+        phases=[Phase.generate],  # recipes are small, and shrinking takes minutes
+        suppress_health_check=list(HealthCheck),
+    )
+    @given(
+        any_recipe(libraries.split()),
+        st.sampled_from(["device", "host", "disk"]),
+        st.permutations(names),
+    )
+    def holds(recipe, tier, receivers):
+        travel(workers, recipe, tier, receivers)
+
+    holds()
+
+
+@pytest.mark.parametrize(
+    "library",
+    [
+        "numba",
+        pytest.param("cupy", marks=pytest.mark.cupy),
+        pytest.param("torch", marks=pytest.mark.torch),
+    ],
+)
+def test_a_transposed_array(workers, library):
+    transposed = View(library, 0, "float64", (3, 2, 4), (4, 12, 1), 0)
+    travel(workers, Recipe([library], [transposed], 0), "device", ["peer", "bare-gpu"])
+
+
+@pytest.mark.parametrize(
+    "library",
+    [
+        "numba",
+        pytest.param("cupy", marks=pytest.mark.cupy),
+        pytest.param("torch", marks=pytest.mark.torch),
+    ],
+)
+def test_an_unknown_holder_arrives_on_the_receivers_own_gpu(
+    simulate_gpus, cluster, library
+):
+    # With RMM, Dask starts CUDA before a plugin arrives, so one worker's GPU is not its
+    # device 0. Where RMM is not installed, a metric of that name stands in for it.
+    preload = (
+        "import ctypes\n"
+        "def dask_setup(worker):\n"
+        "    ctypes.CDLL('libcuda.so.1').cuInit(0)\n"
+        "    worker.metrics = {'rmm': lambda worker: {}, **worker.metrics}\n"
+    )
+    env, client = simulate_gpus(2).env, cluster.client
+    for _ in range(2):
+        cluster.worker("--preload", preload, env=env)
+    addresses = cluster.wait_for(2)
+    client.register_plugin(GPUSetup(DeviceAssignment(), SpillPolicy()))
+
+    def make():
+        large = np.zeros(16 * 2**20, "u1")  # so that it is read off the event loop
+        return SimpleNamespace(t=recipes.as_array(library, large))
+
+    def ordinals(value):
+        return recipes.ordinal_of(value.t), driver.own_ordinal()
+
+    found = set()
+    for sender, receiver in (addresses, addresses[::-1]):
+        value = client.submit(make, workers=[sender], pure=False)
+        found.add(client.submit(ordinals, value, workers=[receiver]).result(120))
+    assert found == {(0, 0), (1, 1)}

@@ -1,0 +1,156 @@
+"""What goes on the wire for a value, and what that costs."""
+
+import datetime
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+from distributed import protocol
+
+from dask_gpusetup.hardware.cuda import copies
+from dask_gpusetup.spill.array_interface import extent, is_device_frame
+from dask_gpusetup.spill.device_store import DeviceStore
+from dask_gpusetup.spill.limits import Limit
+from tests.gpu.kernels import queue_kernel
+from tests.simulator.calls import side_stream
+from tests.store.arrays import MiB, checksum, expected, numba_array, pattern
+from tests.store.simulated import gpu_process, on_gpu, on_the_wire, sent
+from tests.transfer.values import AttributeDict, Detached, Handle
+
+__all__ = ["gpu_process"]
+
+OVER_UCX = {"has_gpu": True, "direct": True, "serializers": ("cuda", "dask", "pickle")}
+
+
+def holding(value, limit=None):
+    store = DeviceStore({}, Limit(limit))
+    store["x"] = value
+    return store
+
+
+def size_of(frames):
+    return sum(memoryview(frame).nbytes for frame in frames)
+
+
+@on_gpu
+def test_a_host_value_is_sent_byte_for_byte_as_dask_sends_it():
+    other = SimpleNamespace(a=1)
+    for value in [
+        -1,
+        datetime.date(2020, 1, 1),
+        list(range(100)),
+        {"data": Handle(1)},
+        (0, Handle(2)),
+        (other, memoryview(np.arange(4))),
+        (other, np.broadcast_to(1.0, (3000, 3000))),
+        Detached(),
+        AttributeDict(a=[other] * 5000),
+    ]:
+        message = [protocol.to_serialize(value)]
+        stock = protocol.dumps(message, context={"compression": None})
+        assert list(map(bytes, on_the_wire(holding(value), "x"))) == list(
+            map(bytes, stock)
+        )
+
+
+@pytest.mark.parametrize("limit", [None, 0], ids=["on the device", "spilled"])
+@on_gpu
+def test_the_host_parts_of_a_mixed_value_go_through_dasks_serializers(limit):
+    wide = np.broadcast_to(1.0, (3000, 3000))
+    parts = [Handle(1), memoryview(np.arange(4)), wide, SimpleNamespace(h=Handle(2))]
+    for count in (3, 4):  # only the last part makes pickling fail
+        store = holding({"a": (numba_array(1), *parts[:count]), "b": parts[0]}, limit)
+        assert size_of(on_the_wire(store, "x")) < 1.1 * MiB
+        back = sent(store, "x")
+        array, handle, view, broadcast, *rest = back["a"]
+        assert (checksum(array), handle.number, back["b"]) == (expected(1), 1, handle)
+        assert (type(view), view.tolist()) == (memoryview, [0, 1, 2, 3])
+        assert (broadcast.shape, broadcast.strides) == (wide.shape, (0, 0))
+        assert [item.h.number for item in rest] == [2] * (count - 3)
+
+
+@on_gpu
+def test_a_family_that_the_receiver_puts_first_gets_the_host_parts():
+    def dumps(value):
+        if type(value) is not range:
+            raise NotImplementedError
+        return {"stop": value.stop}, []
+
+    protocol.register_serialization_family("ranges", dumps, lambda h, f: h["stop"])
+    store = holding([numba_array(1), range(7)])
+    array, stop = sent(store, "x", serializers=("ranges", "dask", "pickle"))
+    assert (checksum(array), stop) == (expected(1), 7)
+
+
+@on_gpu
+def test_a_receiver_that_refuses_pickle_is_sent_none():
+    store = holding([numba_array(1), "text"], limit=0)
+    frames = on_the_wire(store, "x", serializers=("dask", "msgpack"))
+    (reply,) = protocol.loads(frames, deserialize=False)
+    families = [header["serializer"] for header in reply.header["sub-headers"]]
+    assert (families, checksum(np.asarray(reply.frames[0]))) == (
+        ["dask", "msgpack"],
+        expected(1),
+    )
+
+
+@on_gpu
+def test_a_column_is_sent_without_its_matrix_and_a_broadcast_without_repeats():
+    from numba import cuda
+
+    matrix = np.arange(2.0**18).reshape(512, 512)
+    row = cuda.to_device(matrix[0])
+    wide = type(row)((10_000, 512), (0, 8), row.dtype, gpu_data=row.gpu_data)
+    store = holding([cuda.to_device(matrix)[:, 3], wide])
+    assert size_of(on_the_wire(store, "x")) < 32 * 1024
+    column, back = sent(store, "x")
+    np.testing.assert_array_equal(column.copy_to_host(), matrix[:, 3])
+    assert (back.shape, back.strides) == (wide.shape, wide.strides)
+    np.testing.assert_array_equal(back[9_999].copy_to_host(), matrix[0])
+
+
+@pytest.mark.parametrize(("limit", "waits"), [(None, 2), (0, 0)])
+@on_gpu
+def test_the_gpu_is_waited_for_twice_at_most_for_any_number_of_arrays(limit, waits):
+    store = holding([numba_array(i, 64) for i in range(100)], limit)
+    calls, wait = [], copies.wait
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(copies, "wait", lambda: calls.append(wait()))
+        on_the_wire(store, "x")
+    assert len(calls) == waits
+
+
+@on_gpu
+def test_over_ucx_dense_arrays_go_from_the_device_once_their_stream_is_done():
+    arrays = [numba_array(0) for _ in range(2)]
+    copies.wait()
+    writes = {extent(array)[0]: pattern(i + 1) for i, array in enumerate(arrays)}
+    queue_kernel(0.002, writes, stream=side_stream())
+    store = holding({"n": 1, "a": [0, arrays[0]], "b": arrays[1]})
+    frames = list(filter(is_device_frame, on_the_wire(store, "x", **OVER_UCX)))
+    assert list(map(checksum, frames)) == [expected(1), expected(2)]
+    back = sent(store, "x", **OVER_UCX)
+    assert (back["n"], back["a"][0], checksum(back["a"][1])) == (1, 0, expected(1))
+
+
+@on_gpu
+def test_over_ucx_what_dask_would_change_goes_through_the_host():
+    from numba import cuda
+
+    array = numba_array(1)
+    cube = type(array)((3, 2, 4), (32, 96, 8), np.dtype("f8"), gpu_data=array.gpu_data)
+    records = cuda.to_device(np.array([(1, 2.5)], [("a", "i4"), ("b", "f8")]))
+    for value in [
+        [cube],
+        [records],
+        [array[::-1]],
+        [array, array],
+        [array, array[4:]],
+        {(1, Detached): array},
+        SimpleNamespace(values=array),
+    ]:
+        store = holding(value)
+        assert not any(map(is_device_frame, on_the_wire(store, "x", **OVER_UCX)))
+        if type(value) is list:
+            back = sent(store, "x", **OVER_UCX)[0]
+            assert (back.dtype, checksum(back)) == (value[0].dtype, checksum(value[0]))
