@@ -109,6 +109,13 @@ def test_every_benchmark_is_found(monkeypatch):
     assert {path.stem for path in ROOT.glob("benchmarks/*.py")} == {*found, "harness"}
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("name", sorted(p.stem for p in ROOT.glob("benchmarks/*.py")))
+def test_a_benchmark_imports_only_what_there_is(simulator, name):
+    command = [sys.executable, "-c", f"import {name}"]
+    subprocess.run(command, cwd=ROOT / "benchmarks", check=True)
+
+
 @pytest.mark.parametrize(
     ("gib", "cores", "jobs"), [(80, 16, 8), (16, 64, 2), (4, 1, 1)]
 )
