@@ -13,6 +13,7 @@ from xml.etree import ElementTree
 import psutil
 import pytest
 
+from dask_gpusetup.testing import SimulatedGPU
 from tests.conftest import ROOT
 from tests.harness import wait_until
 
@@ -47,6 +48,27 @@ def test_hanging():
         time.sleep(600)
     finally:
         child.kill()
+"""
+# The first two can end only together. Each test notes its start and its end.
+SIDE_BY_SIDE = """
+import pathlib, pytest
+from tests.harness import wait_until
+
+pytestmark = pytest.mark.gpu
+NOTES = pathlib.Path("notes")
+
+@pytest.fixture(autouse=True)
+def noted(request):
+    print("start", request.node.name, file=NOTES.open("a"))
+    yield
+    print("end", request.node.name, file=NOTES.open("a"))
+
+def helper(): "free_memory"
+
+def test_one(): wait_until(lambda: "test_other" in NOTES.read_text())
+def test_watching(): helper()
+def test_other(): wait_until(lambda: "test_one" in NOTES.read_text())
+def test_torch(): pass
 """
 SIMULATED = ("--no-install", "--allow-simulator")
 
@@ -218,6 +240,23 @@ def test_the_report_and_the_status_tell_what_happened(simulator, project, tmp_pa
     status, _, report = run("-k", "good", "--benchmarks")
     assert status == 1
     assert "| tests/test_unmarked.py | ImportError: cannot import name 'gone'" in report
+
+
+@pytest.mark.slow
+def test_the_order_and_what_runs_side_by_side(simulate_gpus, project):
+    simulate_gpus([SimulatedGPU("80GiB")])
+    (project / "tests/test_marked.py").write_text(SIDE_BY_SIDE)
+    (project / "benchmarks/spilling.py").write_text(
+        "print('spilling', file=open('notes', 'a')); print('Done.')"
+    )
+    with_16_cores = "import os, sys, run; os.sched_getaffinity = lambda _: range(16)"
+    command = [sys.executable, "-c", f"{with_16_cores}; sys.exit(run.main())"]
+    command += [*SIMULATED, "--benchmarks", "spilling"]
+    subprocess.run(command, cwd=project / "gpu-ci", check=True)
+    notes = (project / "notes").read_text().splitlines()
+    assert notes[:3] == ["start test_torch", "end test_torch", "spilling"]
+    assert sorted(notes[3:5]) == ["start test_one", "start test_other"]
+    assert notes[7:] == ["start test_watching", "end test_watching"]
 
 
 def wait_until_ended(pid):

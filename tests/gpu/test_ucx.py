@@ -72,7 +72,7 @@ def test_device_memory_crosses_between_workers(isolated, options, transport):
     "options",
     [
         {"rmm_pool_size": "512MiB", "rmm_maximum_pool_size": "1GiB"},
-        {"rmm_pool_size": 0.1, "rmm_managed_memory": True},
+        {"rmm_pool_size": "256MiB", "rmm_managed_memory": True},
         {"rmm_managed_memory": True},
         {"rmm_async": True},
         {"rmm_track_allocations": True},
