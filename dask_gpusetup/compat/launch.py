@@ -1,4 +1,4 @@
-"""What the launchers need of ``SpecCluster``, ``Nanny`` and the UCX back ends."""
+"""Shims over ``SpecCluster``, ``Nanny`` and the UCX back ends."""
 
 from __future__ import annotations
 
@@ -7,22 +7,21 @@ import importlib
 import sys
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from inspect import signature
 from queue import Empty
 from typing import TYPE_CHECKING, Any
 
 import distributed.utils
 from distributed.comm.registry import get_backend
 from distributed.core import Status
-from distributed.deploy.cluster import Cluster
 
-from dask_gpusetup.compat import private
+from dask_gpusetup.compat import incompatible, private
 from dask_gpusetup.errors import SetupError
 
 if TYPE_CHECKING:
-    from distributed import Nanny, SpecCluster, Worker
+    from distributed import Nanny, Worker
 
-#: What a nanny adds to its own process's environment, beside its ``pre_spawn_env``:
-#: the one or the other, by version.
+#: A nanny leaves one of these, by version, in its own process's environment.
 PARENT_VARIABLES = ("__DASK_PARENT_PID", "DASK_PARENT")
 # Each back end, and the name under which it keeps its library once that has started.
 _UCX_BACKENDS = {"distributed_ucxx.ucxx": "ucxx", "distributed.comm.ucx": "ucp"}
@@ -66,7 +65,7 @@ def set_worker_class(nanny: Nanny, worker_class: Callable[..., Worker]) -> None:
 
 
 def keep_forkserver_preload() -> None:
-    """Stop Dask from importing NumPy and pandas here, to set a list of its own."""
+    """Stop Dask from replacing the fork server's list of modules with its own."""
     private(distributed.utils, "_forkserver_preload_set")
     distributed.utils._forkserver_preload_set = True
 
@@ -91,49 +90,22 @@ async def with_own_error(nanny: Nanny, instantiation: Awaitable[Status]) -> Stat
     return status
 
 
-def let_close_after_failure(nanny: Nanny) -> None:
-    """Keep a nanny whose worker failed, and ended at once, from closing for ever.
+async def correct_process_status(nanny: Nanny) -> None:
+    """Call this before ``kill``, which could otherwise leave ``close`` hanging.
 
-    distributed 2025.7 may then mark the process as failed though it has stopped, and
-    ``kill`` trips over the queues that went with it.
+    If a worker fails and ends at once, distributed 2025.7 may record its process as
+    failed and not as stopped. ``kill`` then uses queues that have been released.
     """
-    stock = nanny.kill
-
-    async def kill(*args: Any, **kwargs: Any) -> None:
-        if (child := nanny.process) is not None:
-            if child.status == Status.starting:
-                await child.running.wait()
-            if child.status == Status.failed and child.process is None:
-                child.status = Status.stopped
-        await stock(*args, **kwargs)
-
-    vars(nanny)["kill"] = kill
+    if (child := nanny.process) is not None:
+        if child.status == Status.starting:
+            await child.running.wait()
+        if child.status == Status.failed and child.process is None:
+            child.status = Status.stopped
 
 
-def keep_absent_workers(cluster: SpecCluster) -> None:
-    """Drop the timer that closes a nanny whose worker happens to be restarting."""
-    update = private(Cluster, "_update_worker_status")
-    vars(cluster)["_update_worker_status"] = update.__get__(cluster)
-
-
-def around_corrections(
-    cluster: SpecCluster,
-    wrapper: Callable[[Callable[[], Awaitable[None]]], Awaitable[None]],
-) -> None:
-    """Pass ``wrapper`` each round of starting and closing workers, for it to run."""
-    stock = private(cluster, "_correct_state_internal")
-    vars(cluster)["_correct_state_internal"] = lambda: wrapper(stock)
-
-
-def around_waits(
-    cluster: SpecCluster, wrapper: Callable[[Awaitable[None]], Awaitable[None]]
-) -> None:
-    """Pass ``wrapper`` each wait of ``wait_for_workers``, for it to await."""
-    stock = private(cluster, "_wait_for_workers")
-    vars(cluster)["_wait_for_workers"] = lambda *a, **k: wrapper(stock(*a, **k))
-
-
-def close(cluster: SpecCluster) -> Awaitable[None]:
-    """Close on the cluster's own loop, whether or not it is asynchronous."""
-    closing: Awaitable[None] = private(cluster, "_close")()
-    return closing
+def check_overrides(subclass: type, base: type, *names: str) -> None:
+    """Raise unless ``base`` has these private methods, taking as many arguments."""
+    for name in names:
+        stock = signature(private(base, name))
+        if len(stock.parameters) != len(signature(vars(subclass)[name]).parameters):
+            raise incompatible(f"has changed {base.__name__}.{name} to take {stock}")

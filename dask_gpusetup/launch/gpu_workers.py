@@ -1,4 +1,4 @@
-"""One stock nanny for each slot of this host, started and closed together."""
+"""One nanny for each slot of this host, started and closed together."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ from dask_gpusetup.pieces.ucx_config import comms
 class GPUWorkers(ProcessInterface):
     """``dask gpusetup worker`` as a class, for managers that start one per machine.
 
-    It stands where ``Nanny`` would, in ``dask spec`` or as a ``worker_class``. If one
+    Use it in place of ``Nanny``, in ``dask spec`` or as a ``worker_class``. If one
     worker cannot start, all are closed and that worker's error is raised.
 
     Parameters
@@ -61,7 +61,7 @@ class GPUWorkers(ProcessInterface):
                 "No scheduler is given. Give its address, or --scheduler-file."
             )
         self.setup = take_setup(setup, options)
-        _spell_out_listen_address(options)
+        _split_listen_address(options)
         options["nthreads"] = 1 if nthreads is None else nthreads
         host = host_options(self.setup, options)
         count = len(host.slots)
@@ -87,18 +87,15 @@ class GPUWorkers(ProcessInterface):
 
     async def start(self) -> None:
         try:
-            self._start_ucx()
+            protocol = launch.protocol_of(self.nannies[0])
+            comms.check_protocol(self.setup, protocol)
+            comms.start_comms(self.setup, protocol, gpu=False)
             await asyncio.gather(*self.nannies)
         except Exception as error:
             await self.close()
             cause = own_error(error)
             raise cause from cause.__cause__
         self.status = Status.running
-
-    def _start_ucx(self) -> None:
-        protocol = launch.protocol_of(self.nannies[0])
-        comms.check_protocol(self.setup, protocol)
-        comms.start_comms(self.setup, protocol, gpu=False)
 
     async def finished(self) -> None:
         """Wait until every nanny has closed."""
@@ -110,8 +107,8 @@ class GPUWorkers(ProcessInterface):
         self.status = Status.closed
 
 
-def _spell_out_listen_address(options: dict[str, Any]) -> None:
-    """A nanny takes ``listen_address``, but its worker goes by host and port."""
+def _split_listen_address(options: dict[str, Any]) -> None:
+    """Set host and port from ``listen_address``, which a nanny does not pass on."""
     address = options.get("listen_address")
     if options.get("host") and options.get("interface"):
         raise ConfigError("host and interface both say where to listen. Keep one.")
@@ -137,7 +134,7 @@ def _spell_out_listen_address(options: dict[str, Any]) -> None:
 
 
 def _divide_ports(key: str, given: Any, count: int) -> list[Any]:
-    """Each worker's own ports, so that none takes another's while that restarts."""
+    """Give each worker its own ports, so that none takes a restarting one's."""
     fix = f"Give a range of at least {count}, like '9000:{9000 + count - 1}'."
     try:
         ports = parse_ports(given)

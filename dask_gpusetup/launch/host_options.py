@@ -1,4 +1,4 @@
-"""What both launchers make of their keywords: a set-up, slots and nanny options."""
+"""From the keywords of `LocalGPUCluster` and `GPUWorkers` to slots and nannies."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from distributed.worker_memory import parse_memory_limit
 
 from dask_gpusetup.errors import ConfigError, logger, suggestion
 from dask_gpusetup.hardware.inventory import VISIBLE
-from dask_gpusetup.launch import nanny_preload
+from dask_gpusetup.launch.nanny import START_METHOD, GPUNanny, gpu_nanny_class
 from dask_gpusetup.model.piece import arguments
 from dask_gpusetup.model.slot import Slot
 from dask_gpusetup.pieces.device_assignment import DeviceAssignment
@@ -32,7 +32,7 @@ _START_METHODS = ("spawn", "forkserver", "fork")
 
 
 def take_setup(base: SetupLike, options: dict[str, Any]) -> GPUSetup:
-    """``base``, or the configured set-up, under keywords taken out of ``options``."""
+    """Pop the set-up's keywords, and apply them to ``base`` or else the settings."""
     given = {name: options.pop(name) for name in flags.KEYWORDS if name in options}
     if given.get("device_memory_limit", "not given") is None:
         given["device_memory_limit"] = 0
@@ -41,7 +41,7 @@ def take_setup(base: SetupLike, options: dict[str, Any]) -> GPUSetup:
     if base is None:
         layers = sources.all_layers(given)
         if options.get("data") is not None:
-            # A store of the user's own is left as it is, unless spilling is asked for.
+            # Add no spilling to the user's own store, unless an option asks for it.
             for layer in layers:
                 if layer.sections.get(SpillPolicy) == {}:
                     layer.adjusts_only.add(SpillPolicy)
@@ -64,7 +64,7 @@ class HostOptions:
     setup: GPUSetup
     slots: list[Slot]
     nanny_class: type[Nanny]
-    #: For a nanny whose worker would pick its own slot.
+    #: Without a slot: a worker that gets these picks its own.
     nanny_options: dict[str, Any]
 
     def for_slot(self, slot: Slot) -> dict[str, Any]:
@@ -74,14 +74,14 @@ class HostOptions:
 def host_options(
     setup: GPUSetup, options: Mapping[str, Any], n_workers: int | None = None
 ) -> HostOptions:
-    """Check the ``options`` that are left, and divide the host among the workers."""
+    """Check the nannies' ``options``, and divide the host among the workers."""
     options = dict(options)
     slots = _take_slots(setup, options)
     method = options.pop("start_method", None)
     if method is not None:
         method = checked("start_method", method, choice(*_START_METHODS))
         config = options.get("config") or {}
-        options["config"] = {**config, nanny_preload.START_METHOD: method}
+        options["config"] = {**config, START_METHOD: method}
     threads = options["nthreads"]
     options["nthreads"] = checked("threads per worker", threads, whole_number(1, 2**20))
     limit = options.get("memory_limit", "auto")
@@ -89,14 +89,7 @@ def host_options(
     if isinstance(options.get("resources"), str):
         options["resources"] = _resources(options["resources"])
     nanny_class = _take_nanny_class(options)
-
-    options = setup.worker_options(**options)
-    options["preload_nanny"] = [*options["preload_nanny"], nanny_preload.__name__]
-    if argv := options.get("preload_nanny_argv"):
-        options["preload_nanny_argv"] = (
-            argv if isinstance(argv[0], str) else [*argv, []]
-        )
-    return HostOptions(setup, slots, nanny_class, options)
+    return HostOptions(setup, slots, nanny_class, setup.worker_options(**options))
 
 
 def _memory_limit(given: Any, workers: int) -> int | None:
@@ -120,10 +113,10 @@ def _resources(text: str) -> dict[str, float]:
 
 
 def _take_slots(setup: GPUSetup, options: dict[str, Any]) -> list[Slot]:
-    """The keyword ``CUDA_VISIBLE_DEVICES`` stands in for the variable of that name."""
+    """List the slots. The keyword ``CUDA_VISIBLE_DEVICES`` overrides the variable."""
     own_env = options.get("env") or {}
     if (visible := options.pop(VISIBLE, None)) is None:
-        # Each slot writes the variable, so one in ``env`` would be lost otherwise.
+        # Read it from ``env`` now, since each slot's own value will replace it.
         visible = own_env.get(VISIBLE)
     if visible is None:
         return setup.slots()
@@ -131,7 +124,7 @@ def _take_slots(setup: GPUSetup, options: dict[str, Any]) -> list[Slot]:
     env = {VISIBLE: ",".join(entries(listed.devices))}
     options["env"] = {**own_env, **env}
     with temporary_environment(env):
-        GPUSetup(listed).slots()  # refuses an entry that CUDA would drop in silence
+        GPUSetup(listed).slots()  # Refuse an entry that CUDA would silently drop.
         return setup.slots()
 
 
@@ -150,13 +143,13 @@ def _take_nanny_class(options: dict[str, Any]) -> type[Nanny]:
     if given in (Nanny, Worker):
         check_known(options)
     if isinstance(given, type) and issubclass(given, Nanny):
-        return given
+        return gpu_nanny_class(given)
     options["worker_class"] = given
-    return Nanny
+    return GPUNanny
 
 
 def check_known(options: Mapping[str, Any]) -> None:
-    """Left to Dask, a misspelt keyword fails only once each worker has been spawned."""
+    """Refuse a misspelt keyword now. Dask would do so only in each spawned worker."""
     servers = (Nanny, Worker, Server)
     known = {name for cls in servers for name in inspect.signature(cls).parameters}
     for name in sorted(options.keys() - known):
@@ -165,7 +158,7 @@ def check_known(options: Mapping[str, Any]) -> None:
 
 
 def own_error(error: BaseException) -> BaseException:
-    """The worker's own error, out of the "Nanny failed to start" around it."""
+    """Unwrap the worker's error from Dask's "Nanny failed to start"."""
     while (
         type(error) is RuntimeError
         and "failed to start" in str(error)

@@ -1,23 +1,28 @@
 import asyncio
 import copy
 import os
+import subprocess
+import sys
 
 import dask
 import psutil
 import pytest
 from distributed import Client, Event, Nanny, SpecCluster, Worker
+from distributed.deploy import Cluster
 from distributed.process import AsyncProcess
 from distributed.system import MEMORY_LIMIT
 
 from dask_gpusetup import (
     ConfigError,
     GPUSetup,
+    LocalGPUCluster,
     RMMPool,
     SetupError,
     UCXConfig,
     local_cluster,
 )
 from dask_gpusetup.compat import launch
+from dask_gpusetup.launch.nanny import FORK_SERVER_PRELOAD
 from tests.harness import MiB, wait_until
 from tests.launch.observe import LOCAL, facts, gpus, names, piece
 from tests.on_worker import UPSTREAM
@@ -31,7 +36,9 @@ class OwnWorker(Worker):
 
 
 class OwnNanny(Nanny):
-    pass
+    async def instantiate(self):
+        self.method = dask.config.get("distributed.worker.multiprocessing-method")
+        return await super().instantiate()
 
 
 def test_defaults_and_the_callers_environment(simulate_gpus):
@@ -40,8 +47,11 @@ def test_defaults_and_the_callers_environment(simulate_gpus):
     def check():
         environment, config = dict(os.environ), copy.deepcopy(dask.config.config)
         with local_cluster(**LOCAL) as cluster:
-            assert type(cluster) is SpecCluster
-            assert {type(nanny) for nanny in cluster.workers.values()} == {Nanny}
+            assert type(cluster) is LocalGPUCluster
+            for server in (cluster, *cluster.workers.values()):
+                assert not [
+                    n for n in vars(server) if callable(getattr(type(server), n, 0))
+                ]
             assert not os.environ.items() ^ environment.items()
             assert dask.config.get("distributed") == config["distributed"]
             with Client(cluster) as client:
@@ -62,7 +72,7 @@ def test_defaults_and_the_callers_environment(simulate_gpus):
 def test_it_scales_over_the_gpus_that_are_free(simulator):
     def check():
         with (
-            local_cluster(n_workers=1, **FAST) as neighbour,
+            LocalGPUCluster(n_workers=1, **FAST) as neighbour,
             local_cluster(n_workers=2, **FAST) as cluster,
             Client(cluster) as client,
         ):
@@ -203,6 +213,35 @@ def test_the_fast_start_gives_each_cluster_the_present_environment(simulator):
     )
 
 
+def test_the_fork_server_has_all_of_this_package_that_a_worker_needs(simulate_gpus):
+    def modules():
+        return {name for name in sys.modules if name.startswith("dask_gpusetup.")}
+
+    def needed():
+        # Only a cluster's first worker imports the scheduler plugin.
+        dask.config.set({"gpusetup.scheduler-plugin": False})
+        with local_cluster(**LOCAL) as cluster, Client(cluster) as client:
+            return client.submit(modules).result()
+
+    sim = simulate_gpus(1)
+    # Workers import the metrics only where prometheus-client is installed.
+    names = [*FORK_SERVER_PRELOAD, "dask_gpusetup.diagnostics.metrics"]
+    code = f"import sys, {', '.join(names)}; print(*sys.modules)"
+    shared = subprocess.check_output([sys.executable, "-c", code], text=True).split()
+    assert sim.run(needed) - set(shared) == set()
+
+
+@pytest.mark.parametrize("name", ["_correct_state_internal", "_update_worker_status"])
+def test_a_changed_private_method_of_dask_is_named(monkeypatch, name):
+    owner = SpecCluster if name == "_correct_state_internal" else Cluster
+    monkeypatch.setattr(owner, name, lambda self, a, b, c: None)
+    with pytest.raises(SetupError, match=f"has changed .*{name}.*Upgrade"):
+        local_cluster(**LOCAL)
+    monkeypatch.delattr(owner, name)
+    with pytest.raises(SetupError, match=f"has no .*{name}.*Upgrade"):
+        local_cluster(**LOCAL)
+
+
 def test_keywords_for_gpus_classes_and_stores(simulator):
     def kinds(dask_worker):
         return type(dask_worker), type(dask_worker.data)
@@ -221,7 +260,8 @@ def test_keywords_for_gpus_classes_and_stores(simulator):
             local_cluster(CUDA_VISIBLE_DEVICES=uuid, **options, **FAST) as cluster,
             Client(cluster) as client,
         ):
-            assert type(cluster.workers[uuid]) is OwnNanny
+            assert isinstance(cluster.workers[uuid], OwnNanny)
+            assert cluster.workers[uuid].method == "forkserver"
             second = gpus(client)
         with pytest.raises(SetupError, match="7"):
             local_cluster(CUDA_VISIBLE_DEVICES="0,7", **FAST)

@@ -1,0 +1,20 @@
+"""What every worker imports. The fork server imports this, so that they share it.
+
+Nothing here may touch the GPU driver. The fork server ignores an ``ImportError``, so a
+test imports this module, and checks that a worker needs no other of this package.
+"""
+
+# ruff: noqa: F401
+import pkgutil
+
+import cuda.bindings.driver
+import dask.multiprocessing
+
+import dask_gpusetup.hardware.claims
+import dask_gpusetup.launch.nanny
+import dask_gpusetup.pieces.spill_policy.binding
+import dask_gpusetup.routes.preload
+from dask_gpusetup import hooks
+
+for function in hooks._IMPLEMENTATIONS["worker_set_up"]:
+    pkgutil.resolve_name(f"dask_gpusetup.{function}")
