@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import json
 from dataclasses import asdict
 
 import click
 from dask.utils import format_bytes
 
-from dask_gpusetup.cli.output import one_line_errors, print_table
+from dask_gpusetup.cli.output import one_line_errors, print_json, print_table
 from dask_gpusetup.diagnostics.text import ranges
 from dask_gpusetup.hardware import inventory
 
@@ -28,7 +27,7 @@ def devices(everything: bool, as_json: bool, count: bool) -> None:
     if count:
         click.echo(len(found))
     elif as_json:
-        click.echo(json.dumps([asdict(device) for device in found], indent=2))
+        print_json([asdict(device) for device in found])
     elif not found:
         click.echo(f"No GPU is visible: {inventory.why_hidden(host)}.")
     else:

@@ -104,7 +104,7 @@ def _keywords(flags: dict[str, Any]) -> dict[str, Any]:
     tls = {name: flags.pop(flag) for flag, name in _TLS.items()}
     flags["security"] = {name: path for name, path in tls.items() if path}
     flags["port"] = flags.pop("nanny_port")
-    # What is not given is left to the settings and to Dask's config.
+    # Drop the flags that were not given, so that the settings and Dask's config apply.
     return {k: v for k, v in flags.items() if v not in (None, (), {})}
 
 

@@ -1,4 +1,4 @@
-"""A request for GPUs, in each batch system's words.
+"""How each batch system is asked for GPUs.
 
 The functions work on dask-jobqueue's options, in which ``job_extra_directives`` and
 ``resource_spec`` have already been filled in from Dask's config.
@@ -13,6 +13,7 @@ from typing import Any
 
 from dask.utils import parse_bytes
 
+from dask_gpusetup.deploy._job_shape import mebibytes
 from dask_gpusetup.errors import ConfigError
 
 Options = dict[str, Any]
@@ -25,9 +26,9 @@ _NOTHING_LEFT = r"(--gres|-l)[= '\"]*|select=1:ncpus=\d+:mem=\d+MB"
 @dataclass(frozen=True)
 class BatchSystem:
     #: Matches a whole request for GPUs. Its group ``n`` is their number, if given,
-    #: and ``kept`` is text before the request that only shows it to be one.
+    #: and ``kept`` is leading text that stays when the request is removed.
     pattern: str
-    #: From the options, a number and a type, to the options that change.
+    #: ``ask(options, gpus, gpu_type)`` returns the options that it changes.
     ask: Callable[[Options, int, str | None], Options]
 
     def requested(self, options: Options) -> int | None:
@@ -105,8 +106,8 @@ def _pbs(options: Options, gpus: int, gpu_type: str | None) -> Options:
     if options.get(SPEC):
         return _add(options, f"-l ngpus={gpus}")
     # PBS refuses a job-wide request beside the chunk that dask-jobqueue would write.
-    mebibytes = -(-parse_bytes(options["memory"]) // 2**20)
-    return {SPEC: f"select=1:ncpus={options['cores']}:mem={mebibytes}MB:ngpus={gpus}"}
+    size = mebibytes(parse_bytes(options["memory"]))
+    return {SPEC: f"select=1:ncpus={options['cores']}:mem={size}MB:ngpus={gpus}"}
 
 
 def _lsf(options: Options, gpus: int, gpu_type: str | None) -> Options:

@@ -5,9 +5,12 @@ from __future__ import annotations
 import dataclasses
 import importlib
 import re
+from contextlib import suppress
 from dataclasses import dataclass
 from types import ModuleType
 from typing import Any
+
+from dask.utils import parse_bytes
 
 from dask_gpusetup import values
 from dask_gpusetup.errors import ConfigError, SetupError
@@ -17,7 +20,7 @@ from dask_gpusetup.settings.setup import GPUSetup
 
 @dataclass(frozen=True)
 class JobShape:
-    #: The set-up as the workers get it: without GPUs, one that takes none.
+    #: The workers' set-up. In a job without GPUs it is changed to use none.
     setup: GPUSetup
     gpus: int
     #: One for each slot, or one CPU worker.
@@ -31,9 +34,9 @@ class JobShape:
 def size_job(
     setup: GPUSetup, gpus: int | None, requested: int | None = None
 ) -> JobShape:
-    """Settle the number of GPUs. ``requested`` is what the user's own options ask for.
+    """Decide the number of GPUs. ``requested`` is what the user's own options ask for.
 
-    Where neither says, it is the number of the set-up's ``devices``, or else one.
+    If neither is given, it is the number of the set-up's ``devices``, or else one.
     """
     assignment = checked_setup(setup)._assignment
     devices = assignment.devices
@@ -61,6 +64,29 @@ def size_job(
     return JobShape(setup, gpus, (named or gpus) * assignment.workers_per_gpu)
 
 
+def gpu_worker_sizes(workers: int, memory: int | None = None) -> dict[str, Any]:
+    """Options for each of ``workers`` that share ``memory`` bytes, or else a host.
+
+    One thread, since tasks share the GPU's memory. Dask's default ``memory_limit``
+    would then be one core's share of the host.
+    """
+    return {"nthreads": 1, "memory_limit": memory // workers if memory else 1 / workers}
+
+
+def host_memory(label: str, size: str | int) -> int:
+    """``size`` in bytes. ``label`` goes before it in the error."""
+    with suppress(ValueError, TypeError, AttributeError):
+        if (found := parse_bytes(size)) >= 2**20:
+            return found
+    raise ConfigError(
+        f"{label}{size!r} is not a size of 1 MiB or more. Write one like '32GiB'."
+    )
+
+
+def mebibytes(size: int) -> int:
+    return -(-size // 2**20)
+
+
 def checked_setup(setup: GPUSetup) -> GPUSetup:
     if not isinstance(setup, GPUSetup):
         raise ConfigError(
@@ -75,7 +101,7 @@ def count(name: str, value: Any, least: int = 0) -> int:
 
 
 def word(name: str, value: Any, example: str) -> str:
-    """A value that is safe where a manager offers no way to quote one."""
+    """Check that ``value`` needs no quoting, which some managers cannot do."""
     if not isinstance(value, str) or not re.fullmatch(r"\w[\w.+-]*", value, re.ASCII):
         raise ConfigError(
             f"{name}={value!r} is not one word of letters, digits and . _ + -. "

@@ -9,7 +9,8 @@ from typing import Any
 from distributed import Nanny
 from distributed.utils import import_term
 
-from dask_gpusetup.deploy._job_shape import JobShape
+from dask_gpusetup.compat.monitor import guard_gpu_monitor
+from dask_gpusetup.deploy._job_shape import JobShape, gpu_worker_sizes
 from dask_gpusetup.errors import ConfigError
 
 #: For managers that start one class on a machine with several GPUs.
@@ -18,9 +19,14 @@ GPU_WORKERS = "dask_gpusetup.GPUWorkers"
 
 def with_setup(shape: JobShape, own: Mapping[str, Any], workers: int) -> dict[str, Any]:
     """Options for each of ``workers`` nannies that share a host."""
-    # Dask's "auto" would give each GPU worker one thread's share of the memory.
-    sizes = {"nthreads": 1, "memory_limit": 1 / workers} if shape.gpus else {}
+    sizes = gpu_worker_sizes(workers) if shape.gpus else {}
     return shape.setup.worker_options(**{**sizes, **own})
+
+
+def nanny(*args: Any, gpusetup_class: str | None = None, **options: Any) -> Any:
+    """Build a nanny on another host, where Dask's GPU monitor may need guarding."""
+    guard_gpu_monitor()
+    return (import_term(gpusetup_class) if gpusetup_class else Nanny)(*args, **options)
 
 
 def for_gpu_workers(worker_class: str | None, own: Mapping[str, Any]) -> dict[str, Any]:
@@ -44,7 +50,7 @@ def check_is_nanny(worker_class: Any) -> None:
 
 
 def check_survives_quoting(options: Mapping[str, Any], manager: str) -> None:
-    """These managers put the options in a command as JSON, between single quotes."""
+    """Refuse options that ``manager`` cannot write as JSON between single quotes."""
     for name, value in options.items():
         try:
             fault = "has a ' in it" if "'" in json.dumps(value) else None

@@ -25,7 +25,7 @@ _TOLERATION = {"key": GPU, "operator": "Exists", "effect": "NoSchedule"}
 
 
 def plain(value: Any) -> Any:
-    """A copy that shares nothing, without the ``None`` that stands for "not given"."""
+    """A deep copy, without the keys whose value is ``None``."""
     if isinstance(value, Mapping):
         return {key: plain(item) for key, item in value.items() if item is not None}
     if isinstance(value, list | tuple):
@@ -42,10 +42,14 @@ def checked_name(argument: str, value: object) -> str:
     )
 
 
+def _resources(container: Spec) -> Spec:
+    resources = container.get("resources", {})
+    return {**resources.get("requests", {}), **resources.get("limits", {})}
+
+
 def gpu_resources(container: Spec) -> dict[str, int]:
     """The GPUs and MIG instances that a container asks for, by resource name."""
-    resources = container.get("resources", {})
-    given = {**resources.get("requests", {}), **resources.get("limits", {})}
+    given = _resources(container)
     found = {k: count(k, n) for k, n in given.items() if _GPU_RESOURCE.fullmatch(k)}
     return {name: number for name, number in found.items() if number}
 
@@ -55,11 +59,8 @@ def requested(container: Spec) -> int | None:
 
 
 def memory(container: Spec) -> int | None:
-    resources = container.get("resources", {})
-    given = {**resources.get("requests", {}), **resources.get("limits", {})}
-    if "memory" not in given:
+    if not (text := str(_resources(container).get("memory", ""))):
         return None
-    text = str(given["memory"])
     try:
         # To Kubernetes a small m is a thousandth.
         return int(text[:-1]) // 1000 if text.endswith("m") else parse_bytes(text)
@@ -70,7 +71,7 @@ def memory(container: Spec) -> int | None:
 
 
 def listed(container: Spec, key: str) -> list[Any]:
-    """A container's ``env``, or its words under another key."""
+    """The list under ``key``, such as ``env`` or ``args``."""
     own = container.get(key, [])
     if not isinstance(own, list):
         like = [{"name": "A", "value": "b"}] if key == "env" else ["--flag", "value"]
@@ -89,7 +90,7 @@ def set_env(container: Spec, variables: Mapping[str, str]) -> None:
     container["env"] += [{"name": k, "value": v} for k, v in variables.items()]
 
 
-def take_back_setup(container: Spec, flags: str) -> None:
+def remove_setup(container: Spec, flags: str) -> None:
     """Undo an earlier set-up, if there is one. ``flags`` is the key of the flags."""
     env = _env_without(container, [SETTINGS_VARIABLE])
     if env != listed(container, "env"):

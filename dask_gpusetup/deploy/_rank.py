@@ -10,7 +10,8 @@ from typing import Any
 from distributed import Nanny, Worker
 from distributed.utils import import_term
 
-from dask_gpusetup.deploy._job_shape import checked_setup
+from dask_gpusetup.compat.monitor import guard_gpu_monitor
+from dask_gpusetup.deploy._job_shape import checked_setup, gpu_worker_sizes
 from dask_gpusetup.routes.make_worker import make_worker
 from dask_gpusetup.settings import travel
 from dask_gpusetup.settings.setup import GPUSetup
@@ -27,6 +28,7 @@ def options(setup: GPUSetup, own: Mapping[str, Any]) -> dict[str, Any]:
     }
     if own.get("worker_class") != f"{__name__}.worker":
         worker_options["gpusetup_class"] = own.get("worker_class")
+    guard_gpu_monitor()  # Every rank calls this before it builds a scheduler or nanny.
     return {
         **own,
         "worker_class": f"{__name__}.worker",
@@ -37,22 +39,23 @@ def options(setup: GPUSetup, own: Mapping[str, Any]) -> dict[str, Any]:
 def worker(
     *args: Any, gpusetup_settings: str, gpusetup_class: str | None, **options: Any
 ) -> Worker | Nanny:
-    # Only now is it known that this rank is a worker, and not the client.
+    """Build a rank's worker. Users' stored options name this function by its path."""
+    # Set the variable only here, so that the client's rank does not get it.
     os.environ[travel.SETTINGS_VARIABLE] = gpusetup_settings
     setup = GPUSetup.from_config()
     slots = setup.slots()
     if slots[0].device:
-        options.setdefault("nthreads", 1)
-        # "auto" would give one thread's share of the node's memory.
-        if options.get("memory_limit", "auto") == "auto":
-            options["memory_limit"] = 1 / max(len(slots), _ranks_on_this_node())
+        if options.get("memory_limit") == "auto":  # dask-mpi passes its default.
+            del options["memory_limit"]
+        options = gpu_worker_sizes(max(len(slots), _ranks_on_this_node())) | options
     worker_class = import_term(gpusetup_class) if gpusetup_class else Worker
     if isinstance(worker_class, type) and issubclass(worker_class, Nanny):
+        guard_gpu_monitor()
         return worker_class(*args, **setup.worker_options(**options))
     return make_worker(*args, worker_class=worker_class, **options)
 
 
 def _ranks_on_this_node() -> int:
     given = next(filter(None, map(os.environ.get, _LOCAL_SIZE)), "")
-    # Slurm speaks of every node, like "4(x2),3". The fullest is the safe guess.
+    # Slurm lists all nodes, like "4(x2),3". Take the most, so that memory suffices.
     return max(map(int, re.findall(r"(?:^|,)(\d+)", given)), default=1)

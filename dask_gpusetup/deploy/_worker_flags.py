@@ -7,17 +7,20 @@ from collections.abc import Iterable, Sequence
 from itertools import dropwhile, pairwise
 from pathlib import PurePosixPath
 
-from dask_gpusetup.deploy._job_shape import JobShape, count
+from dask_gpusetup.deploy._job_shape import JobShape, count, gpu_worker_sizes
 from dask_gpusetup.errors import ConfigError
 from dask_gpusetup.routes.command_line import PRELOAD
 
 MODULE = "distributed.cli.dask_worker"
-# The nanny's preload is early enough for UCX, and leaves the worker's preloads alone:
-# --preload replaces the configured ones, and refuses a second one that has flags.
+#: What to run in place of ``python -m MODULE``. Only the ``dask`` command loads this
+#: package early enough to keep Dask's GPU monitor from crashing a nanny.
+COMMAND = "dask worker"
+# Prefer the nanny's preload: it is early enough for UCX. --preload would also replace
+# the configured preloads, and cannot go with a second preload that takes flags.
 _WITH_NANNY = f"--preload-nanny={PRELOAD}"
 _WITHOUT_NANNY = f"--worker-class={PRELOAD}.make_worker"
-_LAST_RESORT = f"--preload={PRELOAD}"
-_ROUTES = (_WITH_NANNY, _WITHOUT_NANNY, _LAST_RESORT)
+_WITH_OWN_CLASS = f"--preload={PRELOAD}"
+_SETUP_FLAGS = (_WITH_NANNY, _WITHOUT_NANNY, _WITH_OWN_CLASS)
 
 
 def value_of(flag: str, words: Iterable[object]) -> str | None:
@@ -50,17 +53,18 @@ def with_setup(
         "--memory-limit": memory and memory // workers,
     }
     added = [f"{f}={n}" for f, n in sizing.items() if n and value_of(f, own) is None]
-    return [*own, route(own, workers), *added]
+    return [*own, setup_flag(own, workers), *added]
 
 
 def threads(shape: JobShape, threads_per_worker: int | None) -> int | None:
-    """One for a GPU worker by default, since its tasks share one GPU's memory."""
+    """A worker's threads, or ``None`` to leave a CPU worker's to the manager."""
     if threads_per_worker is not None:
         return count("threads_per_worker", threads_per_worker, least=1)
-    return 1 if shape.gpus else None
+    return gpu_worker_sizes(shape.workers)["nthreads"] if shape.gpus else None
 
 
-def route(own: Sequence[str], workers: int) -> str:
+def setup_flag(own: Sequence[str], workers: int) -> str:
+    """The flag that makes a command with the ``own`` flags apply the set-up."""
     if value_of("--no-nanny", own) is None:
         return _WITH_NANNY
     if workers > 1:
@@ -68,19 +72,20 @@ def route(own: Sequence[str], workers: int) -> str:
             f"One command cannot start {workers} workers without nannies. "
             "Keep the nannies, or ask for one GPU with one worker on it."
         )
-    return _WITHOUT_NANNY if value_of("--worker-class", own) is None else _LAST_RESORT
+    return (
+        _WITHOUT_NANNY if value_of("--worker-class", own) is None else _WITH_OWN_CLASS
+    )
 
 
 def without_setup(words: Sequence[str]) -> list[str]:
-    """Take back what `with_setup` added: the last route, and the sizes after it.
+    """Remove what `with_setup` added: the last `setup_flag`, and the sizes after it.
 
-    Only for a command that has been given a set-up: a user may write the same flags.
+    Call this only for a command that has a set-up: a user may write the same flags.
     """
-    routes = [at for at, word in enumerate(words) if word in _ROUTES]
-    if not routes:
+    ours = [at for at, word in enumerate(words) if word in _SETUP_FLAGS]
+    if not ours:
         return list(words)
-    after = words[routes[-1] + 1 :]
-    return [*words[: routes[-1]], *dropwhile(_is_sizing, after)]
+    return [*words[: ours[-1]], *dropwhile(_is_sizing, words[ours[-1] + 1 :])]
 
 
 def _is_sizing(word: object) -> bool:
@@ -88,11 +93,13 @@ def _is_sizing(word: object) -> bool:
 
 
 def respelled(command: Sequence[str], role: str) -> list[str]:
-    """``dask worker`` for ``dask-worker``, which distributed dropped in 2026.6."""
+    """Write ``dask ROLE`` for its module, or for its script, which 2026.6 dropped."""
     words = [str(word) for word in command]
     for at, word in enumerate(words):
         if PurePosixPath(word).name == "dask":
             break
+        if word == f"distributed.cli.dask_{role}":
+            word = f"dask-{role}"
         if PurePosixPath(word).name == f"dask-{role}":
             words[at : at + 1] = word.removesuffix(f"-{role}"), role
             break
@@ -101,7 +108,7 @@ def respelled(command: Sequence[str], role: str) -> list[str]:
 
 def is_stock_worker(command: Sequence[str]) -> bool:
     names = [PurePosixPath(word).name for word in respelled(command, "worker")]
-    return ("dask", "worker") in pairwise(names) or MODULE in names
+    return ("dask", "worker") in pairwise(names)
 
 
 def not_stock_worker(command: object) -> ConfigError:

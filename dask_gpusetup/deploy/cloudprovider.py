@@ -26,7 +26,7 @@ from dask_gpusetup.settings.setup import GPUSetup
 
 __all__ = ["ec2_options", "gcp_options"]
 
-# The scheduler's machine and the workers' get the same commands, so these ask it.
+# All machines run the same commands, so each checks whether it has a GPU.
 _HAS_NVIDIA_CARD = "grep -qsx 0x10de /sys/bus/pci/devices/*/vendor"
 _GPUS_IF_ANY = "$(nvidia-smi -L >/dev/null 2>&1 && echo --gpus=all)"
 
@@ -110,7 +110,7 @@ def _configured(cloud: str, name: str) -> Any:
 
 
 def _split(own: dict[str, Any], cloud: str, name: str) -> None:
-    """Put an argument, or its configured value, in its two separate forms."""
+    """Replace ``NAME`` in ``own`` by ``scheduler_NAME`` and ``worker_NAME``."""
     shared = own.pop(name, None)
     for key in (f"scheduler_{name}", f"worker_{name}"):
         found = (own.pop(key, None), shared, _configured(cloud, key))
@@ -140,7 +140,7 @@ def _use_gpus_where_present(own: dict[str, Any]) -> None:
     if bootstrap is None:
         bootstrap = dask.config.get("cloudprovider.ec2.bootstrap", True)
     if bootstrap:
-        # JSON's quoting is YAML's, and the template does none.
+        # Quote each command as JSON, which is valid YAML: the template quotes nothing.
         install = [
             json.dumps(f"if {_HAS_NVIDIA_CARD}; then {command}; fi")
             for command in _driver_commands()
@@ -149,7 +149,7 @@ def _use_gpus_where_present(own: dict[str, Any]) -> None:
 
 
 def _driver_commands() -> list[str]:
-    """What dask-cloudprovider runs on a machine only if it knows of a GPU there."""
+    """The commands with which dask-cloudprovider installs NVIDIA's driver."""
     module = manager_module(
         "dask_cloudprovider.generic.vmcluster", "dask-cloudprovider"
     )

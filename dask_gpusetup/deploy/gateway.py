@@ -39,7 +39,7 @@ def options(
         **({"worker_threads": 1} if shape.gpus else {}),
         **own,
         "scheduler_cmd": _command(own.get("scheduler_cmd"), "scheduler"),
-        "worker_cmd": [*worker, _worker_flags.route(worker, workers=1)],
+        "worker_cmd": [*worker, _worker_flags.setup_flag(worker, workers=1)],
         "environment": {**environment, **shape.env},
     }
 

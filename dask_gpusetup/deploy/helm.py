@@ -39,10 +39,10 @@ def values(
     """
     result = _copy(own or {})
     worker = result.setdefault("worker", {})
-    _pods.take_back_setup(worker, "extraArgs")
+    _pods.remove_setup(worker, "extraArgs")
     _call_dask_worker(worker, _scheduler_address(result, release))
     selector = GPUSelector(mig, gpu_type, node_selector)
-    _equip(worker, setup, gpus, selector, threads_per_worker)
+    _add_setup(worker, setup, gpus, selector, threads_per_worker)
     return result
 
 
@@ -78,13 +78,13 @@ def with_group(
     group = _pods.plain(group)
     inherited = _pods.plain({key: main.get(key) for key in _INHERITED})
     _pods.drop_gpus(inherited, inherited)
-    _pods.take_back_setup(inherited, "extraArgs")
+    _pods.remove_setup(inherited, "extraArgs")
     # The chart merges a group's mappings with the main workers', but not its lists.
     for key in ("env", "extraArgs"):
         group[key] = _pods.listed(inherited, key) + _pods.listed(group, key)
     group = {"name": name, "replicas": replicas, **dask.config.merge(inherited, group)}
     selector = GPUSelector(mig, gpu_type, node_selector)
-    _equip(group, setup, gpus, selector, threads_per_worker, main)
+    _add_setup(group, setup, gpus, selector, threads_per_worker, main)
     _cancel_inherited_gpus(group, main)
     groups.append(group)
     return result
@@ -95,7 +95,7 @@ def _copy(own: Mapping[str, Any]) -> Spec:
         raise ConfigError(
             f"{own!r:.60} is not a mapping of values. Load the YAML first."
         )
-    # Elsewhere a null means something to Helm: it deletes the chart's default.
+    # Keep the nulls outside the workers' values: each deletes a default of the chart.
     return {
         key: _pods.plain(value) if key in ("worker", _GROUPS) else copy.deepcopy(value)
         for key, value in own.items()
@@ -130,7 +130,7 @@ def _call_dask_worker(worker: Spec, address: str) -> None:
     worker["extraArgs"] = [address, *_pods.listed(worker, "extraArgs")]
 
 
-def _equip(
+def _add_setup(
     worker: Spec,
     setup: GPUSetup,
     gpus: int | None,
@@ -143,7 +143,7 @@ def _equip(
     _pods.set_env(worker, shape.env)
     if threads_per_worker is None:
         threads_per_worker = {**(main or {}), **worker}.get("threads_per_worker")
-    # These come after the chart's own flags, and so win.
+    # extraArgs come after the chart's own flags, and so override them.
     worker["extraArgs"] = _worker_flags.with_setup(
         worker.get("extraArgs", []), shape, threads_per_worker, _pods.memory(worker)
     )
@@ -161,5 +161,5 @@ def _cancel_inherited_gpus(group: Spec, main: Spec) -> None:
     for section in ("limits", "requests"):
         inherited = main.get("resources", {}).get(section, {})
         for name in _pods.gpu_resources(main).keys() & inherited:
-            # As text, since the merge takes the number 0 for "not given".
+            # Write text: the chart's merge takes the number 0 for "not given".
             group["resources"][section][name] = str(wanted.get(name, 0))

@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-import shlex
 from collections.abc import Mapping
 from typing import Any
 
 import dask
+from distributed.deploy.utils import nprocesses_nthreads
 
 from dask_gpusetup.deploy import _rank, _worker_flags
 from dask_gpusetup.deploy._batch_systems import DIRECTIVES, SPEC, SYSTEMS, BatchSystem
 from dask_gpusetup.deploy._job_shape import JobShape, count, size_job, word
 from dask_gpusetup.errors import ConfigError
-from dask_gpusetup.routes.command_line import PRELOAD
 from dask_gpusetup.settings.setup import GPUSetup
 from dask_gpusetup.settings.travel import SETTINGS_VARIABLE
 
@@ -90,7 +89,7 @@ def runner_options(setup: GPUSetup, /, **own: Any) -> dict[str, Any]:
 
 
 def _without_setup(cluster_class: type, own: Mapping[str, Any]) -> dict[str, Any]:
-    """A cluster's options less its GPUs, set-up and worker count, for other jobs."""
+    """A cluster's options without its GPUs, set-up and worker count, for a group."""
     job = _Job(cluster_class, own)
     rest = job.system.without_request(job.options) if job.system else job.options
     return {**rest, "processes": None}
@@ -116,7 +115,7 @@ class _Job:
         for name in ("cores", "memory", SPEC):
             if (value := self._get(name)) is not None:
                 self.options[name] = value
-        self._take_back_setup()
+        self._remove_setup()
 
     def _get(self, name: str) -> Any:
         if self.options.get(name) is not None:
@@ -130,7 +129,7 @@ class _Job:
             raise ConfigError(f"{name}={value!r} must be a {kind.__name__}.")
         return kind(value)
 
-    def _take_back_setup(self) -> None:
+    def _remove_setup(self) -> None:
         ours = (f"export {SETTINGS_VARIABLE}=", f"setenv {SETTINGS_VARIABLE} ")
         lines = [line for line in self.options[_PROLOGUE] if line]
         self.options[_PROLOGUE] = [line for line in lines if not line.startswith(ours)]
@@ -164,16 +163,22 @@ class _Job:
 
     def add_flags(self, threads: int | None) -> None:
         command = self._get("worker_command")
-        if command not in (None, _worker_flags.MODULE):
+        if command not in (None, _worker_flags.MODULE, _worker_flags.COMMAND):
             raise ConfigError(
                 f"worker_command={command!r} is not Dask's own worker, which is what "
                 f"takes a set-up. Pass worker_command={_worker_flags.MODULE!r}."
             )
         args, workers = self.options[_ARGS], self._get("processes")
-        if self._kind == "htcondor":
-            args += _flags_for_short_uuids(args)
-        nanny = [] if self.options.get("nanny", True) else ["--no-nanny"]
-        args.append(_worker_flags.route([*nanny, *args], workers or 1))
+        if self.options.get("nanny", True):
+            args.append(_worker_flags.setup_flag(args, workers or 1))
+            # dask-jobqueue writes --nworkers only for its default command.
+            self.options["worker_command"] = _worker_flags.COMMAND
+            processes = workers or nprocesses_nthreads(self.options["cores"])[0]
+            if processes > 1 and _worker_flags.value_of("--nworkers", args) is None:
+                args.append(f"--nworkers={processes}")
+        else:
+            args.append(_worker_flags.setup_flag(["--no-nanny", *args], workers or 1))
+            self.options["worker_command"] = _worker_flags.MODULE
         # dask-jobqueue divides the cores into threads, and the last flag wins.
         divided = self.options["cores"] // workers if workers else None
         own = _worker_flags.value_of("--nthreads", args)
@@ -185,19 +190,7 @@ class _Job:
             line = f"setenv {SETTINGS_VARIABLE} {settings}"
         else:
             line = f"export {SETTINGS_VARIABLE}={settings}"
-        # After any directives, and never between a wrapper's `\` and the worker.
+        # Insert it before the first command: the last may be a wrapper ending in `\`.
         lines = self.options[_PROLOGUE]
         commands = (at for at, own in enumerate(lines) if not own.startswith("#"))
         lines.insert(next(commands, len(lines)), line)
-
-
-def _flags_for_short_uuids(args: list[str]) -> list[str]:
-    """HTCondor's ``GPU-5b3e91c0`` crashes a nanny, unless our preload spells it out."""
-    if given := _worker_flags.values_of("--preload", args):
-        return [] if PRELOAD in given else [f"--preload={PRELOAD}"]
-    configured = dask.config.get("distributed.worker.preload", None) or []
-    if isinstance(configured, str):
-        configured = [configured]
-    # The flag replaces the configured preloads, so name those too.
-    own = [f"--preload {shlex.quote(name)}" for name in configured if name != PRELOAD]
-    return [*own, f"--preload={PRELOAD}"]

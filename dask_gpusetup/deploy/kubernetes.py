@@ -18,7 +18,7 @@ from dask_gpusetup.settings.setup import GPUSetup
 
 __all__ = ["cluster_spec", "worker_group", "worker_spec"]
 
-# Which labels of the node selector came with the GPUs, so a group can leave them out.
+# An annotation that lists the node labels added for GPUs, which a group then drops.
 _ADDED_LABELS = "dask-gpusetup/node-selector"
 
 
@@ -92,7 +92,7 @@ def worker_spec(
     if added and shape.gpus:
         annotations = spec.setdefault("metadata", {}).setdefault("annotations", {})
         annotations[_ADDED_LABELS] = ",".join(sorted(added))
-    _pods.take_back_setup(container, "args")
+    _pods.remove_setup(container, "args")
     _pods.set_env(container, shape.env)
 
     _respell(container, "worker")
@@ -235,3 +235,6 @@ def _place_scheduler(
         kind = {k: options.get(k) for k in ("mig", "gpu_type", "node_selector")}
         selector = GPUSelector() if own else GPUSelector(**kind)
         selector.apply(scheduler["spec"], container, gpus)
+        if any("/mig-" in name for name in _pods.gpu_resources(container)):
+            # Dask's GPU monitor would ask about the whole card, be refused, and crash.
+            _pods.set_env(container, {"DASK_DISTRIBUTED__DIAGNOSTICS__NVML": "False"})

@@ -7,6 +7,7 @@ from typing import Any
 
 from distributed import Nanny
 
+from dask_gpusetup.compat.monitor import guard_gpu_monitor
 from dask_gpusetup.deploy import _nanny_options
 from dask_gpusetup.deploy._job_shape import checked_setup, size_job
 from dask_gpusetup.errors import ConfigError
@@ -46,4 +47,5 @@ def options(
     ours = {f"gpu-{number}": dict(template) for number in range(shape.workers)}
     if taken := ours.keys() & (workers or {}):
         raise ConfigError(f"The name {min(taken)!r} is needed. Rename your worker.")
+    guard_gpu_monitor()  # The scheduler and the nannies will be built in this process.
     return {**own, "worker": template, "workers": {**(workers or {}), **ours}}

@@ -10,6 +10,8 @@ from dask_gpusetup.settings.setup import GPUSetup
 
 __all__ = ["options"]
 
+_NANNY = f"{_nanny_options.__name__}.nanny"
+
 
 def options(
     setup: GPUSetup, /, *, gpus: int | None = None, **own: Any
@@ -29,7 +31,9 @@ def options(
     hosts = list(own.get("hosts") or [])[1:]
     workers = count("n_workers", worker["n_workers"], least=1)
     workers *= max(map(hosts.count, hosts), default=1)
-    _nanny_options.check_is_nanny(own.get("worker_class"))
+    if (own_class := own.get("worker_class")) not in (None, _NANNY):
+        _nanny_options.check_is_nanny(own_class)
+        worker["gpusetup_class"] = own_class
     _nanny_options.check_survives_quoting(worker, "SSHCluster")
     worker = _nanny_options.with_setup(shape, worker, workers)
-    return {**own, "worker_options": worker}
+    return {**own, "worker_class": _NANNY, "worker_options": worker}

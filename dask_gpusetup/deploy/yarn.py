@@ -8,16 +8,20 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import dask
-from dask.utils import parse_bytes
 
 from dask_gpusetup.deploy import _nanny_options, _worker_flags
-from dask_gpusetup.deploy._job_shape import count, size_job
+from dask_gpusetup.deploy._job_shape import (
+    count,
+    gpu_worker_sizes,
+    host_memory,
+    mebibytes,
+    size_job,
+)
 from dask_gpusetup.errors import ConfigError
 from dask_gpusetup.settings.setup import GPUSetup
 
 __all__ = ["application", "options"]
 
-_MiB = 2**20
 _READ_ADDRESS = "import json; print(json.load(open('scheduler.json'))['address'])"
 # The scheduler leaves its address in the application's store, for the workers.
 _SCHEDULER = """\
@@ -80,7 +84,7 @@ def application(
     cores = count("cores", shape.workers if cores is None else cores, least=1)
     if threads_per_worker is None and not shape.gpus:
         threads_per_worker = cores
-    size = _bytes("memory", memory)
+    size = host_memory("memory=", memory)
     worker_flags = _worker_flags.with_setup(
         _words("worker_args", worker_args), shape, threads_per_worker, size
     )
@@ -104,7 +108,7 @@ def application(
             scheduler_flags,
             resources={
                 "vcores": 1,
-                "memory": -(-_bytes("scheduler_memory", scheduler_memory) // _MiB),
+                "memory": mebibytes(host_memory("scheduler_memory=", scheduler_memory)),
                 "gpus": count("scheduler_gpus", scheduler_gpus),
             },
             env=dict(env or {}),
@@ -114,11 +118,11 @@ def application(
             worker_flags,
             instances=count("instances", instances),
             depends=["dask.scheduler"],
-            # A set-up that fails would fail again, so not for ever.
+            # Limit the restarts: a set-up that fails would fail every time.
             max_restarts=3 * max(instances, 1),
             resources={
                 "vcores": cores,
-                "memory": -(-size // _MiB),
+                "memory": mebibytes(size),
                 "gpus": shape.gpus,
             },
             env={**(env or {}), **shape.env},
@@ -149,8 +153,8 @@ def options(
     )
     if shape.gpus:
         # dask-yarn would give each worker the whole container's cores and memory.
-        size = _bytes("worker_memory", given("memory", "memory") or "2GiB")
-        worker = {"nthreads": 1, "memory_limit": size // shape.workers, **worker}
+        size = host_memory("worker_memory=", given("memory", "memory") or "2GiB")
+        worker = gpu_worker_sizes(shape.workers, size) | worker
     return {
         **own,
         "worker_gpus": shape.gpus,
@@ -158,18 +162,6 @@ def options(
         "worker_options": worker,
         "worker_env": {**(given("env", "env") or {}), **shape.env},
     }
-
-
-def _bytes(name: str, size: str | int) -> int:
-    try:
-        found = parse_bytes(size)
-    except (ValueError, TypeError, AttributeError):
-        found = 0
-    if found < _MiB:
-        raise ConfigError(
-            f"{name}={size!r} is not a size of 1 MiB or more. Write one like '32GiB'."
-        )
-    return found
 
 
 def _words(name: str, flags: Sequence[str]) -> list[str]:

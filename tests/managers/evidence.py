@@ -35,7 +35,7 @@ def gather(client, count, *commands):
 
 
 def check(found, uuids, cpu_workers=0):
-    """Each of the GPUs has one worker with `SETUP` in force. Returns those workers."""
+    """Each of the GPUs has one worker that has `SETUP`. Returns those workers."""
     on_gpus = [worker for worker in found["workers"] if worker["uuid"]]
     assert sorted(worker["uuid"] for worker in on_gpus) == sorted(uuids)
     assert len(found["workers"]) == len(uuids) + cpu_workers

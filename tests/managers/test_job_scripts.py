@@ -18,7 +18,7 @@ def worker_flags(script):
     from distributed.cli.dask_worker import main
 
     words = shlex.split(job_command(script)[-1].splitlines()[-1])
-    words = words[words.index("distributed.cli.dask_worker") + 1 :]
+    words = words[words.index("worker") + 1 :]
     return main.make_context("worker", words, resilient_parsing=True).params
 
 
@@ -100,13 +100,13 @@ def test_what_is_configured_is_added_to():
     assert worker_flags(script)["lifetime"] == "1h"
 
 
-def test_htcondors_preload_goes_beside_the_users():
-    with dask.config.set({"distributed.worker.preload": ["mine"]}):
-        flags = worker_flags(job_script(SETUP, "htcondor"))
-    assert flags["preload"] == ("mine", "dask_gpusetup")
-    own = ["--preload dask_gpusetup"]
-    flags = worker_flags(job_script(SETUP, "htcondor", worker_extra_args=own))
-    assert flags["preload"] == ("dask_gpusetup",)
+def test_a_cpu_job_has_the_workers_that_dask_jobqueue_counts_on():
+    cluster = cluster_class("slurm")
+    options = deploy.jobqueue.options(SETUP, cluster, gpus=0, cores=8, memory="8GiB")
+    job = cluster.job_cls("tcp://127.0.0.1:8786", name="a", **options)
+    flags = worker_flags(job.job_script())
+    assert int(flags["n_workers"]) == job.worker_processes > 1
+    assert (flags["nthreads"] * job.worker_processes, flags["preload"]) == (8, ())
 
 
 @pytest.mark.parametrize(

@@ -51,7 +51,7 @@ def test_each_target_has_the_gpus_and_the_setup(manager):
 @pytest.mark.parametrize("system", CLUSTERS)
 def test_a_job_script_can_be_submitted_twice(system):
     script = plan(system, "--scheduler", "tcp://127.0.0.1:8786").stdout
-    assert "dask_worker tcp://127.0.0.1:8786 --nthreads" in script
+    assert "dask worker tcp://127.0.0.1:8786 --nthreads" in script
     assert "NAME" not in script
 
 

@@ -4,36 +4,32 @@ from __future__ import annotations
 
 import shlex
 import warnings
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
 from typing import Any
 
-import click
 import dask
 import yaml
-from dask.utils import parse_bytes
 
-from dask_gpusetup import deploy
-from dask_gpusetup.deploy._job_shape import manager_module, size_job, word
+from dask_gpusetup.deploy import (
+    cloudprovider,
+    gateway,
+    helm,
+    jobqueue,
+    kubernetes,
+    yarn,
+)
+from dask_gpusetup.deploy._job_shape import (
+    host_memory,
+    manager_module,
+    mebibytes,
+    size_job,
+    word,
+)
 from dask_gpusetup.deploy._pods import checked_name
 from dask_gpusetup.errors import ConfigError
 from dask_gpusetup.settings.setup import GPUSetup
 
 Given = dict[str, Any]
 
-#: Each flag but --for, by its keyword: type, placeholder and help.
-_FLAGS: dict[str, tuple[Any, str, str]] = {
-    "gpus": (click.IntRange(0), "N", "GPUs for each job, Pod or machine. Default: 1."),
-    "gpu_type": (str, "MODEL", "The GPUs' model, in the manager's words."),
-    "mig": (str, "PROFILE", "MIG instances, like 1g.10gb, in place of whole GPUs."),
-    "cores": (click.IntRange(1), "N", "CPU cores for each job or Pod."),
-    "memory": (str, "SIZE", "Host memory for each job or Pod. Default: 16GiB a GPU."),
-    "queue": (str, "NAME", "The queue or partition."),
-    "scheduler": (str, "ADDRESS", "Default: $DASK_SCHEDULER_ADDRESS, read by the job."),
-    "name": (str, "NAME", "The cluster's name, or the Helm release's. Default: dask."),
-    "image": (str, "IMAGE", "A container image that has dask-gpusetup."),
-    "machine_type": (str, "TYPE", "The workers' machine or instance type."),
-}
 _JOB_CLASSES = {
     "slurm": "SLURMCluster",
     "pbs": "PBSCluster",
@@ -45,42 +41,15 @@ _JOB_CLASSES = {
 _INSTANCE_TYPES = {1: "g5.xlarge", 4: "g5.12xlarge", 8: "g5.48xlarge"}
 
 
-def click_options() -> list[click.Option]:
-    manager = click.Option(
-        ["--for", "manager"],
-        type=click.Choice(list(_TARGETS), case_sensitive=False),
-        help="Print this manager's job script, manifest or options. Needs no GPU.",
-    )
-    return [manager] + [
-        click.Option(
-            [_flag(name)], type=kind, metavar=metavar, help=f"With --for. {text}"
-        )
-        for name, (kind, metavar, text) in _FLAGS.items()
-    ]
-
-
-def render(setup: GPUSetup, given: Mapping[str, Any]) -> str | None:
-    """The text for ``--for``, or ``None`` if that was not given."""
-    manager = given.get("manager")
-    flags = {name: given[name] for name in _FLAGS if given.get(name) is not None}
+def render(setup: GPUSetup, manager: str, flags: Given) -> str:
+    """The text for ``--for manager``. ``flags`` has the job's flags that were given."""
+    write, accepted = MANAGERS[manager]
     for name in flags:
-        if manager is None:
-            raise ConfigError(f"{_flag(name)} describes a job. Add --for, or drop it.")
-        if name not in ("gpus", *_TARGETS[manager].flags):
-            raise ConfigError(f"{_flag(name)} means nothing for {manager}. Drop it.")
-    if manager is None:
-        return None
-    flags["gpus"] = size_job(setup, flags.get("gpus")).gpus
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always", UserWarning)
-        text = _TARGETS[manager].write(setup, {**flags, "manager": manager})
-    for warning in caught:
-        click.echo(f"Warning: {warning.message}", err=True)
-    return text.rstrip("\n")
-
-
-def _flag(name: str) -> str:
-    return f"--{name.replace('_', '-')}"
+        if name not in ("gpus", *accepted):
+            flag = name.replace("_", "-")
+            raise ConfigError(f"--{flag} means nothing for {manager}. Drop it.")
+    gpus = size_job(setup, flags.get("gpus")).gpus
+    return write(setup, {**flags, "gpus": gpus, "manager": manager}).rstrip("\n")
 
 
 def _pick(given: Given, *names: str) -> Given:
@@ -97,19 +66,14 @@ def _yaml(data: Given) -> str:
 
 
 def _memory(given: Given) -> int:
-    text = given.get("memory", f"{16 * max(given['gpus'], 1)}GiB")
-    try:
-        if (size := parse_bytes(text)) >= 2**20:
-            return size
-    except ValueError:
-        pass
-    raise ConfigError(f"--memory {text!r} is not a size. Write one like 64GiB.")
+    default = f"{16 * max(given['gpus'], 1)}GiB"
+    return host_memory("--memory ", given.get("memory", default))
 
 
 def _job_script(setup: GPUSetup, given: Given) -> str:
     manager = given["manager"]
-    jobqueue = manager_module("dask_jobqueue", "dask-jobqueue")
-    cluster_class = getattr(jobqueue, _JOB_CLASSES[manager])
+    module = manager_module("dask_jobqueue", "dask-jobqueue")
+    cluster_class = getattr(module, _JOB_CLASSES[manager])
     own = _pick(given, "gpus", "gpu_type", "cores")
     configured = dask.config.get(f"jobqueue.{manager}")
     if "memory" in given or not configured.get("memory"):
@@ -118,17 +82,17 @@ def _job_script(setup: GPUSetup, given: Given) -> str:
         own["queue"] = word("--queue", given["queue"], "gpu")
     if manager == "htcondor" and not configured.get("disk"):
         own["disk"] = "10GB"
-    options = deploy.jobqueue.options(setup, cluster_class, **own)
+    options = jobqueue.options(setup, cluster_class, **own)
     address = '"${DASK_SCHEDULER_ADDRESS:?}"'
     if "scheduler" in given:
         address = shlex.quote(_address(given["scheduler"]))
-    # Unlike Slurm and LSF, these pass on no variable unasked.
+    # Unlike Slurm and LSF, the others give a job only the variables that it names.
     elif manager == "htcondor":
         options["job_extra_directives"].setdefault("getenv", "DASK_SCHEDULER_ADDRESS")
     elif manager in ("pbs", "sge"):
         options["job_extra_directives"].append("-v DASK_SCHEDULER_ADDRESS")
     script: str = cluster_class.job_cls(address, name="NAME", **options).job_script()
-    # The script may be submitted many times, and a scheduler refuses a name twice.
+    # Drop the name: the script may be submitted many times, and names must be unique.
     return script.replace(" --name NAME", "").replace("batch_name = NAME\n", "")
 
 
@@ -139,7 +103,7 @@ def _address(text: str) -> str:
 
 
 def _resources(given: Given) -> Given:
-    limits = {"memory": f"{-(-_memory(given) // 2**20)}Mi"}
+    limits = {"memory": f"{mebibytes(_memory(given))}Mi"}
     if "cores" in given:
         limits["cpu"] = str(given["cores"])
     return {"limits": limits}
@@ -152,7 +116,7 @@ def _kubernetes(setup: GPUSetup, given: Given) -> str:
     own["spec"]["worker"]["spec"]["containers"][0]["resources"] = _resources(given)
     kind = _pick(given, "gpus", "gpu_type", "mig")
     _warn_without_image(given)
-    return _yaml(deploy.kubernetes.cluster_spec(setup, own, **kind))
+    return _yaml(kubernetes.cluster_spec(setup, own, **kind))
 
 
 def _helm(setup: GPUSetup, given: Given) -> str:
@@ -167,7 +131,7 @@ def _helm(setup: GPUSetup, given: Given) -> str:
     _warn_without_image(given)
     release = checked_name("--name", given.get("name", "dask"))
     kind = _pick(given, "gpus", "gpu_type", "mig")
-    values = deploy.helm.values(setup, own, release=release, **kind)
+    values = helm.values(setup, own, release=release, **kind)
     return (
         f"# For: helm install {release} dask/dask -f THIS_FILE\n"
         "# The scheduler's image needs `dask-scheduler`, which distributed 2026.6 "
@@ -193,7 +157,7 @@ def _gateway(setup: GPUSetup, given: Given) -> str:
             f"{given['gpus']} to use that many.",
             stacklevel=1,
         )
-    options = deploy.gateway.options(setup, gpus=min(given["gpus"], 1), **own)
+    options = gateway.options(setup, gpus=min(given["gpus"], 1), **own)
     lines = [f"c.ClusterConfig.{name} = {value!r}" for name, value in options.items()]
     heading = "# For dask_gateway_config.py. Ask for the GPU in the backend's settings."
     return "\n".join([heading, *lines])
@@ -201,12 +165,12 @@ def _gateway(setup: GPUSetup, given: Given) -> str:
 
 def _yarn(setup: GPUSetup, given: Given) -> str:
     own = _pick(given, "gpus", "cores", "name", "queue")
-    return _yaml(deploy.yarn.application(setup, memory=_memory(given), **own))
+    return _yaml(yarn.application(setup, memory=_memory(given), **own))
 
 
 def _gcp(setup: GPUSetup, given: Given) -> str:
     cores = 4 * 2 ** max(given["gpus"] - 1, 0).bit_length()
-    options = deploy.cloudprovider.gcp_options(
+    options = cloudprovider.gcp_options(
         setup,
         gpus=given["gpus"],
         worker_gpu_type=given.get("gpu_type", "nvidia-tesla-t4"),
@@ -223,7 +187,7 @@ def _ec2(setup: GPUSetup, given: Given) -> str:
             f"There is no default instance type with {given['gpus']} GPUs. "
             "Name one with --machine-type."
         )
-    options = deploy.cloudprovider.ec2_options(
+    options = cloudprovider.ec2_options(
         setup,
         worker_instance_type=instance_type,
         scheduler_instance_type="m5.large",
@@ -237,22 +201,16 @@ def _docker_image(given: Given) -> Given:
     return {"docker_image": given["image"]} if "image" in given else {}
 
 
-@dataclass(frozen=True)
-class _Target:
-    write: Callable[[GPUSetup, Given], str]
-    #: The flags that it takes, besides --gpus.
-    flags: tuple[str, ...]
-
-
 _JOB = ("gpu_type", "cores", "memory", "scheduler")
 _POD = ("gpu_type", "mig", "cores", "memory", "name", "image")
-_TARGETS = {
-    **dict.fromkeys(_JOB_CLASSES, _Target(_job_script, (*_JOB, "queue"))),
-    "htcondor": _Target(_job_script, _JOB),
-    "kubernetes": _Target(_kubernetes, _POD),
-    "helm": _Target(_helm, _POD),
-    "gateway": _Target(_gateway, ("cores", "memory")),
-    "yarn": _Target(_yarn, ("cores", "memory", "name", "queue")),
-    "gcp": _Target(_gcp, ("gpu_type", "machine_type", "image")),
-    "ec2": _Target(_ec2, ("machine_type", "image")),
+#: What writes each manager's text, and the flags that it takes besides --gpus.
+MANAGERS = {
+    **dict.fromkeys(_JOB_CLASSES, (_job_script, (*_JOB, "queue"))),
+    "htcondor": (_job_script, _JOB),
+    "kubernetes": (_kubernetes, _POD),
+    "helm": (_helm, _POD),
+    "gateway": (_gateway, ("cores", "memory")),
+    "yarn": (_yarn, ("cores", "memory", "name", "queue")),
+    "gcp": (_gcp, ("gpu_type", "machine_type", "image")),
+    "ec2": (_ec2, ("machine_type", "image")),
 }
