@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import importlib
 import sys
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable
 from contextlib import suppress
 from inspect import signature
 from queue import Empty
@@ -53,15 +53,6 @@ def start_ucx(protocol: str) -> None:
             f"{protocol}:// has no library here ({type(error).__name__}: {error})",
             "Install dask-gpusetup's extra `ucx-cu12` or `ucx-cu13`",
         ) from None
-
-
-def set_worker_class(nanny: Nanny, worker_class: Callable[..., Worker]) -> None:
-    """Change what builds a nanny's worker, from its next start on."""
-    nanny.Worker = worker_class
-    if nanny.process is not None:
-        # The nanny reads its own attribute only for the first start.
-        private(nanny.process, "Worker")
-        nanny.process.Worker = worker_class
 
 
 def keep_forkserver_preload() -> None:
