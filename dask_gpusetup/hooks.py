@@ -8,6 +8,7 @@ imported only when its hook is used.
 from __future__ import annotations
 
 import pkgutil
+from collections.abc import Callable
 from typing import Any
 
 _IMPLEMENTATIONS = {
@@ -31,9 +32,11 @@ _IMPLEMENTATIONS = {
 }
 
 
+def load_hook(name: str) -> list[Callable[..., Any]]:
+    """Import the functions that implement a hook."""
+    return [pkgutil.resolve_name(f"dask_gpusetup.{f}") for f in _IMPLEMENTATIONS[name]]
+
+
 def call_hook(name: str, *args: Any) -> list[Any]:
     """Call each function that implements a hook, and return their results."""
-    return [
-        pkgutil.resolve_name(f"dask_gpusetup.{function}")(*args)
-        for function in _IMPLEMENTATIONS[name]
-    ]
+    return [function(*args) for function in load_hook(name)]

@@ -2,6 +2,7 @@
 
 import importlib
 import sys
+from os import environ
 
 import click
 
@@ -39,10 +40,9 @@ def _prepare_dask_command() -> None:
     config = sys.modules["dask"].config
     servers = ("worker", "nanny", "scheduler")
     preloads = [config.get(f"distributed.{server}.preload", "") for server in servers]
-    if (
-        "dask_gpusetup" in f"{line} {preloads}"
-        and "--preload dask_gpusetup" not in line
-    ):
+    # The schedulers of Gateway and YARN have only the variable.
+    is_ours = "dask_gpusetup" in f"{line} {preloads}" or "GPUSETUP_SETTINGS" in environ
+    if is_ours and "--preload dask_gpusetup" not in line:
         from dask_gpusetup.routes.command_line import prepare_command_without_preload
 
         prepare_command_without_preload(is_worker=name == "worker")

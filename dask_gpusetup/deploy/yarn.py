@@ -100,6 +100,8 @@ def application(
             read_address=_READ_ADDRESS,
         )
         activate = "source environment/bin/activate\n" if archive else ""
+        # The scheduler gets the set-up too: that makes `dask` guard its GPU monitor.
+        fields["env"] = {**(env or {}), **shape.env}
         return {**fields, "files": copy.deepcopy(shipped), "script": activate + script}
 
     services = {
@@ -111,7 +113,6 @@ def application(
                 "memory": mebibytes(host_memory("scheduler_memory=", scheduler_memory)),
                 "gpus": count("scheduler_gpus", scheduler_gpus),
             },
-            env=dict(env or {}),
         ),
         "dask.worker": service(
             _WORKER,
@@ -125,7 +126,6 @@ def application(
                 "memory": mebibytes(size),
                 "gpus": shape.gpus,
             },
-            env={**(env or {}), **shape.env},
         ),
     }
     if taken := services.keys() & own.get("services", {}):

@@ -5,8 +5,6 @@ test imports this module, and checks that a worker needs no other of this packag
 """
 
 # ruff: noqa: F401
-import pkgutil
-
 import cuda.bindings.driver
 import dask.multiprocessing
 
@@ -14,7 +12,6 @@ import dask_gpusetup.hardware.claims
 import dask_gpusetup.launch.nanny
 import dask_gpusetup.pieces.spill_policy.binding
 import dask_gpusetup.routes.preload
-from dask_gpusetup import hooks
+from dask_gpusetup.hooks import load_hook
 
-for function in hooks._IMPLEMENTATIONS["worker_set_up"]:
-    pkgutil.resolve_name(f"dask_gpusetup.{function}")
+load_hook("worker_set_up")

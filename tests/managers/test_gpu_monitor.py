@@ -139,8 +139,26 @@ def scheduler_pod(flags):
     return run_as_pod(made["spec"]["scheduler"]["spec"]["containers"][0])
 
 
+def gateway_scheduler(flags):
+    options = deploy.gateway.options(SETUP)
+    argv = [sys.executable, "-m", *options["scheduler_cmd"], *flags]
+    return argv, options["environment"]
+
+
+def yarn_scheduler(flags):
+    made = deploy.yarn.application(SETUP, memory="1GiB", python=sys.executable)
+    service = made["services"]["dask.scheduler"]
+    return [*service["script"].partition(" --")[0].split(), *flags], service["env"]
+
+
 @pytest.mark.parametrize(
-    ("manager", "host"), [(scheduler_pod, "MIG")], indirect=["host"]
+    ("manager", "host"),
+    [
+        (scheduler_pod, "MIG"),
+        (gateway_scheduler, "NoDevFiles"),
+        (yarn_scheduler, "MIG"),
+    ],
+    indirect=["host"],
 )
 def test_the_scheduler_starts(host, cluster, tmp_path, manager):
     argv, env = manager([*FLAGS, "--port=0", "--scheduler-file=up.json"])
