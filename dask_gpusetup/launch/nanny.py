@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import multiprocessing.forkserver
 import os
 from collections.abc import Iterator, Mapping
@@ -50,7 +49,6 @@ class GPUNanny(Nanny):
         await super().kill(*args, **kwargs)
 
 
-@functools.cache
 def gpu_nanny_class(own: type[Nanny]) -> type[Nanny]:
     """Return a class that is both `GPUNanny` and the user's ``own`` nanny class."""
     if own is Nanny:

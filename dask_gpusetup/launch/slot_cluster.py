@@ -52,7 +52,7 @@ class SlotCluster(SpecCluster):
         comms.start_comms(host.setup, protocol, gpu=True)
         worker = {"cls": host.nanny_class, "options": host.nanny_options}
         try:
-            super().__init__(worker=worker, **options)
+            super().__init__(worker=worker, **options)  # type: ignore[no-untyped-call]
         except KeyboardInterrupt:
             self.close()
             raise
@@ -75,7 +75,7 @@ class SlotCluster(SpecCluster):
         self._failure = None
         before = dict(self.worker_spec)
         try:
-            return super().scale(n, memory=memory, cores=cores)
+            return super().scale(n, memory, cores)  # type: ignore[no-untyped-call]
         except ConfigError:
             self.worker_spec = before
             raise
@@ -101,7 +101,7 @@ class SlotCluster(SpecCluster):
             finally:
                 waiting.cancel()
 
-        return self.sync(wait)
+        return self.sync(wait)  # type: ignore[no-untyped-call]
 
     def _update_worker_status(self, op: str, msg: Any) -> None:
         # Skip SpecCluster's timer, which closes a nanny whose worker is restarting.
