@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ from dask_gpusetup.errors import ConfigError
 MOST_BYTES = 64 * 1024
 MOST_DEPTH = 20
 MOST_VALUES = 20_000  # counting every use of an alias in full
+_TOO_DEEP = f"nesting is deeper than {MOST_DEPTH} levels"
 # Debris in YAML that was pasted from a web page, and the fix for each kind.
 _PASTED = {
     "```": "Remove the lines of backticks around it",
@@ -50,6 +52,8 @@ def parse(content: bytes, source: str) -> Any:
         fixes = (fix for text, fix in _PASTED.items() if text.encode() in content)
         fix = next(fixes, "Fix the YAML")
         raise ConfigError(f"In {source}{line}: {problem}. {fix}.") from None
+    except RecursionError:
+        raise ConfigError(f"In {source}: {_TOO_DEEP}. Fix the YAML.") from None
     except yaml.YAMLError as error:
         reason = getattr(error, "reason", error)
         raise ConfigError(
@@ -60,43 +64,13 @@ def parse(content: bytes, source: str) -> Any:
 
 
 class _Loader(yaml.SafeLoader):
-    """Refuses repeated keys, and aliases or nesting that expand past the limits."""
-
-    def __init__(self, stream: bytes) -> None:
-        super().__init__(stream)
-        self._depth = 0
-        self._values = 0
-        self._values_in: dict[yaml.Node, int] = {}
-        self._height_of: dict[yaml.Node | None, int] = {}
-
-    def compose_node(self, parent: yaml.Node | None, index: Any) -> yaml.Node:
-        event = self.peek_event()  # type: ignore[no-untyped-call]
-        target = (
-            self.anchors.get(event.anchor)
-            if isinstance(event, yaml.AliasEvent)
-            else None
-        )
-        if self._depth + self._height_of.get(target, 1) > MOST_DEPTH:
-            raise _refusal(f"nesting is deeper than {MOST_DEPTH} levels", event)
-        before = self._values
-        self._depth += 1
-        node = super().compose_node(parent, index)
-        self._depth -= 1
-        assert node is not None
-        if not isinstance(event, yaml.AliasEvent):
-            self._values += 1
-            self._values_in[node] = self._values - before
-            self._height_of[node] = 1 + max(
-                (self._height_of[child] for child in _children(node)), default=0
-            )
-            _check_pairs(node)
-        elif node in self._values_in:
-            self._values += self._values_in[node]
-        else:
-            raise _refusal(f"the alias {event.anchor!r} contains itself", event)
-        if self._values > MOST_VALUES:
-            raise _refusal(f"there are more than {MOST_VALUES} values", event)
-        return node
+    def construct_document(self, node: yaml.Node) -> Any:
+        # Check first: until now an alias is only a reference, and costs nothing.
+        for count, part in enumerate(_walk(node, []), 1):
+            if count > MOST_VALUES:
+                raise _refusal(f"there are more than {MOST_VALUES} values", part)
+            _check_pairs(part)
+        return super().construct_document(node)
 
     def construct_object(self, node: yaml.Node, deep: bool = False) -> Any:
         if isinstance(node, yaml.ScalarNode) and _is_misread(node):
@@ -116,10 +90,17 @@ def _is_misread(node: yaml.ScalarNode) -> bool:
     return kind == "timestamp"
 
 
-def _children(node: yaml.Node) -> list[yaml.Node]:
-    if isinstance(node, yaml.MappingNode):
-        return [child for pair in node.value for child in pair]
-    return node.value if isinstance(node, yaml.SequenceNode) else []
+def _walk(node: yaml.Node, parents: list[yaml.Node]) -> Iterator[yaml.Node]:
+    """Yield ``node`` and all within it, an alias's target each time that it is used."""
+    if node in parents:
+        raise _refusal("an alias contains itself", node)
+    if len(parents) >= MOST_DEPTH:
+        raise _refusal(_TOO_DEEP, node)
+    yield node
+    if isinstance(node, yaml.CollectionNode):
+        for item in node.value:
+            for child in item if isinstance(item, tuple) else [item]:
+                yield from _walk(child, [*parents, node])
 
 
 def _check_pairs(node: yaml.Node) -> None:
