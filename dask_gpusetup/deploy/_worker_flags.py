@@ -25,13 +25,9 @@ _SETUP_FLAGS = (_WITH_NANNY, _WITHOUT_NANNY, _WITH_OWN_CLASS)
 
 def value_of(flag: str, words: Iterable[object]) -> str | None:
     """The flag's last value, ``""`` if it has none, or ``None`` if it is absent."""
-    found = values_of(flag, words)
-    return found[-1] if found else None
-
-
-def values_of(flag: str, words: Iterable[object]) -> list[str]:
     pattern = rf"(?<!\S){flag}(?:[=\s]+([^\s-]\S*)|=-\S*|(?!\S))"
-    return re.findall(pattern, " ".join(map(str, words)))
+    found = re.findall(pattern, " ".join(map(str, words)))
+    return found[-1] if found else None
 
 
 def with_setup(

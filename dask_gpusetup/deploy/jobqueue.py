@@ -61,7 +61,7 @@ def options(
     ...     **options(setup, SLURMCluster, gpus=4, cores=32, memory="256GB")
     ... )
     """
-    job = _Job(cluster_class, own)
+    job = _JobOptions(cluster_class, own)
     requested = job.system.requested(job.options) if job.system else None
     shape = size_job(setup, gpus, requested)
     if gpu_type is not None:
@@ -90,12 +90,12 @@ def runner_options(setup: GPUSetup, /, **own: Any) -> dict[str, Any]:
 
 def _without_setup(cluster_class: type, own: Mapping[str, Any]) -> dict[str, Any]:
     """A cluster's options without its GPUs, set-up and worker count, for a group."""
-    job = _Job(cluster_class, own)
+    job = _JobOptions(cluster_class, own)
     rest = job.system.without_request(job.options) if job.system else job.options
     return {**rest, "processes": None}
 
 
-class _Job:
+class _JobOptions:
     """A copy of the user's options, filled in from Dask's config, to add to."""
 
     def __init__(self, cluster_class: type, own: Mapping[str, Any]) -> None:

@@ -16,8 +16,8 @@ from dask_gpusetup.compat import launch
 from dask_gpusetup.compat.monitor import guard_gpu_monitor
 from dask_gpusetup.errors import ConfigError
 from dask_gpusetup.launch.host_options import (
+    HostOptions,
     SetupLike,
-    host_options,
     own_error,
     take_setup,
 )
@@ -63,7 +63,7 @@ class GPUWorkers(ProcessInterface):
         self.setup = take_setup(setup, options)
         _split_listen_address(options)
         options["nthreads"] = 1 if nthreads is None else nthreads
-        host = host_options(self.setup, options)
+        host = HostOptions(self.setup, options)
         count = len(host.slots)
         if count > 1 and options.get("listen_address"):
             raise ConfigError(

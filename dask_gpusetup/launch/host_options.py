@@ -5,14 +5,15 @@ from __future__ import annotations
 import inspect
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass
 from typing import Any
 
-from distributed import Nanny, Worker
+from distributed import Nanny, Security, Worker
+from distributed.comm.registry import get_backend
 from distributed.core import Server
 from distributed.utils import import_term
 from distributed.worker_memory import parse_memory_limit
 
+from dask_gpusetup.compat import launch
 from dask_gpusetup.errors import ConfigError, logger, suggestion
 from dask_gpusetup.hardware.inventory import VISIBLE
 from dask_gpusetup.launch.nanny import START_METHOD, GPUNanny, gpu_nanny_class
@@ -20,6 +21,7 @@ from dask_gpusetup.model.piece import arguments
 from dask_gpusetup.model.slot import Slot
 from dask_gpusetup.pieces.device_assignment import DeviceAssignment
 from dask_gpusetup.pieces.spill_policy.piece import SpillPolicy
+from dask_gpusetup.pieces.ucx_config import comms
 from dask_gpusetup.runtime.environment import temporary_environment
 from dask_gpusetup.runtime.plugin import Piece
 from dask_gpusetup.settings import flags, sources
@@ -59,37 +61,30 @@ def take_setup(base: SetupLike, options: dict[str, Any]) -> GPUSetup:
     return GPUSetup._from_layers([own, *flags.flag_layers(given)])
 
 
-@dataclass(frozen=True)
 class HostOptions:
-    setup: GPUSetup
-    slots: list[Slot]
-    nanny_class: type[Nanny]
-    #: Without a slot: a worker that gets these picks its own.
-    nanny_options: dict[str, Any]
+    """The host's slots, and the checked class and options for a nanny on each."""
+
+    def __init__(
+        self, setup: GPUSetup, given: Mapping[str, Any], n_workers: int | None = None
+    ) -> None:
+        options = dict(given)
+        self.setup = setup
+        self.slots = _take_slots(setup, options)
+        if (method := options.pop("start_method", None)) is not None:
+            method = checked("start_method", method, choice(*_START_METHODS))
+            options["config"] = {**(options.get("config") or {}), START_METHOD: method}
+        threads = whole_number(1, 2**20)
+        options["nthreads"] = checked("threads per worker", given["nthreads"], threads)
+        limit = given.get("memory_limit", "auto")
+        options["memory_limit"] = _memory_limit(limit, n_workers or len(self.slots))
+        if isinstance(given.get("resources"), str):
+            options["resources"] = _resources(given["resources"])
+        self.nanny_class = _take_nanny_class(options)
+        #: Without a slot: a worker that gets these picks its own.
+        self.options = setup.worker_options(**options)
 
     def for_slot(self, slot: Slot) -> dict[str, Any]:
-        return self.setup.worker_options(slot, **self.nanny_options)
-
-
-def host_options(
-    setup: GPUSetup, options: Mapping[str, Any], n_workers: int | None = None
-) -> HostOptions:
-    """Check the nannies' ``options``, and divide the host among the workers."""
-    options = dict(options)
-    slots = _take_slots(setup, options)
-    method = options.pop("start_method", None)
-    if method is not None:
-        method = checked("start_method", method, choice(*_START_METHODS))
-        config = options.get("config") or {}
-        options["config"] = {**config, START_METHOD: method}
-    threads = options["nthreads"]
-    options["nthreads"] = checked("threads per worker", threads, whole_number(1, 2**20))
-    limit = options.get("memory_limit", "auto")
-    options["memory_limit"] = _memory_limit(limit, n_workers or len(slots))
-    if isinstance(options.get("resources"), str):
-        options["resources"] = _resources(options["resources"])
-    nanny_class = _take_nanny_class(options)
-    return HostOptions(setup, slots, nanny_class, setup.worker_options(**options))
+        return self.setup.worker_options(slot, **self.options)
 
 
 def _memory_limit(given: Any, workers: int) -> int | None:
@@ -166,3 +161,38 @@ def own_error(error: BaseException) -> BaseException:
     ):
         error = error.__cause__
     return error
+
+
+def checked_security(security: Security | bool | None) -> Security:
+    if isinstance(security, Security):
+        return security
+    if security not in (None, False, True):
+        raise ConfigError(f"security={security!r} is no Security. Give one, or True.")
+    made: Security = Security.temporary() if security else Security()
+    return made
+
+
+def checked_protocol(
+    given: str | None, host: str | None, security: Security, setup: GPUSetup
+) -> str:
+    if given is not None:
+        protocol = given.removesuffix("://")
+    elif host and "://" in host:
+        protocol = host.partition("://")[0]
+    elif security.require_encryption:
+        protocol = "tls"
+    else:
+        protocol = comms.default_protocol(setup)
+    if not launch.is_ucx(protocol) and not _works_between_processes(protocol):
+        hint = suggestion(protocol, ["tcp", "tls", "ucx"])
+        raise ConfigError(f"Workers cannot talk {protocol}://. {hint}")
+    comms.check_protocol(setup, protocol)
+    return protocol
+
+
+def _works_between_processes(protocol: str) -> bool:
+    try:
+        get_backend(protocol)
+    except ValueError:
+        return False
+    return protocol != "inproc"

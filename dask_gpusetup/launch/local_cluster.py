@@ -2,28 +2,39 @@
 
 from __future__ import annotations
 
+import asyncio
 import logging
+import math
 from collections.abc import Callable, Iterable
 from inspect import signature
 from typing import Any, ParamSpec, TypeVar
 
-from distributed import Scheduler, Security
-from distributed.comm.registry import get_backend
+from distributed import Nanny, Scheduler, Security, SpecCluster
+from distributed.core import Status
+from distributed.deploy import Cluster
 
 from dask_gpusetup.compat import launch
-from dask_gpusetup.errors import ConfigError, suggestion
+from dask_gpusetup.compat.monitor import guard_gpu_monitor
+from dask_gpusetup.errors import ConfigError
 from dask_gpusetup.hooks import call_hook
-from dask_gpusetup.launch.host_options import SetupLike, host_options, take_setup
-from dask_gpusetup.launch.slot_cluster import SlotCluster
+from dask_gpusetup.launch.host_options import (
+    HostOptions,
+    SetupLike,
+    checked_protocol,
+    checked_security,
+    own_error,
+    take_setup,
+)
+from dask_gpusetup.model.slot import Slot
 from dask_gpusetup.pieces.ucx_config import comms
-from dask_gpusetup.settings.setup import GPUSetup
 from dask_gpusetup.values import checked, whole_number
 
 P = ParamSpec("P")
 T = TypeVar("T")
+_POLL_SECONDS = 0.25
 
 
-class LocalGPUCluster(SlotCluster):
+class LocalGPUCluster(SpecCluster):
     """A ``SpecCluster`` on this host, with one worker for each GPU, named after it.
 
     It takes the keywords of dask-cuda's ``LocalCUDACluster`` and of ``LocalCluster``.
@@ -67,6 +78,8 @@ class LocalGPUCluster(SlotCluster):
         asynchronous: bool = False,
         **options: Any,
     ) -> None:
+        launch.check_overrides(LocalGPUCluster, SpecCluster, "_correct_state_internal")
+        launch.check_overrides(LocalGPUCluster, Cluster, "_update_worker_status")
         (groups,) = call_hook("check_groups", groups) if groups else [[]]
         if n_workers is not None:
             n_workers = checked("n_workers", n_workers, whole_number(0, 2**20))
@@ -84,8 +97,8 @@ class LocalGPUCluster(SlotCluster):
         options.pop("log_spilling", None)  # dask-cuda 26.10 takes it, and logs nothing.
         host = options.pop("ip", None) or host
         setup = take_setup(setup, options)
-        security = _security(security)
-        protocol = _protocol(protocol, host, security, setup)
+        security = checked_security(security)
+        protocol = checked_protocol(protocol, host, security, setup)
         shared = {
             "host": host or (None if interface else "127.0.0.1"),
             "interface": interface,
@@ -110,16 +123,143 @@ class LocalGPUCluster(SlotCluster):
             "silence_logs": silence_logs,
         }
         sharers = n_workers and n_workers + sum(group.count for group in groups)
-        super().__init__(
-            host_options(setup, worker | options, sharers),
-            n_workers,
-            groups,
-            scheduler={"cls": Scheduler, "options": scheduler},
-            security=security,
-            silence_logs=silence_logs,
-            asynchronous=asynchronous,
-            **cluster_options,
-        )
+        self._host = HostOptions(setup, worker | options, sharers)
+        self._slots = {_name(slot): slot for slot in self._host.slots if slot.device}
+        takes_cpus = not self._slots or setup._assignment.when_full == "cpu"
+        self._max_workers = math.inf if takes_cpus else len(self._slots)
+        self._first_workers = len(self._host.slots) if n_workers is None else n_workers
+        self._check_room(self._first_workers)
+        self._groups = groups
+        self._launched = False
+        self._corrections = 0
+        self._watches: dict[Nanny, asyncio.Future[None]] = {}
+        self._failure: BaseException | None = None
+
+        guard_gpu_monitor()
+        # The scheduler, the nannies and the client are all in this process.
+        comms.start_comms(setup, protocol, gpu=True)
+        try:
+            super().__init__(  # type: ignore[no-untyped-call]
+                scheduler={"cls": Scheduler, "options": scheduler},
+                worker={"cls": self._host.nanny_class, "options": self._host.options},
+                security=security,
+                silence_logs=silence_logs,
+                asynchronous=asynchronous,
+                **cluster_options,
+            )
+        except KeyboardInterrupt:
+            self.close()
+            raise
+
+    def new_worker_spec(self) -> dict[int | str, dict[str, Any]]:
+        """The next worker: on the least claimed GPU, or else a CPU worker."""
+        taken = self.worker_spec
+        self._check_room(len(taken) + 1)
+        name: int | str
+        if free := [name for name in self._slots if name not in taken]:
+            name = min(free, key=lambda name: self._load(self._slots[name]))
+        else:
+            names = (f"cpu-{number}" for number in range(len(taken) + 1))
+            name = next(name for name in names if name not in taken)
+        options = self._host.for_slot(self._slots.get(name, Slot()))
+        return {name: {"cls": self._host.nanny_class, "options": options}}
+
+    def scale(self, n: int = 0, memory: Any = None, cores: Any = None) -> Any:
+        """Scale to ``n`` workers. More than there are slots is a `ConfigError`."""
+        self._failure = None
+        before = dict(self.worker_spec)
+        try:
+            return super().scale(n, memory, cores)  # type: ignore[no-untyped-call]
+        except ConfigError:
+            self.worker_spec = before
+            raise
+
+    def adapt(self, *args: Any, **kwargs: Any) -> Any:
+        """Scale with the load, up to the number of slots."""
+        self._check_room(kwargs.get("minimum") or 0)
+        given = kwargs.get("maximum")
+        kwargs["maximum"] = min(math.inf if given is None else given, self._max_workers)
+        return super().adapt(*args, **kwargs)
+
+    def wait_for_workers(self, n_workers: int, timeout: float | None = None) -> Any:
+        """Wait for workers, or raise the error of one that failed after `scale`."""
+        stock: Any = super().wait_for_workers
+
+        async def wait() -> None:
+            waiting = asyncio.ensure_future(stock(n_workers, timeout))
+            try:
+                while not (await asyncio.wait([waiting], timeout=_POLL_SECONDS))[0]:
+                    if self._failure:
+                        raise self._failure
+                waiting.result()
+            finally:
+                waiting.cancel()
+
+        return self.sync(wait)  # type: ignore[no-untyped-call]
+
+    def _update_worker_status(self, op: str, msg: Any) -> None:
+        # Skip SpecCluster's timer, which closes a nanny whose worker is restarting.
+        Cluster._update_worker_status(self, op, msg)
+
+    async def _correct_state_internal(self) -> None:
+        """Start and close workers. If the first ones fail, close the cluster."""
+        first, self._launched = not self._launched, True
+        try:
+            while first and len(self.worker_spec) < self._first_workers:
+                self.worker_spec.update(self.new_worker_spec())
+            self._corrections += 1
+            try:
+                await super()._correct_state_internal()
+            finally:
+                self._corrections -= 1
+                self._forget_ended()
+                for nanny in set(self.workers.values()) - self._watches.keys():
+                    self._watches[nanny] = asyncio.ensure_future(self._watch(nanny))
+            if first and self._groups:
+                await call_hook("add_groups", self, self._groups)[0]
+        except Exception as error:
+            if first and (closing := self.close()):
+                await closing
+            self._failure = cause = own_error(error)
+            raise cause from cause.__cause__
+
+    async def _watch(self, nanny: Nanny) -> None:
+        await nanny.finished()
+        del self._watches[nanny]
+        self._forget_ended()
+
+    def _forget_ended(self) -> None:
+        """Drop workers that failed or were retired, so that scaling replaces them."""
+        # Keep closed ones during a correction: it may have closed one that is wanted
+        # again, and the next correction will start that anew.
+        ended = [Status.failed] + ([] if self._corrections else [Status.closed])
+        for name, nanny in list(self.workers.items()):
+            if nanny.status in ended:
+                del self.workers[name]
+                self.worker_spec.pop(name, None)
+
+    def _check_room(self, count: int) -> None:
+        if count > self._max_workers:
+            raise ConfigError(
+                f"{count} workers do not fit in this host's {self._max_workers} slots. "
+                "Start fewer, or pass workers_per_gpu=, or when_full='cpu'."
+            )
+
+    def _load(self, slot: Slot) -> float:
+        """How much of the slot's GPU is claimed, or soon will be by this cluster."""
+        from dask_gpusetup.hardware import claims  # Linux only
+
+        assert slot.device is not None
+        own = [self._slots.get(name, Slot()).device for name in self.worker_spec]
+        claimed = sum(claims.claimed_shares(slot.device, claims.claims_directory()))
+        return max(claimed, own.count(slot.device) / slot.workers_per_gpu)
+
+
+def _name(slot: Slot) -> int | str:
+    """A worker's name: its GPU's index or UUID, and its number on a divided GPU."""
+    assert slot.device is not None
+    gpu = slot.device.uuid if slot.by_uuid else slot.device.index
+    return gpu if slot.workers_per_gpu == 1 else f"{gpu}-{slot.index}"
 
 
 def _typed_like(cls: Callable[P, T]) -> Callable[[Callable[..., T]], Callable[P, T]]:
@@ -141,38 +281,3 @@ def local_cluster(*args: Any, **options: Any) -> LocalGPUCluster:
 
 def _take(options: dict[str, Any], *names: str) -> dict[str, Any]:
     return {name: options.pop(name) for name in names if name in options}
-
-
-def _security(security: Security | bool | None) -> Security:
-    if isinstance(security, Security):
-        return security
-    if security not in (None, False, True):
-        raise ConfigError(f"security={security!r} is no Security. Give one, or True.")
-    made: Security = Security.temporary() if security else Security()
-    return made
-
-
-def _protocol(
-    given: str | None, host: str | None, security: Security, setup: GPUSetup
-) -> str:
-    if given is not None:
-        protocol = given.removesuffix("://")
-    elif host and "://" in host:
-        protocol = host.partition("://")[0]
-    elif security.require_encryption:
-        protocol = "tls"
-    else:
-        protocol = comms.default_protocol(setup)
-    if not launch.is_ucx(protocol) and not _works_between_processes(protocol):
-        hint = suggestion(protocol, ["tcp", "tls", "ucx"])
-        raise ConfigError(f"Workers cannot talk {protocol}://. {hint}")
-    comms.check_protocol(setup, protocol)
-    return protocol
-
-
-def _works_between_processes(protocol: str) -> bool:
-    try:
-        get_backend(protocol)
-    except ValueError:
-        return False
-    return protocol != "inproc"
