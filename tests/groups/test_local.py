@@ -92,3 +92,12 @@ def test_workers_that_fail_at_start(threads, client, warned, monkeypatch):
     # Another group takes its place.
     groups.add(WorkerGroup("good", resources={"RARE": 1, **GPU})).adapt(**QUICKLY)
     assert waiting.result() == 1
+
+
+def test_a_misspelt_option_is_refused_before_any_worker_starts(simulator):
+    def add():
+        with local_cluster(n_workers=0, **LOOPBACK) as cluster:
+            worker_groups(cluster).add(WorkerGroup("cpu", options={"nthread": 2}))
+
+    with pytest.raises(ConfigError, match=r"no option 'nthread'.*'nthreads'"):
+        simulator.run(add)
