@@ -18,6 +18,7 @@ import inspect
 import pickle
 import re
 import sys
+import zlib
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -27,7 +28,8 @@ _OWN_IMPORT = re.compile(r"^from (dask_gpusetup[\w.]*) import", re.MULTILINE)
 #: An expression for the module called ``name``. It runs ``text`` once in a process.
 _LOAD = (
     "(lambda known: known.get(name) or"
-    " (lambda new: exec(text, vars(new)) or known.setdefault(name, new))"
+    " (lambda new: exec(__import__('zlib').decompress(text), vars(new))"
+    " or known.setdefault(name, new))"
     "(__import__('types').ModuleType(name)))(__import__('sys').modules)"
 )
 
@@ -36,7 +38,7 @@ class ModuleSource(NamedTuple):
     """Unpickles as a module. Each text has its own name, so releases can meet."""
 
     name: str
-    text: str
+    text: bytes  # compressed, since every device value carries some
     imports: tuple[ModuleSource, ...] = ()
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -58,7 +60,7 @@ def module_source(module: str) -> ModuleSource:
     text = _OWN_IMPORT.sub(lambda found: f"from {imports[found[1]].name} import", text)
     digest = hashlib.sha256(text.encode()).hexdigest()[:12]
     name = f"_gpusetup_{module.rpartition('.')[2]}_{digest}"
-    return ModuleSource(name, text, tuple(imports.values()))
+    return ModuleSource(name, zlib.compress(text.encode()), tuple(imports.values()))
 
 
 class FunctionSource:
