@@ -28,6 +28,7 @@ _CLOSED_CLASSES = (type, types.ModuleType, types.FrameType, types.TracebackType)
 _CLOSED_PACKAGES = {"_asyncio", "asyncio", "concurrent", "logging", "threading"}
 _CLOSED_PACKAGES |= {"dask_gpusetup", "distributed", "pandas", "pyarrow", "tornado"}
 _COLLECTIONS: tuple[Any, ...] = (list, tuple, dict, set, frozenset, deque)
+_PLAIN = frozenset(_COLLECTIONS)
 #: How many items of a long collection are followed, besides one of each type.
 _SAMPLE = 32
 
@@ -48,13 +49,15 @@ def sample_for_device_values(
     for looked_at, item in enumerate(pending):
         if looked_at == budget:
             return None
+        if type(item) in _PLAIN and len(item) <= _SAMPLE:  # the usual case, in short
+            pending += [i for i in gc.get_referents(item) if type(i) not in ATOMS]
+            continue
         if looked_at and device_type(item) is not None:
             return find(value)
         children = _sample(item, max(scan, _SAMPLE))
+        is_complete &= children is None
         if children is None:
             children = referents(item)
-        else:
-            is_complete = False
         scan -= len(children)
         if len(children) > _SAMPLE + 1:
             by_type = dict(zip(map(type, children), children, strict=True))
@@ -80,7 +83,7 @@ def walk(
     for item in pending:
         kind = device_type(item)
         found = children_of(item) if kind is None else kind.attributes(item)
-        children = [child for child in found if type(child) not in ATOMS]
+        children = [i for i in found if type(i) not in ATOMS] if found else []
         yield item, kind, children
         for child in children:
             if id(child) not in seen:
@@ -91,7 +94,7 @@ def walk(
 def referents(item: Any) -> Sequence[Any]:
     """Return the objects that ``item`` refers to directly."""
     cls: type = type(item)
-    base = _base_of(cls)
+    base = cls if cls in _PLAIN else _base_of(cls)
     if base is None:
         return ()
     if base is types.FunctionType:  # without its module's globals

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import pickle
 from collections.abc import Callable
 from typing import Any
 
@@ -55,10 +56,14 @@ class InterfaceOnly(HostSerialized):
 
     def split(self, value: Any) -> tuple[Any, list[Any]]:
         description, frames = super().split(value)
-        if sum(map(frame_size, frames)) < min(data_size(value), extent(value)[1]):
+        address, nbytes = extent(value)
+        is_short = sum(map(frame_size, frames)) < min(data_size(value), nbytes)
+        # A pickle that has the address would come back pointing at freed memory.
+        pickled_address = pickle.dumps(address, protocol=2)[2:-1]
+        if is_short or (nbytes and pickled_address in bytes(frames[0])):
             raise TypeError(
-                f"pickling a {type(value).__qualname__} leaves its device memory "
-                "out; give it a cuda serializer"
+                f"pickling a {type(value).__qualname__} keeps the address of its "
+                "device memory, or leaves the data out; give it a cuda serializer"
             )
         return description, frames
 

@@ -36,6 +36,7 @@ from dask_gpusetup.spill.device_type import DeviceType, HostCopy, HostFrame
 from dask_gpusetup.spill.libraries.torch import TorchTensor
 from dask_gpusetup.spill.registry import device_type, frame_type
 from dask_gpusetup.spill.search import ATOMS, find
+from dask_gpusetup.spill.serialized_types import InterfaceOnly
 from dask_gpusetup.spill.strided_array import StridedArray
 from dask_gpusetup.spill.undecoded import UndecodedValue
 from dask_gpusetup.transfer import decoder
@@ -122,7 +123,9 @@ class _Encoder(cloudpickle.Pickler):  # type: ignore[misc]
         if type(item) in ATOMS and id(item) not in self._host_parts:
             return None
         part: Call | tuple[HostCopy, Any] | None = None
-        if kind := device_type(item):
+        kind = device_type(item)
+        # A type that only has the array interface is pickled around its own arrays.
+        if kind and not isinstance(kind, InterfaceOnly):
             part = self._split(kind, item)
         elif id(item) in self._host_parts or (
             self._everywhere and self._is_for_dask(item) and not find(item)

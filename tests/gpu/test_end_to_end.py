@@ -2,15 +2,18 @@
 
 import sys
 
+import numpy as np
 from distributed import Client, wait
 
 from dask_gpusetup import visible_devices
 from tests.gpu.ramps import (
     MAKE,
     NBYTES,
+    elements,
     is_ramp,
     libraries,
     library_of,
+    on_device,
 )
 from tests.harness import PRELOAD, Command, MiB, wait_until
 from tests.on_worker import driver_uuid
@@ -24,6 +27,7 @@ MEMORY = {
     f"DASK_DISTRIBUTED__WORKER__MEMORY__{key}": "False"
     for key in ("SPILL", "PAUSE", "TERMINATE")
 } | {"DASK_DISTRIBUTED__WORKER__MEMORY__TARGET": str(20 / 1024)}
+CUBE = np.arange(24.0).reshape(2, 3, 4)
 
 
 def _tiers(dask_worker):
@@ -36,6 +40,13 @@ def _look(value, seed):
     pointer = value.__cuda_array_interface__["data"][0]
     gpu = driver_uuid(ok(pointer_attribute("DEVICE_ORDINAL", pointer)))
     return library_of(value), gpu, is_ramp(value, seed)
+
+
+def _permuted(library):
+    module = __import__(library)
+    if library == "torch":
+        return module.from_numpy(CUBE).cuda().permute(1, 0, 2)
+    return module.asarray(CUBE).transpose(1, 0, 2)
 
 
 @libraries("cupy", "torch")
@@ -75,6 +86,13 @@ def test_workers_spill_and_exchange_every_element(machine, library, tmp_path, re
                 _look, values, range(COUNT), workers=[worker], pure=False
             )
             assert client.gather(found) == [(library, gpus[worker], True)] * COUNT
+
+        view = client.submit(_permuted, library, workers=[maker])
+        seen = client.submit(
+            lambda v: (on_device(v), elements(v)), view, workers=[peer]
+        )
+        assert seen.result()[0]
+        np.testing.assert_array_equal(seen.result()[1], CUBE.transpose(1, 0, 2))
 
         if machine.simulator:  # on hardware, this would start CUDA in pytest's process
             assert all(map(is_ramp, client.gather(values), range(COUNT)))

@@ -17,7 +17,7 @@ from tests.release.test_layout import PACKAGE
 GUARDED = PACKAGE / "compat"
 NAMES = {
     "worker": """_pending_plugins _startup_lock _ongoing_background_tasks _protocol
-        handlers handle_scheduler start_periodic_callbacks gather_dep execute
+        handlers handle_scheduler start_periodic_callbacks execute
         plugin_add _handle_comm""",
     "worker.state": "data tasks executing long_running",
     "worker.memory_manager": "data",
@@ -36,7 +36,6 @@ NAMES = {
     "module('dask').delayed(abs)": "_pure _nout",
     "module('distributed.utils')": "_forkserver_preload_set",
     "module('distributed.worker')": "DEFAULT_METRICS DEFAULT_STARTUP_INFORMATION",
-    "module('distributed.protocol.serialize')": "families",
     "module('distributed.dashboard.core')": "BokehApplication",
     "module('distributed.dashboard.scheduler')": "template_variables",
     "module('distributed.dashboard.components.scheduler')": "env BOKEH_THEME",

@@ -168,6 +168,24 @@ def test_a_container_that_an_unknown_object_refers_back_to_stays():
     assert store.statistics().spill_count == 0
 
 
+class Wrapper:
+    def __init__(self, array):
+        self.array = array
+        self.__cuda_array_interface__ = array.__cuda_array_interface__
+
+
+@pytest.mark.cupy
+@on_gpu
+def test_a_type_whose_pickle_keeps_an_address_stays():
+    import cupy
+
+    store, value = DeviceStore({}, Limit(0)), Wrapper(cupy.asarray(np.arange(4)))
+    with logged() as messages:
+        store["x"] = value
+    assert "keeps the address" in messages[0]
+    assert store["x"] is value
+
+
 @pytest.mark.cupy
 @on_gpu
 def test_two_libraries_over_the_same_memory_stay():
