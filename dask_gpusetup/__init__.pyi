@@ -27,13 +27,13 @@ from dask_gpusetup.pieces.rmm_pool.piece import RMMPool as RMMPool
 from dask_gpusetup.pieces.spill_policy.piece import SpillPolicy as SpillPolicy
 from dask_gpusetup.pieces.ucx_config.piece import UCXConfig as UCXConfig
 from dask_gpusetup.routes.make_worker import make_worker as make_worker
+from dask_gpusetup.routes.setup import GPUSetup as GPUSetup
 from dask_gpusetup.runtime.import_hook import on_import as on_import
 from dask_gpusetup.runtime.plugin import Piece as Piece
 from dask_gpusetup.scheduling.groups import WorkerGroup as WorkerGroup
 from dask_gpusetup.scheduling.groups import reserve_workers as reserve_workers
 from dask_gpusetup.scheduling.groups import restrict as restrict
 from dask_gpusetup.scheduling.groups import worker_groups as worker_groups
-from dask_gpusetup.settings.setup import GPUSetup as GPUSetup
 from dask_gpusetup.spill.registry import (
     register_device_type as register_device_type,
 )

@@ -15,8 +15,8 @@ from dask_gpusetup.diagnostics.text import as_text, printable
 from dask_gpusetup.diagnostics.workers import gpu_label
 from dask_gpusetup.errors import ConfigError
 from dask_gpusetup.hardware.inventory import VISIBLE
+from dask_gpusetup.routes.setup import GPUSetup
 from dask_gpusetup.settings import flags, sources
-from dask_gpusetup.settings.setup import GPUSetup
 
 #: The flags that describe a job, by keyword: type, placeholder and help.
 _JOB_FLAGS: dict[str, tuple[Any, str, str]] = {

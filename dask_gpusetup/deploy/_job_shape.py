@@ -14,8 +14,8 @@ from dask.utils import parse_bytes
 
 from dask_gpusetup import values
 from dask_gpusetup.errors import ConfigError, SetupError
+from dask_gpusetup.routes.setup import GPUSetup
 from dask_gpusetup.settings import travel
-from dask_gpusetup.settings.setup import GPUSetup
 
 
 @dataclass(frozen=True)

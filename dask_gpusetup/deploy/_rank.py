@@ -13,8 +13,8 @@ from distributed.utils import import_term
 from dask_gpusetup.compat.monitor import guard_gpu_monitor
 from dask_gpusetup.deploy._job_shape import checked_setup, gpu_worker_sizes
 from dask_gpusetup.routes.make_worker import make_worker
+from dask_gpusetup.routes.setup import GPUSetup
 from dask_gpusetup.settings import travel
-from dask_gpusetup.settings.setup import GPUSetup
 
 # How many ranks share this node, from Open MPI, MPICH and Slurm.
 _LOCAL_SIZE = ("OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS", "SLURM_TASKS_PER_NODE")

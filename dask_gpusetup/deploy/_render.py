@@ -26,7 +26,7 @@ from dask_gpusetup.deploy._job_shape import (
 )
 from dask_gpusetup.deploy._pods import checked_name
 from dask_gpusetup.errors import ConfigError
-from dask_gpusetup.settings.setup import GPUSetup
+from dask_gpusetup.routes.setup import GPUSetup
 
 Given = dict[str, Any]
 

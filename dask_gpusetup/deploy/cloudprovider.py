@@ -21,8 +21,8 @@ from dask_gpusetup.deploy._job_shape import (
     size_job,
 )
 from dask_gpusetup.errors import ConfigError
+from dask_gpusetup.routes.setup import GPUSetup
 from dask_gpusetup.settings import travel
-from dask_gpusetup.settings.setup import GPUSetup
 
 __all__ = ["ec2_options", "gcp_options"]
 

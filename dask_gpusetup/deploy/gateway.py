@@ -9,7 +9,7 @@ from typing import Any
 from dask_gpusetup.deploy import _worker_flags
 from dask_gpusetup.deploy._job_shape import checked_setup, manager_module, size_job
 from dask_gpusetup.errors import ConfigError
-from dask_gpusetup.settings.setup import GPUSetup
+from dask_gpusetup.routes.setup import GPUSetup
 
 __all__ = ["options", "profile_option"]
 

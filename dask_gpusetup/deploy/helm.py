@@ -12,7 +12,7 @@ from dask_gpusetup.deploy import _pods, _worker_flags
 from dask_gpusetup.deploy._job_shape import count, size_job
 from dask_gpusetup.deploy._pods import GPUSelector, Spec
 from dask_gpusetup.errors import ConfigError
-from dask_gpusetup.settings.setup import GPUSetup
+from dask_gpusetup.routes.setup import GPUSetup
 
 __all__ = ["values", "with_group"]
 

@@ -12,7 +12,7 @@ from dask_gpusetup.deploy import _rank, _worker_flags
 from dask_gpusetup.deploy._batch_systems import DIRECTIVES, SPEC, SYSTEMS, BatchSystem
 from dask_gpusetup.deploy._job_shape import JobShape, count, size_job, word
 from dask_gpusetup.errors import ConfigError
-from dask_gpusetup.settings.setup import GPUSetup
+from dask_gpusetup.routes.setup import GPUSetup
 from dask_gpusetup.settings.travel import SETTINGS_VARIABLE
 
 __all__ = ["options", "runner_options"]

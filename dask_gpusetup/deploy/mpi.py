@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from dask_gpusetup.deploy import _rank
-from dask_gpusetup.settings.setup import GPUSetup
+from dask_gpusetup.routes.setup import GPUSetup
 
 __all__ = ["options"]
 

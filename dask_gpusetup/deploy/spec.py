@@ -11,7 +11,7 @@ from dask_gpusetup.compat.monitor import guard_gpu_monitor
 from dask_gpusetup.deploy import _nanny_options
 from dask_gpusetup.deploy._job_shape import checked_setup, size_job
 from dask_gpusetup.errors import ConfigError
-from dask_gpusetup.settings.setup import GPUSetup
+from dask_gpusetup.routes.setup import GPUSetup
 
 __all__ = ["options"]
 

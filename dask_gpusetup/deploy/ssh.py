@@ -6,7 +6,7 @@ from typing import Any
 
 from dask_gpusetup.deploy import _nanny_options
 from dask_gpusetup.deploy._job_shape import count, size_job
-from dask_gpusetup.settings.setup import GPUSetup
+from dask_gpusetup.routes.setup import GPUSetup
 
 __all__ = ["options"]
 

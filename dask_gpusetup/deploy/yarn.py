@@ -18,7 +18,7 @@ from dask_gpusetup.deploy._job_shape import (
     size_job,
 )
 from dask_gpusetup.errors import ConfigError
-from dask_gpusetup.settings.setup import GPUSetup
+from dask_gpusetup.routes.setup import GPUSetup
 
 __all__ = ["application", "options"]
 

@@ -15,10 +15,10 @@ from dask_gpusetup.hardware import inventory
 from dask_gpusetup.model.piece import is_inactive, plan_for
 from dask_gpusetup.model.slot import Slot
 from dask_gpusetup.pieces.cpu_affinity import CPUAffinity
+from dask_gpusetup.routes.setup import GPUSetup
 from dask_gpusetup.settings import sources
 from dask_gpusetup.settings.layers import Layer, merge, read_layer
 from dask_gpusetup.settings.sections import canonical
-from dask_gpusetup.settings.setup import GPUSetup
 
 
 def dry_run(flags: Mapping[str, Any]) -> dict[str, Any]:

@@ -22,11 +22,11 @@ from dask_gpusetup.model.slot import Slot
 from dask_gpusetup.pieces.device_assignment import DeviceAssignment
 from dask_gpusetup.pieces.spill_policy.piece import SpillPolicy
 from dask_gpusetup.pieces.ucx_config import comms
+from dask_gpusetup.routes.setup import GPUSetup
 from dask_gpusetup.runtime.environment import temporary_environment
 from dask_gpusetup.runtime.plugin import Piece
 from dask_gpusetup.settings import flags, sources
 from dask_gpusetup.settings.layers import Layer
-from dask_gpusetup.settings.setup import GPUSetup
 from dask_gpusetup.values import checked, choice, entries, whole_number
 
 SetupLike = GPUSetup | Piece | Mapping[str, Any] | None

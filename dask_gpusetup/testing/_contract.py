@@ -20,9 +20,9 @@ from dask_gpusetup.hardware.device import Device
 from dask_gpusetup.model.piece import plan_for
 from dask_gpusetup.model.slot import Slot
 from dask_gpusetup.pieces.device_assignment import DeviceAssignment
+from dask_gpusetup.routes.setup import GPUSetup
 from dask_gpusetup.runtime.plugin import Piece
 from dask_gpusetup.runtime.worker_runtime import WorkerRuntime
-from dask_gpusetup.settings.setup import GPUSetup
 from dask_gpusetup.testing._simulator import Simulator
 from dask_gpusetup.values import reference_to
 

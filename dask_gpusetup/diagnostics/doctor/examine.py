@@ -14,8 +14,8 @@ from dask_gpusetup.diagnostics.plan import settings_with_sources
 from dask_gpusetup.errors import ConfigError, SetupError
 from dask_gpusetup.hardware import inventory
 from dask_gpusetup.model.piece import plan_for
+from dask_gpusetup.routes.setup import GPUSetup
 from dask_gpusetup.settings import sources
-from dask_gpusetup.settings.setup import GPUSetup
 
 # Only these, since the result is meant for pasting in public.
 _VARIABLES = (

@@ -19,8 +19,8 @@ from dask_gpusetup.hardware.inventory import VISIBLE
 from dask_gpusetup.model.slot import Slot
 from dask_gpusetup.pieces.rmm_pool.piece import RMMPool
 from dask_gpusetup.pieces.ucx_config.piece import UCXConfig
+from dask_gpusetup.routes.setup import GPUSetup
 from dask_gpusetup.runtime.plugin import Piece
-from dask_gpusetup.settings.setup import GPUSetup
 
 _IF_SLOW = "On a busy host, raise --timeout. If it hangs, see `nvidia-smi` and `dmesg`"
 _POOL_FIX = "Install the extra `cu12` or `cu13` of dask-gpusetup, to match the driver"

@@ -9,7 +9,7 @@ from typing import Any
 
 from dask_gpusetup.errors import ConfigError
 from dask_gpusetup.pieces.resource_tags import ResourceTags
-from dask_gpusetup.settings.setup import GPUSetup
+from dask_gpusetup.routes.setup import GPUSetup
 from dask_gpusetup.values import FrozenMapping, checked, whole_number
 
 #: Holds the group's name in each of its workers' processes.
