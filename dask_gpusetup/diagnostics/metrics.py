@@ -76,7 +76,7 @@ def _identity(runtime: WorkerRuntime) -> Iterator[Metric]:
         "1 for each active piece, and 0 for an inactive one.",
         labels=["piece", "asked"],
     )
-    for section, step in runtime.steps.items():
+    for section, step in runtime.active.steps.items():
         idle = is_inactive(step.piece, step.slot) or step.plan.figures.get(
             "stands-down"
         )

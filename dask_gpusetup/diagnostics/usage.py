@@ -26,10 +26,10 @@ def memory_pieces(runtime: WorkerRuntime) -> Pieces:
     return {
         section: {
             "figures": step.plan.figures,
-            "status": runtime.applied[section].status(),
+            "status": runtime.active.applied[section].status(),
         }
         for section in (POOL, SPILL)
-        if (step := runtime.steps.get(section))
+        if (step := runtime.active.steps.get(section))
     }
 
 

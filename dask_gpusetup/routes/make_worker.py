@@ -17,11 +17,12 @@ from dask_gpusetup.model.slot_request import SlotRequest, request_among
 from dask_gpusetup.pieces.ucx_config import comms
 from dask_gpusetup.routes import command_line
 from dask_gpusetup.routes.fail_closed import add_starting_plugin
+from dask_gpusetup.runtime.active_pieces import Step
 from dask_gpusetup.runtime.environment import Environment
 from dask_gpusetup.runtime.exit_status import fail_command
 from dask_gpusetup.runtime.plugin_stack import PieceList
 from dask_gpusetup.runtime.slot_lease import SlotLease
-from dask_gpusetup.runtime.worker_runtime import Step, WorkerRuntime
+from dask_gpusetup.runtime.worker_runtime import WorkerRuntime
 from dask_gpusetup.settings import travel
 
 

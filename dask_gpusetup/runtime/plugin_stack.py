@@ -163,7 +163,9 @@ class PluginStack:
             runtime, has_joined = self._runtime, dask_plugins.has_joined(self._worker)
             refusal = await why_cannot_announce(self._worker) if has_joined else None
             accepted, changes = _merged(self._accepted, updates)
-            before = {section: runtime.pieces.get(section) for section in changes}
+            before = {
+                section: runtime.active.pieces.get(section) for section in changes
+            }
             if await runtime.change(changes, refusal):
                 try:
                     if has_joined and not refusal:
@@ -189,7 +191,7 @@ class PluginStack:
             "Worker %s has %s, with %s",
             self._worker.name,
             f"{device}, {device.name}" if device else "no GPU",
-            ", ".join(map(repr, self._runtime.pieces.values())) or "no set-up",
+            ", ".join(map(repr, self._runtime.active.pieces.values())) or "no set-up",
         )
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, replace
 from typing import Any
 
 from distributed import Worker
@@ -18,16 +18,13 @@ from dask_gpusetup.hardware.device import bare_uuid
 from dask_gpusetup.hooks import call_hook
 from dask_gpusetup.model.piece import (
     BasePiece,
-    attribute_errors_to,
     in_order,
-    is_inactive,
     plan_for,
 )
-from dask_gpusetup.model.plan import Applied, Plan
 from dask_gpusetup.model.slot import Slot
 from dask_gpusetup.model.slot_request import SlotRequest, request_among
-from dask_gpusetup.model.stage import Stage
 from dask_gpusetup.runtime import rebind_device
+from dask_gpusetup.runtime.active_pieces import ActivePieces, Step, must_precede_driver
 from dask_gpusetup.runtime.device_memory import DeviceMemory
 from dask_gpusetup.runtime.environment import Environment
 from dask_gpusetup.runtime.periodic import periodically
@@ -35,15 +32,6 @@ from dask_gpusetup.runtime.slot_lease import SlotLease
 
 _EXTENSION = "gpusetup"
 _CLAIM_REFRESH_SECONDS = 1  # well within the patience of `claims.claim`
-
-
-@dataclass(frozen=True)
-class Step:
-    """A piece with what it has decided. It is applied anew if any part changes."""
-
-    piece: BasePiece
-    slot: Slot
-    plan: Plan
 
 
 class WorkerRuntime:
@@ -62,9 +50,7 @@ class WorkerRuntime:
         self.worker = worker
         self.lease = lease
         self.memory = DeviceMemory()
-        #: By section: each active piece, and what applying it returned.
-        self.steps: dict[str, Step] = {}
-        self.applied: dict[str, Applied] = {}
+        self.active = ActivePieces(worker)
         #: The worker's `PluginStack`, once a plugin has arrived.
         self.plugins: Any = None
         #: Closed with the worker, whose process may live on.
@@ -97,12 +83,6 @@ class WorkerRuntime:
     def slot(self) -> Slot | None:
         return self.lease.slot if self.lease else None
 
-    @property
-    def pieces(self) -> dict[str, BasePiece]:
-        """The active pieces by section, in running order."""
-        ordered = in_order({name: step.piece for name, step in self.steps.items()})
-        return {piece.section: piece for piece in ordered}
-
     async def change(
         self,
         changes: Mapping[str, BasePiece | None],
@@ -117,9 +97,9 @@ class WorkerRuntime:
 
         With ``why_tags_are_fixed``, a change of the worker's resources is refused.
         """
-        merged = {**self.pieces, **changes}
+        merged = {**self.active.pieces, **changes}
         wanted = {section: p for section, p in merged.items() if p is not None}
-        if wanted == self.pieces:
+        if wanted == self.active.pieces:
             return False
         pieces = in_order(wanted)
         is_first = self.lease is None
@@ -136,7 +116,7 @@ class WorkerRuntime:
             tags, resources = self._resources(steps)
             if why_tags_are_fixed and resources != self.worker.state.total_resources:
                 raise why_tags_are_fixed
-            self._check_replaceable(steps)
+            self.active.check_can_become(steps)
             self._act(lease, is_first, steps, on_error)
             set_resources(self.worker, resources)
             on_error.pop_all()
@@ -148,32 +128,20 @@ class WorkerRuntime:
 
     def apply_before_driver(self, steps: Sequence[Step]) -> None:
         """Apply the steps that cannot wait until the worker has started to listen."""
-        for step in steps:
-            if step.piece.stage is Stage.BEFORE_CUDA:
-                _check_before_driver(step)
-                self._apply(step)
+        early = list(filter(must_precede_driver, steps))
+        self.active.check_can_become(early)
+        for step in early:
+            self.active.apply(step)
 
     def describe(self) -> dict[str, Any]:
-        """The slot, and each piece as asked for and as it is now, as plain data."""
-        return {
-            "slot": _describe_slot(self.slot) if self.slot else None,
-            "pieces": {
-                section: {
-                    "asked": repr(piece),
-                    "stands-down": is_inactive(piece, self.steps[section].slot),
-                    "figures": dict(self.steps[section].plan.figures),
-                    "status": dict(self.applied[section].status()),
-                }
-                for section, piece in self.pieces.items()
-            },
-        }
+        """The slot and the pieces, as plain data."""
+        slot = _describe_slot(self.slot) if self.slot else None
+        return {"slot": slot, "pieces": self.active.describe()}
 
     def close(self) -> None:
         """Called by the closing worker."""
         self._is_closed = True
-        for section in reversed(self.pieces):
-            if not self.applied[section].obstacle():
-                self._undo(section)
+        self.active.undo_what_can_be()
         self.on_close.close()
         if self.lease:
             self.lease.release()
@@ -190,7 +158,10 @@ class WorkerRuntime:
             return request
         if lease.request is None:
             return SlotRequest()
-        if request_among(self.pieces.values()) and lease.slot.workers_per_gpu > 1:
+        if (
+            request_among(self.active.pieces.values())
+            and lease.slot.workers_per_gpu > 1
+        ):
             # The GPU outlasts the piece that chose it, but the division does not.
             return replace(lease.request, workers_per_gpu=1, when_full="share")
         return lease.request
@@ -201,24 +172,6 @@ class WorkerRuntime:
         users_own = {k: v for k, v in present.items() if k not in self._tags}
         planned = {k: v for step in steps for k, v in step.plan.resources.items()}
         return planned.keys() - users_own.keys(), planned | users_own
-
-    def _stale(self, steps: Sequence[Step]) -> list[Step]:
-        """The active steps that are not among ``steps``, in the order to undo them."""
-        active = (self.steps[section] for section in reversed(self.pieces))
-        return [step for step in active if step not in steps]
-
-    def _check_replaceable(self, steps: Sequence[Step]) -> None:
-        successors = {step.piece.section: step.piece for step in steps}
-        for old in self._stale(steps):
-            if obstacle := self.applied[old.piece.section].obstacle():
-                raise SetupError(
-                    f"{old.piece!r} is active, and {obstacle}",
-                    "Release that and try again, or restart the workers first",
-                    repr(successors.get(old.piece.section, old.piece)),
-                )
-        for step in steps:
-            if step not in self.steps.values():
-                _check_before_driver(step)
 
     def _act(
         self, lease: SlotLease, is_first: bool, steps: list[Step], on_error: ExitStack
@@ -234,17 +187,16 @@ class WorkerRuntime:
             on_error.callback(driver.move_to(bare_uuid(device.uuid)))
         lease.check_in_time(is_first)
 
-        before = [self.steps[section].plan for section in self.pieces]
-        for old in self._stale(steps):
-            self._undo(old.piece.section)
+        before = self.active.plans
+        for old in self.active.stale(steps):
+            self.active.undo(old)
             on_error.callback(self._put_back, old)
         # Callbacks run in reverse, so the old pieces get their environment back first.
         on_error.callback(self._environment.set, lease.slot, before)
         self._environment.set(lease.slot, [step.plan for step in steps])
-        for step in steps:
-            if step.piece.section not in self.steps:
-                self._apply(step)
-                on_error.callback(self._undo, step.piece.section)
+        for step in self.active.missing(steps):
+            self.active.apply(step)
+            on_error.callback(self.active.undo, step)
         if device and rebinds:
             threads = rebind_device.binding_threads(self.worker, device)
             self.on_close.enter_context(threads)
@@ -265,34 +217,18 @@ class WorkerRuntime:
             lease.restore(request, slot)
         self._set_environment()
 
-    def _apply(self, step: Step) -> None:
-        piece, applied = step.piece, None
-        if not is_inactive(piece, step.slot):
-            with attribute_errors_to(piece):
-                applied = piece.apply(self.worker, step.slot)
-        self.steps[piece.section] = step
-        self.applied[piece.section] = applied or Applied()
-
     def _put_back(self, step: Step) -> None:
         try:
-            self._apply(step)
+            self.active.apply(step)
         except SetupError as error:
             self.damage = error
 
-    def _undo(self, section: str) -> None:
-        step = self.steps.pop(section)
-        try:
-            self.applied.pop(section).undo()
-        except Exception:
-            logger.exception("Could not fully undo %r", step.piece)
-
     def _set_environment(self) -> None:
-        plans = [self.steps[section].plan for section in self.pieces]
-        self._environment.set(self.slot, plans)
+        self._environment.set(self.slot, self.active.plans)
 
     def _release_slot_if_unused(self) -> None:
         # Once the driver has started, the process is on that GPU whatever is undone.
-        if self.lease and not self.steps and not driver.started_on():
+        if self.lease and not self.active.applied and not driver.started_on():
             self.lease.release()
             self.lease = None
             self._set_environment()
@@ -305,16 +241,6 @@ class WorkerRuntime:
 def _driver_state() -> object:
     started = driver.started_on()
     return started, started and driver.is_unused()
-
-
-def _check_before_driver(step: Step) -> None:
-    is_early = step.piece.stage is Stage.BEFORE_CUDA
-    if is_early and not is_inactive(step.piece, step.slot) and driver.started_on():
-        raise SetupError(
-            "it must run before CUDA starts, and CUDA has started in this worker",
-            "Give it to the workers as they start, or register setup.nanny_plugin()",
-            repr(step.piece),
-        )
 
 
 def _describe_slot(slot: Slot) -> dict[str, Any]:

@@ -154,10 +154,10 @@ async def _check_on_worker(piece: Piece, assignment: DeviceAssignment) -> None:
         before = _state(worker)
 
         await client.register_plugin(piece, name="first")
-        applied = runtime.applied[piece.section]
+        applied = runtime.active.applied[piece.section]
         await client.register_plugin(piece, name="second")
         _require(
-            runtime.applied[piece.section] is applied,
+            runtime.active.applied[piece.section] is applied,
             piece,
             "a copy that has travelled to the worker must equal the one there",
         )

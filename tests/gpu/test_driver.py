@@ -9,6 +9,7 @@ from dask_gpusetup import visible_devices
 from dask_gpusetup.hardware.device import bare_uuid
 from dask_gpusetup.hardware.inventory import read_host
 from dask_gpusetup.testing import SimulatedGPU, Simulator
+from dask_gpusetup.testing._machine import MACHINE_VARIABLE
 from tests.gpu import capture_facts, model_facts, pool_facts, stream_facts  # noqa: F401
 from tests.gpu.driver_facts import FACTS, NotHere, try_all
 from tests.simulator.calls import cu, enumerate_with, in_fork
@@ -40,7 +41,9 @@ def test_fact(machine, outcomes, name):
 
 @pytest.mark.parametrize("fact", model_facts.GPUS)
 def test_fact_of_a_described_gpu(machine, simulate_gpus, fact):
-    run = simulate_gpus([model_facts.GPUS[fact]]).run if machine.simulator else machine
+    # The host is simulated too when gpu-ci is rehearsed.
+    is_simulated = machine.simulator or MACHINE_VARIABLE in os.environ
+    run = simulate_gpus([model_facts.GPUS[fact]]).run if is_simulated else machine
     judge(run(try_all, {fact: fact})[fact], machine)
 
 

@@ -59,7 +59,8 @@ def _pool(pool: RMMPool, slot: Slot) -> dict[str, Any]:
         maximum=size,
         log_directory=None,
     )
-    top = rmm_stack.build(small, slot, "doctor", lambda _: False).top
+    spec = rmm_stack.PoolSpec(**small._resolved(slot))
+    top = rmm_stack.build(spec, slot, "doctor", lambda _: False).top
     assert top is not None
     with driver.current_context():
         pointer = top.allocate(_BYTES)

@@ -142,6 +142,16 @@ class RMMPool(Piece):
             )
         return Plan(figures=figures)
 
+    def _resolved(self, slot: Slot) -> dict[str, Any]:
+        """The arguments that shape the resource stack, with sizes in bytes."""
+        figures = self.plan(slot).figures
+        names = "kind managed upstream log_directory track_allocations statistics"
+        return {name: getattr(self, name) for name in names.split()} | {
+            "size": figures["size"],
+            "maximum": figures["maximum"],
+            "release_threshold": figures.get("release-threshold"),
+        }
+
     def apply(self, worker: Worker, slot: Slot) -> Applied:
         try:
             from dask_gpusetup.pieces.rmm_pool import rmm_libraries, rmm_stack
@@ -152,14 +162,15 @@ class RMMPool(Piece):
                 "driver, or drop the pool",
             ) from None
 
+        spec = rmm_stack.PoolSpec(**self._resolved(slot))
         memory = WorkerRuntime.of(worker).memory
         rmm_libraries.release_cupy_cache(self.libraries)
         # A running worker refuses at once: waiting would stall its event loop.
         if is_starting(worker) and not self.managed:
-            rmm_stack.wait_for_room(self.plan(slot).figures["size"], slot)
+            rmm_stack.wait_for_room(spec.size, slot)
         with ExitStack() as undo:
             try:
-                stack = rmm_stack.build(self, slot, str(worker.name), memory.make_room)
+                stack = rmm_stack.build(spec, slot, str(worker.name), memory.make_room)
             except Exception as error:
                 # Its frames hold what was built, whose room the old pool needs back.
                 traceback.clear_frames(error.__traceback__)

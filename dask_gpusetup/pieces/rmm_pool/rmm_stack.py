@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from pkgutil import resolve_name
-from typing import TYPE_CHECKING, Any
+from typing import Any, NamedTuple
 
 import psutil
 from dask.utils import format_bytes
@@ -25,12 +25,23 @@ from dask_gpusetup.hardware.cuda import driver, nvml
 from dask_gpusetup.hardware.device import Device
 from dask_gpusetup.model.slot import Slot
 
-if TYPE_CHECKING:
-    from dask_gpusetup.pieces.rmm_pool.piece import RMMPool
-
 _NO_LIMIT = 2**62
 _PREDECESSOR_WAIT_SECONDS = 5
 _POOLS = (mr.PoolMemoryResource, mr.ArenaMemoryResource, mr.CudaAsyncMemoryResource)
+
+
+class PoolSpec(NamedTuple):
+    """The arguments of an `RMMPool`, with its sizes in bytes."""
+
+    size: int
+    maximum: int | None
+    release_threshold: int | None
+    kind: str
+    managed: bool
+    upstream: Callable[[], Any] | str | None
+    log_directory: str | None
+    track_allocations: bool
+    statistics: bool
 
 
 class Stack:
@@ -89,11 +100,10 @@ def _driver_pool(top: mr.DeviceMemoryResource) -> Any:
 
 
 def build(
-    pool: RMMPool, slot: Slot, worker_name: str, make_room: Callable[[int], bool]
+    pool: PoolSpec, slot: Slot, worker_name: str, make_room: Callable[[int], bool]
 ) -> Stack:
     assert slot.device is not None
-    figures = pool.plan(slot).figures
-    size, maximum = figures["size"], figures["maximum"]
+    size, maximum = pool.size, pool.maximum
     _check_no_other_pool()
     if not pool.managed and not _has_room(size, slot.device):
         raise _does_not_fit(size, slot.device)
@@ -101,7 +111,7 @@ def build(
         with driver.current_context():
             if pool.upstream is None:
                 _check_runtime_works(pool)
-            top = _allocator(pool, size, maximum, figures.get("release-threshold"))
+            top = _allocator(pool)
     except MemoryError as error:
         raise _does_not_fit(size, slot.device, f" (RMM: {error})") from None
 
@@ -117,7 +127,7 @@ def build(
     return Stack(top, size, maximum)
 
 
-def _check_runtime_works(pool: RMMPool) -> None:
+def _check_runtime_works(pool: PoolSpec) -> None:
     # A pool reports any failure beneath it as a want of memory, and one that starts
     # empty would not fail before its first task.
     base = _base(pool)
@@ -136,20 +146,18 @@ def _check_runtime_works(pool: RMMPool) -> None:
         ) from None
 
 
-def _allocator(
-    pool: RMMPool, size: int, maximum: int | None, release_threshold: int | None
-) -> mr.DeviceMemoryResource:
+def _allocator(pool: PoolSpec) -> mr.DeviceMemoryResource:
     if pool.kind == "async":
-        return mr.CudaAsyncMemoryResource(size, release_threshold)
+        return mr.CudaAsyncMemoryResource(pool.size, pool.release_threshold)
     base = _base(pool)
     if pool.kind == "pool":
-        return mr.PoolMemoryResource(base, size, maximum)
+        return mr.PoolMemoryResource(base, pool.size, pool.maximum)
     if pool.kind == "arena":
-        return mr.ArenaMemoryResource(base, size)
+        return mr.ArenaMemoryResource(base, pool.size)
     return base
 
 
-def _base(pool: RMMPool) -> mr.DeviceMemoryResource:
+def _base(pool: PoolSpec) -> mr.DeviceMemoryResource:
     if pool.upstream is None:
         return mr.ManagedMemoryResource() if pool.managed else mr.CudaMemoryResource()
     make = pool.upstream

@@ -1,0 +1,119 @@
+"""The pieces that have been applied to a worker, and how to undo each."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from distributed import Worker
+
+from dask_gpusetup.errors import SetupError, logger
+from dask_gpusetup.hardware.cuda import driver
+from dask_gpusetup.model.piece import (
+    BasePiece,
+    attribute_errors_to,
+    in_order,
+    is_inactive,
+)
+from dask_gpusetup.model.plan import Applied, Plan
+from dask_gpusetup.model.slot import Slot
+from dask_gpusetup.model.stage import Stage
+
+
+@dataclass(frozen=True)
+class Step:
+    """A piece with what it has decided. It is applied anew if any part changes."""
+
+    piece: BasePiece
+    slot: Slot
+    plan: Plan
+
+
+class ActivePieces:
+    """At most one step for each section."""
+
+    def __init__(self, worker: Worker) -> None:
+        self._worker = worker
+        self._steps: dict[str, Step] = {}
+        #: By section, what applying the piece returned.
+        self.applied: dict[str, Applied] = {}
+
+    @property
+    def steps(self) -> dict[str, Step]:
+        """By section, in running order."""
+        pieces = in_order({name: step.piece for name, step in self._steps.items()})
+        return {piece.section: self._steps[piece.section] for piece in pieces}
+
+    @property
+    def pieces(self) -> dict[str, BasePiece]:
+        return {section: step.piece for section, step in self.steps.items()}
+
+    @property
+    def plans(self) -> list[Plan]:
+        return [step.plan for step in self.steps.values()]
+
+    def stale(self, wanted: Sequence[Step]) -> list[Step]:
+        """The steps that are not among ``wanted``, in the order to undo them."""
+        return [step for step in reversed(self.steps.values()) if step not in wanted]
+
+    def missing(self, wanted: Sequence[Step]) -> list[Step]:
+        return [step for step in wanted if step not in self._steps.values()]
+
+    def check_can_become(self, wanted: Sequence[Step]) -> None:
+        """Raise `SetupError` if a stale step must stay, or a new one comes too late."""
+        successors = {step.piece.section: step.piece for step in wanted}
+        for old in (step.piece for step in self.stale(wanted)):
+            if obstacle := self.applied[old.section].obstacle():
+                raise SetupError(
+                    f"{old!r} is active, and {obstacle}",
+                    "Release that and try again, or restart the workers first",
+                    repr(successors.get(old.section, old)),
+                )
+        for step in self.missing(wanted):
+            if must_precede_driver(step) and driver.started_on():
+                raise SetupError(
+                    "it must run before CUDA starts, and CUDA has started here",
+                    "Give it to the workers as they start, or register "
+                    "setup.nanny_plugin()",
+                    repr(step.piece),
+                )
+
+    def apply(self, step: Step) -> None:
+        piece, applied = step.piece, None
+        if not is_inactive(piece, step.slot):
+            with attribute_errors_to(piece):
+                applied = piece.apply(self._worker, step.slot)
+        self._steps[piece.section] = step
+        self.applied[piece.section] = applied or Applied()
+
+    def undo(self, step: Step) -> None:
+        """Forget the step even if its own undo fails. This never raises."""
+        del self._steps[step.piece.section]
+        try:
+            self.applied.pop(step.piece.section).undo()
+        except Exception:
+            logger.exception("Could not fully undo %r", step.piece)
+
+    def undo_what_can_be(self) -> None:
+        for step in self.stale([]):
+            if not self.applied[step.piece.section].obstacle():
+                self.undo(step)
+
+    def describe(self) -> dict[str, Any]:
+        """Each piece as asked for and as it is now, as plain data."""
+        return {
+            section: {
+                "asked": repr(step.piece),
+                "stands-down": is_inactive(step.piece, step.slot),
+                "figures": dict(step.plan.figures),
+                "status": dict(self.applied[section].status()),
+            }
+            for section, step in self.steps.items()
+        }
+
+
+def must_precede_driver(step: Step) -> bool:
+    # By identity: a piece that has the plain number 5 has not asked to be refused.
+    is_early = step.piece.stage is Stage.BEFORE_CUDA
+    return is_early and not is_inactive(step.piece, step.slot)
