@@ -45,7 +45,7 @@ def sample_for_device_values(
     if kind is not None:
         return find(value) if kind.attributes(value) else [(kind, value)]
     is_complete = True
-    pending = [value]
+    pending: list[Any] = [value]
     for looked_at, item in enumerate(pending):
         if looked_at == budget:
             return None

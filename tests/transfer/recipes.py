@@ -112,6 +112,14 @@ def make(recipe):
     return _fill(recipe.tree, arrays)
 
 
+def finished(recipe):
+    """Return a recipe's only array, with no work on it still to come."""
+    (view,) = recipe.views
+    array = _array(view, as_array(view.library, _content(0)))
+    _ok(cu.cuCtxSynchronize())
+    return array
+
+
 def _fill(tree, arrays):
     if isinstance(tree, int):
         return arrays[tree]

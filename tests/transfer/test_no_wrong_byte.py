@@ -11,11 +11,15 @@ from hypothesis import strategies as st
 
 from dask_gpusetup import DeviceAssignment, GPUSetup, SpillPolicy
 from dask_gpusetup.hardware.cuda import driver
-from tests.harness import wait_until
 from tests.transfer import recipes, values
 from tests.transfer.recipes import DEVICE_TYPES, DTYPES, HOST_TYPES, Recipe, View
 from tests.transfer.workers import started
 
+LIBRARIES = [
+    "numba",
+    pytest.param("cupy", marks=pytest.mark.cupy),
+    pytest.param("torch", marks=pytest.mark.torch),
+]
 RECEIVERS = {
     "gpu": DEVICE_TYPES,
     "peer": DEVICE_TYPES,
@@ -102,8 +106,7 @@ def travel(workers, recipe, tier, receivers):
         own = name == "gpu"
         workers.result(name, lambda v, t=types, w=own: check(v, recipe, t, w), value)
         if not own:  # so that the next receiver gets it from the first worker too
-            wait_until(lambda: len(workers.client.who_has([value])[value.key]) == 2)
-            workers.move(value, "gpu")
+            workers.drop_replica(value, name)
     workers.release(value)
 
 
@@ -140,27 +143,45 @@ def test_values_arrive_as_they_left(machine, workers, libraries, examples):
     holds()
 
 
-@pytest.mark.parametrize(
-    "library",
-    [
-        "numba",
-        pytest.param("cupy", marks=pytest.mark.cupy),
-        pytest.param("torch", marks=pytest.mark.torch),
-    ],
-)
+@pytest.mark.parametrize("library", LIBRARIES)
 def test_a_transposed_array(workers, library):
     transposed = View(library, 0, "float64", (3, 2, 4), (4, 12, 1), 0)
     travel(workers, Recipe([library], [transposed], 0), "device", ["peer", "bare-gpu"])
 
 
-@pytest.mark.parametrize(
-    "library",
-    [
-        "numba",
-        pytest.param("cupy", marks=pytest.mark.cupy),
-        pytest.param("torch", marks=pytest.mark.torch),
-    ],
-)
+@pytest.mark.parametrize("library", LIBRARIES[:2])
+def test_a_stock_senders_array_keeps_its_order(workers, library):
+    recipe = Recipe([library], [View(library, 0, "int32", (2, 3, 4), (1, 2, 6), 3)], 0)
+    value = workers.submit("bare-gpu", lambda: recipes.finished(recipe))
+    for name in ("cpu", "peer"):
+        types = RECEIVERS[name]
+        workers.result(name, lambda v, t=types: recipes.check(v, recipe, t), value)
+        workers.drop_replica(value, name)
+
+
+@pytest.mark.torch
+def test_a_module_arrives_with_its_tied_weights_and_gradients(workers):
+    def make():
+        import torch
+
+        first, second = (torch.nn.Linear(2, 2, bias=False) for _ in range(2))
+        first.weight = second.weight = torch.nn.Parameter(torch.eye(2).cuda())
+        first.weight.grad = torch.ones(2, 2).cuda()
+        return torch.nn.Sequential(first, second)
+
+    def describe(model):
+        (weight,) = model.parameters()
+        return weight.device.type, weight.tolist(), weight.grad.tolist()
+
+    model = workers.submit("gpu", make)
+    for name, device in [("cpu", "cpu"), ("peer", "cuda")]:
+        found = workers.result(name, describe, model)
+        assert found == (device, [[1, 0], [0, 1]], [[1, 1], [1, 1]])
+        workers.drop_replica(model, name)
+    workers.release(model)
+
+
+@pytest.mark.parametrize("library", LIBRARIES)
 def test_an_unknown_holder_arrives_on_the_receivers_own_gpu(
     simulate_gpus, cluster, library
 ):

@@ -64,6 +64,11 @@ class Workers:
             lambda: self.run("gpu", lambda dask_worker: key not in dask_worker.data)
         )
 
+    def drop_replica(self, future, name):
+        scheduler, address = self.cluster.scheduler, self.addresses[name]
+        wait_until(lambda: address in self.client.who_has([future])[future.key])
+        self.client.sync(scheduler.delete_worker_data, address, [future.key], "test")
+
     def move(self, future, name):
         """Leave the only copy of a value on one worker."""
         scheduler, address = self.cluster.scheduler, self.addresses[name]
