@@ -11,6 +11,7 @@ import distributed.worker
 from distributed import Worker
 from distributed.diagnostics import nvml as dask_nvml
 
+from dask_gpusetup.compat import private
 from dask_gpusetup.errors import logger
 from dask_gpusetup.hardware import inventory
 from dask_gpusetup.hardware.cuda import nvml
@@ -82,6 +83,8 @@ def _read_again(worker: Worker) -> None:
     if "rmm" in worker.metrics and "gpu" not in worker.metrics:
         # Dask's RMM plot needs these. Dask adds them to its defaults when NVML starts,
         # which in a new process is only after the worker has copied the defaults.
-        set_metric(worker, "gpu", distributed.worker.DEFAULT_METRICS.get("gpu"))
-        at_start = distributed.worker.DEFAULT_STARTUP_INFORMATION.get("gpu")
+        set_metric(
+            worker, "gpu", private(distributed.worker, "DEFAULT_METRICS").get("gpu")
+        )
+        at_start = private(distributed.worker, "DEFAULT_STARTUP_INFORMATION").get("gpu")
         worker.startup_information = _with(worker.startup_information, "gpu", at_start)

@@ -4,6 +4,7 @@ python -m tests.release.public_api > tests/release/public_api.txt
 """
 
 import dataclasses
+import enum
 import importlib
 import inspect
 import pkgutil
@@ -41,10 +42,16 @@ def _object(path, found):
     if not inspect.isclass(found):
         yield path + (_signature(found) if inspect.isfunction(found) else "")
         return
+    if issubclass(found, enum.Enum):
+        yield from (f"{path}.{m.name} = {m.value}" for m in found)
+        return
     own_init = inspect.isfunction(found.__init__)
     yield path + (_signature(found) if own_init else "")
     fields = dataclasses.fields(found) if dataclasses.is_dataclass(found) else ()
-    for name in sorted(vars(found).keys() - {field.name for field in fields}):
+    # `Piece` has its methods from base classes that are not public themselves.
+    bases = found.__mro__[:3] if found is dask_gpusetup.Piece else [found]
+    names = {name for base in bases for name in vars(base)}
+    for name in sorted(names - {field.name for field in fields}):
         if not name.startswith("_") or name in OPERATORS:
             member = getattr(found, name)
             yield from _object(f"{path}.{name}", getattr(member, "__func__", member))

@@ -10,28 +10,29 @@ import pytest
 from distributed import Nanny, Scheduler, SpecCluster, Worker
 
 from dask_gpusetup import SetupError
-from dask_gpusetup.compat import plugins, private, private_imports
+from dask_gpusetup.compat import private, private_imports
+from dask_gpusetup.routes.fail_closed import add_starting_plugin
+from tests.conftest import ROOT
 from tests.harness import LOOPBACK
 from tests.release.test_layout import PACKAGE
 
-GUARDED = PACKAGE / "compat"
 NAMES = {
-    "worker": """_pending_plugins _startup_lock _ongoing_background_tasks _protocol
-        handlers handle_scheduler start_periodic_callbacks execute
-        plugin_add _handle_comm""",
+    "worker": "_pending_plugins _protocol _comms",
+    "worker.periodic_callbacks": "keep-alive",
     "worker.state": "data tasks executing long_running",
     "worker.memory_manager": "data",
     "worker.data": "fast _slow_uncached cumulative_metrics",
     "worker.data.fast": "d",
     "worker.data._slow_uncached": "d weight_by_key",
     "nanny": "_protocol",
-    "nanny.process": "init_result_q",
-    "scheduler": """_replica_lock valid_workers check_idle_saturated
-        decide_worker_rootish_queuing_disabled decide_worker_non_rootish""",
+    "nanny.process": "init_result_q Worker",
+    "scheduler": """_replica_lock unrunnable queued running idle idle_task_count
+        client_comms send_all worker_send handle_worker_status_change get_comm_cost
+        bulk_schedule_unrunnable_after_adding_worker
+        stimulus_queue_slots_maybe_opened""",
+    "scheduler.extensions['stealing']": "in_flight in_flight_tasks move_task_request",
     "scheduler.http_application": "applications",
-    "scheduler.plugins['shuffle']": "_calculate_worker_for",
-    "cluster": """_adaptive _close _update_worker_status _correct_state_internal
-        _wait_for_workers""",
+    "cluster": "_adaptive _update_worker_status _correct_state_internal",
     "frame.expr": "_meta",
     "module('dask').delayed(abs)": "_pure _nout",
     "module('distributed.utils')": "_forkserver_preload_set",
@@ -39,8 +40,6 @@ NAMES = {
     "module('distributed.dashboard.core')": "BokehApplication",
     "module('distributed.dashboard.scheduler')": "template_variables",
     "module('distributed.dashboard.components.scheduler')": "env BOKEH_THEME",
-    "prometheus.PrometheusHandler": "_collector",
-    "prometheus.WorkerMetricCollector(worker)": "server",
 }
 
 
@@ -48,34 +47,58 @@ def nodes(path):
     return list(ast.walk(ast.parse(path.read_text())))
 
 
-def names_asked_for(path):
-    """The names in a file's calls of `private`, also those that a loop supplies."""
-    for node in nodes(path):
-        if isinstance(node, ast.Call) and ast.unparse(node.func) == "private":
-            if isinstance(name := node.args[1], ast.Constant):
-                yield name.value
-        elif isinstance(node, ast.Call) and ast.unparse(node.func) == "method_wrapped":
-            yield node.args[1].value
+def texts(node):
+    found = (n.value for n in ast.walk(node) if isinstance(n, ast.Constant))
+    return [value for value in found if isinstance(value, str)]
+
+
+def names_given_to(function):
+    """The names in the package's calls of a function, also those that a loop gives."""
+    for node in (node for path in PACKAGE.rglob("*.py") for node in nodes(path)):
+        if isinstance(node, ast.Call) and ast.unparse(node.func).endswith(function):
+            names = node.args[2:] if function == "check_overrides" else node.args[1:2]
+            yield from (name.value for name in names if isinstance(name, ast.Constant))
         elif isinstance(node, ast.For) and re.search(
-            r"private\([\w.]+, name\)", ast.unparse(node)
+            rf"\b{function}\([\w.]+, name\b", ast.unparse(node)
         ):
-            constants = (n for n in ast.walk(node.iter) if isinstance(n, ast.Constant))
-            yield from (constant.value for constant in constants)
+            rows = getattr(node.iter, "elts", [])
+            is_table = isinstance(node.target, ast.Tuple)
+            yield from (
+                t for row in rows for t in texts(row)[: 1 if is_table else None]
+            )
 
 
 def test_the_table_lists_just_the_names_in_use():
-    users = {path: set(names_asked_for(path)) for path in PACKAGE.rglob("*.py")}
-    assert [
-        p for p in users if "private(" in p.read_text() and GUARDED not in p.parents
-    ] == []
-    assert set().union(*users.values()) == set(" ".join(NAMES.values()).split())
+    in_use = {*names_given_to("private"), *names_given_to("check_overrides")}
+    assert in_use == set(" ".join(NAMES.values()).split())
+
+
+def test_the_manual_lists_just_the_patches():
+    page = (ROOT / "docs/dask-internals.md").read_text()
+    table = page.partition("## Replaced methods")[2].partition("##")[0]
+    listed = re.findall(r"^\| `(\w+)` \|", table, re.MULTILINE)
+    assert sorted(listed) == sorted(names_given_to("patched"))
+
+
+def test_no_private_name_of_dask_is_read_without_a_guard():
+    servers = (
+        r"worker|nanny|scheduler|dask_worker|dask_scheduler|cluster|client|stealing"
+    )
+    unguarded = {
+        f"{path.name}: {ast.unparse(node)}"
+        for path in PACKAGE.rglob("*.py")
+        for node in nodes(path)
+        if isinstance(node, ast.Attribute)
+        and isinstance(node.ctx, ast.Load)
+        and re.fullmatch(rf"(.*[._])?({servers})\._[a-z]\w*", ast.unparse(node))
+    }
+    assert unguarded == set()
 
 
 def test_every_name_is_there():
     import dask.dataframe as dd
-    from distributed.http.worker.prometheus import core
 
-    async def absent():
+    async def look_up():
         quiet = {"dashboard": False, **LOOPBACK}
         async with (
             SpecCluster(
@@ -91,16 +114,12 @@ def test_every_name_is_there():
                 "nanny": nanny,
                 "frame": dd.from_dict({"x": [1]}, npartitions=1),
                 "module": importlib.import_module,
-                "prometheus": core,
             }
-            return [
-                f"{owner}.{name}"
-                for owner, names in NAMES.items()
-                for name in names.split()
-                if not hasattr(eval(owner, dict(owners)), name)
-            ]
+            for owner, names in NAMES.items():
+                for name in names.split():
+                    private(eval(owner, dict(owners)), name)
 
-    assert asyncio.run(absent()) == []
+    asyncio.run(look_up())
 
 
 def test_a_task_can_be_said_to_produce_data():
@@ -141,4 +160,4 @@ def test_a_name_that_has_gone_is_named_with_the_version_and_the_fix():
 
 def test_a_name_is_not_written_to_a_dask_that_would_ignore_it():
     with pytest.raises(SetupError, match=r"has no Worker\._pending_plugins"):
-        plugins.add_starting_plugin(Worker.__new__(Worker), object())
+        add_starting_plugin(Worker.__new__(Worker), object())
