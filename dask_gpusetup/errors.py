@@ -15,7 +15,7 @@ class ConfigError(ValueError):
 
 
 class SetupError(RuntimeError):
-    """The set-up cannot be put in force on this worker or host.
+    """The set-up cannot be applied to this worker or host.
 
     The message is one line: the piece with its values, the cause, and the fix.
     A piece's own code may leave ``piece`` out; it is filled in on the way up.

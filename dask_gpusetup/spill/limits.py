@@ -15,7 +15,7 @@ class Limit:
     """A fixed number of bytes, or None for no limit."""
 
     def __init__(self, nbytes: int | None) -> None:
-        #: The limit in force.
+        #: The current limit.
         self.nbytes = nbytes
 
     def update(

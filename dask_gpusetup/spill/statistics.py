@@ -14,7 +14,7 @@ from typing import Any
 class SpillStatistics:
     """A snapshot. Sizes are of device data, in bytes, before any compression."""
 
-    #: The limit in force, or None if values spill only on demand.
+    #: The current limit, or None if values spill only on demand.
     limit: int | None = None
     device_bytes: int = 0
     host_bytes: int = 0
