@@ -21,11 +21,15 @@ from harness import Figure, at_most, show, start
 
 LOOPBACK = ("--host", "127.0.0.1", "--dashboard-address", "127.0.0.1:0")
 ROLES = ("client", "scheduler", "worker")
-
-
-def small_result(n):
-    day = datetime.date.fromordinal(n + 1)
-    return (n, day, {"id": n, "day": day}, list(range(100)), f"row {n}")[n % 5]
+# Each pickles as a name. A function of this script would travel whole with every task,
+# and that cost, on both sides, would hide what the results cost.
+WORK = {
+    abs: lambda n: n,
+    str: lambda n: n,
+    list: lambda n: range(n, n + 100),
+    datetime.date.fromordinal: lambda n: n + 1,
+    dict.fromkeys: lambda n: (n, "id", 0.5),
+}
 
 
 def count_bytes():
@@ -61,7 +65,7 @@ def cluster(*flags):
             argv += [*LOOPBACK, "--no-dashboard", *command[1:]]
             process = subprocess.Popen(argv, stderr=subprocess.DEVNULL)
             stack.enter_context(process)
-            stack.callback(process.terminate)
+            stack.callback(process.kill)
         client = stack.enter_context(Client(scheduler_file=file, timeout=120))
         client.wait_for_workers(1, timeout=120)
         client.run(count_bytes)
@@ -71,9 +75,10 @@ def cluster(*flags):
 
 def measure(client, count):
     """Seconds of CPU for each role, the bytes in all, and the bytes of gathering."""
+    inputs = {f: list(map(WORK[f], range(count // len(WORK)))) for f in WORK}
     in_each_process(client, gc.collect)
     before = in_each_process(client, used)
-    futures = client.map(small_result, range(count), pure=False)
+    futures = [one for f in WORK for one in client.map(f, inputs[f], pure=False)]
     for index in range(count):  # `wait` serves only the default client
         while not futures[index].done():
             time.sleep(0.05)
@@ -81,7 +86,7 @@ def measure(client, count):
     results = client.gather(futures)
     after = in_each_process(client, used)
 
-    assert results == list(map(small_result, range(count)))
+    assert results == [f(argument) for f in WORK for argument in inputs[f]]
     del futures
     while client.run_on_scheduler(lambda dask_scheduler: len(dask_scheduler.tasks)):
         time.sleep(0.05)
