@@ -18,7 +18,7 @@ class DeviceType:
     about the allocator through which their bytes return.
     """
 
-    #: False if the type's own library spills it, so that the store only keeps it.
+    #: False if the store only keeps it, and spills what else a value holds.
     spills = True
     #: Whether its form for a host must be made by the sender, from the whole value.
     has_host_form = False
@@ -42,6 +42,10 @@ class DeviceType:
     def join(self, description: Any, frames: list[Any]) -> Any:
         """The inverse of `split`."""
         raise NotImplementedError
+
+    def is_pickled(self, value: Any) -> bool:
+        """Whether it is sent as a pickle around its own arrays, and not split."""
+        return False
 
     def to_send(self, value: Any) -> Any:
         """The value without what cannot leave the process."""

@@ -26,7 +26,8 @@ _BASES: tuple[Any, ...] = (OrderedDict, dict, list, tuple, set, frozenset, objec
 _HEAP_TYPE = 1 << 9  # set in the flags of a class that a class statement made
 #: Building is recursive, and must not fail once the original is gone.
 _MOST_LEVELS = 100
-_PICKLING_HOOKS = ("__reduce__", "__reduce_ex__", "__getstate__", "__getnewargs_ex__")
+_PICKLING_HOOKS = ["__reduce__", "__reduce_ex__", "__getstate__", "__iter__", "items"]
+_PICKLING_HOOKS += ["__getnewargs__", "__getnewargs_ex__"]
 
 
 class _Ref:
@@ -137,10 +138,10 @@ def take_apart(value: object) -> tuple[Outline, Leaves, list[Any]]:
     fixed = _reachable(fixed, children) & (holders | kinds.keys())
     leaves = [(kind, items[leaf]) for leaf, kind in kinds.items() if leaf not in fixed]
     if not leaves:
-        names = sorted({type(items[i]).__qualname__ for i in fixed - kinds.keys()})
+        names = {type(items[i]).__qualname__ for i in fixed - kinds.keys() or fixed}
         raise TypeError(
-            f"its device data is held by {', '.join(names) or 'another library'}, "
-            "which cannot be rebuilt. Use a plain list, dict or dataclass, or give "
+            f"its device data is held by a {' or '.join(sorted(names))} that cannot be "
+            "rebuilt. Use plain, dense arrays in lists, dicts or dataclasses, or give "
             "the type a cuda serializer"
         )
     changed = _reachable((id(item) for _, item in leaves), parents)

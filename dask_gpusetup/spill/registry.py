@@ -42,7 +42,8 @@ def device_type(value: object) -> DeviceType | None:
         found = _look_up(cls)
         if found is None:
             # Not remembered: a serializer may be registered later.
-            return _INTERFACE_ONLY.of(value)
+            is_tensor = torch.is_tensor_class(cls)
+            return (torch.PICKLED_TENSOR if is_tensor else _INTERFACE_ONLY).of(value)
         _known[cls] = found
     return _known[cls].of(value)
 

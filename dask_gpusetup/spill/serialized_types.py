@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from distributed.protocol import deserialize, serialize
+from distributed.protocol.serialize import check_dask_serializable
 from distributed.utils import nbytes as frame_size
 
 from dask_gpusetup.spill.array_interface import Span, data_size, extent, is_device_frame
@@ -53,6 +54,9 @@ class InterfaceOnly(HostSerialized):
         except Exception:
             return None
         return self if type(interface) is dict else None
+
+    def is_pickled(self, value: Any) -> bool:
+        return not check_dask_serializable(value)
 
     def split(self, value: Any) -> tuple[Any, list[Any]]:
         description, frames = super().split(value)

@@ -104,6 +104,17 @@ def tensor(description: Any, frames: list[Any]) -> Any:
     return tensor_over(description, [b.tensor()[i:j] for _, b, i, j in frames])
 
 
+def storage(frame: Any, dtype: Any) -> Any:
+    """Return a PyTorch storage of the bytes of the tensor ``frame``."""
+    untyped, start = frame.untyped_storage(), frame.storage_offset()
+    if len(frame) < untyped.nbytes():
+        untyped = untyped[start : start + len(frame)]
+    if dtype is None:
+        return untyped
+    typed = sys.modules["torch"].TypedStorage
+    return typed(wrap_storage=untyped, dtype=dtype, _internal=True)
+
+
 def other(name: str, header: bytes | None, frames: list[Any], host_form: Any) -> Any:
     """Return a value through Dask's deserializer; with no header, its only frame."""
     if host_form is not None and not _on_gpu(name.partition(".")[0]):
@@ -129,13 +140,21 @@ def unpickle(data: bytes, buffers: list[Any], parts: list[Any]) -> Any:
     """Return the value whose pickle names each of ``parts`` by its position."""
     unpickler = _Unpickler(io.BytesIO(data), buffers=buffers)
     unpickler.parts = parts
-    return unpickler.load()
+    try:
+        return unpickler.load()
+    finally:
+        # PyTorch keeps each sparse tensor that it unpickles until this is called.
+        utils = sys.modules.get("torch._utils")
+        getattr(utils, "_validate_loaded_sparse_tensors", lambda: None)()
 
 
 class _Unpickler(pickle.Unpickler):
     parts: list[Any]
 
-    def persistent_load(self, position: int) -> Any:
+    def persistent_load(self, reference: Any) -> Any:
+        position, attributes = reference
+        if attributes:
+            vars(self.parts[position]).update(attributes)
         return self.parts[position]
 
 

@@ -12,6 +12,7 @@ import pickle
 import sys
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -33,10 +34,9 @@ from dask_gpusetup.spill.array_interface import (
 )
 from dask_gpusetup.spill.device_store import DeviceStore
 from dask_gpusetup.spill.device_type import DeviceType, HostCopy, HostFrame
-from dask_gpusetup.spill.libraries.torch import TorchTensor
+from dask_gpusetup.spill.libraries.torch import TorchTensor, split_storage
 from dask_gpusetup.spill.registry import device_type, frame_type
 from dask_gpusetup.spill.search import ATOMS, find
-from dask_gpusetup.spill.serialized_types import InterfaceOnly
 from dask_gpusetup.spill.strided_array import StridedArray
 from dask_gpusetup.spill.undecoded import UndecodedValue
 from dask_gpusetup.transfer import decoder
@@ -117,27 +117,37 @@ class _Encoder(cloudpickle.Pickler):  # type: ignore[misc]
         parts = [blocks.call(*p) if isinstance(p, tuple) else p for p in self._parts]
         return _call(decoder.unpickle, self._file.getvalue(), self._buffers, parts)
 
-    def persistent_id(self, item: Any) -> int | None:
+    def reducer_override(self, item: Any) -> Any:
+        # A storage's own pickle names the sender's device, and shares no memory.
+        if storage := split_storage(item):
+            return _call(decoder.storage, *storage).__reduce__()
+        return super().reducer_override(item)
+
+    def persistent_id(self, item: Any) -> tuple[int, dict[str, Any] | None] | None:
+        """Return a part's position, and attributes to set on it; None for no part."""
         if id(item) in self._positions:
-            return self._positions[id(item)][0]
+            return self._positions[id(item)][0], None
         if type(item) in ATOMS and id(item) not in self._host_parts:
             return None
         part: Call | tuple[HostCopy, Any] | None = None
         kind = device_type(item)
-        # A type that only has the array interface is pickled around its own arrays.
-        if kind and not isinstance(kind, InterfaceOnly):
+        if kind and not kind.is_pickled(item):
             part = self._split(kind, item)
         elif id(item) in self._host_parts or (
             self._everywhere and self._is_for_dask(item) and not find(item)
         ):
-            header, frames = serialize(item, self._families)
-            buffers = [pickle.PickleBuffer(ensure_memoryview(f)) for f in frames]
-            part = _call(undecoded.decode, header, buffers)
+            with suppress(TypeError):  # pickle takes some values that Dask refuses
+                header, frames = serialize(item, self._families, on_error="raise")
+                buffers = [pickle.PickleBuffer(ensure_memoryview(f)) for f in frames]
+                part = _call(undecoded.decode, header, buffers)
         if part is None:
             return None
         self._positions[id(item)] = len(self._parts), item
         self._parts.append(part)
-        return len(self._parts) - 1
+        # A tensor's attributes go in the pickle, since they may hold other parts.
+        if isinstance(part, tuple) and isinstance(part[0].type, TorchTensor):
+            return len(self._parts) - 1, part[0].description[-1]
+        return len(self._parts) - 1, None
 
     def _split(self, kind: DeviceType, item: Any) -> tuple[HostCopy, Any] | None:
         """Return a device value's frames and its host form; None to pickle it."""
@@ -219,7 +229,7 @@ class _Blocks:
             for f in leaf.frames
         ]
         if isinstance(leaf.type, TorchTensor):
-            return _call(decoder.tensor, leaf.description, frames)
+            return _call(decoder.tensor, (*leaf.description[:-1], {}), frames)
         # These two are pickled apart, since a receiver reads only the one that it can.
         cls, header = leaf.description
         header = None if header is None else dask_pickle.dumps(header)

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from dask_gpusetup import DeviceAssignment, GPUSetup, SpillPolicy
 from dask_gpusetup.hardware.cuda import driver
-from tests.transfer import recipes, values
+from tests.transfer import recipes, tensors, values
 from tests.transfer.recipes import DEVICE_TYPES, DTYPES, HOST_TYPES, Recipe, View
 from tests.transfer.workers import started
 
@@ -181,6 +181,17 @@ def test_a_module_arrives_with_its_tied_weights_and_gradients(workers):
     workers.release(model)
 
 
+@pytest.mark.torch
+def test_sparse_and_quantized_tensors_and_subclasses_arrive(workers):
+    for kind in tensors.KINDS:
+        value = workers.submit("gpu", tensors.make, kind)
+        _, wanted = workers.result("gpu", tensors.describe, value)
+        for name, device in [("cpu", "cpu"), ("bare-gpu", "cuda:0")]:
+            assert workers.result(name, tensors.describe, value) == (device, wanted)
+            workers.drop_replica(value, name)
+        workers.release(value)
+
+
 @pytest.mark.parametrize("library", LIBRARIES)
 def test_an_unknown_holder_arrives_on_the_receivers_own_gpu(
     simulate_gpus, cluster, library
@@ -201,9 +212,11 @@ def test_an_unknown_holder_arrives_on_the_receivers_own_gpu(
 
     def make():
         large = np.zeros(16 * 2**20, "u1")  # so that it is read off the event loop
-        return SimpleNamespace(t=recipes.as_array(library, large))
+        others = list(map(tensors.make, tensors.KINDS)) if library == "torch" else []
+        return SimpleNamespace(t=recipes.as_array(library, large), others=others)
 
     def ordinals(value):
+        assert all(other.device == value.t.device for other in value.others)
         return recipes.ordinal_of(value.t), driver.own_ordinal()
 
     found = set()

@@ -82,6 +82,49 @@ def test_a_family_that_the_receiver_puts_first_gets_the_host_parts():
     assert (checksum(array), stop) == (expected(1), 7)
 
 
+class Pointer:
+    """Its pickle would hold an address, so it has a Dask serializer."""
+
+    def __init__(self, array):
+        self.__cuda_array_interface__ = array.__cuda_array_interface__
+        OWNERS[extent(array)] = array
+
+
+OWNERS = {}
+protocol.dask_serialize.register(
+    Pointer, lambda pointer: ({}, [OWNERS[extent(pointer)].copy_to_host().data])
+)
+protocol.dask_deserialize.register(Pointer, lambda _, frames: np.asarray(frames[0]))
+
+
+@pytest.mark.parametrize("limit", [None, 0], ids=["on the device", "spilled"])
+@on_gpu
+def test_a_device_type_with_a_dask_serializer_goes_through_it(limit):
+    (back,) = sent(holding([Pointer(numba_array(1))], limit), "x")
+    OWNERS.clear()
+    assert (type(back), checksum(back)) == (np.ndarray, expected(1))
+
+
+class Sized(tuple):
+    def __new__(cls, array, size):
+        assert size == array.size
+        return super().__new__(cls, [array])
+
+    def __getnewargs__(self):
+        return self[0], self[0].size
+
+
+class NonEmpty(dict):
+    def items(self):
+        return [item for item in super().items() if getattr(item[1], "size", 0)]
+
+
+@on_gpu
+def test_what_pickle_calls_in_a_spilled_container_sees_its_arrays():
+    for value in (Sized(numba_array(1), MiB), NonEmpty({0: numba_array(1)})):
+        assert checksum(sent(holding(value, limit=0), "x")[0]) == expected(1)
+
+
 @on_gpu
 def test_a_receiver_that_refuses_pickle_is_sent_none():
     store = holding([numba_array(1), "text"], limit=0)

@@ -11,16 +11,23 @@ from dask_gpusetup.spill.array_interface import Span, reach
 from dask_gpusetup.spill.device_type import DeviceType
 from dask_gpusetup.spill.views import tensor_over
 
+#: The methods that return a sparse tensor's dense parts, by how its layout's name ends.
+_SPARSE_PARTS = {
+    "coo": ("_indices", "_values"),
+    **dict.fromkeys(["csr", "bsr"], ("crow_indices", "col_indices", "values")),
+    **dict.fromkeys(["csc", "bsc"], ("ccol_indices", "row_indices", "values")),
+}
+
 
 class TorchTensor(DeviceType):
     module = "torch"
 
-    def __init__(self) -> None:
-        self._torch = sys.modules["torch"]
-
     def of(self, value: Any) -> DeviceType | None:
-        is_dense = value.layout == self._torch.strided and not value.is_nested
-        return self if value.is_cuda and is_dense else None
+        if not value.is_cuda:
+            return None
+        is_dense = value.layout == sys.modules["torch"].strided
+        is_plain = is_dense and not (value.is_nested or value.is_quantized)
+        return self if is_plain else PICKLED_TENSOR
 
     def attributes(self, value: Any) -> Sequence[Any]:
         return list(vars(value).values())
@@ -34,16 +41,16 @@ class TorchTensor(DeviceType):
                 "the tensor would lose its autograd history; return tensor.detach(), "
                 "or compute it under torch.no_grad()"
             )
-        if value.is_quantized or value.is_conj() or value.is_neg():
+        if value.is_conj() or value.is_neg():
             raise TypeError(
-                "the tensor is quantized, or a lazy conjugate or negation; return "
-                "its dequantize(), resolve_conj() or resolve_neg()"
+                "the tensor is a lazy conjugate or negation; return its "
+                "resolve_conj() or resolve_neg()"
             )
         tensors = _with_gradient(value)
         description = (
             [(tuple(t.shape), tuple(t.stride()), t.dtype) for t in tensors],
             value.requires_grad,
-            isinstance(value, self._torch.nn.Parameter),
+            isinstance(value, sys.modules["torch"].nn.Parameter),
             dict(vars(value)),
         )
         return description, [_bytes_of(tensor) for tensor in tensors]
@@ -52,8 +59,11 @@ class TorchTensor(DeviceType):
         return tensor_over(description, frames)
 
     def to_send(self, value: Any) -> Any:
-        value = value.resolve_conj().resolve_neg()
-        return value if value.grad_fn is None else value.detach().requires_grad_()
+        plain = value.resolve_conj().resolve_neg()
+        if plain.grad_fn is not None:
+            plain = plain.detach().requires_grad_()
+        vars(plain).update(vars(value))
+        return plain
 
     def for_dask(self, value: Any, serializers: Any) -> Any:
         return None
@@ -66,11 +76,48 @@ class TorchTensor(DeviceType):
         return storage.data_ptr(), storage.nbytes()
 
     def allocate(self, nbytes: int) -> Any:
-        device = f"cuda:{driver.own_ordinal()}"
-        return self._torch.empty(nbytes, dtype=self._torch.uint8, device=device)
+        torch, device = sys.modules["torch"], f"cuda:{driver.own_ordinal()}"
+        return torch.empty(nbytes, dtype=torch.uint8, device=device)
 
     def release_cache(self) -> None:
-        self._torch.cuda.empty_cache()
+        sys.modules["torch"].cuda.empty_cache()
+
+
+class _PickledTensor(TorchTensor):
+    """A sparse, nested or quantized tensor, or one of a subclass.
+
+    Only its own pickling can rebuild it, from dense tensors and storages.
+    """
+
+    spills = False
+
+    def is_pickled(self, value: Any) -> bool:
+        return True
+
+    def allocations(self, value: Any) -> list[Span]:
+        methods = _SPARSE_PARTS.get(str(value.layout)[-3:], ())
+        parts = [getattr(value, name)() for name in methods] or [value]
+        # A subclass that wraps other tensors has no memory of its own.
+        return [self.allocation(part) for part in parts if part.data_ptr()]
+
+
+PICKLED_TENSOR = _PickledTensor()
+
+
+def is_tensor_class(cls: type) -> bool:
+    return issubclass(cls, getattr(sys.modules.get("torch"), "Tensor", ()))
+
+
+def split_storage(item: Any) -> tuple[Any, Any] | None:
+    """Return a CUDA storage's bytes as a tensor, and its dtype; None for all else."""
+    torch: Any = sys.modules.get("torch")
+    if type(item).__module__ != "torch.storage" or not torch.is_storage(item):
+        return None
+    untyped = getattr(item, "_untyped_storage", item)  # `untyped()` would warn
+    if not untyped.is_cuda:
+        return None
+    frame = torch.empty(0, dtype=torch.uint8, device=untyped.device).set_(untyped)
+    return frame, None if untyped is item else item.dtype
 
 
 def _with_gradient(tensor: Any) -> list[Any]:
