@@ -140,7 +140,7 @@ def take_apart(value: object) -> tuple[Outline, Leaves, list[Any]]:
     if not leaves:
         names = {type(items[i]).__qualname__ for i in fixed - kinds.keys() or fixed}
         raise TypeError(
-            f"its device data is held by a {' or '.join(sorted(names))} that cannot be "
+            f"its device data is held by {', '.join(sorted(names))}, which cannot be "
             "rebuilt. Use plain, dense arrays in lists, dicts or dataclasses, or give "
             "the type a cuda serializer"
         )

@@ -109,10 +109,14 @@ def storage(frame: Any, dtype: Any) -> Any:
     untyped, start = frame.untyped_storage(), frame.storage_offset()
     if len(frame) < untyped.nbytes():
         untyped = untyped[start : start + len(frame)]
-    if dtype is None:
-        return untyped
     typed = sys.modules["torch"].TypedStorage
     return typed(wrap_storage=untyped, dtype=dtype, _internal=True)
+
+
+def torch_device() -> Any:
+    import torch
+
+    return torch.empty(0, device="cuda" if _on_gpu("torch") else "cpu").device
 
 
 def other(name: str, header: bytes | None, frames: list[Any], host_form: Any) -> Any:

@@ -34,12 +34,12 @@ from dask_gpusetup.spill.array_interface import (
 )
 from dask_gpusetup.spill.device_store import DeviceStore
 from dask_gpusetup.spill.device_type import DeviceType, HostCopy, HostFrame
-from dask_gpusetup.spill.libraries.torch import TorchTensor, split_storage
+from dask_gpusetup.spill.libraries.torch import TorchTensor
 from dask_gpusetup.spill.registry import device_type, frame_type
 from dask_gpusetup.spill.search import ATOMS, find
 from dask_gpusetup.spill.strided_array import StridedArray
 from dask_gpusetup.spill.undecoded import UndecodedValue
-from dask_gpusetup.transfer import decoder
+from dask_gpusetup.transfer import decoder, torch_pickling
 from dask_gpusetup.transfer.delivery import Call
 
 _COLLECTIONS = (dict, list, set, tuple)
@@ -118,10 +118,7 @@ class _Encoder(cloudpickle.Pickler):  # type: ignore[misc]
         return _call(decoder.unpickle, self._file.getvalue(), self._buffers, parts)
 
     def reducer_override(self, item: Any) -> Any:
-        # A storage's own pickle names the sender's device, and shares no memory.
-        if storage := split_storage(item):
-            return _call(decoder.storage, *storage).__reduce__()
-        return super().reducer_override(item)
+        return torch_pickling.reduce(item) or super().reducer_override(item)
 
     def persistent_id(self, item: Any) -> tuple[int, dict[str, Any] | None] | None:
         """Return a part's position, and attributes to set on it; None for no part."""

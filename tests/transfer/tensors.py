@@ -2,14 +2,27 @@
 
 import functools
 
-KINDS = ["coo", "csr", "quantized", "subclass", "subclass with a gradient"]
+KINDS = ["coo", "csr", "quantized", "subclass", "subclass in float8", "wrapper"]
 
 
 @functools.cache
-def subclass():
+def subclass(wraps=False):
     import torch
 
-    return type("Tagged", (torch.Tensor,), {"__module__": "nowhere"})
+    class Tagged(torch.Tensor):
+        pass
+
+    class Wrapper(torch.Tensor):
+        def __new__(cls, inner):
+            self = cls._make_wrapper_subclass(cls, inner.shape, device=inner.device)
+            self.inner = inner
+            return self
+
+        @classmethod
+        def __torch_dispatch__(cls, *args, **kwargs):
+            return NotImplemented
+
+    return Wrapper if wraps else Tagged
 
 
 def make(kind):
@@ -28,7 +41,11 @@ def make(kind):
             [0], scale=0.5, zero_point=1, dtype=torch.quint8, device="cuda"
         )
         return empty.set_(cuda([3, 5], torch.uint8).untyped_storage(), 0, (2,), (1,))
-    value = data.as_subclass(subclass()).requires_grad_(kind != "subclass")
+    if kind == "wrapper":
+        return subclass(wraps=True)(data)
+    if kind == "subclass in float8":  # which is pickled with an untyped storage
+        data = cuda([1.0, 2.0], torch.float8_e4m3fn)
+    value = data.as_subclass(subclass()).requires_grad_(kind == "subclass")
     value.tag = "kept"
     return value
 
@@ -37,7 +54,8 @@ def describe(tensor):
     """Its device, and all else that a copy of it must have."""
     import torch
 
-    parts = [tensor]
+    attributes = dict(vars(tensor))
+    parts = [attributes.pop("inner", tensor)]
     if tensor.is_sparse:
         parts = [tensor._indices(), tensor._values()]
     elif tensor.is_sparse_csr:
@@ -45,7 +63,7 @@ def describe(tensor):
     return str(tensor.device), (
         (
             type(tensor).__name__,
-            vars(tensor),
+            attributes,
             tensor.requires_grad,
             tuple(tensor.shape),
         ),

@@ -108,18 +108,6 @@ def is_tensor_class(cls: type) -> bool:
     return issubclass(cls, getattr(sys.modules.get("torch"), "Tensor", ()))
 
 
-def split_storage(item: Any) -> tuple[Any, Any] | None:
-    """Return a CUDA storage's bytes as a tensor, and its dtype; None for all else."""
-    torch: Any = sys.modules.get("torch")
-    if type(item).__module__ != "torch.storage" or not torch.is_storage(item):
-        return None
-    untyped = getattr(item, "_untyped_storage", item)  # `untyped()` would warn
-    if not untyped.is_cuda:
-        return None
-    frame = torch.empty(0, dtype=torch.uint8, device=untyped.device).set_(untyped)
-    return frame, None if untyped is item else item.dtype
-
-
 def _with_gradient(tensor: Any) -> list[Any]:
     has_gradient = tensor.is_leaf and tensor.grad is not None
     return [tensor, tensor.grad] if has_gradient else [tensor]

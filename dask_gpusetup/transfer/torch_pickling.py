@@ -1,0 +1,41 @@
+"""Making PyTorch's own pickling suit any receiver.
+
+As it is, that pickling names the sender's device, and copies a storage once for each
+tensor over it.
+"""
+
+from __future__ import annotations
+
+import copyreg
+import sys
+from typing import Any
+
+from dask_gpusetup.compat.remote import FunctionSource
+from dask_gpusetup.spill.libraries.torch import is_tensor_class
+from dask_gpusetup.transfer import decoder
+from dask_gpusetup.transfer.delivery import Call
+
+
+def reduce(item: Any) -> Any:
+    """Return what a tensor or a CUDA storage pickles as; None for anything else."""
+    torch: Any = sys.modules.get("torch")
+    cls = type(item)
+    if is_tensor_class(cls) and cls not in copyreg.dispatch_table:
+        return _with_receivers_device(item.__reduce_ex__(5))
+    if cls.__module__ != "torch.storage" or not torch.is_storage(item):
+        return None
+    untyped = getattr(item, "_untyped_storage", item)  # `untyped()` would warn
+    if not untyped.is_cuda:
+        return None
+    # As a plain tensor, the bytes are sent like any other's, and keep their aliases.
+    frame = torch.empty(0, dtype=torch.uint8, device=untyped.device).set_(untyped)
+    dtype = getattr(item, "dtype", torch.uint8)
+    return Call(FunctionSource(decoder.storage), frame, dtype).__reduce__()
+
+
+def _with_receivers_device(part: Any) -> Any:
+    """Replace the device that a subclass which wraps other tensors is rebuilt with."""
+    if type(part) is tuple:
+        return tuple(map(_with_receivers_device, part))
+    is_gpu = type(part) is sys.modules["torch"].device and part.type == "cuda"
+    return Call(FunctionSource(decoder.torch_device)) if is_gpu else part
