@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
-import asyncio
 from collections.abc import Callable
+from typing import Any
 
 from distributed import Nanny, Worker
 from distributed.core import Status
-from distributed.nanny import WorkerProcess
 
 from dask_gpusetup.compat import private
 from dask_gpusetup.compat.launch import with_own_error
+from dask_gpusetup.compat.patch import patched
 from dask_gpusetup.errors import SetupError
+
+_A_DAY = 24 * 3600
 
 
 def set_worker_class(nanny: Nanny, worker_class: Callable[..., Worker]) -> None:
@@ -28,25 +30,30 @@ async def restart_or_raise(nanny: Nanny) -> None:
 
     ``Nanny.restart`` would close the nanny then, and may drop the error.
     """
-    process = nanny.process
+
+    async def on_exit(original: Any, exitcode: int) -> None:
+        if nanny.status != Status.running:
+            await original(exitcode)
+
+    process, death_timeout = nanny.process, nanny.death_timeout
     assert process is not None
-    # A nanny that is still starting does not replace a worker that has ended.
-    nanny.status = Status.init
-    try:
+    with patched(nanny, "_on_worker_exit", on_exit):
         await nanny.kill(reason="gpusetup-nanny-plugin")
-        if error := await _start(nanny, process):
+        # A nanny that has a death timeout stays open after a failed start.
+        nanny.death_timeout = death_timeout or _A_DAY
+        try:
+            error = await _start(nanny)
+        finally:
+            nanny.death_timeout = death_timeout
+        if error:
             await process.stopped.wait()
-            await asyncio.sleep(0)  # for the nanny to see that end, in this state
             raise error
-    finally:
-        if nanny.status == Status.init:
-            nanny.status = Status.running
 
 
-async def _start(nanny: Nanny, process: WorkerProcess) -> BaseException | None:
+async def _start(nanny: Nanny) -> BaseException | None:
     """Start the worker's process, and return its own error if it fails."""
     try:
-        status = await with_own_error(nanny, process.start())
+        status = await with_own_error(nanny, nanny.instantiate())
     except Exception as error:
         # Dask wraps it in a "Worker failed to start".
         return (error.__cause__ or error) if type(error) is RuntimeError else error

@@ -19,11 +19,6 @@ if TYPE_CHECKING:
     from distributed import Worker, WorkerPlugin
 
 
-def _is_answering_registration(worker: Worker) -> bool:
-    # The request that each of the worker's connections is being served for.
-    return "plugin-add" in private(worker, "_comms").values()
-
-
 def _keep_alive(worker: Worker) -> Any:
     """The timer that a worker starts after its plugins, and before it takes tasks."""
     return private(worker.periodic_callbacks, "keep-alive")
@@ -31,16 +26,13 @@ def _keep_alive(worker: Worker) -> Any:
 
 def is_adding_plugin(worker: Worker) -> bool:
     """In ``teardown``: whether another plugin may be about to take this one's name."""
-    return _is_answering_registration(worker) or is_starting(worker)
+    # `_comms` has the request that the worker is serving on each connection.
+    return "plugin-add" in private(worker, "_comms").values() or is_starting(worker)
 
 
 def is_starting(worker: Worker) -> bool:
-    """In ``setup``: whether the plugin is part of the worker's start.
-
-    One that a client registers in the meantime arrives as a request, and is not.
-    """
-    starting = not has_joined(worker) or not _keep_alive(worker).is_running()
-    return starting and not _is_answering_registration(worker)
+    """In ``setup``: whether the plugin is part of the worker's start."""
+    return not has_joined(worker) or not _keep_alive(worker).is_running()
 
 
 def has_joined(worker: Worker) -> bool:

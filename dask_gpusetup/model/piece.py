@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
@@ -64,6 +64,9 @@ class BasePiece:
     def _uses_managed_memory(self) -> bool:
         return False
 
+    async def _wait_until_ready(self, worker: Worker, slot: Slot) -> None:
+        """Wait, changing nothing, for what `apply` needs. `apply` must not wait."""
+
     def _worker_options(self, options: dict[str, Any], slot: Slot) -> dict[str, Any]:
         """Return the keywords for a ``Worker`` that `make_worker` is about to build."""
         return options
@@ -92,12 +95,21 @@ def is_inactive(piece: BasePiece, slot: Slot) -> bool:
 def plan_for(piece: BasePiece, slot: Slot) -> Plan:
     """The piece's plan, or an empty one if the piece is inactive in this slot."""
     with attribute_errors_to(piece):
-        return Plan() if is_inactive(piece, slot) else piece.plan(slot)
+        plan = Plan() if is_inactive(piece, slot) else piece.plan(slot)
+        for name, value in plan.env.items():
+            is_text = isinstance(name, str) and isinstance(value, str)
+            if not is_text or not name or "=" in name or "\0" in name + value:
+                raise SetupError(
+                    f"its plan sets the variable {name!r} to {value!r}",
+                    "Give both as text, with no '=' in the name",
+                )
+        return plan
 
 
-def in_order(pieces: Mapping[str, P]) -> tuple[P, ...]:
-    """Pieces by section, in running order. Raises `ConfigError` if two conflict."""
-    ordered = tuple(sorted(pieces.values(), key=lambda p: (p.stage, p.section)))
+def in_order(pieces: Iterable[P]) -> tuple[P, ...]:
+    """The last piece of each kind, in running order. `ConfigError` if two conflict."""
+    newest = {piece.section: piece for piece in pieces}
+    ordered = tuple(sorted(newest.values(), key=lambda p: (p.stage, p.section)))
     for piece in ordered:
         for other in ordered:
             if other is not piece and (reason := piece.conflict(other)):

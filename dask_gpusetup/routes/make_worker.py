@@ -44,13 +44,17 @@ def make_worker(
         raise
 
 
+def preloads_of(options: Mapping[str, Any]) -> list[str]:
+    names = options.get("preload") or dask.config.get("distributed.worker.preload")
+    return [names] if isinstance(names, str) else list(names)
+
+
 def configured_pieces(options: Mapping[str, Any]) -> list[BasePiece]:
     """The pieces in the settings, and in the flags that the worker's preload gets."""
-    names = options.get("preload") or dask.config.get("distributed.worker.preload")
+    names = preloads_of(options)
     argv = options.get("preload_argv") or dask.config.get(
         "distributed.worker.preload-argv"
     )
-    names = [names] if isinstance(names, str) else list(names)
     if command_line.PRELOAD not in names or not argv:
         argv = []
     elif not isinstance(argv[0], str):
@@ -85,8 +89,9 @@ def build_worker(
             worker = worker_class(*args, **options)
             add_starting_plugin(worker, plugin)
         # Only now is the protocol known: it may come from a scheduler file.
-        pieces = comms.prepare_worker(plugin.pieces, protocol_of(worker))
-        plugin.pieces = in_order({piece.section: piece for piece in pieces})
+        plugin.pieces = in_order(
+            comms.prepare_worker(plugin.pieces, protocol_of(worker))
+        )
         steps = _plan(plugin.pieces, slot, environment)
         WorkerRuntime(worker, lease, environment).apply_before_driver(steps)
         on_error.pop_all()

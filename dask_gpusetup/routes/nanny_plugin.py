@@ -6,7 +6,7 @@ import asyncio
 import pickle
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import cloudpickle
@@ -20,10 +20,12 @@ from dask_gpusetup.errors import SetupError
 from dask_gpusetup.hardware.inventory import VISIBLE
 from dask_gpusetup.model.piece import BasePiece, in_order, plan_for
 from dask_gpusetup.model.slot_request import SlotRequest, list_slots, request_among
+from dask_gpusetup.routes.command_line import PRELOAD
 from dask_gpusetup.routes.make_worker import (
     build_worker,
     configured_pieces,
     make_worker,
+    preloads_of,
 )
 from dask_gpusetup.runtime.exit_status import fail_command, spare_command
 from dask_gpusetup.runtime.plugin_stack import PieceList
@@ -51,11 +53,8 @@ class SetupNannyPlugin(NannyPlugin):
         name = next(name for name, plugin in nanny.plugins.items() if plugin is self)
         try:
             async with _lock_of(nanny):
-                if VISIBLE not in nanny.env:  # Or else the worker sees other GPUs.
-                    await asyncio.to_thread(_check_plans, self.pieces)
-                await _restart(nanny)
+                await self._try_out(nanny, name)
         except Exception:
-            nanny.plugins.pop(name, None)
             with suppress(ValueError, OSError):  # Another nanny may have been first.
                 await nanny.scheduler.unregister_nanny_plugin(name=name)
             raise
@@ -68,7 +67,23 @@ class SetupNannyPlugin(NannyPlugin):
     async def teardown(self, nanny: Nanny) -> None:
         if nanny.status == Status.running:
             async with _lock_of(nanny):
-                await _restart(nanny)
+                await _restart_if_changed(nanny)
+
+    async def _try_out(self, nanny: Nanny, name: str) -> None:
+        factory = _factory_for(nanny)
+        if factory == nanny.Worker or not isinstance(factory, _WorkerFactory):
+            return
+        try:
+            # A nanny that gives its worker a list of GPUs cannot tell the slots itself.
+            if VISIBLE not in nanny.env:
+                await asyncio.to_thread(_check_plans, self.pieces)
+            set_worker_class(nanny, replace(factory, is_trial=True))
+            await restart_or_raise(nanny)
+        except Exception:
+            nanny.plugins.pop(name, None)
+            await _restart_if_changed(nanny)
+            raise
+        set_worker_class(nanny, factory)
 
 
 @dataclass(frozen=True)
@@ -80,7 +95,7 @@ class _WorkerFactory:
     #: A nanny sends this object with plain pickle, and pieces may be from a notebook.
     pickled_pieces: bytes
     #: Whether the nanny goes back to its old worker if this one fails.
-    is_trial: bool = field(default=False, compare=False)
+    is_trial: bool = False
 
     def __call__(self, **options: Any) -> Worker:
         with _failing(self.is_trial):
@@ -89,12 +104,14 @@ class _WorkerFactory:
             given = travel.take_slot()
             if request and request.devices is not None:
                 given = None
-            if getattr(worker_class, "func", worker_class) is make_worker:
+            was_early = getattr(worker_class, "func", worker_class) is make_worker
+            if was_early:
                 keywords = getattr(worker_class, "keywords", {})
                 worker_class = keywords.get("worker_class", Worker)
+            if was_early or PRELOAD in preloads_of(options):
                 pieces = [*configured_pieces(options), *pieces]
             kind = _TrialPlugin if self.is_trial else PieceList
-            plugin = kind(_newest_of_each_kind(pieces))
+            plugin = kind(in_order(pieces))
             return build_worker(plugin, given, worker_class, (), options)
 
 
@@ -113,10 +130,6 @@ def _failing(is_trial: bool) -> Iterator[None]:
         raise
 
 
-def _newest_of_each_kind(pieces: Sequence[BasePiece]) -> tuple[BasePiece, ...]:
-    return in_order({piece.section: piece for piece in pieces})
-
-
 def _factory_for(nanny: Nanny) -> Callable[..., Worker]:
     """What builds the worker, given the plugins that the nanny has now."""
     original: Callable[..., Worker] = nanny.Worker
@@ -125,7 +138,7 @@ def _factory_for(nanny: Nanny) -> Callable[..., Worker]:
     plugins = [p for p in nanny.plugins.values() if isinstance(p, SetupNannyPlugin)]
     if not plugins:
         return original
-    pieces = _newest_of_each_kind([p for plugin in plugins for p in plugin.pieces])
+    pieces = in_order([p for plugin in plugins for p in plugin.pieces])
     return _WorkerFactory(original, cloudpickle.dumps(pieces))
 
 
@@ -142,22 +155,11 @@ def _check_plans(pieces: Sequence[BasePiece]) -> None:
     raise errors[0]
 
 
-async def _restart(nanny: Nanny) -> None:
-    """Bring the worker in line with the nanny's plugins, or raise and restore it."""
-    before, wanted = nanny.Worker, _factory_for(nanny)
-    if wanted == before:
-        return
-    set_worker_class(nanny, wanted)
-    if isinstance(wanted, _WorkerFactory):
-        set_worker_class(nanny, replace(wanted, is_trial=True))
-    try:
-        await restart_or_raise(nanny)
-    except Exception:
-        set_worker_class(nanny, before)
-        if nanny.status == Status.running:
-            await nanny.instantiate()
-        raise
-    set_worker_class(nanny, wanted)
+async def _restart_if_changed(nanny: Nanny) -> None:
+    factory = _factory_for(nanny)
+    if factory != nanny.Worker and nanny.status == Status.running:
+        set_worker_class(nanny, factory)
+        await nanny.restart(reason="gpusetup-nanny-plugin")
 
 
 def _lock_of(nanny: Nanny) -> asyncio.Lock:

@@ -10,6 +10,7 @@ from distributed import Nanny, Scheduler, Worker
 
 from dask_gpusetup.compat.launch import protocol_of
 from dask_gpusetup.hooks import call_hook
+from dask_gpusetup.model.piece import in_order
 from dask_gpusetup.pieces.ucx_config import comms
 from dask_gpusetup.routes import command_line
 from dask_gpusetup.routes.fail_closed import stop_server
@@ -49,7 +50,8 @@ async def _on_worker(worker: Worker, argv: list[str]) -> None:
     by_dask_cuda = any(p.name == "dask_cuda.initialize" for p in worker.preloads)
     if not (by_dask_cuda or (runtime and runtime.lease)):
         comms.check_gpu_can_be_chosen(protocol_of(worker))
-    plugin = PieceList(pieces)
+    # The pieces that a worker was built for win, since its slot was chosen for them.
+    plugin = PieceList(in_order([*pieces, *(runtime.early_pieces if runtime else ())]))
     await worker.plugin_add(plugin, name="gpusetup-preload", catch_errors=False)
 
 

@@ -48,7 +48,7 @@ class GPUSetup(PiecePlugin):
                     f"{first!r} contradicts {piece!r}: a worker has one piece of each "
                     "kind. Keep one, or replace it with `setup | piece`."
                 )
-        self._ordered = in_order(by_section)
+        self._ordered = in_order(by_section.values())
 
     @classmethod
     def from_profile(cls, profile: str | os.PathLike[str] = "default") -> GPUSetup:
@@ -131,8 +131,7 @@ class GPUSetup(PiecePlugin):
         """Add pieces, in place of those of their kinds."""
         if not isinstance(other, Piece | GPUSetup):
             return NotImplemented
-        merged = {piece.section: piece for piece in (*self, *other._pieces())}
-        return GPUSetup(*merged.values())
+        return GPUSetup(*in_order([*self, *other._pieces()]))
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, GPUSetup) and self._ordered == other._ordered

@@ -42,7 +42,7 @@ class ActivePieces:
     @property
     def steps(self) -> dict[str, Step]:
         """By section, in running order."""
-        pieces = in_order({name: step.piece for name, step in self._steps.items()})
+        pieces = in_order(step.piece for step in self._steps.values())
         return {piece.section: self._steps[piece.section] for piece in pieces}
 
     @property
@@ -114,6 +114,6 @@ class ActivePieces:
 
 
 def must_precede_driver(step: Step) -> bool:
-    # By identity: a piece that has the plain number 5 has not asked to be refused.
+    # Only the named stage asks for a refusal. An equal number merely sets the order.
     is_early = step.piece.stage is Stage.BEFORE_CUDA
     return is_early and not is_inactive(step.piece, step.slot)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import Awaitable, Iterable, Mapping
-from contextlib import suppress
 
 from distributed import Worker, WorkerPlugin
 from distributed.core import Status
@@ -85,13 +84,12 @@ class PluginStack:
     async def remove(self, plugin: PiecePlugin) -> None:
         if self._worker.status == Status.closing:
             return  # The runtime is closed next, and undoes every piece.
-        names = [name for name, p in self._accepted.items() if p is plugin]
         if not dask_plugins.is_adding_plugin(self._worker):
-            await self._remove_now(plugin, names)
+            await self._remove_now(plugin)
             return
         # Dask tears a plugin down before it sets up one with the same name. Wait to
         # see that one, which may be equal, or be refused.
-        removal = asyncio.create_task(self._remove_unless_replaced(plugin, names))
+        removal = asyncio.create_task(self._remove_unless_replaced(plugin))
         self._removals.add(removal)
         removal.add_done_callback(self._removals.discard)
 
@@ -102,7 +100,8 @@ class PluginStack:
         await asyncio.sleep(0)
         arrivals, self._arriving = self._arriving, {}
         try:
-            await self._update(arrivals)
+            async with self._lock:
+                await self._update(arrivals)
         except Exception as error:
             fail_command(error)
             if dask_plugins.has_joined(self._worker):
@@ -112,11 +111,15 @@ class PluginStack:
             raise
 
     async def _add_while_running(self, name: str, plugin: PiecePlugin) -> None:
-        names, old = list(self._accepted), self._accepted.get(name)
-        newer = names[names.index(name) + 1 :] if old else []
+        old, newer = None, []
         try:
-            await self._update({name: plugin})
+            async with self._lock:
+                if old := self._accepted.get(name):
+                    names = list(self._accepted)
+                    newer = names[names.index(name) + 1 :]
+                await self._update({name: plugin})
         except Exception:
+            # The lock is free again, since a withdrawal comes back to this worker too.
             if isinstance(plugin, _Reinstated):
                 # To withdraw this too would send both plugins back and forth for ever.
                 self._accepted[name] = plugin
@@ -128,58 +131,64 @@ class PluginStack:
         if newer and not isinstance(plugin, _Reinstated):
             await dask_plugins.make_newest_plugin(self._worker, name)
 
-    async def _remove_unless_replaced(
-        self, plugin: PiecePlugin, names: list[str]
-    ) -> None:
-        present = self._worker.plugins
-        names = [n for n in names if not isinstance(present.get(n), PiecePlugin)]
+    async def _remove_unless_replaced(self, plugin: PiecePlugin) -> None:
         try:
-            await self._remove_now(plugin, names)
-        except SetupError as error:
+            await self._remove_now(plugin)
+        except Exception as error:
             logger.error("%s", error)
 
-    async def _remove_now(self, plugin: PiecePlugin, names: list[str]) -> None:
-        try:
-            await self._update(dict.fromkeys(names))
-        except SetupError as error:
-            # The scheduler has forgotten the name, so it is no use to try again.
-            for name in names:
-                self._accepted.pop(name, None)
-            self._restart_if_damaged()
-            raise SetupError(
-                f"it is unregistered, but cannot be undone here: {error.cause}",
-                "Restart the workers, or release that and register a replacement",
-                repr(plugin),
-            ) from error
+    async def _remove_now(self, plugin: PiecePlugin) -> None:
+        async with self._lock:
+            # A name that Dask has given to another of our plugins is left to that one.
+            names = [
+                name
+                for name, accepted in self._accepted.items()
+                if accepted is plugin
+                and not isinstance(self._worker.plugins.get(name), PiecePlugin)
+            ]
+            try:
+                await self._update(dict.fromkeys(names))
+            except SetupError as error:
+                raise SetupError(
+                    f"it is unregistered, but cannot be undone here: {error.cause}",
+                    "Restart the workers, or release that and register a replacement",
+                    repr(plugin),
+                ) from error
+            finally:
+                # Dask has forgotten the plugin even if its pieces have to stay.
+                for name in names:
+                    self._accepted.pop(name, None)
+                self._restart_if_damaged()
 
     async def _update(self, updates: Mapping[str, PiecePlugin | None]) -> None:
         """Accept plugins by name, ``None`` to drop one, and tell the scheduler.
 
-        If this raises, the worker has the plugins and the pieces that it had.
+        Call it with the lock held. If it raises, the worker has what it had.
         """
         if not updates:
             return
-        async with self._lock:
-            runtime, has_joined = self._runtime, dask_plugins.has_joined(self._worker)
-            refusal = await why_cannot_announce(self._worker) if has_joined else None
-            accepted, changes = _merged(self._accepted, updates)
-            before = {
-                section: runtime.active.pieces.get(section) for section in changes
-            }
-            if await runtime.change(changes, refusal):
+        runtime, has_joined = self._runtime, dask_plugins.has_joined(self._worker)
+        refusal = await why_cannot_announce(self._worker) if has_joined else None
+        accepted, changes = _merged(self._accepted, updates)
+        before = {name: runtime.active.pieces.get(name) for name in changes}
+        if await runtime.change(changes, refusal):
+            try:
+                if has_joined and not refusal:
+                    await announce(self._worker)
+            except Exception:
                 try:
-                    if has_joined and not refusal:
-                        await announce(self._worker)
-                except Exception:
-                    with suppress(SetupError):
-                        await runtime.change(before)
-                    raise
-                self._log_set_up()
-            self._accepted = accepted
+                    await runtime.change(before)
+                except SetupError as error:
+                    runtime.damage = error
+                raise
+            self._log_set_up()
+        self._accepted = accepted
 
     def _restart_if_damaged(self) -> None:
         if damage := self._runtime.damage:
-            logger.critical("The worker has lost a piece, so it closes: %s", damage)
+            logger.critical(
+                "The worker cannot get its set-up back, so it closes: %s", damage
+            )
             self._worker.loop.add_callback(
                 self._worker.close, nanny=False, reason="gpusetup-lost-piece"
             )

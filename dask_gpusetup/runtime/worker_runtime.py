@@ -19,6 +19,7 @@ from dask_gpusetup.hooks import call_hook
 from dask_gpusetup.model.piece import (
     BasePiece,
     in_order,
+    is_inactive,
     plan_for,
 )
 from dask_gpusetup.model.slot import Slot
@@ -55,8 +56,10 @@ class WorkerRuntime:
         self.plugins: Any = None
         #: Closed with the worker, whose process may live on.
         self.on_close = ExitStack()
-        #: Why a piece is missing that a failed change should have put back.
+        #: Why a failed change could not be taken back.
         self.damage: SetupError | None = None
+        #: The pieces that the worker was built for, until its first change.
+        self.early_pieces: tuple[BasePiece, ...] = ()
         self._environment = environment or Environment()
         self._tags: set[str] = set()
         self._is_closed = False
@@ -99,9 +102,9 @@ class WorkerRuntime:
         """
         merged = {**self.active.pieces, **changes}
         wanted = {section: p for section, p in merged.items() if p is not None}
-        if wanted == self.active.pieces:
+        if wanted == self.active.pieces and not self.early_pieces:
             return False
-        pieces = in_order(wanted)
+        pieces = in_order(wanted.values())
         is_first = self.lease is None
         lease = self.lease or self._new_lease(pieces)
         request = self._request(pieces, lease)
@@ -110,9 +113,12 @@ class WorkerRuntime:
                 earlier = lease.request, lease.slot, _driver_state()
                 await asyncio.to_thread(lease.acquire, request)
                 on_error.callback(self._give_back, lease, *earlier)
+            steps = [Step(p, lease.slot, plan_for(p, lease.slot)) for p in pieces]
+            for step in self.active.missing(steps):
+                if not is_inactive(step.piece, step.slot):
+                    await step.piece._wait_until_ready(self.worker, step.slot)
             if self._is_closed:
                 raise SetupError("the worker has closed", "Start another")
-            steps = [Step(p, lease.slot, plan_for(p, lease.slot)) for p in pieces]
             tags, resources = self._resources(steps)
             if why_tags_are_fixed and resources != self.worker.state.total_resources:
                 raise why_tags_are_fixed
@@ -120,7 +126,7 @@ class WorkerRuntime:
             self._act(lease, is_first, steps, on_error)
             set_resources(self.worker, resources)
             on_error.pop_all()
-        self._tags = tags
+        self._tags, self.early_pieces = tags, ()
         self._release_slot_if_unused()
         if self.slot:
             refresh_gpu_monitor(self.worker, bool(self.slot.device))
@@ -128,6 +134,7 @@ class WorkerRuntime:
 
     def apply_before_driver(self, steps: Sequence[Step]) -> None:
         """Apply the steps that cannot wait until the worker has started to listen."""
+        self.early_pieces = tuple(step.piece for step in steps)
         early = list(filter(must_precede_driver, steps))
         self.active.check_can_become(early)
         for step in early:
@@ -215,6 +222,8 @@ class WorkerRuntime:
             self.lease = lease
         else:
             lease.restore(request, slot)
+        if self._is_closed:
+            lease.release()
         self._set_environment()
 
     def _put_back(self, step: Step) -> None:

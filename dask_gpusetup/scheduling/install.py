@@ -45,7 +45,7 @@ def install_from_worker(runtime: WorkerRuntime) -> None:
             if plugin_is_forbidden():
                 logger.info("The scheduler plugin is turned off by %s", CONFIG_KEY)
             elif worker.status in (Status.running, Status.paused):
-                await require_plugin(worker.scheduler, "That")
+                await require_plugin(worker.scheduler, "A warning of missing resources")
         except Exception as error:
             logger.info(_NO_PLUGIN, error)
 

@@ -82,7 +82,7 @@ def pieces_from(layers: list[Layer]) -> list[Piece]:
     sections = merge(layers)
     pieces = {kind: build(section) for kind, section in sections.items()}
     try:
-        return list(in_order(pieces))
+        return list(in_order(pieces.values()))
     except ConfigError as error:
         involved = (sections[k] for k, p in pieces.items() if repr(p) in str(error))
         places = {s.source for section in involved for s in section.settings.values()}

@@ -19,8 +19,10 @@ from dask_gpusetup.hardware.cuda import driver
 from dask_gpusetup.hardware.device import Device
 from dask_gpusetup.model.piece import plan_for
 from dask_gpusetup.model.slot import Slot
+from dask_gpusetup.model.stage import Stage
 from dask_gpusetup.pieces.device_assignment import DeviceAssignment
 from dask_gpusetup.routes.setup import GPUSetup
+from dask_gpusetup.runtime.import_hook import ImportWatch
 from dask_gpusetup.runtime.plugin import Piece
 from dask_gpusetup.runtime.worker_runtime import WorkerRuntime
 from dask_gpusetup.testing._simulator import Simulator
@@ -103,9 +105,11 @@ def _surroundings() -> dict[str, Any]:
 
 def _state(worker: Worker) -> dict[str, Any]:
     """What a piece could leave changed. Objects are compared by identity."""
-    # Dask itself keeps replacing numbers and mappings, so only their names count.
+    # Dask itself keeps replacing counters and mappings, so only their names count.
     attributes = {
-        name: None if isinstance(value, int | float | Mapping) else value
+        name: None
+        if isinstance(value, int | float | Mapping) and "limit" not in name
+        else value
         for name, value in vars(worker).items()
     }
     tables = (
@@ -118,6 +122,7 @@ def _state(worker: Worker) -> dict[str, Any]:
         "resources": dict(worker.state.total_resources),
         "store": _Identities({"data": worker.data}),
         "sys.path": list(sys.path),
+        "import hooks": [h for h in sys.meta_path if isinstance(h, ImportWatch)],
         "working directory": os.getcwd(),
         "CPU affinity": os.sched_getaffinity(0),
         "free device memory": driver.started_on() and driver.free_memory(),
@@ -142,13 +147,17 @@ def _run_worker(piece: Piece, assignment: DeviceAssignment) -> None:
 
 async def _check_on_worker(piece: Piece, assignment: DeviceAssignment) -> None:
     local: dict[str, Any] = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"}
+    is_early = piece.stage is Stage.BEFORE_CUDA
+    # Dask's RMM metric would start CUDA.
+    own: dict[str, Any] = {"metrics": {}} if is_early else {}
+    own |= {"nthreads": 1, "plugins": (assignment,)}
     async with (
         Scheduler(dashboard=False, **local) as scheduler,
-        Worker(scheduler.address, nthreads=1, plugins=(assignment,), **local) as worker,
+        Worker(scheduler.address, **own, **local) as worker,
         Client(scheduler.address, asynchronous=True) as client,
     ):
         runtime = WorkerRuntime.of(worker)
-        if assignment.devices is None:
+        if assignment.devices is None and not is_early:
             driver.primary_context()
         stored = await client.scatter(b"stored")
         before = _state(worker)

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 import pytest
 
-from dask_gpusetup import Piece, Plan
+from dask_gpusetup import Piece, Plan, Stage, on_import
 from dask_gpusetup.settings.sections import BUILT_IN
 from dask_gpusetup.testing import check_piece
 from tests.on_worker import UPSTREAM
@@ -48,6 +48,23 @@ class Leaky(Piece):
         worker.handlers["mine"] = worker.stream_handlers["mine"] = print
         worker.metrics = {**worker.metrics, "mine": id}
         sys.path.append("mine")
+        worker.hook = on_import("absent", print)
+        worker.hook.__enter__()
+
+
+@dataclass(frozen=True)
+class Throttling(Piece):
+    def apply(self, worker, slot):
+        worker.transfer_outgoing_count_limit = 1
+
+
+@dataclass(frozen=True)
+class BeforeCUDA(Piece):
+    stage = Stage.BEFORE_CUDA
+
+
+def test_a_piece_that_must_precede_cuda_can_be_checked():
+    check_piece(BeforeCUDA())
 
 
 @pytest.mark.parametrize(
@@ -56,7 +73,8 @@ class Leaky(Piece):
         (Unhashable, "hashable"),
         (Wavering, "not vary"),
         (Untidy, "restore: environment"),
-        (Leaky, r"attributes, worker.handlers, worker.metrics, .*stream.*, sys.path$"),
+        (Leaky, r"attributes, worker.handlers, worker.metrics, \S+, sys.path, imp"),
+        (Throttling, "restore: the worker's attributes$"),
     ],
 )
 def test_the_contract_catches(kind, rule):

@@ -4,6 +4,7 @@ import os
 from dataclasses import dataclass
 
 import pytest
+from distributed import Client
 
 from dask_gpusetup import (
     DeviceAssignment,
@@ -14,8 +15,9 @@ from dask_gpusetup import (
     ResourceTags,
     RMMPool,
     SetupError,
+    local_cluster,
 )
-from tests.harness import MiB
+from tests.harness import LOOPBACK, MiB
 from tests.on_worker import UPSTREAM, driver_uuid
 
 
@@ -54,9 +56,10 @@ def test_a_refusal_leaves_the_workers_and_no_registration(simulator, cluster):
         client.register_plugin(GPUSetup(RMMPool("2GiB")).nanny_plugin())
     assert list(cluster.scheduler.workers) == workers, "no restart was needed to tell"
 
+    client.register_plugin(GPUSetup(ResourceTags()).nanny_plugin(), name="reused")
     failing = GPUSetup(ResourceTags(), PreImport("not_installed_here"))
     with pytest.raises(SetupError, match="not_installed_here"):
-        client.register_plugin(failing.nanny_plugin())
+        client.register_plugin(failing.nanny_plugin(), name="reused")
     cluster.wait_for(2)
     assert not cluster.scheduler.nanny_plugins
     assert [w.resources for w in cluster.scheduler.workers.values()] == [{}, {}]
@@ -70,11 +73,24 @@ def test_a_later_nanny_that_cannot_have_the_setup_fails(simulator, cluster):
     assert not cluster.scheduler.workers
 
 
-def test_it_goes_over_the_setup_that_a_worker_had(simulator, cluster):
-    cluster.worker("--preload-nanny", "dask_gpusetup", nanny=True)
+@pytest.mark.parametrize("route", ["--preload", "--preload-nanny"])
+def test_it_goes_over_the_setup_that_a_worker_had(simulator, cluster, route):
+    cluster.worker(route, "dask_gpusetup", nanny=True)
     cluster.wait_for(1)
     setup = GPUSetup(DeviceAssignment(devices=[2], hide_peers=True))
     cluster.client.register_plugin(setup.nanny_plugin())
     (address,) = cluster.wait_for(1)
     assert cluster.client.run(driver_uuid) == {address: simulator.uuids[2]}
     assert cluster.scheduler.workers[address].resources["GPU"] == 1
+
+
+def test_a_local_cluster_keeps_its_way_of_starting_workers(simulate_gpus):
+    def main():
+        with local_cluster(**LOOPBACK) as cluster, Client(cluster) as client:
+            before = dict(os.environ)
+            client.register_plugin(GPUSetup(ResourceTags({"A": 1})).nanny_plugin())
+            assert dict(os.environ) == before
+            ask = os.getenv, "RAPIDS_NO_INITIALIZE"
+            return client.submit(*ask, resources={"A": 1}).result()
+
+    assert simulate_gpus(1).run(main) == "True"

@@ -128,6 +128,9 @@ def test_a_piece_is_applied_anew_when_its_slot_changes(simulator):
 class BeforeCUDA(Piece):
     stage = Stage.BEFORE_CUDA
 
+    def plan(self, slot):
+        return Plan(resources={"EARLY": 1})
+
     def apply(self, worker, slot):
         worker.cuda_had_started = bool(driver.started_on())
 
@@ -135,11 +138,12 @@ class BeforeCUDA(Piece):
 def test_a_piece_runs_before_cuda_starts_or_is_refused(simulator):
     async def early():
         section = f"{__name__}:BeforeCUDA"
-        dask.config.set({"gpusetup": {section: True}})
+        dask.config.set({"gpusetup": {"profile": False, section: True}})
         async with Scheduler(dashboard=False, **LOOPBACK) as scheduler:
             worker = make_worker(scheduler.address, dashboard=False, **LOOPBACK)
             driver.primary_context()  # as UCX does, when the worker starts to listen
             async with worker:
+                assert scheduler.workers[worker.address].resources == {"EARLY": 1}
                 return worker.cuda_had_started
 
     async def late():
@@ -294,3 +298,78 @@ def test_the_event_loop_runs_while_a_slot_is_chosen(simulate_gpus):
 
     with pytest.raises(ChildProcessError, match="status 7"):
         run(simulate_gpus(hanging=["nvmlDeviceGetCpuAffinity"]), main)
+
+
+@dataclass(frozen=True)
+class RefusedByOne(Piece):
+    needs_gpu = False
+
+    def plan(self, slot):
+        return Plan(resources={"MINE": 1})
+
+    def apply(self, worker, slot):
+        if worker.name == "refusing":
+            raise OSError("not here")
+
+
+def test_a_withdrawal_reaches_a_worker_that_is_still_adding_the_plugin(simulator):
+    async def main():
+        quiet = {"dashboard": False, **LOOPBACK}
+        async with (
+            Scheduler(**quiet) as scheduler,
+            Worker(scheduler.address, name="refusing", **quiet),
+            Worker(scheduler.address, **quiet) as slow,
+            Client(scheduler.address, asynchronous=True) as client,
+        ):
+            withdrawn = asyncio.Event()
+            remove, ask = slow.handlers["plugin-remove"], slow.get_startup_information
+
+            async def note_removal(name):
+                withdrawn.set()
+                return await remove(name=name)
+
+            async def after_the_withdrawal():
+                await withdrawn.wait()
+                return await ask()
+
+            slow.handlers["plugin-remove"] = note_removal
+            slow.get_startup_information = after_the_withdrawal
+            with pytest.raises(SetupError, match="not here"):
+                await client.register_plugin(RefusedByOne())
+            await client.register_plugin(First("a"))  # Changes are made in order.
+            return scheduler.workers[slow.address].resources
+
+    assert run(simulator, main) == {}
+
+
+class Wrapper(WorkerPlugin):
+    name = "wrapper"
+
+    def __init__(self):
+        self.piece = ResourceTags({"MINE": 1})
+
+    async def setup(self, worker):
+        await self.piece.setup(worker)
+
+    async def teardown(self, worker):
+        await self.piece.teardown(worker)
+
+
+def test_a_piece_inside_another_plugin_survives_its_replacement(simulator):
+    async def main():
+        async with in_process() as (client, worker):
+            await client.register_plugin(Wrapper())
+            await client.register_plugin(Wrapper())
+            await client.register_plugin(First("a"))  # Changes are made in order.
+            return worker.state.total_resources.get("MINE")
+
+    assert run(simulator, main) == 1
+
+
+def test_a_variable_that_is_not_text_is_refused_by_name(simulator):
+    async def main():
+        async with in_process() as (client, _):
+            with pytest.raises(SetupError, match=r"First.*sets the variable 'X' to 4"):
+                await client.register_plugin(First(4))
+
+    run(simulator, main)

@@ -192,6 +192,17 @@ def has_active_link(device: Device) -> bool | None:
     return ask(read)
 
 
+def free_memory(device: Device) -> int | None:
+    """The free bytes on ``device``, if NVML says. Asking does not start CUDA."""
+
+    def read() -> int:
+        handle = pynvml.nvmlDeviceGetHandleByUUID(device.uuid)
+        return int(pynvml.nvmlDeviceGetMemoryInfo(handle).free)
+
+    free: int | None = ask(lambda: optional(read))
+    return free
+
+
 def memory_by_process(device: Device) -> dict[int, int | None]:
     """Bytes held on ``device`` by PID, as far as NVML says. For messages only.
 

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import asyncio
 import gc
+import time
 import traceback
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
@@ -14,8 +16,8 @@ from dask.utils import format_bytes
 from distributed import Worker
 
 from dask_gpusetup import values
-from dask_gpusetup.compat.plugins import is_starting
 from dask_gpusetup.errors import ConfigError, SetupError
+from dask_gpusetup.hardware.cuda import nvml
 from dask_gpusetup.model.plan import Applied, Plan
 from dask_gpusetup.model.sizes import Size, parse_size, to_bytes
 from dask_gpusetup.model.slot import Slot
@@ -29,6 +31,7 @@ _LIBRARIES = ("cupy", "numba", "torch")
 # Left outside the pool, for the context, kernels and libraries that bypass RMM.
 _HEADROOM_FRACTION = 0.1
 _MOST_HEADROOM = 2 * 2**30
+_PREDECESSOR_WAIT_SECONDS = 5
 
 
 @dataclass(frozen=True, repr=False)
@@ -152,6 +155,17 @@ class RMMPool(Piece):
             "release_threshold": figures.get("release-threshold"),
         }
 
+    async def _wait_until_ready(self, worker: Worker, slot: Slot) -> None:
+        # A killed worker's claim is free a moment before its memory is.
+        size, old = self._resolved(slot)["size"], WorkerRuntime.of(worker).memory.pool
+        needed = size - (old.reserved() if old else 0)
+        deadline = time.monotonic() + _PREDECESSOR_WAIT_SECONDS
+        while slot.device and needed > 0 and not self.managed:
+            free = await asyncio.to_thread(nvml.free_memory, slot.device)
+            if free is None or free >= needed or time.monotonic() > deadline:
+                return
+            await asyncio.sleep(0.05)
+
     def apply(self, worker: Worker, slot: Slot) -> Applied:
         try:
             from dask_gpusetup.pieces.rmm_pool import rmm_libraries, rmm_stack
@@ -165,9 +179,6 @@ class RMMPool(Piece):
         spec = rmm_stack.PoolSpec(**self._resolved(slot))
         memory = WorkerRuntime.of(worker).memory
         rmm_libraries.release_cupy_cache(self.libraries)
-        # A running worker refuses at once: waiting would stall its event loop.
-        if is_starting(worker) and not self.managed:
-            rmm_stack.wait_for_room(spec.size, slot)
         with ExitStack() as undo:
             try:
                 stack = rmm_stack.build(spec, slot, str(worker.name), memory.make_room)

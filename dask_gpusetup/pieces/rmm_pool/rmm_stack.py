@@ -7,7 +7,6 @@ import os
 import re
 import socket
 import sys
-import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -26,7 +25,6 @@ from dask_gpusetup.hardware.device import Device
 from dask_gpusetup.model.slot import Slot
 
 _NO_LIMIT = 2**62
-_PREDECESSOR_WAIT_SECONDS = 5
 _POOLS = (mr.PoolMemoryResource, mr.ArenaMemoryResource, mr.CudaAsyncMemoryResource)
 
 
@@ -105,7 +103,9 @@ def build(
     assert slot.device is not None
     size, maximum = pool.size, pool.maximum
     _check_no_other_pool()
-    if not pool.managed and not _has_room(size, slot.device):
+    # On unified memory "free" leaves out the page cache, which would give way.
+    is_bounded = not (pool.managed or slot.device.unified_memory)
+    if is_bounded and driver.free_memory() < size:
         raise _does_not_fit(size, slot.device)
     try:
         with driver.current_context():
@@ -197,19 +197,6 @@ def _check_no_other_pool() -> None:
                 f"{format_bytes(live)} from RMM's present resource is still in use",
                 "Release that and try again, or restart the workers first",
             )
-
-
-def _has_room(size: int, device: Device) -> bool:
-    # On unified memory "free" leaves out the page cache, which would give way.
-    return device.unified_memory or driver.free_memory() >= size
-
-
-def wait_for_room(size: int, slot: Slot) -> None:
-    """Wait a little: a killed worker's claim is free a moment before its memory is."""
-    assert slot.device is not None
-    deadline = time.monotonic() + _PREDECESSOR_WAIT_SECONDS
-    while not _has_room(size, slot.device) and time.monotonic() < deadline:
-        time.sleep(0.05)
 
 
 def _does_not_fit(size: int, device: Device, detail: str = "") -> SetupError:
