@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Hashable, Mapping, MutableMapping
 from contextlib import AbstractContextManager
 from itertools import islice
@@ -38,11 +39,11 @@ def stock_store(options: Mapping[str, Any], directory: str) -> MutableMapping[Ke
     Dask has no function for that, so a memory manager that never runs is asked.
     """
     worker: Any = SimpleNamespace(local_directory=directory, periodic_callbacks={})
-    given = {
-        name: options[name] for name in ("data", "memory_limit") if name in options
-    }
-    nthreads = options.get("nthreads") or CPU_COUNT
-    return WorkerMemoryManager(worker, nthreads=nthreads, **given).data
+    # Which of a worker's keywords the manager takes depends on Dask's release.
+    names = inspect.signature(WorkerMemoryManager).parameters
+    given = {name: options[name] for name in names if name in options}
+    given["nthreads"] = options.get("nthreads") or CPU_COUNT
+    return WorkerMemoryManager(worker, **given).data
 
 
 class WorkerSchedule:

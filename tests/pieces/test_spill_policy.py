@@ -1,6 +1,7 @@
 """SpillPolicy on a real worker, which shares a simulated process with its client."""
 
 import asyncio
+import inspect
 import threading
 from contextlib import asynccontextmanager
 
@@ -180,6 +181,10 @@ async def test_a_worker_that_we_build_is_given_its_store():
     assert type(host) is dict
     host, directory = await stores(data=(OwnStore, {"label": "mine"}))
     assert host.made_with == (directory, "mine")
+    if "memory_target_fraction" in inspect.signature(distributed.Worker).parameters:
+        with pytest.warns(FutureWarning):  # newer releases have no such keyword
+            host, _ = await stores(memory_limit="8GiB", memory_target_fraction=0.125)
+        assert host.n == GiB
 
 
 @pytest.mark.parametrize("options", [{}, {"data": dict}, {"memory_limit": 0}], ids=str)
