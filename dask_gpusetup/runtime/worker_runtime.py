@@ -152,8 +152,7 @@ class WorkerRuntime:
         self.on_close.close()
         if self.lease:
             self.lease.release()
-        self._set_environment()
-        self._release_slot_if_unused()
+        self._environment.set(self.slot if driver.started_on() else None, [])
 
     def _new_lease(self, pieces: Sequence[BasePiece]) -> SlotLease:
         # Unless a piece says otherwise, respect a choice that other code has made.

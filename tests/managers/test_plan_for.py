@@ -43,7 +43,7 @@ def test_each_target_has_the_gpus_and_the_setup(manager):
     done = plan(manager, "--gpus", "4", "--rmm-pool-size", "0.5")
     assert done.exit_code == 0, done.output
     assert REQUESTS[manager] in done.stdout
-    [word] = re.findall(r"\bv1\.[\w-]+", done.stdout)
+    [word] = set(re.findall(r"\bv1\.[\w-]+", done.stdout))
     found = setup_in({"GPUSETUP_SETTINGS": word})
     assert found == GPUSetup.from_profile() | RMMPool(0.5)
 

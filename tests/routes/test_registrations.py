@@ -1,6 +1,7 @@
 """Which registration counts, on running workers and on those that join later."""
 
 import asyncio
+import os
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
 
@@ -83,7 +84,9 @@ def test_workers_that_can_go_neither_forward_nor_back_still_answer():
             async with another() as late:
                 assert (first.label, busy.label, late.label) == ("old", "new", "old")
 
+    before = dict(os.environ)
     asyncio.run(main())
+    assert dict(os.environ) == before, "a closed worker left its variables"
 
 
 def test_a_piece_that_is_held_outlasts_its_registration_and_says_so():

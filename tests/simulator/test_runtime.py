@@ -104,7 +104,8 @@ def test_cupy_reaches_every_kind_of_child():
 
     # This machine has a copy of the cache, and its caller sets a path of its own.
     with Simulator(1, all_users=True) as sim:
-        assert sim.run(check, env={"PYTHONPATH": "elsewhere"}) == [[1, 2, 3]] * 2
+        env = {"PYTHONPATH": "elsewhere", "CUDA_VISIBLE_DEVICES": None}
+        assert sim.run(check, env=env) == [[1, 2, 3]] * 2
 
 
 def test_the_users_sitecustomize_still_runs(simulate_gpus, tmp_path, monkeypatch):
