@@ -147,7 +147,17 @@ def _look_up(cls: type) -> DeviceType | None:
     library = _LIBRARIES.get(package_of(cls))
     if library and (found := library(cls)):
         return found
-    return CudaSerialized(frame_type) if _has_cuda_serializer(cls) else None
+    if not _has_cuda_serializer(cls):
+        return None
+    found = CudaSerialized(frame_type)
+    # The serializer of an array library would return a subclass as a plain array.
+    found.spills = not any(
+        package_of(base) in ("cupy", "numba")
+        and _has_cuda_serializer(base)
+        and cuda_serialize.dispatch(base) is cuda_serialize.dispatch(cls)
+        for base in cls.__mro__[1:]
+    )
+    return found
 
 
 def _has_cuda_serializer(cls: type) -> bool:

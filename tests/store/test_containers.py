@@ -198,3 +198,42 @@ def test_two_libraries_over_the_same_memory_stay():
     assert store.statistics().spill_count == 0
     assert_alias(*store["x"])
     assert_alias(*sent(store, "x"))
+
+
+def assert_stays_and_can_be_sent(value):
+    store = DeviceStore({}, Limit(0))
+    store["x"] = [value, numba_array(1)]
+    assert store.statistics().spill_count == 1
+    assert store["x"][0] is value
+    return sent(store, "x")[0]
+
+
+@pytest.mark.cupy
+@on_gpu
+def test_a_subclass_of_an_array_does_not_come_back_plain():
+    import cupy
+
+    class Special(cupy.ndarray):
+        pass
+
+    value = cupy.asarray([1, 2, 3]).view(Special)
+    assert assert_stays_and_can_be_sent(value).get().tolist() == [1, 2, 3]
+
+
+@on_gpu
+def test_a_managed_array_does_not_come_back_as_a_numpy_array():
+    from numba import cuda
+
+    value = cuda.managed_array(4, "u1")
+    value[:] = 7
+    assert list(assert_stays_and_can_be_sent(value)) == [7] * 4
+
+
+@pytest.mark.torch
+@on_gpu
+def test_a_tensor_keeps_its_hooks():
+    import torch
+
+    value = torch.tensor([1.0, 2.0]).cuda().requires_grad_()
+    value.register_hook(print)
+    assert assert_stays_and_can_be_sent(value).tolist() == [1, 2]

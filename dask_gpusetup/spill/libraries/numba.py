@@ -8,6 +8,7 @@ from typing import Any
 
 from dask_gpusetup.spill.array_interface import Span, is_device_frame
 from dask_gpusetup.spill.device_type import DeviceType
+from dask_gpusetup.spill.serialized_types import InterfaceOnly
 from dask_gpusetup.spill.strided_array import StridedArray
 from dask_gpusetup.spill.views import numba_over
 
@@ -54,4 +55,10 @@ class NumbaArray(StridedArray):
 
 
 def device_type_of(cls: type, frame_type: Any) -> DeviceType | None:
+    if cls.__name__ in ("ManagedNDArray", "MappedNDArray"):
+        # These would return as NumPy arrays. The driver pages them, or they are host
+        # memory already.
+        kept = InterfaceOnly()
+        kept.spills = False
+        return kept
     return NumbaArray(cls, frame_type) if cls.__name__ == "DeviceNDArray" else None

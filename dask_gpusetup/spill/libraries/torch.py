@@ -27,7 +27,10 @@ class TorchTensor(DeviceType):
             return None
         is_dense = value.layout == sys.modules["torch"].strided
         is_plain = is_dense and not (value.is_nested or value.is_quantized)
-        return self if is_plain else PICKLED_TENSOR
+        if not is_plain:
+            return PICKLED_TENSOR
+        has_hooks = value._backward_hooks or value._post_accumulate_grad_hooks
+        return _HOOKED_TENSOR if has_hooks else self
 
     def attributes(self, value: Any) -> Sequence[Any]:
         return list(vars(value).values())
@@ -102,6 +105,9 @@ class _PickledTensor(TorchTensor):
 
 
 PICKLED_TENSOR = _PickledTensor()
+# A tensor that is rebuilt would lose its autograd hooks.
+_HOOKED_TENSOR = TorchTensor()
+_HOOKED_TENSOR.spills = False
 
 
 def is_tensor_class(cls: type) -> bool:
