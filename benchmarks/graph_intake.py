@@ -66,7 +66,8 @@ def cpu_time_at(client, count):
 
 def reset(client, with_plugin):
     def collect(dask_scheduler):
-        # Or else each round would start with more for the collector to visit.
+        # A full collection costs a tenth of a round, and falls into some rounds only.
+        gc.disable()
         dask_scheduler.transition_log.clear()
         gc.collect()
         return NAME in dask_scheduler.plugins
