@@ -66,7 +66,7 @@ def cpu_time_at(client, count):
 
 def reset(client, with_plugin):
     def collect(dask_scheduler):
-        # A full collection costs a tenth of a round, and falls into some rounds only.
+        # Collections would fall into some rounds and not others.
         gc.disable()
         dask_scheduler.transition_log.clear()
         gc.collect()

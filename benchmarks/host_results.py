@@ -102,7 +102,7 @@ def measure(client, count):
 
 def main():
     options = start(__doc__, gpus=1)
-    count, rounds = (1_000, 3) if options.quick else (10_000, 5)
+    count, rounds = 1_000 if options.quick else 10_000, 3
     count_bytes()
     with cluster() as stock_client, cluster("--preload", "dask_gpusetup") as our_client:
         runs = {stock_client: [], our_client: []}
