@@ -22,6 +22,8 @@ _IMPLEMENTATIONS = {
         "scheduling.install:install_here",
         "diagnostics.dashboard:add_dashboard_page",
     ],
+    # (scheduler): the scheduler of a local cluster is running, in this process.
+    "local_scheduler_started": ["diagnostics.dashboard:add_dashboard_page"],
     # (groups): return the argument `groups=` as a list of WorkerGroup, or raise.
     "check_groups": ["scheduling.groups.group:checked_groups"],
     # (cluster, groups): return a coroutine that adds them to a running cluster.
