@@ -55,6 +55,8 @@ class SimulatedGPU:
         memory. Pageable memory goes at half of that. By default copies take no time.
     context_memory
         The memory that each CUDA context takes.
+    display
+        Whether it drives a display.
     """
 
     memory: int | str = "1GiB"
@@ -69,6 +71,7 @@ class SimulatedGPU:
     instances_only: bool = False
     copy_rate: int | str | None = None
     context_memory: int | str = 0
+    display: bool = False
 
     def __post_init__(self) -> None:
         self._check_memory()

@@ -35,6 +35,7 @@ _SIGNATURES: dict[str, tuple[Any, list[Any]]] = {
             c_bool,
             c_bool,
             c_bool,
+            c_bool,
             c_uint64,
             c_uint64,
             c_void_p,
@@ -44,6 +45,9 @@ _SIGNATURES: dict[str, tuple[Any, list[Any]]] = {
     "add_instance": (None, [c_void_p, *_NAME_UUID_MEMORY]),
     "used_memory": (c_uint64, [c_void_p, c_int]),
     "lose_gpu": (None, [c_void_p, c_int, c_bool]),
+    "raise_xid": (None, [c_void_p, c_int, c_int, c_int, c_bool]),
+    "damage_memory": (None, [c_void_p, c_int, c_bool]),
+    "reset_gpu": (None, [c_void_p, c_int]),
     "copies": (None, [c_void_p, c_int, POINTER(c_uint64), POINTER(c_uint64)]),
     "reset_copies": (None, [c_void_p]),
 }
@@ -107,6 +111,7 @@ class Machine:
             gpu.unified_memory,
             gpu.nvlink,
             gpu.instances_only,
+            gpu.display,
             0 if gpu.copy_rate is None else to_bytes("copy_rate", gpu.copy_rate),
             to_bytes("context_memory", gpu.context_memory, minimum=0),
             (c_int * len(cpus))(*cpus),
@@ -124,6 +129,15 @@ class Machine:
 
     def lose_gpu(self, gpu_index: int, unexplained: bool) -> None:
         _control().control_lose_gpu(self._handle, gpu_index, unexplained)
+
+    def raise_xid(self, gpu_index: int, instance: int, xid: int, reset: bool) -> None:
+        _control().control_raise_xid(self._handle, gpu_index, instance, xid, reset)
+
+    def damage_memory(self, gpu_index: int, remap_fails: bool) -> None:
+        _control().control_damage_memory(self._handle, gpu_index, remap_fails)
+
+    def reset_gpu(self, gpu_index: int) -> None:
+        _control().control_reset_gpu(self._handle, gpu_index)
 
     def copies(self, pid: int | None) -> Copies:
         counts, sizes = (c_uint64 * 3)(), (c_uint64 * 3)()

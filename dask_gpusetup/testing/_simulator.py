@@ -159,6 +159,41 @@ class Simulator:
         """
         self._machine.lose_gpu(self._checked(gpu_index), unknown_error)
 
+    def raise_xid(
+        self,
+        gpu_index: int,
+        xid: int,
+        *,
+        instance: int | None = None,
+        needs_reset: bool = False,
+    ) -> None:
+        """Announce an Xid error to the processes that wait for NVML's events.
+
+        ``instance`` is the position of the MIG instance that it is attributed to. With
+        ``needs_reset``, NVML's recovery action asks for a reset until `reset_gpu`.
+        """
+        count = len(self.mig_uuids(gpu_index))
+        if not isinstance(xid, int) or not 0 < xid < 1000:
+            raise ValueError(f"xid={xid!r} must be a number from 1 to 999.")
+        if instance is not None and instance not in range(count):
+            raise IndexError(
+                f"There is no MIG instance {instance!r}: GPU {gpu_index} has {count}, "
+                "numbered from 0."
+            )
+        position = -1 if instance is None else instance
+        self._machine.raise_xid(gpu_index, position, xid, needs_reset)
+
+    def damage_memory(self, gpu_index: int, *, remap_fails: bool = False) -> None:
+        """Count an uncorrectable ECC error, whose row is remapped at the next reset.
+
+        With ``remap_fails``, NVML reports a failed remap from then on.
+        """
+        self._machine.damage_memory(self._checked(gpu_index), remap_fails)
+
+    def reset_gpu(self, gpu_index: int) -> None:
+        """Clear what ``nvidia-smi --gpu-reset`` would: all but a failed remap."""
+        self._machine.reset_gpu(self._checked(gpu_index))
+
     def _checked(self, gpu_index: int) -> int:
         if gpu_index not in range(len(self.uuids)):
             raise IndexError(

@@ -95,3 +95,29 @@ def test_a_card_whose_instances_alone_were_granted_refuses_queries(simulate_gpus
         return nv.nvmlErrorString(nv.NVML_ERROR_NO_PERMISSION)
 
     assert sim.run(check) == "Insufficient Permissions"
+
+
+def test_a_display_and_damaged_memory(simulate_gpus):
+    sim = simulate_gpus([SimulatedGPU(display=True), SimulatedGPU(), SimulatedGPU()])
+
+    def describe():
+        nv.nvmlInit()
+        kind = nv.NVML_MEMORY_ERROR_TYPE_UNCORRECTED
+        return [
+            (
+                nv.nvmlDeviceGetDisplayActive(handle),
+                nv.nvmlDeviceGetTotalEccErrors(handle, kind, nv.NVML_VOLATILE_ECC),
+                nv.nvmlDeviceGetTotalEccErrors(handle, kind, nv.NVML_AGGREGATE_ECC),
+                nv.nvmlDeviceGetRemappedRows(handle)[2:],
+            )
+            for handle in map(nv.nvmlDeviceGetHandleByIndex, range(3))
+        ]
+
+    sim.damage_memory(1)
+    sim.damage_memory(2, remap_fails=True)
+    sim.reset_gpu(2)
+    assert sim.run(describe) == [
+        (1, 0, 0, (0, 0)),
+        (0, 1, 1, (1, 0)),
+        (0, 0, 1, (0, 1)),
+    ]

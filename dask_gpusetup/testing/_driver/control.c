@@ -57,7 +57,7 @@ static int add_device(struct machine *machine, const char *name, const char *uui
 
 void control_add_gpu(struct attachment *at, const char *name, const char *uuid,
                      uint64_t memory, double speed, int compute_mode,
-                     bool unified_memory, bool nvlink, bool instances_only,
+                     bool unified_memory, bool nvlink, bool instances_only, bool display,
                      uint64_t copy_rate, uint64_t context_memory, const int *cpus,
                      int cpu_count)
 {
@@ -68,6 +68,7 @@ void control_add_gpu(struct attachment *at, const char *name, const char *uuid,
     gpu->unified_memory = unified_memory;
     gpu->nvlink = nvlink;
     gpu->instances_only = instances_only;
+    gpu->display = display;
     gpu->copy_rate = copy_rate;
     gpu->context_memory = context_memory;
     for (int i = 0; i < cpu_count; i++)
@@ -92,6 +93,32 @@ void control_lose_gpu(struct attachment *at, int gpu, bool unexplained)
 {
     at->machine->gpus[gpu].loss_unexplained = unexplained;
     at->machine->gpus[gpu].lost = true;
+}
+
+/* The instance is -1 for an error of the whole card. */
+void control_raise_xid(struct attachment *at, int index, int instance, unsigned xid,
+                       bool needs_reset)
+{
+    struct gpu *gpu = &at->machine->gpus[index];
+    if (needs_reset)
+        gpu->needs_reset = true;
+    machine_announce(at, instance < 0 ? gpu->device : gpu->instances[instance], xid);
+}
+
+void control_damage_memory(struct attachment *at, int index, bool remap_fails)
+{
+    struct gpu *gpu = &at->machine->gpus[index];
+    gpu->ecc_errors++;
+    gpu->recent_ecc_errors++;
+    if (remap_fails)
+        gpu->remap_failed = true;
+}
+
+void control_reset_gpu(struct attachment *at, int index)
+{
+    struct gpu *gpu = &at->machine->gpus[index];
+    gpu->recent_ecc_errors = 0;
+    gpu->needs_reset = false;
 }
 
 static int tallies_in_use(struct machine *machine)

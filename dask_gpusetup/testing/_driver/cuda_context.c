@@ -15,6 +15,8 @@ static CUcontext top(void)
 void set_fault(CUdevice ordinal, CUresult error)
 {
     faults[ordinal] = error;
+    /* The Xids of a memory fault, and of a channel that was stopped. */
+    machine_announce(&host, visible[ordinal], error == CUDA_ERROR_ILLEGAL_ADDRESS ? 31 : 43);
 }
 
 CUresult check_device(CUdevice ordinal)

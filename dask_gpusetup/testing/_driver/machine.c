@@ -100,6 +100,28 @@ uint64_t machine_used(struct attachment *at, int device)
     return bytes;
 }
 
+void machine_announce(struct attachment *at, int device, unsigned xid)
+{
+    struct machine *machine = at->machine;
+    lock(machine);
+    machine->events[machine->event_count % MAX_EVENTS] = (struct xid_event){device, xid};
+    machine->event_count++;
+    unlock(machine);
+}
+
+bool machine_next_event(struct attachment *at, uint64_t *position, struct xid_event *out)
+{
+    struct machine *machine = at->machine;
+    lock(machine);
+    if (machine->event_count - *position > MAX_EVENTS)
+        *position = machine->event_count - MAX_EVENTS;
+    bool found = *position < machine->event_count;
+    if (found)
+        *out = machine->events[(*position)++ % MAX_EVENTS];
+    unlock(machine);
+    return found;
+}
+
 static bool admits(const struct machine *machine, int device)
 {
     enum compute_mode mode = machine->gpus[machine->devices[device].gpu].compute_mode;

@@ -15,6 +15,7 @@ enum {
     MAX_CPUS = 8192,
     MAX_HOLDINGS = 4096,
     MAX_TALLIES = 65536,
+    MAX_EVENTS = 1024, /* kept for those who have yet to read them */
     MAX_NAME_LIST = 32768,
 };
 
@@ -41,8 +42,13 @@ struct gpu {
     bool unified_memory;
     bool nvlink;
     bool instances_only;
+    bool display;
     atomic_bool lost;
     atomic_bool loss_unexplained;
+    atomic_bool needs_reset;
+    atomic_bool remap_failed;
+    atomic_uint ecc_errors;        /* uncorrectable ones, ever */
+    atomic_uint recent_ecc_errors; /* since the last reset */
     int instance_count;
     int instances[MAX_INSTANCES]; /* indices into machine.devices */
     int device;                   /* likewise, for the card itself */
@@ -64,6 +70,12 @@ struct tally {
     _Atomic uint64_t bytes[DIRECTIONS];
 };
 
+/* An error that the driver has announced. */
+struct xid_event {
+    int device;
+    unsigned xid;
+};
+
 struct machine {
     bool has_nvml;
     bool broken;
@@ -76,9 +88,11 @@ struct machine {
     struct gpu gpus[MAX_GPUS];
     struct device devices[MAX_DEVICES];
 
-    pthread_mutex_t lock; /* guards the holdings */
+    pthread_mutex_t lock; /* guards the holdings and the events */
     int holding_count;
     struct holding holdings[MAX_HOLDINGS];
+    uint64_t event_count;
+    struct xid_event events[MAX_EVENTS]; /* a ring */
 
     atomic_int tally_count;
     struct tally tallies[MAX_TALLIES];
@@ -105,6 +119,10 @@ void machine_detach(struct attachment *at);
 /* Rows of living processes on a device; for a card, those on its instances too. */
 int machine_holders(struct attachment *at, int device, struct holding out[MAX_HOLDINGS]);
 uint64_t machine_used(struct attachment *at, int device);
+
+void machine_announce(struct attachment *at, int device, unsigned xid);
+/* Gives the event at `*position` and moves on, or returns false if there is none yet. */
+bool machine_next_event(struct attachment *at, uint64_t *position, struct xid_event *out);
 
 enum lease_result lease_take(struct attachment *at, int device, struct lease *lease);
 void lease_drop(struct attachment *at, struct lease *lease);

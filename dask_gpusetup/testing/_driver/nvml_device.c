@@ -4,7 +4,7 @@
 #include <stdio.h>
 #include <string.h>
 
-enum { NVLINKS = 18 };
+enum { NVLINKS = 18, RECOVERY_ACTION_FIELD = 230 /* which older headers lack */ };
 
 static nvmlReturn_t give_handle(int index, nvmlDevice_t *out)
 {
@@ -109,6 +109,20 @@ nvmlReturn_t nvmlDeviceGetComputeMode(nvmlDevice_t handle, nvmlComputeMode_t *mo
     return NVML_SUCCESS;
 }
 
+nvmlReturn_t nvmlDeviceGetDisplayActive(nvmlDevice_t handle, nvmlEnableState_t *active)
+{
+    ENTER_DEVICE(handle, CARD);
+    REQUIRE(active);
+    *active = gpu_of(handle)->display ? NVML_FEATURE_ENABLED : NVML_FEATURE_DISABLED;
+    return NVML_SUCCESS;
+}
+
+nvmlReturn_t nvmlDeviceGetDisplayMode(nvmlDevice_t handle, nvmlEnableState_t *connected)
+{
+    ENTER();
+    return nvmlDeviceGetDisplayActive(handle, connected);
+}
+
 nvmlReturn_t nvmlDeviceGetCpuAffinity(nvmlDevice_t handle, unsigned int words,
                                       unsigned long *cpus)
 {
@@ -152,7 +166,7 @@ nvmlReturn_t nvmlDeviceGetP2PStatus(nvmlDevice_t one, nvmlDevice_t other,
     return NVML_SUCCESS;
 }
 
-/* The only fields are those from which UCX works out the NVLink topology. */
+/* The only fields are the recovery action, and those that give UCX the NVLink topology. */
 nvmlReturn_t nvmlDeviceGetFieldValues(nvmlDevice_t handle, int count,
                                       nvmlFieldValue_t *fields)
 {
@@ -164,6 +178,10 @@ nvmlReturn_t nvmlDeviceGetFieldValues(nvmlDevice_t handle, int count,
         field->nvmlReturn = known ? NVML_SUCCESS : NVML_ERROR_NOT_SUPPORTED;
         field->valueType = NVML_VALUE_TYPE_UNSIGNED_INT;
         field->value.uiVal = known && gpu_of(handle)->nvlink ? NVLINKS : 0;
+        if (field->fieldId == RECOVERY_ACTION_FIELD) {
+            field->nvmlReturn = NVML_SUCCESS;
+            field->value.uiVal = gpu_of(handle)->needs_reset; /* 1 asks for a reset */
+        }
     }
     return NVML_SUCCESS;
 }
