@@ -4,12 +4,16 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
-from dask_gpusetup.errors import ConfigError
+from dask_gpusetup.errors import ConfigError, SetupError
+from dask_gpusetup.hardware.inventory import VISIBLE
+from dask_gpusetup.model.slot import Slot
 from dask_gpusetup.pieces.resource_tags import ResourceTags
 from dask_gpusetup.routes.setup import GPUSetup
+from dask_gpusetup.runtime.environment import temporary_environment
 from dask_gpusetup.values import FrozenMapping, checked, whole_number
 
 #: Holds the group's name in each of its workers' processes.
@@ -75,6 +79,10 @@ class WorkerGroup:
             options=FrozenMapping(self.options) if self.options else None,
         )
 
+    def _expected_workers(self, env: Mapping[str, Any] | None) -> int:
+        """Return how many workers to set host memory aside for, before any scaling."""
+        return max(self.count, len(host_slots(self, env)), 1)
+
 
 def checked_groups(groups: Any) -> list[WorkerGroup]:
     found = list(groups) if isinstance(groups, Iterable) else [groups]
@@ -106,3 +114,15 @@ def whole_setup(group: WorkerGroup) -> GPUSetup:
 
 def takes_gpu(setup: GPUSetup) -> bool:
     return bool(list(setup)) and setup._assignment.devices != ()
+
+
+def host_slots(group: WorkerGroup, env: Mapping[str, Any] | None) -> list[Slot]:
+    """Return the group's slots on this host, where a cluster's workers get ``env``."""
+    setup = whole_setup(group)
+    env = {**(env or {}), **((group.options or {}).get("env") or {})}
+    visible = {name: str(value) for name, value in env.items() if name == VISIBLE}
+    # Ignore a fault of this host here: the workers report it when they start.
+    with temporary_environment(visible), suppress(SetupError):
+        if takes_gpu(setup):
+            return [slot for slot in setup.slots() if slot.device]
+    return []

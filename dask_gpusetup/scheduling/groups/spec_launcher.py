@@ -15,10 +15,13 @@ from distributed.core import Status
 from distributed.utils import import_term
 
 from dask_gpusetup.errors import ConfigError, SetupError, logger
-from dask_gpusetup.hardware.inventory import VISIBLE
 from dask_gpusetup.launch.host_options import check_known, own_error
-from dask_gpusetup.runtime.environment import temporary_environment
-from dask_gpusetup.scheduling.groups.group import GROUP_VARIABLE, WorkerGroup, takes_gpu
+from dask_gpusetup.scheduling.groups.group import (
+    GROUP_VARIABLE,
+    WorkerGroup,
+    host_slots,
+    takes_gpu,
+)
 from dask_gpusetup.scheduling.groups.launcher import JobLauncher
 from dask_gpusetup.settings.travel import SLOT_VARIABLE
 
@@ -129,8 +132,9 @@ class LocalLauncher(SpecLauncher):
         env.pop(SLOT_VARIABLE, None)
         self.options["env"] = {**env, GROUP_VARIABLE: group.name}
         self.options = self.setup.worker_options(**self.options)
-        if takes_gpu(self.setup):
-            self._find_slots({k: str(v) for k, v in env.items() if k == VISIBLE})
+        self.slots = host_slots(group, env)
+        if self.slots:
+            self.room = self.default_maximum = len(self.slots)
 
     async def stop_retired(self, jobs: Collection[str]) -> None:
         # Do not wait: a process takes seconds to end, and scaling must go on.
@@ -167,10 +171,3 @@ class LocalLauncher(SpecLauncher):
         # Apply no set-up: it would hide the GPUs from the caller's own process.
         self.job_class = own_class
         self.options["resources"] = self.offer().kinds[0]
-
-    def _find_slots(self, env: dict[str, str]) -> None:
-        # Ignore a fault of this host here: the workers report it when they start.
-        with temporary_environment(env), suppress(SetupError):
-            self.slots = [slot for slot in self.setup.slots() if slot.device]
-        if self.slots:
-            self.room = self.default_maximum = len(self.slots)
