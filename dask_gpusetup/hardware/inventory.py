@@ -13,6 +13,7 @@ from dask_gpusetup.hardware import visibility
 from dask_gpusetup.hardware.cuda import driver, nvml
 from dask_gpusetup.hardware.cuda.probe import probe
 from dask_gpusetup.hardware.device import Card, Device, Host, bare_uuid
+from dask_gpusetup.hardware.grants import find_grant
 from dask_gpusetup.hardware.visibility import Selection
 
 VISIBLE = "CUDA_VISIBLE_DEVICES"
@@ -32,8 +33,9 @@ def list_devices() -> list[Device]:
 def visible_devices() -> list[Device]:
     """The devices that CUDA would use in this environment, in CUDA's order.
 
-    Warns of entries in ``CUDA_VISIBLE_DEVICES`` that CUDA would drop. A Slurm job
-    that was given no GPU has none. CUDA is not started.
+    Warns of entries in ``CUDA_VISIBLE_DEVICES`` that CUDA would drop. Without that
+    variable, a job of Slurm or Grid Engine has those that it was given. CUDA is not
+    started.
     """
     devices, problems = inherited(read_host())
     for problem in problems:
@@ -87,14 +89,17 @@ def _completed(device: Device) -> Device:
 
 def select(text: str, host: Host, environ: Mapping[str, str] = os.environ) -> Selection:
     """What ``text`` would mean as ``CUDA_VISIBLE_DEVICES`` in this environment."""
-    return visibility.select(text, host, lambda: _cuda_order(host, environ))
+    return visibility.select(text, host, lambda: cuda_order(host, environ))
 
 
 def inherited(host: Host, environ: Mapping[str, str] = os.environ) -> Selection:
     """The devices that this process's environment allows it."""
     text = environ.get(VISIBLE)
     if text is None:
-        return Selection(_allowed_when_unset(host, environ), [])
+        if grant := find_grant(environ):
+            return grant.select(host)
+        cards = cuda_order(host, environ)
+        return Selection([device for card in cards for device in card.devices], [])
     # The usual ways to hide every GPU on purpose.
     if not host.cards or text.strip() in ("-1", "NoDevFiles"):
         return Selection([], [])
@@ -106,25 +111,22 @@ def why_hidden(host: Host, environ: Mapping[str, str] = os.environ) -> str:
     """Why a device, or every device, is not among the `inherited` ones."""
     if not host.devices:
         return "this host has no NVIDIA driver or no GPU"
-    if VISIBLE in environ:
-        return f"{VISIBLE} is {environ[VISIBLE]!r}"
-    return "it was not given to this Slurm job (see --gpus)"
+    if VISIBLE not in environ and (grant := find_grant(environ)):
+        return grant.why_hidden()
+    return f"{VISIBLE} is {environ.get(VISIBLE)!r}"
 
 
-def _allowed_when_unset(host: Host, environ: Mapping[str, str]) -> list[Device]:
-    if "SLURM_JOB_ID" not in environ:
-        return [
-            device for card in _cuda_order(host, environ) for device in card.devices
-        ]
-    granted = environ.get("SLURM_STEP_GPUS") or environ.get("SLURM_JOB_GPUS")
-    indices = granted.split(",") if granted else []
-    # Slurm counts over the whole node, even when a cgroup hides the other GPUs.
-    if len(indices) >= len(host.cards):
-        return host.devices
-    return [device for device in host.devices if str(device.index) in indices]
+def may_name_any(environ: Mapping[str, str] = os.environ) -> bool:
+    """Whether this is a Slurm job that says nothing of GPUs.
+
+    It may have asked for none, or have a whole node at a site where Slurm knows of no
+    GPUs. Only the user can tell, by naming some.
+    """
+    grant = find_grant(environ)
+    return VISIBLE not in environ and grant is not None and grant.variable is None
 
 
-def _cuda_order(host: Host, environ: Mapping[str, str]) -> list[Card]:
+def cuda_order(host: Host, environ: Mapping[str, str] = os.environ) -> list[Card]:
     """The cards as indices count them: by default, the fastest first."""
     order = PCI_ORDER if environ.get(ORDER) == PCI_ORDER else "FASTEST_FIRST"
     names = {card.name for card in host.cards}

@@ -205,6 +205,8 @@ class LocalGPUCluster(SpecCluster):
         """Start and close workers. If the first ones fail, close the cluster."""
         first, self._launched = not self._launched, True
         try:
+            if first:
+                call_hook("local_scheduler_started", self.scheduler)
             while first and len(self.worker_spec) < self._first_workers:
                 self.worker_spec.update(self.new_worker_spec())
             self._corrections += 1

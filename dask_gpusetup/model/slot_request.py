@@ -44,7 +44,8 @@ def candidates(
     chosen, faults = inventory.select(text, host, environ)
     if faults:
         raise SetupError(faults[0], "Name GPUs that `dask gpusetup devices` lists")
-    if outside := [device for device in chosen if device not in allowed]:
+    outside = [device for device in chosen if device not in allowed]
+    if outside and not inventory.may_name_any(environ):
         reason = inventory.why_hidden(host, environ)
         raise SetupError(
             f"{outside[0]} is not among this process's GPUs ({reason})",

@@ -5,8 +5,19 @@ import sys
 
 import pytest
 
-from dask_gpusetup import SetupError, current_device, list_devices, visible_devices
+from dask_gpusetup import (
+    DeviceAssignment,
+    GPUSetup,
+    SetupError,
+    current_device,
+    list_devices,
+    visible_devices,
+)
 from dask_gpusetup.hardware.cuda import driver, nvml
+from dask_gpusetup.hardware.device import Card, Device, Host
+from dask_gpusetup.hardware.inventory import VISIBLE, inherited
+from dask_gpusetup.runtime.environment import temporary_environment
+from dask_gpusetup.runtime.slot_lease import SlotLease
 from dask_gpusetup.testing import SimulatedGPU
 from tests.harness import MiB
 
@@ -130,6 +141,42 @@ def test_a_slurm_job_owns_only_what_it_was_given(simulator):
     assert none == []
     assert uuids(two) == simulator.uuids[1::2]
     assert len(listed) == 4
+
+
+def test_a_slurm_job_without_a_grant_takes_the_gpus_that_it_names(simulator):
+    def named():
+        setup = GPUSetup(DeviceAssignment("1,2"))
+        slots, taken = setup.slots(), SlotLease().acquire(setup._assignment)
+        for refusing in ({"SLURM_JOB_GPUS": "1"}, {VISIBLE: "NoDevFiles"}):
+            with temporary_environment(refusing), pytest.raises(SetupError):
+                setup.slots()
+        return [slot.device.index for slot in (*slots, taken)]
+
+    assert simulator.run(named, env={"SLURM_JOB_ID": "7"}) == [1, 2, 1]
+
+
+@pytest.mark.parametrize(
+    ("environ", "indices", "warned"),
+    [
+        ({"SGE_HGR_gpu": "3 1"}, [1, 3], False),
+        ({"SGE_HGR_gpu_card": "gpu2"}, [2], False),
+        ({"SGE_HGR_GPU": "/dev/nvidia1"}, [1], False),
+        ({"SGE_HGR_gpu": "GPU-a2"}, [2], False),
+        ({"SGE_HGR_gpu": "1 1 1 1"}, [1], False),
+        ({"SGE_HGR_gpu": "4 5 6 7"}, [0, 1, 2, 3], False),  # Four of 8, in a cgroup.
+        ({"SGE_HGR_gpu": "1 left"}, [1], True),
+        ({"SGE_HGR_gpu": ""}, [], False),
+        ({"SGE_HGR_gpu": "1.000000"}, [0, 1, 2, 3], False),
+        ({"SGE_HGR_gpu_mem": "2"}, [0, 1, 2, 3], False),
+        ({"SGE_HGR_gpu": "1", VISIBLE: "2"}, [2], False),
+    ],
+    ids=str,
+)
+def test_a_grid_engine_job_owns_only_what_it_was_given(environ, indices, warned):
+    gpus = [Device(index, f"GPU-a{index}", "T4", MiB) for index in range(4)]
+    host = Host(tuple(Card(gpu.uuid, gpu.name, (gpu,)) for gpu in gpus))
+    devices, problems = inherited(host, environ)
+    assert ([device.index for device in devices], bool(problems)) == (indices, warned)
 
 
 def devices_command(*flags, **env):

@@ -1,0 +1,72 @@
+"""The GPUs that a batch system gave to a job without setting the visible list."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from dask_gpusetup.hardware import visibility
+from dask_gpusetup.hardware.device import Host
+from dask_gpusetup.hardware.visibility import Selection
+
+# Each Grid Engine site names its GPU resource itself. These are the usual names.
+_GRID_ENGINE = re.compile("SGE_HGR_(?i:n?gpus?|gpu_card|cuda)")
+_NUMBERED = re.compile(r"(?i:gpu|cuda|(?:/dev/)?nvidia)?[_-]?([0-9]{1,9})")
+# What a resource that is only counted, and is no map of GPUs, puts in the variable.
+_AMOUNT = re.compile(r"[0-9]+\.[0-9]+")
+
+
+class Grant(NamedTuple):
+    #: Numbers in PCI order, or UUIDs.
+    entries: tuple[str, ...]
+    #: The variable that holds them. None in a Slurm job that was given no GPU.
+    variable: str | None
+
+    def why_hidden(self) -> str:
+        if self.variable:
+            return f"this job was given {' '.join(self.entries)!r} in {self.variable}"
+        return (
+            "this Slurm job was given no GPU (ask with --gpus; where Slurm gives whole "
+            "nodes and knows no GPUs, name them with --devices)"
+        )
+
+    def select(self, host: Host) -> Selection:
+        # Batch systems count over the whole node, even when a cgroup hides other GPUs.
+        by_uuid = any(map(visibility.names_uuid, self.entries))
+        if len(self.entries) >= len(host.cards) and not by_uuid:
+            return Selection(host.devices, [])
+        granted, problems = set(), []
+        for entry in self.entries:
+            if visibility.names_uuid(entry):
+                found = visibility.select(entry, host, list).devices
+            else:
+                number = _NUMBERED.fullmatch(entry)
+                found = [
+                    d for d in host.devices if number and d.index == int(number[1])
+                ]
+            granted.update(found)
+            if not found:
+                problems.append(
+                    f"{self.variable} holds {entry!r}, which names no GPU of this "
+                    "host. Set CUDA_VISIBLE_DEVICES to the job's GPUs in its script"
+                )
+        return Selection([d for d in host.devices if d in granted], problems)
+
+
+def find_grant(environ: Mapping[str, str]) -> Grant | None:
+    """What this job was given, or None if no batch system has said."""
+    if "SLURM_JOB_ID" in environ:
+        for name in ("SLURM_STEP_GPUS", "SLURM_JOB_GPUS"):
+            if environ.get(name):
+                return _read(name, environ[name])
+        return Grant((), None)
+    for name in sorted(filter(_GRID_ENGINE.fullmatch, environ)):
+        if not _AMOUNT.fullmatch(environ[name]):
+            return _read(name, environ[name])
+    return None
+
+
+def _read(variable: str, text: str) -> Grant:
+    # A GPU that is shared among jobs is listed once for each share.
+    return Grant(tuple(dict.fromkeys(text.replace(",", " ").split())), variable)
