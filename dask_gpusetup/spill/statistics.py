@@ -29,6 +29,12 @@ class SpillStatistics:
     unspill_count: int = 0
     unspill_bytes: int = 0
     unspill_seconds: float = 0.0
+    #: How long tasks have waited for those copies. The rest ran beside tasks.
+    wait_seconds: float = 0.0
+    #: Spills to the host or to disk that have failed.
+    failures: int = 0
+    #: The cause, while such failures keep a tier above its limit.
+    failing: str | None = None
 
 
 class Traffic:
