@@ -16,6 +16,13 @@ from dask_gpusetup.hardware.cuda.fixes import fix_for
 
 # The process's own device comes first in its visible list, unless `move_to` is called.
 _own_ordinal = 0
+# What the driver called the primary context at first. A reset gives it a new ID.
+_context_id: int | None = None
+# These say nothing of a context's health.
+_HARMLESS = ("OUT_OF_MEMORY", "NOT_SUPPORTED", "DEINITIALIZED", "CAPTURE")
+
+#: What `context_fault` returns for a context that has been reset.
+RESET = "CUDA_ERROR_CONTEXT_IS_DESTROYED"
 
 
 def api() -> Any:
@@ -111,17 +118,66 @@ def primary_context() -> Any:
 
     It is not released: that would free memory that others may still point to.
     """
+    global _context_id
     call("cuInit", 0)
-    return call("cuDevicePrimaryCtxRetain", call("cuDeviceGet", _own_ordinal))
+    context = call("cuDevicePrimaryCtxRetain", call("cuDeviceGet", _own_ordinal))
+    _context_id = _id_of(context)
+    return context
+
+
+def _id_of(context: Any) -> int | None:
+    try:
+        status, found = api().cuCtxGetId(context)
+    except RuntimeError:  # A driver older than CUDA 12 lacks the function.
+        return None
+    return None if status else int(found)
+
+
+def context_fault(*, wait: bool = False) -> str | None:
+    """Return the error that has made the context useless for good, or ``None``.
+
+    This creates no context, waits for no kernel and disturbs no graph capture, so it
+    may miss a fault that no call has met yet. With ``wait`` it misses none, but lasts
+    as long as all queued work, and voids a capture in any thread.
+    """
+    try:
+        if not primary_context.cache_info().currsize and not _has_context():
+            return None
+        if _id_of(primary_context()) not in (_context_id, None):
+            return RESET
+        with current_context():
+            call("cuCtxSynchronize" if wait else "cuMemGetInfo")
+    except SetupError as error:
+        name = error.cause.rpartition(" ")[2]  # as `call` has written it
+        if not any(harmless in name for harmless in _HARMLESS):
+            return RESET if name == "CUDA_ERROR_INVALID_CONTEXT" else name
+    return None
+
+
+def _has_context() -> bool:
+    if not started_on():
+        return False
+    return bool(
+        call("cuDevicePrimaryCtxGetState", call("cuDeviceGet", _own_ordinal))[1]
+    )
 
 
 @contextmanager
 def current_context() -> Iterator[None]:
-    """Make the primary context current in this thread for a block."""
+    """Make the primary context current in this thread for a block.
+
+    The thread's capture mode is relaxed meanwhile. Otherwise an allocation or a query
+    here would void a graph capture in another thread.
+    """
     call("cuCtxPushCurrent", primary_context())
+    # The result is not checked: in a dead context, the block's own calls say so.
+    exchange = api().cuThreadExchangeStreamCaptureMode
+    failed, mode = exchange(api().CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED)
     try:
         yield
     finally:
+        if not failed:
+            exchange(mode)
         call("cuCtxPopCurrent")
 
 

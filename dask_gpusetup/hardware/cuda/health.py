@@ -52,6 +52,15 @@ def read_state(device: Device) -> CardState:
     return CardState(errors or 0, bool(remap_failed), needs_reset)
 
 
+def is_lost(device: Device) -> bool:
+    """Whether NVML, which must be initialised, says that the GPU is off the bus."""
+    try:
+        pynvml.nvmlDeviceGetMemoryInfo(pynvml.nvmlDeviceGetHandleByUUID(device.uuid))
+    except pynvml.NVMLError as error:
+        return isinstance(error, pynvml.NVMLError_GpuIsLost)
+    return False
+
+
 def card_uuid(device: Device) -> str:
     """Return the UUID of the card that ``device`` is on. NVML must be initialised."""
     card = optional(_card_handle, device) if device.is_mig else None
