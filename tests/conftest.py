@@ -25,8 +25,8 @@ def _has_gpu():
 
 
 def pytest_configure():
-    """Let child processes import `tests`, on a shared simulator too."""
-    path = [str(ROOT), os.environ.get("PYTHONPATH")]
+    """Let child processes import `tests`, on a shared simulator too, and start fast."""
+    path = [str(ROOT), os.environ.get("PYTHONPATH"), str(ROOT / "tests/startup")]
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, path))
 
 

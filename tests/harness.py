@@ -1,4 +1,8 @@
-"""A scheduler on loopback, and real ``dask worker`` commands that join it."""
+"""A scheduler on loopback, and real ``dask worker`` commands that join it.
+
+Dask and pytest are imported only where they are used: many of the tests' processes
+import this module and need neither.
+"""
 
 import logging
 import os
@@ -7,12 +11,6 @@ import subprocess
 import sys
 import time
 from contextlib import ExitStack, asynccontextmanager, suppress
-
-import pytest
-from distributed import Client, LocalCluster, Scheduler, Worker
-
-from dask_gpusetup import GPUSetup
-from dask_gpusetup.routes.command_line import pieces_from_flags
 
 PRELOAD = ("--preload", "dask_gpusetup")
 LOOPBACK = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"}
@@ -29,11 +27,16 @@ def wait_until(condition, what="the condition", timeout=90):
 
 
 def setup_from_flags(argv):
+    from dask_gpusetup import GPUSetup
+    from dask_gpusetup.routes.command_line import pieces_from_flags
+
     return GPUSetup(*pieces_from_flags(argv))
 
 
 def missing(what):
     """Skip for want of something that is not installed. In CI, fail."""
+    import pytest
+
     (pytest.fail if os.environ.get("CI") else pytest.skip)(what)
 
 
@@ -72,6 +75,8 @@ class Cluster(ExitStack):
     """The scheduler and `client` are in this process, which is not simulated."""
 
     def __init__(self, directory):
+        from distributed import Client, LocalCluster
+
         super().__init__()
         self._directory = directory
         self._commands = []
@@ -128,6 +133,8 @@ class Cluster(ExitStack):
 @asynccontextmanager
 async def in_process(**worker_options):
     """A client and a worker in this process: for use inside ``Simulator.run``."""
+    from distributed import Client, Scheduler, Worker
+
     options = {"nthreads": 1, "dashboard": False, **LOOPBACK, **worker_options}
     async with (
         Scheduler(dashboard=False, **LOOPBACK) as scheduler,
