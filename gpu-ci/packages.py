@@ -9,7 +9,7 @@ from steps import Stop, run_logged
 
 _HOUR = 3600
 _REPORTED = ("cuda-bindings", "cudf", "cupy", "dask", "distributed", "numba", "rmm")
-_REPORTED += ("hypothesis", "nvidia-ml-py", "pytest", "torch", "ucxx")
+_REPORTED += ("hypothesis", "jax", "nvidia-ml-py", "pytest", "torch", "ucxx")
 # What some tests or benchmarks need, by the start of a distribution's name.
 _OPTIONAL = ("cudf", "cupy", "dask-cuda", "distributed-ucxx", "hypothesis")
 _OPTIONAL += ("numba-cuda", "rmm", "torch")
@@ -33,6 +33,7 @@ def wanted(root, cuda):
         f"{root}[ucx-cu{cuda}]",
         "torch>=2.5",
         "dask[dataframe]",
+        f"jax[cuda{cuda}]",
     ]
     return required, optional
 
