@@ -9,17 +9,18 @@ from __future__ import annotations
 
 import itertools
 import os
+import random
 import time
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, closing, contextmanager
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
 import dask
 
-from dask_gpusetup.errors import SetupError, logger
+from dask_gpusetup.errors import SetupError
 from dask_gpusetup.hardware.device import Device
-from dask_gpusetup.hardware.lock_file import LockFile, deleted_while_locked
+from dask_gpusetup.hardware.lock_file import LockFile, locks_on_host, share_directory
 
 # Workers of different releases meet in these files, so this number never changes.
 _WHOLE = 720720 * 1024
@@ -51,38 +52,45 @@ class Claim:
         self, device: Device, slots: int, file: LockFile, opening: _Opening
     ) -> None:
         self.device = device
-        self.index = opening.slot
-        self.overcommits = opening.overcommits
         self._slots = slots
         self._file = file
-        self._lost = False
+        self._opening = opening
+
+    @property
+    def index(self) -> int:
+        return self._opening.slot
+
+    @property
+    def overcommits(self) -> bool:
+        return self._opening.overcommits
 
     def divide(self, slots: int) -> None:
         """Hold one of ``slots`` slots instead. The device never looks unclaimed."""
         if slots == self._slots:
             return
         with _explained(self._file.path.parent):
-            opening = _first_opening(self._file, slots)
-            while not self._file.try_lock(opening.span):
-                opening = _first_opening(self._file, slots)
+            while True:
+                (listed,) = _listed_spans([self._file.path])
+                others = listed - {self._opening.span}
+                opening = _first_opening(self._file, others, slots)
+                if self._file.try_lock(opening.span):
+                    break
             self._file.unlock_all_but(opening.span)
-        self.index, self.overcommits = opening.slot, opening.overcommits
-        self._slots = slots
+        self._slots, self._opening = slots, opening
 
     def refresh(self) -> None:
-        """Keep the lock file alive, and claim again if it has been deleted."""
+        """Keep the lock file alive. If it has been deleted, move to a new one."""
         if self._file.is_current():
             self._file.touch()
             return
-        try:
-            renewed = claim([self.device], self._slots, self._file.path.parent, 0)
-        except SetupError as error:
-            if not self._lost:
-                logger.warning("The claim on %s has lapsed: %s", self.device, error)
-            self._lost = True
-        else:
-            self._file.close()
-            self._file, self._lost = renewed._file, False
+        # Until that works, the claim on the deleted file counts.
+        with suppress(OSError), ExitStack() as stack:
+            path = self._file.path
+            renewed = stack.enter_context(closing(LockFile(path.parent, path.name)))
+            if renewed.try_lock(self._opening.span):
+                stack.pop_all()
+                self._file.close()
+                self._file = renewed
 
     def release(self) -> None:
         self._file.close()
@@ -92,14 +100,16 @@ def claim(
     devices: Sequence[Device],
     slots: int,
     directory: Path,
-    patience: float = 5,
+    preferred: str | None = None,
 ) -> Claim:
     """Take one of ``slots`` slots on the least claimed device; the first, of equals.
 
-    If every device is full, the claim says that it `overcommits`. Holders whose files
-    have been deleted are given ``patience`` seconds to renew their claims first.
+    The device with the UUID ``preferred`` comes before all, if it has a free slot.
+    If every device is full, the claim says that it `overcommits`.
     """
-    deadline = time.monotonic() + patience
+    if directory == Path(_DEFAULT_DIRECTORY):
+        share_directory(directory)  # A job's script may have made it under a umask.
+    pause = 0.01
     # No mutex is needed, which a stopped process could hold for ever: rivals that
     # choose one device try for the same slot, and the losers look again.
     while True:
@@ -107,13 +117,46 @@ def claim(
             files: list[LockFile] = []
             stack.callback(_close_all, files)
             files.extend(_lock_file(directory, device) for device in devices)
-            if time.monotonic() < deadline and deleted_while_locked(files):
-                time.sleep(0.05)
+            listed = _listed_spans(file.path for file in files)
+            openings = [
+                _first_opening(file, spans, slots)
+                for file, spans in zip(files, listed, strict=True)
+            ]
+            best = _best(devices, openings, preferred)
+            if not files[best].try_lock(openings[best].span):
                 continue
-            openings = [_first_opening(file, slots) for file in files]
-            best = min(range(len(devices)), key=lambda i: openings[i][:2])
-            if files[best].try_lock(openings[best].span) and files[best].is_current():
+            if _is_alone(files[best], openings[best].span):
                 return Claim(devices[best], slots, files.pop(best), openings[best])
+        # Rivals with a file each may both have let go, so they come back apart.
+        pause = min(2 * pause, 1)
+        time.sleep(random.SystemRandom().uniform(0, pause))
+
+
+def _best(
+    devices: Sequence[Device], openings: Sequence[_Opening], preferred: str | None
+) -> int:
+    for position, device in enumerate(devices):
+        if device.uuid == preferred and not openings[position].overcommits:
+            return position
+    return min(range(len(devices)), key=lambda position: openings[position][:2])
+
+
+def _is_alone(file: LockFile, span: range) -> bool:
+    """Whether nobody has locked ``span`` in another file of the same path.
+
+    Every claimant locks before it looks, so of two rivals at least one sees the other.
+    """
+    listed = locks_on_host([file.path])[file.path]
+    holders = {lock.file for lock in listed if _overlap(lock.span, span)}
+    return len(holders) <= 1 and file.is_current()
+
+
+def _listed_spans(paths: Iterable[Path]) -> list[set[range]]:
+    return [{lock.span for lock in locks} for locks in locks_on_host(paths).values()]
+
+
+def _overlap(one: range, other: range) -> bool:
+    return one.start < other.stop and other.start < one.stop
 
 
 def _close_all(files: list[LockFile]) -> None:
@@ -123,10 +166,22 @@ def _close_all(files: list[LockFile]) -> None:
 
 def claimed_shares(device: Device, directory: Path) -> list[float]:
     """The part of ``device`` that each of its present claimants holds."""
-    if not (directory / _file_name(device)).exists():
-        return []
-    with _explained(directory), closing(_lock_file(directory, device)) as file:
-        return [len(span) / _WHOLE for span in file.locked_by_others()]
+    return shares_by_device([device], directory)[device]
+
+
+def shares_by_device(
+    devices: Iterable[Device], directory: Path
+) -> dict[Device, list[float]]:
+    """`claimed_shares` for several devices, at the cost of one. Nothing is created."""
+    paths = {device: directory / _file_name(device) for device in devices}
+    shares = {}
+    with _explained(directory):
+        for device, spans in zip(paths, _listed_spans(paths.values()), strict=True):
+            if paths[device].exists():
+                with closing(_lock_file(directory, device)) as file:
+                    spans.update(file.locked_by_others())
+            shares[device] = [len(span) / _WHOLE for span in spans]
+    return shares
 
 
 def _file_name(device: Device) -> str:
@@ -137,8 +192,8 @@ def _lock_file(directory: Path, device: Device) -> LockFile:
     return LockFile(directory, _file_name(device))
 
 
-def _first_opening(file: LockFile, slots: int) -> _Opening:
-    held = file.locked_by_others()
+def _first_opening(file: LockFile, listed: set[range], slots: int) -> _Opening:
+    held = listed.union(file.locked_by_others())
     claimed = sum(map(len, held))
     # For a moment in `Claim.divide`, one holder has two slots, which may touch.
     if any(len(span) > 2 * _WHOLE for span in held):
@@ -148,7 +203,7 @@ def _first_opening(file: LockFile, slots: int) -> _Opening:
         layer, place = divmod(index, slots)
         start = layer * _WHOLE + place * width
         span = range(start, start + width)
-        if all(span.stop <= other.start or other.stop <= start for other in held):
+        if not any(_overlap(span, other) for other in held):
             break
     return _Opening(layer > 0 or claimed + width > _WHOLE, claimed, index, span)
 

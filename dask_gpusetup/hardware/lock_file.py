@@ -2,6 +2,10 @@
 
 They are open file description locks. The kernel drops them when their holder dies,
 and unlike ``lockf`` they also exclude each other within one process.
+
+One path may stand for several files: each job may have a /tmp of its own, and a file
+may be deleted while it is locked. Their locks do not exclude each other, but the
+kernel lists them all, and `locks_on_host` finds them by a mark that tells the path.
 """
 
 from __future__ import annotations
@@ -17,8 +21,10 @@ import weakref
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
 _FLOCK = struct.Struct("hhqqi4x")  # type, whence, start, length, pid
+_DIRECTORY_FLAGS = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
 _END = 2**62
 # Past the end, each holder marks one byte whose offset tells the path and the inode.
 _PATH_BYTES, _INODE_BITS = 4, 28
@@ -32,11 +38,7 @@ class LockFile:
 
     def __init__(self, directory: Path, name: str) -> None:
         self.path = directory / name
-        folder = _open_directory(directory)
-        try:
-            self._file = os.fdopen(_open_or_create(folder, name), "rb", buffering=0)
-        finally:
-            os.close(folder)
+        self._file = os.fdopen(_open_in(directory, name), "rb", buffering=0)
         _open_files.add(self)
         if not stat.S_ISREG(os.fstat(self._file.fileno()).st_mode):
             self.close()
@@ -56,9 +58,8 @@ class LockFile:
                 self._control(fcntl.F_OFD_SETLK, other, fcntl.F_UNLCK)
 
     def _mark(self) -> range:
-        digest = hashlib.sha256(os.fsencode(self.path)).digest()[:_PATH_BYTES]
         inode = os.fstat(self._file.fileno()).st_ino % 2**_INODE_BITS
-        offset = _END + (int.from_bytes(digest) << _INODE_BITS) + inode
+        offset = (_path_mark(self.path) << _INODE_BITS) + inode
         return range(offset, offset + 1)
 
     def locked_by_others(self) -> list[range]:
@@ -96,27 +97,93 @@ class LockFile:
         self._file.close()
 
 
-def deleted_while_locked(files: Iterable[LockFile]) -> bool:
-    """Whether someone still holds a lock on an earlier file of one of these paths."""
+class ListedLock(NamedTuple):
+    #: Its device and inode.
+    file: str
+    span: range
+
+
+def locks_on_host(paths: Iterable[Path]) -> dict[Path, set[ListedLock]]:
+    """The locks, ours too, on every file that any process has opened by these paths.
+
+    The kernel may take some milliseconds to list them. A sandbox may list none.
+    """
+    found: dict[Path, set[ListedLock]] = {path: set() for path in paths}
     try:
         rows = [line.split() for line in Path("/proc/locks").read_text().splitlines()]
     except OSError:
-        return False
-    present = {file._mark().start for file in files}
-    paths = {mark >> _INODE_BITS for mark in present}
-    marks = {int(row[-2]) for row in rows if "OFDLCK" in row} - present
-    return any(mark >> _INODE_BITS in paths for mark in marks)
+        return found
+    locks = [
+        ListedLock(row[-3], range(int(row[-2]), int(row[-1]) + 1))
+        for row in rows
+        if row[1:2] == ["OFDLCK"] and row[-1] != "EOF"
+    ]
+    marks = {_path_mark(path): path for path in found}
+    path_of = {
+        lock.file: marks[mark]
+        for lock in locks
+        if (mark := lock.span.start >> _INODE_BITS) in marks
+    }
+    for lock in locks:
+        if lock.file in path_of and lock.span.start < _END:
+            found[path_of[lock.file]].add(lock)
+    return found
 
 
-def _open_directory(directory: Path) -> int:
-    flags = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
+def _path_mark(path: Path) -> int:
+    digest = hashlib.sha256(os.fsencode(path)).digest()[:_PATH_BYTES]
+    return (_END >> _INODE_BITS) + int.from_bytes(digest)
+
+
+def open_directory(directory: Path) -> int:
+    """Open ``directory``. A missing one is made for all users, under any umask."""
+    _make_directory(directory, 0o1777)
+    return os.open(directory, _DIRECTORY_FLAGS)
+
+
+def share_directory(directory: Path) -> None:
+    """Let all users write to ``directory``, if it exists and is this user's."""
+    with suppress(OSError):
+        _set_mode(directory, 0o1777)
+
+
+def _make_directory(directory: Path, mode: int) -> None:
+    if os.path.lexists(directory):
+        return
+    _make_directory(directory.parent, 0o755)
+    # Made under another name, so that nobody meets it before it has its mode.
+    draft = directory.with_name(f".{uuid.uuid4().hex}")
+    draft.mkdir(0o700)
     try:
-        directory.mkdir(parents=True)
-    except FileExistsError:
-        return os.open(directory, flags)
-    folder = os.open(directory, flags)
-    os.fchmod(folder, 0o1777)
-    return folder
+        _set_mode(draft, mode)
+        draft.rename(directory)
+    except OSError:
+        draft.rmdir()
+        if not os.path.lexists(directory):
+            raise
+
+
+def _set_mode(directory: Path, mode: int) -> None:
+    folder = os.open(directory, _DIRECTORY_FLAGS)
+    try:
+        os.fchmod(folder, mode)
+    finally:
+        os.close(folder)
+
+
+def _open_in(directory: Path, name: str) -> int:
+    attempts = 5
+    while True:
+        try:
+            folder = open_directory(directory)
+            try:
+                return _open_or_create(folder, name)
+            finally:
+                os.close(folder)
+        except FileNotFoundError:
+            # A rival's draft has replaced the directory while that was still empty.
+            if not (attempts := attempts - 1):
+                raise
 
 
 def _open_or_create(folder: int, name: str) -> int:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -15,10 +15,11 @@ from distributed.worker_memory import parse_memory_limit
 
 from dask_gpusetup.compat import launch
 from dask_gpusetup.errors import ConfigError, logger, suggestion
-from dask_gpusetup.hardware.inventory import VISIBLE
+from dask_gpusetup.hardware.inventory import VISIBLE, read_host
 from dask_gpusetup.launch.nanny import START_METHOD, GPUNanny, gpu_nanny_class
-from dask_gpusetup.model.piece import arguments
+from dask_gpusetup.model.piece import arguments, attribute_errors_to
 from dask_gpusetup.model.slot import Slot
+from dask_gpusetup.model.slot_request import candidates, list_warnings
 from dask_gpusetup.pieces.device_assignment import DeviceAssignment
 from dask_gpusetup.pieces.spill_policy.piece import SpillPolicy
 from dask_gpusetup.pieces.ucx_config import comms
@@ -65,7 +66,11 @@ class HostOptions:
     """The host's slots, and the checked class and options for a nanny on each."""
 
     def __init__(
-        self, setup: GPUSetup, given: Mapping[str, Any], n_workers: int | None = None
+        self,
+        setup: GPUSetup,
+        given: Mapping[str, Any],
+        n_workers: int | None = None,
+        groups: Iterable[Any] = (),
     ) -> None:
         options = dict(given)
         self.setup = setup
@@ -76,7 +81,11 @@ class HostOptions:
         threads = whole_number(1, 2**20)
         options["nthreads"] = checked("threads per worker", given["nthreads"], threads)
         limit = given.get("memory_limit", "auto")
-        options["memory_limit"] = _memory_limit(limit, n_workers or len(self.slots))
+        sharers = len(self.slots) if n_workers is None else n_workers
+        sharers += sum(group._expected_workers(options.get("env")) for group in groups)
+        options["memory_limit"] = _memory_limit(limit, sharers or len(self.slots))
+        #: Whether worker groups may lower the limit, since the user gave none.
+        self.divides_memory = limit == "auto"
         if isinstance(given.get("resources"), str):
             options["resources"] = _resources(given["resources"])
         self.nanny_class = _take_nanny_class(options)
@@ -113,14 +122,20 @@ def _take_slots(setup: GPUSetup, options: dict[str, Any]) -> list[Slot]:
     if (visible := options.pop(VISIBLE, None)) is None:
         # Read it from ``env`` now, since each slot's own value will replace it.
         visible = own_env.get(VISIBLE)
-    if visible is None:
-        return setup.slots()
-    listed = DeviceAssignment(visible)
-    env = {VISIBLE: ",".join(entries(listed.devices))}
-    options["env"] = {**own_env, **env}
+    env = {}
+    if visible is not None:
+        listed = DeviceAssignment(visible)
+        env[VISIBLE] = ",".join(entries(listed.devices))
+        options["env"] = {**own_env, **env}
     with temporary_environment(env):
-        GPUSetup(listed).slots()  # Refuse an entry that CUDA would silently drop.
-        return setup.slots()
+        if env:
+            # Refuse an entry that CUDA would silently drop.
+            with attribute_errors_to(listed):
+                candidates(listed, read_host())
+        slots = setup.slots()
+        for warning in list_warnings(setup._assignment):
+            logger.warning("%s", warning)
+    return slots
 
 
 def _take_nanny_class(options: dict[str, Any]) -> type[Nanny]:

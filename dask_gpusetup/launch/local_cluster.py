@@ -5,17 +5,19 @@ from __future__ import annotations
 import asyncio
 import logging
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
+from contextlib import suppress
 from inspect import signature
 from typing import Any, ParamSpec, TypeVar
 
 from distributed import Nanny, Scheduler, Security, SpecCluster
 from distributed.core import Status
 from distributed.deploy import Cluster
+from tornado.ioloop import PeriodicCallback
 
 from dask_gpusetup.compat import launch
 from dask_gpusetup.compat.monitor import guard_gpu_monitor
-from dask_gpusetup.errors import ConfigError
+from dask_gpusetup.errors import ConfigError, SetupError
 from dask_gpusetup.hooks import call_hook
 from dask_gpusetup.launch.host_options import (
     HostOptions,
@@ -25,6 +27,7 @@ from dask_gpusetup.launch.host_options import (
     own_error,
     take_setup,
 )
+from dask_gpusetup.launch.slot_picker import SlotPicker
 from dask_gpusetup.model.slot import Slot
 from dask_gpusetup.pieces.ucx_config import comms
 from dask_gpusetup.values import checked, whole_number
@@ -32,6 +35,7 @@ from dask_gpusetup.values import checked, whole_number
 P = ParamSpec("P")
 T = TypeVar("T")
 _POLL_SECONDS = 0.25
+_REFRESH_MILLISECONDS = 1000
 
 
 class LocalGPUCluster(SpecCluster):
@@ -122,14 +126,16 @@ class LocalGPUCluster(SpecCluster):
             "dashboard_address": worker_dashboard_address,
             "silence_logs": silence_logs,
         }
-        sharers = n_workers and n_workers + sum(group.count for group in groups)
-        self._host = HostOptions(setup, worker | options, sharers)
-        self._slots = {_name(slot): slot for slot in self._host.slots if slot.device}
-        takes_cpus = not self._slots or setup._assignment.when_full == "cpu"
-        self._max_workers = math.inf if takes_cpus else len(self._slots)
+        self._host = HostOptions(setup, worker | options, n_workers, groups)
+        self._picker = SlotPicker(self._host.slots)
+        self._takes_cpus = (
+            not self._picker.slots or setup._assignment.when_full == "cpu"
+        )
+        self._adaptive_limits: dict[str, float] = {}
         self._first_workers = len(self._host.slots) if n_workers is None else n_workers
-        self._check_room(self._first_workers)
+        self._check_room(self._first_workers, taken=())
         self._groups = groups
+        self._is_asynchronous = asynchronous
         self._launched = False
         self._corrections = 0
         self._watches: dict[Nanny, asyncio.Future[None]] = {}
@@ -152,21 +158,20 @@ class LocalGPUCluster(SpecCluster):
             raise
 
     def new_worker_spec(self) -> dict[int | str, dict[str, Any]]:
-        """The next worker: on the least claimed GPU, or else a CPU worker."""
+        """The next worker: on the least claimed, freest GPU, or else a CPU worker."""
         taken = self.worker_spec
-        self._check_room(len(taken) + 1)
-        name: int | str
-        if free := [name for name in self._slots if name not in taken]:
-            name = min(free, key=lambda name: self._load(self._slots[name]))
-        else:
+        self._check_room(len(taken) + 1, taken)
+        if (name := self._picker.pick(taken)) is None:
             names = (f"cpu-{number}" for number in range(len(taken) + 1))
             name = next(name for name in names if name not in taken)
-        options = self._host.for_slot(self._slots.get(name, Slot()))
+        options = self._host.for_slot(self._picker.slots.get(name, Slot()))
         return {name: {"cls": self._host.nanny_class, "options": options}}
 
     def scale(self, n: int = 0, memory: Any = None, cores: Any = None) -> Any:
         """Scale to ``n`` workers. More than there are slots is a `ConfigError`."""
         self._failure = None
+        if not self.asynchronous:
+            self._picker.refresh()
         before = dict(self.worker_spec)
         try:
             return super().scale(n, memory, cores)  # type: ignore[no-untyped-call]
@@ -176,9 +181,14 @@ class LocalGPUCluster(SpecCluster):
 
     def adapt(self, *args: Any, **kwargs: Any) -> Any:
         """Scale with the load, up to the number of slots."""
-        self._check_room(kwargs.get("minimum") or 0)
+        self._check_room(kwargs.get("minimum") or 0, self.worker_spec)
         given = kwargs.get("maximum")
-        kwargs["maximum"] = min(math.inf if given is None else given, self._max_workers)
+        kwargs["maximum"] = math.inf if given is None else given
+        self._adaptive_limits = {
+            "minimum": kwargs.get("minimum") or 0,
+            "maximum": kwargs["maximum"],
+        }
+        kwargs["maximum"] = min(kwargs["maximum"], self._room(self.worker_spec))
         return super().adapt(*args, **kwargs)
 
     def wait_for_workers(self, n_workers: int, timeout: float | None = None) -> Any:
@@ -207,6 +217,9 @@ class LocalGPUCluster(SpecCluster):
         try:
             if first:
                 call_hook("local_scheduler_started", self.scheduler)
+                refreshing = PeriodicCallback(self._refresh, _REFRESH_MILLISECONDS)
+                self.periodic_callbacks["gpusetup-slots"] = refreshing
+                refreshing.start()
             while first and len(self.worker_spec) < self._first_workers:
                 self.worker_spec.update(self.new_worker_spec())
             self._corrections += 1
@@ -240,28 +253,29 @@ class LocalGPUCluster(SpecCluster):
                 del self.workers[name]
                 self.worker_spec.pop(name, None)
 
-    def _check_room(self, count: int) -> None:
-        if count > self._max_workers:
+    async def _refresh(self) -> None:
+        """Ask NVML ahead of a `scale` that runs on the event loop, and cannot wait."""
+        if not (self._is_asynchronous or self._adaptive):
+            return
+        with suppress(SetupError):  # A starting worker reports a broken driver.
+            await asyncio.to_thread(self._picker.refresh)
+        for name, asked in self._adaptive_limits.items():
+            setattr(self._adaptive, name, min(asked, self._room(self.worker_spec)))
+
+    def _room(self, taken: Collection[int | str]) -> float:
+        """How many workers fit, those that are ``taken`` included."""
+        if self._takes_cpus:
+            return math.inf
+        own = self._picker.slots.keys() & taken
+        return len(own) + len(self._picker.free(taken))
+
+    def _check_room(self, count: int, taken: Collection[int | str]) -> None:
+        if count > (room := self._room(taken)):
+            faults = "".join(f" {f.error()}" for f in self._picker.faults.values())
             raise ConfigError(
-                f"{count} workers do not fit in this host's {self._max_workers} slots. "
-                "Start fewer, or pass workers_per_gpu=, or when_full='cpu'."
+                f"{count} workers do not fit in this host's {room} slots. "
+                f"Start fewer, or pass workers_per_gpu=, or when_full='cpu'.{faults}"
             )
-
-    def _load(self, slot: Slot) -> float:
-        """How much of the slot's GPU is claimed, or soon will be by this cluster."""
-        from dask_gpusetup.hardware import claims  # Linux only
-
-        assert slot.device is not None
-        own = [self._slots.get(name, Slot()).device for name in self.worker_spec]
-        claimed = sum(claims.claimed_shares(slot.device, claims.claims_directory()))
-        return max(claimed, own.count(slot.device) / slot.workers_per_gpu)
-
-
-def _name(slot: Slot) -> int | str:
-    """A worker's name: its GPU's index or UUID, and its number on a divided GPU."""
-    assert slot.device is not None
-    gpu = slot.device.uuid if slot.by_uuid else slot.device.index
-    return gpu if slot.workers_per_gpu == 1 else f"{gpu}-{slot.index}"
 
 
 def _typed_like(cls: Callable[P, T]) -> Callable[[Callable[..., T]], Callable[P, T]]:

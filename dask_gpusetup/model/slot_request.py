@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from dask_gpusetup.errors import SetupError
+from dask_gpusetup.errors import SetupError, logger
 from dask_gpusetup.hardware import inventory
 from dask_gpusetup.hardware.device import Device, Host
+from dask_gpusetup.hardware.faults import find_faults
 from dask_gpusetup.hardware.visibility import Selection
 from dask_gpusetup.model.piece import BasePiece
 from dask_gpusetup.model.slot import Slot
@@ -27,31 +28,77 @@ class SlotRequest:
     when_full: str = "share"
     hide_peers: bool = False
     require_gpu: bool = False
+    exclude: Sequence[int | str] | int | str | None = None
 
 
 def request_among(pieces: Iterable[BasePiece]) -> SlotRequest | None:
     return next((piece for piece in pieces if isinstance(piece, SlotRequest)), None)
 
 
+def names_devices(request: SlotRequest) -> bool:
+    return request.devices is not None or bool(request.exclude)
+
+
 def candidates(
     request: SlotRequest, host: Host, environ: Mapping[str, str] = os.environ
 ) -> Selection:
-    """The devices to choose from, and what is odd about the inherited list."""
-    allowed, problems = inventory.inherited(host, environ)
-    if request.devices is None:
-        return Selection(allowed, problems)
-    text = ",".join(entries(request.devices))
-    chosen, faults = inventory.select(text, host, environ)
+    """The devices to choose from, and what is odd about the lists that give them."""
+    devices, problems = inventory.inherited(host, environ)
+    if request.devices is not None:
+        devices = _named(entries(request.devices), devices, host, environ)
+    for entry in entries(request.exclude or ()) if devices else ():
+        excluded = inventory.select(entry, host, environ).devices
+        if not excluded:
+            # No error: one set-up may serve many hosts, of which one has that GPU.
+            problems.append(f"exclude holds {entry!r}, which names no single GPU here")
+        devices = [device for device in devices if device not in excluded]
+    return Selection(devices, problems)
+
+
+def _named(
+    names: Sequence[str], allowed: list[Device], host: Host, environ: Mapping[str, str]
+) -> list[Device]:
+    chosen, faults = inventory.select(",".join(names), host, environ)
     if faults:
         raise SetupError(faults[0], "Name GPUs that `dask gpusetup devices` lists")
-    outside = [device for device in chosen if device not in allowed]
-    if outside and not inventory.may_name_any(environ):
-        reason = inventory.why_hidden(host, environ)
-        raise SetupError(
-            f"{outside[0]} is not among this process's GPUs ({reason})",
-            "Name only GPUs that `dask gpusetup devices` lists as visible",
-        )
-    return Selection(chosen, problems)
+    for name in () if inventory.may_name_any(environ) else names:
+        if not set(inventory.select(name, host, environ).devices) <= set(allowed):
+            reason = inventory.why_hidden(host, environ)
+            raise SetupError(
+                f"GPU {name} is not among this process's GPUs ({reason})",
+                "Name only GPUs that `dask gpusetup devices` lists",
+            )
+    return chosen
+
+
+def without_faulty(devices: Sequence[Device]) -> list[Device]:
+    """Leave out faulty devices, with a warning. If all are faulty, raise."""
+    faults = find_faults(devices) if devices else {}
+    if faults and len(faults) == len(devices):
+        raise faults[devices[0]].error()
+    for fault in faults.values():
+        logger.warning("A faulty GPU is left out: %s", fault.error())
+    return [device for device in devices if device not in faults]
+
+
+def why_no_gpu(
+    request: SlotRequest, host: Host, environ: Mapping[str, str] = os.environ
+) -> str:
+    """Why `candidates` has found none."""
+    if candidates(replace(request, exclude=None), host, environ).devices:
+        return f"exclude={request.exclude!r} leaves none"
+    return inventory.why_hidden(host, environ)
+
+
+def list_warnings(request: SlotRequest) -> list[str]:
+    """What a worker would warn of, had it chosen among `list_slots` itself."""
+    if request.devices == ():
+        return []
+    host = inventory.read_host()
+    devices, problems = candidates(request, host)
+    if not devices:
+        return [*problems, f"Workers get no GPU: {why_no_gpu(request, host)}"]
+    return problems
 
 
 def check_gpu_not_required(request: SlotRequest, why_none: str) -> None:
@@ -88,9 +135,9 @@ def list_slots(request: SlotRequest) -> list[Slot]:
     if request.devices == ():
         return [Slot()]
     host = inventory.read_host()
-    devices = candidates(request, host).devices
+    devices = without_faulty(candidates(request, host).devices)
     if not devices:
-        check_gpu_not_required(request, inventory.why_hidden(host))
+        check_gpu_not_required(request, why_no_gpu(request, host))
         return [Slot()]
     by_uuid = inventory.needs_uuids(host)
     return [

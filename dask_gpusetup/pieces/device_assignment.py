@@ -10,6 +10,7 @@ from dask_gpusetup import values
 from dask_gpusetup.errors import ConfigError
 from dask_gpusetup.hardware.inventory import visibility_variables
 from dask_gpusetup.hardware.visibility import names_uuid
+from dask_gpusetup.model.plain import plain
 from dask_gpusetup.model.plan import Plan
 from dask_gpusetup.model.slot import Slot
 from dask_gpusetup.model.slot_request import SlotRequest
@@ -36,6 +37,8 @@ class DeviceAssignment(SlotRequest, Piece):
         Show the worker its own GPU only. This rules out NVLink and CUDA IPC.
     require_gpu
         Fail rather than become a CPU worker.
+    exclude
+        GPUs to leave alone, named as in ``devices``. Workers neither take nor see them.
     """
 
     stage = Stage.DEVICE
@@ -48,6 +51,7 @@ class DeviceAssignment(SlotRequest, Piece):
             when_full=values.choice("share", "cpu", "error"),
             hide_peers=values.boolean,
             require_gpu=values.boolean,
+            exclude=_exclusions,
         )
         if self.require_gpu and (self.devices == () or self.when_full == "cpu"):
             raise ConfigError(
@@ -63,8 +67,21 @@ class DeviceAssignment(SlotRequest, Piece):
 def _device_list(value: Any) -> tuple[int | str, ...] | None:
     if value is None:
         return None
+    found = _names(value)
+    if len(set(found)) < len(found):
+        raise ValueError("repeats a GPU. To share one, raise workers_per_gpu.")
+    if len({names_uuid(str(entry)) for entry in found}) > 1:
+        raise ValueError("mixes indices with UUIDs, which CUDA cannot. Use one kind.")
+    return found
+
+
+def _exclusions(value: Any) -> tuple[int | str, ...] | None:
+    return None if value is None else tuple(dict.fromkeys(_names(value))) or None
+
+
+def _names(value: Any) -> tuple[int | str, ...]:
     found: list[int | str] = []
-    for entry in values.entries(value):
+    for entry in values.entries(plain(value)):
         if re.fullmatch("[0-9]{1,9}", entry):
             found.append(int(entry))
         elif re.fullmatch("(GPU|MIG|MIG-GPU)-[0-9a-fA-F][0-9a-fA-F/-]*", entry):
@@ -74,8 +91,4 @@ def _device_list(value: Any) -> tuple[int | str, ...] | None:
                 f"holds {entry!r}, which is neither an index nor a UUID. "
                 "Write a list like '0,1' or 'GPU-5b3e,GPU-91c0'."
             )
-    if len(set(found)) < len(found):
-        raise ValueError("repeats a GPU. To share one, raise workers_per_gpu.")
-    if len({names_uuid(str(entry)) for entry in found}) > 1:
-        raise ValueError("mixes indices with UUIDs, which CUDA cannot. Use one kind.")
     return tuple(found)

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 from dask_gpusetup.errors import SetupError, logger
 from dask_gpusetup.hardware import inventory
 from dask_gpusetup.hardware.cuda import driver
+from dask_gpusetup.hardware.cuda.occupancy import read_occupancy
 from dask_gpusetup.hardware.device import Device, Host, bare_uuid
 from dask_gpusetup.model.piece import attribute_errors_to
 from dask_gpusetup.model.slot import Slot
@@ -18,11 +19,16 @@ from dask_gpusetup.model.slot_request import (
     candidates,
     check_gpu_not_required,
     make_slot,
+    names_devices,
+    why_no_gpu,
+    without_faulty,
 )
 
 if TYPE_CHECKING:
     from dask_gpusetup.hardware.claims import Claim
 
+#: The UUID of the GPU that a restarted worker had, and takes again if it can.
+PREVIOUS_GPU = "GPUSETUP_PREVIOUS_GPU"
 _CHOOSE_EARLIER = (
     "Choose the GPU earlier, with --preload dask_gpusetup, --preload-nanny "
     "dask_gpusetup or setup.nanny_plugin(), or move the import that starts CUDA into a "
@@ -39,14 +45,21 @@ class SlotLease:
 
     ``given`` lists the UUIDs of a slot that has been chosen already, by a launcher or
     by code that has started to use a GPU. The worker's own comes first.
+    ``can_rebind`` says that the worker can still leave the GPU that CUDA started on.
     """
 
-    def __init__(self, given: Sequence[str] | None = None) -> None:
+    def __init__(
+        self, given: Sequence[str] | None = None, can_rebind: bool = False
+    ) -> None:
         #: None until the first `acquire`.
         self.request: SlotRequest | None = None
         self.slot = Slot()
         self._given = given
+        self._can_rebind = can_rebind
         self._claim: Claim | None = None
+        # As they were when the slot was claimed: its peers must not change later.
+        self._faulty: set[Device] = set()
+        self._first_request = SlotRequest()
         # Later requests are read against the list that the slot's own has replaced.
         self._inherited = dict(os.environ)
 
@@ -119,7 +132,7 @@ class SlotLease:
         host = inventory.read_host()
         devices = self._candidates(request, host)
         if not devices:
-            why_none = inventory.why_hidden(host, self._inherited)
+            why_none = why_no_gpu(request, host, self._inherited)
             check_gpu_not_required(request, why_none)
             if not self.request and self._given is None:
                 logger.warning("This is a CPU worker: %s", why_none)
@@ -135,16 +148,26 @@ class SlotLease:
             # Not at the top: it is for Linux, and a CPU worker may be elsewhere.
             from dask_gpusetup.hardware.claims import claim, claims_directory
 
-            choices = devices[:1] if self._given else _started_first(devices)
-            self._claim = claim(choices, request.workers_per_gpu, claims_directory())
+            if self._given:
+                without_faulty(devices[:1])  # The worker may have no other.
+            self._faulty = set(devices).difference(without_faulty(devices))
+            healthy = [device for device in devices if device not in self._faulty]
+            choices = healthy[:1] if self._given else self._best_first(healthy)
+            self._claim = claim(
+                choices,
+                request.workers_per_gpu,
+                claims_directory(),
+                self._inherited.get(PREVIOUS_GPU),
+            )
         held = self._claim
         if held.overcommits and not _may_share(request, len(choices), held.device):
             return Slot()
         by_uuid = inventory.needs_uuids(host, self._inherited)
+        devices = [device for device in devices if device not in self._faulty]
         return make_slot(request, devices, held.device, held.index, by_uuid)
 
     def _candidates(self, request: SlotRequest, host: Host) -> list[Device]:
-        if self._given is None or (self.request and request.devices is not None):
+        if self._given is None or self._names_other_devices(request):
             devices, problems = candidates(request, host, self._inherited)
             for problem in problems:
                 logger.warning("%s", problem)
@@ -158,11 +181,26 @@ class SlotLease:
             )
         return [known[uuid] for uuid in uuids if uuid in known]
 
+    def _names_other_devices(self, request: SlotRequest) -> bool:
+        # A launcher has read the first request's names, in its own order of devices.
+        if self.request is None:
+            self._first_request = request
+        first = self._first_request
+        is_same = (request.devices, request.exclude) == (first.devices, first.exclude)
+        return names_devices(request) and not is_same
 
-def _started_first(devices: list[Device]) -> list[Device]:
-    """Among equally free GPUs, prefer the one that the driver has started on."""
-    first = (driver.started_on() or [])[:1]
-    return sorted(devices, key=lambda device: bare_uuid(device.uuid) not in first)
+    def _best_first(self, devices: list[Device]) -> list[Device]:
+        """Order devices for `claim`, which takes the first of the equally claimed."""
+        if len(devices) == 1:
+            return devices
+        occupancy, started = read_occupancy(devices), (driver.started_on() or [])[:1]
+
+        def rank(device: Device) -> tuple[object, ...]:
+            must_move = bare_uuid(device.uuid) not in started
+            is_too_late = must_move and not self._can_rebind
+            return is_too_late, occupancy[device].rank, must_move
+
+        return sorted(devices, key=rank)
 
 
 def _may_share(request: SlotRequest, gpus: int, device: Device) -> bool:

@@ -73,6 +73,12 @@ FLAGS = (
         "The GPUs to choose from, as indices or UUIDs with commas between them.",
     ),
     Flag(
+        "--exclude-devices",
+        "device-assignment.exclude",
+        "LIST",
+        "GPUs to leave alone, named as for --devices.",
+    ),
+    Flag(
         "--workers-per-gpu",
         "device-assignment.workers-per-gpu",
         "N",

@@ -1,13 +1,18 @@
+import ctypes
+import multiprocessing
 import os
 import shutil
+import signal
 import stat
-import threading
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 
 import pytest
 
 from dask_gpusetup import Device, SetupError
+from dask_gpusetup.hardware import claims
 from dask_gpusetup.hardware.claims import claim, claimed_shares
+from dask_gpusetup.hardware.lock_file import LockFile
+from tests.harness import missing
 
 GPUS = [Device(i, f"GPU-{i}", "NVIDIA H100", 2**30) for i in range(4)]
 
@@ -63,29 +68,79 @@ def test_a_claim_is_divided_in_place(take, directory):
     assert sorted(claimed_shares(GPUS[0], directory)) == [0.5, 1]
 
 
-def test_every_user_can_use_what_is_created(take, directory):
+def test_every_user_can_use_what_is_created(tmp_path):
+    directory = tmp_path / "site" / "claims"
     before = os.umask(0o077)
     try:
-        take(GPUS[:1])
+        claim(GPUS[:1], 1, directory).release()
     finally:
         os.umask(before)
-    (file,) = directory.iterdir()
+    created = directory.parent, *directory.parent.rglob("*")
+    assert [stat.S_IMODE(p.stat().st_mode) for p in created] == [0o755, 0o1777, 0o666]
+
+
+def test_only_the_default_directory_is_opened_up(take, directory, monkeypatch):
+    directory.mkdir(0o700)
+    take()
+    assert stat.S_IMODE(directory.stat().st_mode) == 0o700
+    monkeypatch.setattr(claims, "_DEFAULT_DIRECTORY", str(directory))
+    take()
     assert stat.S_IMODE(directory.stat().st_mode) == 0o1777
-    assert stat.S_IMODE(file.stat().st_mode) == 0o666
 
 
-def test_a_claim_is_renewed_after_its_file_is_deleted(take, directory):
-    first = take(GPUS[:1])
-    (directory / "GPU-0.lock").unlink()
-    first.refresh()
-    assert take().device == GPUS[1]
+def test_a_preferred_gpu_is_taken_while_it_has_a_free_slot(directory):
+    held = [claim(GPUS, 2, directory, preferred="GPU-2") for _ in range(3)]
+    assert [each.device.index for each in held] == [2, 2, 0]
+    for each in held:
+        each.release()
 
 
-def test_a_newcomer_waits_for_claims_that_were_wiped_to_be_renewed(take, directory):
+def test_a_claim_on_a_deleted_file_counts_and_is_renewed(take, directory):
     first = take()
     shutil.rmtree(directory)
-    threading.Timer(0.2, first.refresh).start()
+    assert claimed_shares(GPUS[0], directory) == [1]
     assert take().device == GPUS[1]
+    first.refresh()
+    with closing(LockFile(directory, "GPU-0.lock")) as file:
+        assert len(file.locked_by_others()) == 1
+    assert (claimed_shares(GPUS[0], directory), first.overcommits) == ([1], False)
+
+
+def _claim_in_a_private_tmp(tmp, start, answers):
+    libc = ctypes.CDLL(None)
+    new_mounts, all_private = 0x20000, 0x4000 | 0x40000
+    if (
+        libc.unshare(new_mounts)
+        or libc.mount(None, b"/", None, all_private, None)
+        or libc.mount(b"tmpfs", bytes(tmp), b"tmpfs", 0, None)
+    ):
+        answers.put(None)
+        return
+    start.wait()
+    held = claim(GPUS, 2, tmp / "claims")
+    answers.put((held.device.index, held.index, held.overcommits))
+    signal.pause()
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_racing_jobs_with_a_private_tmp_each_share_evenly(tmp_path):
+    fork = multiprocessing.get_context("fork")
+    arguments = tmp_path, fork.Barrier(8), (answers := fork.Queue())
+    jobs = [
+        fork.Process(target=_claim_in_a_private_tmp, args=arguments) for _ in range(8)
+    ]
+    try:
+        for job in jobs:
+            job.start()
+        got = [answers.get(timeout=90) for _ in jobs]
+    finally:
+        for job in jobs:
+            job.kill()
+            job.join()
+    if None in got:
+        missing("only root can give a process a directory of its own")
+    assert not list(tmp_path.iterdir())
+    assert sorted(got) == [(gpu, slot, False) for gpu in range(4) for slot in (0, 1)]
 
 
 def test_junk_beside_the_lock_files_is_left_alone(take, directory):
