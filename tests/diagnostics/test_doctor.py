@@ -1,5 +1,6 @@
 import json
 import os
+import re
 from importlib.util import find_spec
 
 import pytest
@@ -45,6 +46,7 @@ def test_a_healthy_host(simulate_gpus):
     assert sim.uuids[0] in found["ok", "pool"]
     if find_spec("distributed_ucxx"):
         assert "carried a message" in found["ok", "UCX"]
+    assert found["ok", "GPU health"].endswith("counts against GPU 0-1")
     assert "for CUDA up to 1" in found["ok", "driver"]
     assert sim.copies().to_device >= 3
     assert not os.listdir(sim.env["DASK_GPUSETUP__CLAIMS_DIRECTORY"])
@@ -103,6 +105,20 @@ def test_a_broken_driver_and_bad_settings_are_both_found(simulate_gpus):
     assert "driver is broken" in found["fault", "driver"]
 
 
+def test_faulty_cards(simulate_gpus):
+    sim = simulate_gpus(4)
+    sim.damage_memory(0)
+    sim.damage_memory(1, remap_fails=True)
+    sim.raise_xid(2, 74, needs_reset=True)
+    found = doctor("--no-trials", status=1)
+    causes = ("uncorrectable ECC errors", "failed to remap", "needs a reset")
+    messages = re.split(r"GPU \d \(", found["fault", "GPU health"])[1:]
+    for uuid, cause, message in zip(sim.uuids[:3], causes, messages, strict=True):
+        assert message.startswith(uuid)
+        assert cause in message
+    assert found["ok", "GPU health"].endswith("counts against GPU 3")
+
+
 def test_a_required_gpu_and_an_unusable_claims_directory(simulator):
     env = {"CUDA_VISIBLE_DEVICES": ""}
     found = doctor("--no-trials", "--require-gpu", status=1, env=env)
@@ -139,7 +155,15 @@ def test_a_trial_that_hangs_or_crashes(simulate_gpus, tmp_path, code, timeout, e
             "12: cupy-cuda12x, rmm-cu12",
         ),
         ("rmm_cu13-26.2 torch-2.9+cu130", "12.8", "fault", "old for rmm-cu13, torch"),
-        ("cuda_bindings-13.0.1", "12.8", "fault", "too old for cuda-bindings"),
+        # What `pip install .` brings works on a CUDA 12 driver, until Numba needs it.
+        ("cuda_bindings-13.0.1", "12.8", None, None),
+        ("cuda_bindings-13.0.1 cupy_cuda12x-13.0", "12.8", "ok", "12: cupy-cuda12x"),
+        (
+            "cuda_bindings-13.0 numba_cuda-0.30",
+            "12.8",
+            "fault",
+            "old for cuda-bindings",
+        ),
         ("rmm_cu13-26.2 torch-2.9", "13.0", "warning", "CUDA 12: torch; CUDA 13: rmm"),
         ("rmm_cu12-26.2 rmm_cu13-26.2", "13.0", "fault", "installed over each other"),
     ],
@@ -156,8 +180,8 @@ def test_cuda_majors(tmp_path, monkeypatch, installed, driver, level, message):
         patch.setattr("sys.path", [str(tmp_path)])
         libraries = installed_libraries()
     findings = list(check_libraries(libraries, driver))
-    [verdict] = [finding for finding in findings if finding.topic == "CUDA versions"]
-    assert verdict.level == level
-    assert message in verdict.message
+    verdicts = [finding for finding in findings if finding.topic == "CUDA versions"]
+    assert [verdict.level for verdict in verdicts] == [level] * bool(level)
+    assert all(message in verdict.message for verdict in verdicts)
     [absent] = [finding for finding in findings if "not installed" in finding.message]
     assert absent.level == "note"

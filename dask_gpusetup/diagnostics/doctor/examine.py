@@ -71,6 +71,7 @@ class Examination:
         yield from host_checks.check_visible(host, visible)
         yield from host_checks.check_gpu_monitor(visible.devices)
         yield from host_checks.check_mig(host)
+        yield from host_checks.check_faults(visible.devices)
         try:
             yield from self._check_slots(setup)
         except SetupError as error:

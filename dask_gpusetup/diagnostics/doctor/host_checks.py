@@ -19,10 +19,11 @@ from dask_gpusetup.diagnostics.finding import (
     from_error,
 )
 from dask_gpusetup.diagnostics.text import ranges
-from dask_gpusetup.errors import SetupError
+from dask_gpusetup.errors import ConfigError, SetupError
 from dask_gpusetup.hardware import inventory
 from dask_gpusetup.hardware.cuda import nvml
 from dask_gpusetup.hardware.device import Device, Host
+from dask_gpusetup.hardware.faults import find_faults
 from dask_gpusetup.hardware.visibility import Selection
 from dask_gpusetup.pieces.device_assignment import DeviceAssignment
 
@@ -87,6 +88,23 @@ def check_mig(host: Host) -> Iterator[Finding]:
                 "Each counts as a GPU, and its workers see no peers"
             )
             yield Finding("note", "MIG", message)
+
+
+def check_faults(visible: Sequence[Device]) -> Iterator[Finding]:
+    topic = "GPU health"
+    try:
+        faults = find_faults(visible)
+    except SetupError as error:
+        yield from_error(topic, error)
+        return
+    except ConfigError as error:
+        yield Finding("fault", topic, str(error), "Fix gpusetup.ignore-faults")
+        return
+    for fault in faults.values():
+        yield Finding("fault", topic, fault.cause, fault.fix)
+    if sound := [device for device in visible if device not in faults]:
+        message = f"no Xid, ECC error or failed row remap counts against {named(sound)}"
+        yield Finding("ok", topic, message)
 
 
 def check_compute_mode(

@@ -25,6 +25,9 @@ _REQUIRES_CUDA = re.compile(
     r"nvidia-cuda-runtime-cu([0-9]{2})"
     r"|(?:nvidia-cuda-runtime|cuda-toolkit)\S*?\s*==([0-9]{2})"
 )
+# These use CUDA's runtime or compiler through cuda-bindings. This package uses only the
+# driver through it, and any major version of cuda-bindings can do that.
+_USE_BINDINGS = {"cuda-core", "cudf", "numba-cuda", "rmm", "ucxx"}
 _OPTIONAL = {
     "rmm": "pools",
     "distributed-ucxx": "ucx://",
@@ -120,9 +123,10 @@ def check_libraries(libraries: list[Library], cuda: str | None) -> Iterator[Find
 def _check_majors(libraries: list[Library], driver: int | None) -> Iterator[Finding]:
     topic = "CUDA versions"
     by_major, builds = defaultdict(list), defaultdict(list)
+    bindings_matter = any(library.project in _USE_BINDINGS for library in libraries)
     for library in libraries:
         builds[library.project].append(library.name)
-        if library.cuda:
+        if library.cuda and (bindings_matter or library.name != "cuda-bindings"):
             by_major[library.cuda].append(library.name)
     faults = [
         Finding(
