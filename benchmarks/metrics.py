@@ -20,7 +20,7 @@ from prometheus_client import REGISTRY, CollectorRegistry, generate_latest
 from tornado.httpclient import AsyncHTTPClient
 
 from dask_gpusetup import GPUSetup
-from dask_gpusetup.diagnostics.dashboard_page import DashboardData
+from dask_gpusetup.diagnostics.dashboard_data import DashboardData
 from dask_gpusetup.diagnostics.metrics import register
 
 LOOPBACK = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "dashboard": False}

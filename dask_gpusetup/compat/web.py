@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -10,9 +11,8 @@ from tornado.ioloop import IOLoop
 
 from dask_gpusetup.compat import private
 
-
-def has_dashboard(scheduler: Scheduler) -> bool:
-    return bool(_bokeh_applications(scheduler))
+_TEMPLATE = """{% extends "simple.html" %}
+{% block content %}{{ header | safe }}<div>{{ super() }}</div>{% endblock %}"""
 
 
 def _bokeh_applications(scheduler: Scheduler) -> list[Any]:
@@ -20,27 +20,36 @@ def _bokeh_applications(scheduler: Scheduler) -> list[Any]:
     return [app for app in applications if hasattr(app, "app_paths")]
 
 
-def add_page(scheduler: Scheduler, name: str, fill: Callable[[Any], None]) -> None:
-    """Serve the Bokeh document that ``fill`` fills, and link to it."""
+def add_page(
+    scheduler: Scheduler, name: str, label: str, fill: Callable[[Any], str]
+) -> None:
+    """Serve the Bokeh document that ``fill`` fills, below the HTML that it returns.
+
+    Nothing is done if the scheduler has no dashboard, or has the page already.
+    """
+    present = _bokeh_applications(scheduler)
+    if not present or any(f"/{name}" in app.app_paths for app in present):
+        return
     from distributed.dashboard import core
     from distributed.dashboard import scheduler as dashboard
     from distributed.dashboard.components import scheduler as components
 
     def document(_: Scheduler, extra: dict[str, Any], doc: Any) -> None:
-        fill(doc)
-        doc.template = private(components, "env").get_template("simple.html")
-        doc.template_variables.update(extra)
+        loop.add_callback(start_timers)
+        doc.template_variables.update(extra, header=fill(doc))
+        doc.template = private(components, "env").from_string(_TEMPLATE)
         doc.theme = private(components, "BOKEH_THEME")
 
-    # Memoized, so this is the very list that every page's navigation bar shows.
+    # Memoized, so these are the very lists that every page's navigation bar shows.
     variables = private(dashboard, "template_variables")(scheduler)
     application = private(core, "BokehApplication")(
         {f"/{name}": document},
         scheduler,
-        prefix=_bokeh_applications(scheduler)[0].prefix,
+        prefix=present[0].prefix,
         template_variables=variables,
     )
-    application.initialize(IOLoop.current())
-    application.start()
+    loop, start_timers = IOLoop.current(), functools.cache(application.start)
+    application.initialize(loop)
     scheduler.http_application.add_application(application)
-    variables["pages"].append(name)
+    # First under "More...": the bar itself has no room, and shows only a page's path.
+    variables["plots"].insert(0, {"url": name, "name": label})

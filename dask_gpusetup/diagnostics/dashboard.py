@@ -2,20 +2,22 @@
 
 from __future__ import annotations
 
+import functools
+from typing import Any
+
 from distributed import Scheduler, SchedulerPlugin
-from tornado.ioloop import PeriodicCallback
 
 from dask_gpusetup.compat import web
 
 _PAGE = "gpusetup"
-_SAMPLER = "gpusetup-dashboard"
+_LABEL = "GPU Workers: Health and Spilling"
 
 
 class GPUDashboard(SchedulerPlugin):
     """Add the page ``/gpusetup`` to the dashboard, if the scheduler has one.
 
-    ``dask scheduler --preload dask_gpusetup`` does this too. The scheduler needs this
-    package, but no GPU.
+    `local_cluster` and ``dask scheduler --preload dask_gpusetup`` do this too. The
+    scheduler needs this package, but no GPU.
 
     Examples
     --------
@@ -30,14 +32,21 @@ class GPUDashboard(SchedulerPlugin):
 
 
 def add_dashboard_page(scheduler: Scheduler) -> None:
-    """The page stays until the scheduler closes. A second call changes nothing."""
-    if _SAMPLER in scheduler.periodic_callbacks or not web.has_dashboard(scheduler):
-        return
-    from dask_gpusetup.diagnostics import dashboard_page as page  # It needs Bokeh.
+    """The page stays until the scheduler closes. A second call changes nothing.
 
-    # A timer and no plugin, since the scheduler calls each plugin for every transition.
-    data = page.DashboardData(scheduler)
-    web.add_page(scheduler, _PAGE, lambda doc: page.fill_document(doc, data))
-    timer = PeriodicCallback(data.sample, page.SAMPLE_MS)
-    scheduler.periodic_callbacks[_SAMPLER] = timer
-    timer.start()
+    Until the page is opened, its code is not imported and no timer runs for it.
+    """
+
+    @functools.cache
+    def data() -> Any:
+        from dask_gpusetup.diagnostics.dashboard_data import DashboardData
+
+        return DashboardData(scheduler)
+
+    def fill(doc: Any) -> str:
+        from dask_gpusetup.diagnostics import dashboard_page  # It needs Bokeh.
+
+        dashboard_page.fill_document(doc, data())
+        return dashboard_page.HEADER
+
+    web.add_page(scheduler, _PAGE, _LABEL, fill)

@@ -1,182 +1,171 @@
-"""The dashboard page: its data, and its Bokeh document."""
+"""The dashboard page's Bokeh document."""
 
 from __future__ import annotations
 
-import itertools
-import math
 import time
-from collections import deque
+from collections import Counter
 from typing import Any
 
-from bokeh.layouts import column
+from bokeh.layouts import column, row
 from bokeh.models import (
     AdaptiveTicker,
     ColumnDataSource,
     DataRange1d,
+    DatetimeTickFormatter,
     NumeralTickFormatter,
+    Range1d,
 )
 from bokeh.models.widgets.markups import Div
 from bokeh.plotting import figure
-from dask.utils import format_bytes
-from distributed import Scheduler
 
-from dask_gpusetup.diagnostics.report import Report, ask_workers, problems_as_html
-from dask_gpusetup.diagnostics.tables import used_memory, vacancy
-from dask_gpusetup.diagnostics.text import escaped
+from dask_gpusetup.diagnostics import dashboard_cards as cards
+from dask_gpusetup.diagnostics.dashboard_data import (
+    SAMPLE_SECONDS,
+    STALE_SECONDS,
+    WINDOW_SECONDS,
+    DashboardData,
+    Sample,
+)
+from dask_gpusetup.diagnostics.report import problems_as_html
+from dask_gpusetup.diagnostics.text import printable
 from dask_gpusetup.diagnostics.usage import TIERS
-from dask_gpusetup.diagnostics.worker_facts import NAME
-from dask_gpusetup.diagnostics.workers import Facts, by_gpu
 
-SAMPLE_MS = 1000
-SAMPLES = 1800
-_REPORT_SECONDS = 3
-_COLOURS = ("#3b7dd8", "#f0a04b", "#8c8c8c")
-_STYLE = """
-.bk-clearfix { display: block !important; width: 100%; }
-h3 { margin: 14px 0 6px; }
-li { color: #a3261c; }
-.gpus { display: flex; flex-wrap: wrap; gap: 10px; }
-.gpu { width: 270px; padding: 8px 10px; border: 1px solid #ccc; border-radius: 4px;
-       background: white; overflow-wrap: anywhere; }
-.vacant { color: #777; background: none; border-style: dashed; }
-.bar { height: 8px; margin: 6px 0 2px; background: #e4e4e4; }
-.bar div { height: 100%; background: #3b7dd8; }
-.worker { margin-top: 6px; }
-small { color: #666; }
-"""
+_TIER_COLOURS = ("#3b7dd8", "#7fc4b0", "#8c8c8c")
+_OTHER_COLOURS = ("#3b7dd8", "#5aa58f", "#9a7fc4", "#8c8c8c")
+_LONGEST_LABEL = 28
 
-
-class DashboardData:
-    """What the page shows, shared by all who have it open.
-
-    Bokeh may call `since` and `report` from threads of its own.
-    """
-
-    def __init__(self, scheduler: Scheduler) -> None:
-        self._scheduler = scheduler
-        self._report: Report | None = None
-        self._next_report = 0.0
-        #: The time in milliseconds, and the cluster's bytes in each tier.
-        self._history: deque[dict[str, float]] = deque(maxlen=SAMPLES)
-
-    def sample(self) -> None:
-        """Add up the latest heartbeats, which asks nothing of the workers."""
-        totals = dict.fromkeys(TIERS, 0.0)
-        for worker in self._scheduler.workers.values():
-            if tiers := worker.metrics.get(NAME, {}).get("memory"):
-                for tier in TIERS:
-                    totals[tier] += tiers[tier]
-        self._history.append({"time": time.time() * 1000, **totals})
-
-    def since(self, milliseconds: float) -> list[dict[str, float]]:
-        # Read a copy, made in one step, since `sample` may be adding to it.
-        return [s for s in self._history.copy() if s["time"] > milliseconds]
-
-    def report(self) -> Report | None:
-        """The latest report. Workers are asked only while somebody calls this."""
-        self._scheduler.loop.add_callback(self._refresh)
-        return self._report
-
-    async def _refresh(self) -> None:
-        if time.monotonic() < self._next_report:
-            return
-        self._next_report = math.inf
-        try:
-            self._report = await ask_workers(self._scheduler, _REPORT_SECONDS)
-        finally:
-            self._next_report = time.monotonic() + _REPORT_SECONDS
+#: Above the document. The browser itself notices that reports have stopped, since a
+#: scheduler that has gone or hangs cannot say so.
+HEADER = """
+<style>
+/* With a wide font Dask's bar would wrap, and cover the top of the page. */
+@media (min-width: 801px) and (max-width: 1120px) {
+  .navbar li a { padding-inline: 0.9vw; font-size: min(17px, 1.65vw); }
+}
+#updated { margin: 4px 0 0; padding: 6px 5px; font-size: 13px; color: #555; }
+#updated.stale { color: white; background: #a3261c; font-size: 16px; padding: 10px; }
+#updated.stale ~ * { opacity: 0.4; filter: grayscale(1); --when-fresh: none; }
+</style>
+<p id="updated" role="status">Asking the workers...</p>
+<script>
+(() => {
+  const line = document.getElementById("updated");
+  let latest, received = performance.now();
+  setInterval(() => {
+    const time = window.Bokeh?.documents?.[0]?.get_model_by_name("problems")?.tags[0];
+    if (time && time !== latest) [latest, received] = [time, performance.now()];
+    const stale = performance.now() - received > STALE_SECONDS * 1000;
+    line.className = stale ? "stale" : "";
+    if (stale) line.textContent = "The scheduler does not answer." +
+      (latest ? ` This page is out of date: it was last updated at ${latest}.` : "");
+    else if (latest) line.textContent = `GPU workers. Last updated at ${latest}.`;
+  }, 500);
+})();
+</script>
+""".replace("STALE_SECONDS", str(STALE_SECONDS))
 
 
 def fill_document(doc: Any, data: DashboardData) -> None:
-    source = ColumnDataSource({name: [] for name in ("time", *TIERS)})
-    hosts = Div(
-        text="Asking the workers...",
-        disable_math=True,
-        stylesheets=[_STYLE],
-        sizing_mode="stretch_width",
-    )
+    tiers = ColumnDataSource({name: [] for name in ("time", *TIERS)}, name="tiers")
+    traffic = ColumnDataSource(_lines([]), name="traffic")
+    window = Range1d(0, 1)
+    problems, hosts = _div("problems"), _div("hosts")
     plotted_until = 0.0
-    shown: Report | None = None
 
     def update() -> None:
-        nonlocal plotted_until, shown
-        if new := data.since(plotted_until):
-            source.stream({name: [s[name] for s in new] for name in new[0]}, SAMPLES)
-            plotted_until = new[-1]["time"]
-        if (report := data.report()) and report is not shown:
-            hosts.text, shown = _as_html(report), report
+        nonlocal plotted_until
+        history, latest = data.look()
+        now = time.time()
+        window.update(start=(now - WINDOW_SECONDS) * 1000, end=now * 1000)
+        if new := [sample for sample in history if sample.time > plotted_until]:
+            columns = {tier: [sample.tiers[tier] for sample in new] for tier in TIERS}
+            times = [sample.time * 1000 for sample in new]
+            tiers.stream({"time": times, **columns}, len(history))
+            plotted_until = new[-1].time
+        traffic.data = _lines(history)
+        if latest:
+            report, made = latest
+            problems.text = problems_as_html(report)
+            problems.tags = [time.strftime("%H:%M:%S UTC on %d %b", time.gmtime(made))]
+            hosts.text = cards.as_html(report, history[-1].rates if history else {})
 
     update()
-    doc.title = "Dask: GPU set-up"
-    doc.add_root(column(_memory_plot(source), hosts, sizing_mode="stretch_width"))
-    doc.add_periodic_callback(update, SAMPLE_MS)
+    plots = [_tier_plot(tiers, window), _traffic_plot(traffic, window)]
+    wide: dict[str, Any] = {"sizing_mode": "stretch_width"}
+    doc.title = "Dask: GPU workers"
+    doc.add_root(column(problems, row(plots, **wide), hosts, **wide))
+    doc.add_periodic_callback(update, SAMPLE_SECONDS * 1000)
 
 
-def _memory_plot(source: ColumnDataSource) -> Any:
-    plot = figure(
-        title="Device data by tier, over all workers",
-        x_axis_type="datetime",
-        x_range=DataRange1d(range_padding=0),
-        y_range=DataRange1d(start=0, min_interval=2**20),
-        tools="xpan,xwheel_zoom,reset",
-        height=280,
+def _div(name: str) -> Any:
+    return Div(
+        name=name,
+        disable_math=True,
+        stylesheets=[cards.STYLE],
         sizing_mode="stretch_width",
     )
+
+
+def _lines(history: list[Sample]) -> dict[str, Any]:
+    """A line for each of the few workers that have moved the most, busiest first."""
+    totals: Counter[str] = Counter()
+    for sample in history:
+        totals.update(sample.rates)
+    colours = (cards.BUSY_COLOUR, *_OTHER_COLOURS)
+    shown = [name for name, _ in totals.most_common(len(colours))]
+    labels = [f"worker {printable(name)[-_LONGEST_LABEL:]}" for name in shown]
+    # Without any line, Bokeh would draw no axes either.
+    lines = list(zip(shown, labels, colours, strict=False)) or [("", "none", "#ccc")]
+    return {
+        "xs": [[sample.time * 1000 for sample in history] for _ in lines],
+        "ys": [[sample.rates.get(n, 0) for sample in history] for n, _, _ in lines],
+        "label": [label for _, label, _ in lines],
+        "colour": [colour for _, _, colour in lines],
+        "width": [3 if colour == cards.BUSY_COLOUR else 1.5 for _, _, colour in lines],
+    }
+
+
+def _plot(title: str, window: Range1d) -> Any:
+    plot = figure(
+        title=title,
+        x_axis_type="datetime",
+        x_axis_label=f"The last {WINDOW_SECONDS // 60} minutes (UTC)",
+        x_range=window,
+        y_range=DataRange1d(start=0, min_interval=2**20),
+        toolbar_location=None,
+        tools="",
+        height=250,
+        sizing_mode="stretch_width",
+    )
+    scales: Any = ("seconds", "minsec", "minutes", "hourmin", "hours", "days")
+    plot.xaxis.formatter = DatetimeTickFormatter(**dict.fromkeys(scales, "%H:%M:%S"))
+    plot.yaxis.ticker = AdaptiveTicker(base=1024, mantissas=[2**n for n in range(10)])
+    plot.yaxis.formatter = NumeralTickFormatter(format="0.0 b")
+    return plot
+
+
+def _tier_plot(source: ColumnDataSource, window: Range1d) -> Any:
+    plot = _plot("Device data by tier, over all workers", window)
     plot.varea_stack(
         list(TIERS),
         x="time",
-        color=_COLOURS,
+        color=_TIER_COLOURS,
         legend_label=[f"on {tier}" for tier in TIERS],
         source=source,
     )
-    plot.yaxis.ticker = AdaptiveTicker(base=1024, mantissas=[2**n for n in range(10)])
-    plot.yaxis.formatter = NumeralTickFormatter(format="0.0 b")
     plot.legend.location = "top_left"
     return plot
 
 
-def _as_html(report: Report) -> str:
-    users = by_gpu(report.workers)
-    cards = [
-        (gpu["host"], _gpu(gpu, users.get(gpu["uuid"], []))) for gpu in report.gpus
-    ]
-    without = (worker for worker in report.workers if not worker["gpu"])
-    for host, workers in itertools.groupby(without, lambda worker: worker["host"]):
-        listed = "".join(map(_worker, workers))
-        cards.append((host, f'<div class="gpu"><b>No GPU</b>{listed}</div>'))
-    cards.sort(key=lambda card: card[0])
-    hosts = "".join(
-        f"<h3>{escaped(host)}</h3>"
-        f'<div class="gpus">{"".join(card for _, card in on_host)}</div>'
-        for host, on_host in itertools.groupby(cards, lambda card: card[0])
+def _traffic_plot(source: ColumnDataSource, window: Range1d) -> Any:
+    plot = _plot("Spill traffic per second, busiest workers", window)
+    plot.multi_line(
+        "xs",
+        "ys",
+        line_color="colour",
+        line_width="width",
+        legend_field="label",
+        source=source,
     )
-    return problems_as_html(report) + (hosts or "<p>There are no workers.</p>")
-
-
-def _gpu(gpu: Facts, workers: list[Facts]) -> str:
-    full = gpu["used"] / gpu["total"] if gpu["total"] else 0
-    return (
-        f'<div class="gpu{"" if workers else " vacant"}">'
-        f"<b>GPU {escaped(gpu['index'])}</b> {escaped(gpu['model'])}<br>"
-        f"<small>{escaped(gpu['uuid'])}</small>"
-        f'<div class="bar"><div style="width: {full:.0%}"></div></div>'
-        f"<small>{used_memory(gpu)}</small>"
-        + (
-            "".join(map(_worker, workers))
-            or f'<div class="worker">{vacancy(gpu)}</div>'
-        )
-        + "</div>"
-    )
-
-
-def _worker(worker: Facts) -> str:
-    notes = [worker["group"], worker["state"] != "running" and worker["state"]]
-    tiers = ", ".join(
-        f"{tier} {format_bytes(nbytes)}"
-        for tier, nbytes in (worker["memory"] or {}).items()
-    )
-    return (
-        f'<div class="worker"><b>{escaped(worker["name"])}</b> '
-        f"{escaped(', '.join(filter(None, notes)))}<br><small>{escaped(tiers)}</small>"
-        "</div>"
-    )
+    plot.legend.location = "top_left"
+    return plot

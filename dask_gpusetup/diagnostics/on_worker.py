@@ -2,22 +2,31 @@
 
 from __future__ import annotations
 
+import asyncio
 import socket
+import time
+from contextlib import suppress
 from importlib.util import find_spec
 from typing import Any
 
 from dask_gpusetup.compat.monitor import set_metric
 from dask_gpusetup.diagnostics import usage
-from dask_gpusetup.diagnostics.worker_facts import NAME, describe
+from dask_gpusetup.diagnostics.spill_wait import SpillWait
+from dask_gpusetup.diagnostics.worker_facts import NAME, as_json, read_facts
+from dask_gpusetup.errors import ConfigError, SetupError
+from dask_gpusetup.hardware.cuda.survey import in_thread
+from dask_gpusetup.hardware.device import Device
+from dask_gpusetup.hardware.faults import find_faults
 from dask_gpusetup.runtime.worker_runtime import WorkerRuntime
 
 
 def publish(runtime: WorkerRuntime) -> None:
     """Call this once for each worker. Its tasks pay nothing: all is read on demand."""
     worker = runtime.worker
+    waits = SpillWait()
     # With this handler the worker answers a report without being sent code.
-    worker.handlers[NAME] = lambda: describe(worker)
-    set_metric(worker, NAME, lambda _: _heartbeat(runtime))
+    worker.handlers[NAME] = lambda: _answer(runtime, waits)
+    set_metric(worker, NAME, lambda _: _heartbeat(runtime, waits))
     # This is optional, but where it is installed Dask imports it in any case.
     if find_spec("prometheus_client"):
         from dask_gpusetup.diagnostics import metrics
@@ -27,13 +36,41 @@ def publish(runtime: WorkerRuntime) -> None:
         runtime.on_close.callback(shown.remove, runtime)
 
 
-def _heartbeat(runtime: WorkerRuntime) -> dict[str, Any]:
-    """Return enough to plot memory, and to place a worker that no longer answers."""
+async def _answer(runtime: WorkerRuntime, waits: SpillWait) -> str:
+    facts = await read_facts(runtime.worker)
+    facts["spill-wait"] = waits.recent(time.monotonic())
+    if device := runtime.slot and runtime.slot.device:
+        reading = in_thread(f"host-{device.uuid}", _read_host, device)
+        facts |= await asyncio.wrap_future(reading)
+    return as_json(facts)
+
+
+def _read_host(device: Device) -> dict[str, Any]:
+    """Return the part of the GPU that each claimant holds, and the card's fault."""
+    # Imported here, since it works only on Linux.
+    from dask_gpusetup.hardware.claims import claimed_shares, claims_directory
+
+    found: dict[str, Any] = {}
+    with suppress(SetupError):
+        found["claims"] = claimed_shares(device, claims_directory())
+    with suppress(SetupError, ConfigError):
+        if fault := find_faults([device]).get(device):
+            found["gpu-fault"] = fault._asdict()
+    return found
+
+
+def _heartbeat(runtime: WorkerRuntime, waits: SpillWait) -> dict[str, Any]:
+    """Return enough for the plots, and to place a worker that no longer answers."""
     gpu = None
     if device := runtime.slot and runtime.slot.device:
         gpu = {"index": device.index, "uuid": device.uuid, "model": device.name}
+    pieces = usage.memory_pieces(runtime)
+    traffic = usage.spill_traffic(pieces)
+    waited = usage.status_of(pieces, usage.SPILL).get("wait-seconds", 0)
+    waits.note(time.monotonic(), waited, runtime.worker.state.executing_count)
     return {
         "hostname": socket.gethostname(),
         "gpu": gpu,
-        "memory": usage.bytes_by_tier(usage.memory_pieces(runtime)),
+        "memory": usage.bytes_by_tier(pieces),
+        "moved": traffic and {way: traffic[way]["bytes"] for way in traffic},
     }

@@ -7,8 +7,10 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from dask_gpusetup.diagnostics.finding import FEWER_THREADS, MOST_THREADS, Finding, some
-from dask_gpusetup.diagnostics.text import as_text
-from dask_gpusetup.diagnostics.workers import Facts, by_gpu, gpu_label
+from dask_gpusetup.diagnostics.gpu_problems import gpu_problems
+from dask_gpusetup.diagnostics.text import as_text, with_units
+from dask_gpusetup.diagnostics.worker_problems import worker_problems
+from dask_gpusetup.diagnostics.workers import Facts, by_gpu, gpu_label, names_of
 
 # Hosts differ in memory, so the limits in bytes may too.
 _SAME_EVERYWHERE = ("memory-target", "memory-spill", "memory-pause", "comm-timeouts")
@@ -17,8 +19,10 @@ _ABSENT = "none"
 
 def find_problems(workers: list[Facts], gpus: list[Facts]) -> list[Finding]:
     answering = [worker for worker in workers if not worker["error"]]
-    return [
+    found = [
         *_not_answering(workers),
+        *worker_problems(answering),
+        *gpu_problems(workers, gpus),
         *_misplaced(answering),
         *_sharing(workers, gpus),
         *_without_setup(answering),
@@ -26,10 +30,7 @@ def find_problems(workers: list[Facts], gpus: list[Facts]) -> list[Finding]:
         *_many_threads(answering),
         *_ucx_warnings(answering),
     ]
-
-
-def _names(workers: list[Facts]) -> str:
-    return some([worker["name"] for worker in workers])
+    return sorted(found, key=lambda problem: problem.level != "fault")
 
 
 def _not_answering(workers: list[Facts]) -> Iterator[Finding]:
@@ -70,7 +71,7 @@ def _misplaced(workers: list[Facts]) -> Iterator[Finding]:
         yield Finding(
             "warning",
             "not device 0",
-            f"on {_names(moved)} CUDA had started before the set-up came, so the "
+            f"on {names_of(moved)} CUDA had started before the set-up came, so the "
             "worker's GPU is the current device, but not device 0",
             "If your code names device 0, start workers with --preload dask_gpusetup",
         )
@@ -89,7 +90,7 @@ def _sharing(workers: list[Facts], gpus: list[Facts]) -> Iterator[Finding]:
         # Sharing that was asked for is wrong only if the workers had the choice.
         choices = {uuid for slot in slots if slot for uuid in slot["peers"]}
         unused = [gpu for gpu in idle[host] if not planned or gpu["uuid"] in choices]
-        crowd = f"{_names(sharers)} share GPU {gpu_label(shared)} on {host}"
+        crowd = f"{names_of(sharers)} share GPU {gpu_label(shared)} on {host}"
         if unused:
             indices = some([gpu_label(gpu) for gpu in unused], most=8)
             verb = "GPU {} is" if len(unused) == 1 else "GPUs {} are"
@@ -114,7 +115,7 @@ def _without_setup(workers: list[Facts]) -> Iterator[Finding]:
         yield Finding(
             "warning",
             "no set-up",
-            f"there is no set-up on {_names(bare)}",
+            f"there is no set-up on {names_of(bare)}",
             "Start workers with --preload dask_gpusetup (and --gpu-profile cpu for "
             "those that are to have no GPU), or use client.register_plugin",
         )
@@ -131,7 +132,11 @@ def _differing(workers: list[Facts]) -> Iterator[Finding]:
             for worker, settings in alike:
                 holders[settings.get(name, _ABSENT)].append(worker)
             if len(holders) > 1:
-                values = [f"{value} on {_names(on)}" for value, on in holders.items()]
+                shown = list(map(with_units, holders))
+                if len(set(shown)) < len(holders):  # Rounding hides the difference.
+                    shown = list(holders)
+                places = map(names_of, holders.values())
+                values = [f"{v} on {on}" for v, on in zip(shown, places, strict=True)]
                 yield Finding(
                     "warning",
                     "settings differ",
@@ -154,7 +159,7 @@ def _settings(worker: Facts) -> dict[str, str]:
 def _many_threads(workers: list[Facts]) -> Iterator[Finding]:
     if many := [w for w in workers if w["slot"] and w["threads"] > MOST_THREADS]:
         most = max(worker["threads"] for worker in many)
-        message = f"up to {most} tasks run on one GPU at once, on {_names(many)}"
+        message = f"up to {most} tasks run on one GPU at once, on {names_of(many)}"
         yield Finding("warning", "threads", message, FEWER_THREADS)
 
 
@@ -166,4 +171,4 @@ def _ucx_warnings(workers: list[Facts]) -> Iterator[Finding]:
             holders[warning].append(worker)
     for warning, on in holders.items():
         fix = "Try UCX there with `dask gpusetup doctor`, or drop that UCX setting"
-        yield Finding("warning", "UCX", f"on {_names(on)}, {warning}", fix)
+        yield Finding("warning", "UCX", f"on {names_of(on)}, {warning}", fix)

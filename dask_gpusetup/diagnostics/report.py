@@ -19,6 +19,7 @@ from dask_gpusetup.diagnostics.text import (
     as_text,
     escaped,
     printable,
+    prose_as_html,
     table_as_html,
     table_as_text,
 )
@@ -147,7 +148,8 @@ def report_as_text(report: Report, width: int | None = None) -> str:
 
 def problems_as_html(report: Report) -> str:
     items = "".join(
-        f"<li><b>{p.level.title()}:</b> {escaped(p.message)}. {escaped(p.fix)}.</li>"
+        f'<li class="{p.level}"><b>{p.level.title()}:</b> {prose_as_html(p.message)}.'
+        f"<br><i>Fix:</i> {prose_as_html(p.fix)}.</li>"
         for p in report.problems
     )
     return f"<ul>{items}</ul>" if items else "<p>No problems found.</p>"

@@ -6,13 +6,19 @@ This travels as source to the scheduler.
 from __future__ import annotations
 
 import asyncio
+import hashlib
 import json
+import pickle
 import time
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from distributed.protocol import Serialize, Serialized, deserialize
 
 from dask_gpusetup.diagnostics.worker_facts import NAME
+
+#: By scheduler, the handlers that its workers without a set-up have been given.
+_given: WeakKeyDictionary[Any, dict[str, set[str]]] = WeakKeyDictionary()
 
 
 async def collect(describe: bytes, timeout: float, dask_scheduler: Any) -> str:
@@ -21,6 +27,10 @@ async def collect(describe: bytes, timeout: float, dask_scheduler: Any) -> str:
     ``Scheduler.broadcast`` would wait for the slowest, and hold a connection to it.
     """
     workers = list(dask_scheduler.workers.values())
+    known = _given.get(dask_scheduler, {})
+    _given[dask_scheduler] = {
+        s.server_id: known.get(s.server_id, set()) for s in workers
+    }
     return json.dumps(
         {
             "workers": await asyncio.gather(
@@ -50,13 +60,19 @@ async def _ask(
         "tags": dict(state.resources),
         "heartbeat": state.metrics.get(NAME),
     }
+    given = _given[scheduler].get(state.server_id, set())
+    # Named after its code, so that each release gets the answer that it expects.
+    handler = f"{NAME}_{hashlib.sha256(describe).hexdigest()[:12]}"
     worker = scheduler.rpc(state.address)
     try:
         async with asyncio.timeout(timeout):
-            if known["heartbeat"]:
-                # Unlike `run`, this leaves no line in the worker's log.
-                return known | {"answer": await getattr(worker, NAME)(close=True)}
-            response = await worker.run(function=describe, close=True)
+            if known["heartbeat"] or handler in given:
+                # Unlike `run`, a handler leaves no line in the worker's log.
+                ask = getattr(worker, NAME if known["heartbeat"] else handler)
+                return known | {"answer": await ask(close=True)}
+            response = await worker.run(
+                function=describe, args=pickle.dumps((handler,)), close=True
+            )
     except TimeoutError:
         silence = time.time() - state.last_seen
         problem = f"no answer within {timeout:g} s; last heartbeat {silence:.0f} s ago"
@@ -64,6 +80,7 @@ async def _ask(
         problem = f"{type(error).__name__}: {error}"
     else:
         if response["status"] == "OK":
+            given.add(handler)
             return known | {"answer": _unwrapped(response["result"])}
         problem = response["exception_text"]
     return known | {"error": problem}

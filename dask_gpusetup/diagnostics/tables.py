@@ -17,7 +17,7 @@ from dask_gpusetup.diagnostics.workers import Facts, gpu_label
 _SHOWN_ELSEWHERE = {
     "cpu-affinity": {"cpus"},
     "cuda-context": {"uuid"},
-    usage.POOL: {"allocated", "reserved"},
+    usage.POOL: {"allocated", "reserved", "displaced"},
     usage.SPILL: usage.SPILL_COUNTERS,
     "ucx-config": {"warnings"},
 }
@@ -116,10 +116,8 @@ def _memory(worker: Facts) -> dict[str, str]:
 def _pieces(worker: Facts) -> Iterator[tuple[str, str]]:
     for section, piece in worker["pieces"].items():
         figures = piece["figures"] | piece["status"]
-        text = in_force(
-            piece["stands-down"], figures, _SHOWN_ELSEWHERE.get(section, ())
-        )
-        yield piece["asked"], text
+        elsewhere = {"problems", *_SHOWN_ELSEWHERE.get(section, ())}
+        yield piece["asked"], in_force(piece["stands-down"], figures, elsewhere)
 
 
 def in_force(

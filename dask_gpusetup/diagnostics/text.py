@@ -5,6 +5,7 @@ from __future__ import annotations
 import html
 import io
 import itertools
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -55,6 +56,20 @@ def as_text(value: Any, name: str = "", exact: bool = False) -> str:
     return str(value).lower() if value is None or type(value) is bool else str(value)
 
 
+def with_units(text: str) -> str:
+    """Write ``limit=1048576`` and ``1048576 bytes`` in a text as ``1.00 MiB``."""
+    text = re.sub(
+        r"\b([\w-]+)=([0-9]{4,20})\b(?![.][0-9])",
+        lambda found: f"{found[1]}={as_text(int(found[2]), found[1])}",
+        text,
+    )
+    return re.sub(
+        r"\b([0-9]{1,3}(?:,?[0-9]{3}){1,6}) bytes\b",
+        lambda found: format_bytes(int(found[1].replace(",", ""))),
+        text,
+    )
+
+
 def table_as_text(
     headings: Sequence[str], rows: Iterable[Sequence[object]], width: int | None = None
 ) -> str:
@@ -91,6 +106,11 @@ def _folded(lines: list[list[str]], width: int) -> str:
 
 def escaped(value: object) -> str:
     return html.escape(printable(value))
+
+
+def prose_as_html(text: str) -> str:
+    """Escape a sentence, and set what it has between backticks as code."""
+    return re.sub(r"`([^`]+)`", r"<code>\1</code>", escaped(text))
 
 
 def table_as_html(table: Table) -> str:

@@ -15,6 +15,7 @@ _UNITS = ("count", "bytes", "seconds")
 SPILL_COUNTERS = {
     *(f"{tier}-bytes" for tier in (*TIERS, "pinned")),
     *(f"{way}-{unit}" for way in DIRECTIONS for unit in _UNITS),
+    *("failures", "failing", "wait-seconds"),
 }
 
 #: Pieces by section, as `WorkerRuntime.describe` gives them.
@@ -33,8 +34,14 @@ def memory_pieces(runtime: WorkerRuntime) -> Pieces:
     }
 
 
+def status_of(pieces: Pieces, section: str) -> Mapping[str, Any]:
+    """A piece's live status. It is empty if the worker lacks the piece."""
+    status: Mapping[str, Any] = pieces.get(section, {}).get("status", {})
+    return status
+
+
 def pool_use(pieces: Pieces) -> dict[str, int | None] | None:
-    if not (status := pieces.get(POOL, {}).get("status")):
+    if not (status := status_of(pieces, POOL)):
         return None
     return {
         "allocated": status["allocated"],
@@ -44,7 +51,7 @@ def pool_use(pieces: Pieces) -> dict[str, int | None] | None:
 
 
 def _spill_status(pieces: Pieces) -> Mapping[str, Any] | None:
-    status = pieces.get(SPILL, {}).get("status")
+    status = status_of(pieces, SPILL)
     return status if status and not status["stands-down"] else None
 
 

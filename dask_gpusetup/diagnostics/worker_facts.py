@@ -14,15 +14,32 @@ from typing import Any
 
 import dask
 
-from dask_gpusetup.hardware.cuda.survey import device_in_use, survey_gpus
+from dask_gpusetup.hardware.cuda.survey import (
+    context_state,
+    device_in_use,
+    in_thread,
+    read_gpus,
+)
 
 #: The name of the heartbeat metric, and of the handler, of a worker with a set-up.
 NAME = "gpusetup"
 _LONGEST_TEXT = 200
+_PROBE_SECONDS = 1
 
 
-async def describe(dask_worker: Any) -> str:
-    """Return the facts as JSON, which the scheduler passes on without unpickling."""
+async def describe(handler: str, dask_worker: Any) -> str:
+    """Answer now, and from now on through a handler: ``run`` logs every call."""
+
+    async def answer() -> str:
+        if own := dask_worker.handlers.get(NAME):
+            return str(await own())
+        return as_json(await read_facts(dask_worker))
+
+    dask_worker.handlers[handler] = answer
+    return await answer()
+
+
+async def read_facts(dask_worker: Any) -> dict[str, Any]:
     runtime = dask_worker.extensions.get("gpusetup")
     facts = {
         "hostname": socket.gethostname(),
@@ -30,7 +47,7 @@ async def describe(dask_worker: Any) -> str:
         "group": os.environ.get("GPUSETUP_GROUP"),
         "visible": os.environ.get("CUDA_VISIBLE_DEVICES"),
         "cpus": sorted(os.sched_getaffinity(0)) if sys.platform == "linux" else [],
-        "cuda": device_in_use(),
+        "host-memory": dask_worker.monitor.get_process_memory(),
         "transports": _transports(dask_worker),
         "dask": _dask_settings(dask_worker),
         "plugins": _other_plugins(dask_worker),
@@ -41,7 +58,24 @@ async def describe(dask_worker: Any) -> str:
         facts["record"] = runtime and runtime.describe()
     except Exception as error:
         facts["record-error"] = f"{type(error).__name__}: {error}"
-    facts["host-gpus"] = await asyncio.wrap_future(survey_gpus())
+    facts["cuda"], facts["host-gpus"] = await asyncio.wrap_future(
+        in_thread("survey", lambda: (device_in_use(), read_gpus()))
+    )
+    facts["context"] = facts["cuda"] and await _context(facts["cuda"]["ordinal"])
+    return facts
+
+
+async def _context(ordinal: int) -> str | None:
+    probe = asyncio.wrap_future(in_thread("probe", context_state, ordinal))
+    try:
+        return str(await asyncio.wait_for(probe, _PROBE_SECONDS))
+    except TimeoutError:
+        # A task's call may hold the driver up. A dead context fails at once.
+        return None
+
+
+def as_json(facts: dict[str, Any]) -> str:
+    """Return text, which the scheduler passes on without unpickling."""
     return json.dumps(facts, default=_plain, skipkeys=True)
 
 

@@ -8,12 +8,16 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from dask_gpusetup.diagnostics import usage
+from dask_gpusetup.diagnostics.finding import some
 from dask_gpusetup.hardware.device import bare_uuid
 
 #: One worker, GPU or scheduler, as JSON.
 Facts = dict[str, Any]
 
-_AS_ANSWERED = ("error", "pid", "group", "visible", "cuda")
+_AS_ANSWERED = (
+    *("error", "pid", "group", "visible", "cuda", "context"),
+    *("claims", "gpu-fault", "host-memory", "spill-wait"),
+)
 
 
 def worker_entries(answers: Iterable[Facts]) -> list[Facts]:
@@ -34,8 +38,8 @@ def gpu_entries(answers: Iterable[Facts], workers: list[Facts]) -> list[Facts]:
     found: dict[str, Facts] = {}
     for host, seen in sorted(surveys, key=lambda s: (-len(s[1]), s[0])):
         for gpu in seen:
-            found.setdefault(gpu["uuid"], {"host": host, **gpu})
-    unmeasured = {"total": None, "used": None, "busy": False}
+            found.setdefault(gpu["uuid"], {"host": host, "processes": [], **gpu})
+    unmeasured = {"total": None, "used": None, "busy": False, "processes": []}
     for worker in workers:
         if gpu := worker["gpu"]:
             found.setdefault(gpu["uuid"], {"host": worker["host"], **gpu, **unmeasured})
@@ -54,6 +58,10 @@ def by_gpu(workers: Iterable[Facts]) -> dict[str, list[Facts]]:
     return users
 
 
+def names_of(workers: Iterable[Facts]) -> str:
+    return some([worker["name"] for worker in workers])
+
+
 def gpu_label(gpu: Facts) -> str:
     index = "?" if gpu["index"] is None else str(gpu["index"])
     return f"{index} ({gpu['uuid'][:12]})" if gpu["uuid"].startswith("MIG-") else index
@@ -70,6 +78,7 @@ def _worker(answer: Facts) -> Facts:
     heartbeat = answer["heartbeat"] or {}
     setup = answer.get("record") or {}
     pieces, slot = setup.get("pieces", {}), setup.get("slot")
+    gpu = _gpu(answer, slot, heartbeat)
     return {
         "name": answer["name"],
         "address": answer["address"],
@@ -77,7 +86,8 @@ def _worker(answer: Facts) -> Facts:
         "state": "not answering" if "error" in answer else answer["state"],
         **{key: answer.get(key) for key in _AS_ANSWERED},
         "pieces-error": answer.get("record-error"),
-        "gpu": _gpu(answer, slot, heartbeat),
+        "gpu": gpu,
+        "held": gpu and _held(answer, gpu["uuid"]),
         "slot": _slot(slot),
         "shared-with": [],
         "cpus": answer.get("cpus", []),
@@ -93,6 +103,17 @@ def _worker(answer: Facts) -> Facts:
     }
 
 
+def _held(answer: Facts, uuid: str) -> int | None:
+    """Return the bytes that NVML counts for the worker's process on its GPU."""
+    own = (
+        process["bytes"]
+        for gpu in answer.get("host-gpus", ())
+        for process in gpu.get("processes", ())
+        if (gpu["uuid"], process["pid"]) == (uuid, answer["pid"])
+    )
+    return next(own, None)
+
+
 def _slot(slot: Facts | None) -> Facts | None:
     if not slot or not slot["device"]:
         return None
@@ -100,6 +121,7 @@ def _slot(slot: Facts | None) -> Facts | None:
         "uuid": slot["device"]["uuid"],
         "index": slot["index"],
         "workers-per-gpu": slot["workers_per_gpu"],
+        "memory": slot["device"]["total_memory"] // slot["workers_per_gpu"],
         "peers": [peer["uuid"] for peer in slot["peers"]],
     }
 

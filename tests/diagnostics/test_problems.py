@@ -3,8 +3,10 @@
 import pytest
 
 from dask_gpusetup.diagnostics.report import build_report, report_as_text
+from dask_gpusetup.diagnostics.spill_wait import SpillWait
 from tests.diagnostics.commands import AWKWARD, AWKWARD_SHOWN
 
+GiB = 2**30
 SCHEDULER = {
     "address": "",
     "workers": 0,
@@ -19,7 +21,8 @@ def answer(name, gpu, *, per_gpu=1, peers=(), busy=(), asked=None, host="h", **f
     """That of a worker with a set-up, on a host with three GPUs."""
 
     def device(index):
-        return {"index": index, "uuid": f"GPU-{host}{index}", "name": "X", "model": "X"}
+        names = {"uuid": f"GPU-{host}{index}", "name": "X", "model": "X"}
+        return {"index": index, "total_memory": GiB, **names}
 
     slot = {
         "device": None if gpu is None else device(gpu),
@@ -33,11 +36,12 @@ def answer(name, gpu, *, per_gpu=1, peers=(), busy=(), asked=None, host="h", **f
     }
     return {
         **{"name": name, "address": name, "ip": host, "hostname": host, "threads": 1},
+        "pid": 1,
         **{"state": "running", "tags": {}, "heartbeat": None, "transports": ["tcp"]},
         "dask": DASK,
         "record": {"slot": slot, "pieces": pieces},
         "host-gpus": [
-            {**device(i), "total": 8, "used": 0, "busy": i in busy} for i in range(3)
+            {**device(i), "total": GiB, "used": 0, "busy": i in busy} for i in range(3)
         ],
         **facts,
     }
@@ -108,6 +112,95 @@ def test_threads_ucx_and_a_broken_piece():
     assert flagged(ucx) == {"UCX": "on a, no link"}
     broken = answer("a", 0, record=None, visible="0", **{"record-error": "KeyError"})
     assert list(flagged(broken)) == ["piece"]
+
+
+def holding(worker, *processes, stored=0):
+    """Give the worker a context and stored data, and GPU 0 processes: (PID, GiB)."""
+    gpu = worker["host-gpus"][0]
+    gpu["processes"] = [
+        {"pid": pid, "bytes": int(size * GiB), "name": None, "dask-worker": False}
+        for pid, size in processes
+    ]
+    gpu["used"] = sum(process["bytes"] for process in gpu["processes"])
+    status = {"allocated": 0, "reserved": int(stored * GiB)}
+    pool = {"asked": "RMMPool()", "figures": {"maximum": None}, "status": status}
+    worker["record"]["pieces"]["rmm-pool"] = pool | {"stands-down": False}
+    return worker | {"cuda": {"uuid": "h0", "ordinal": 0}, "context": "alive"}
+
+
+@pytest.mark.parametrize(
+    ("processes", "stored", "message"),
+    [
+        ([(1, 0.9), (7, 0.1)], 0, None),
+        ([(1, 0.1), (7, 0.75)], 0, "hold 768.00 MiB"),
+        # In a container, NVML has another PID for the worker.
+        ([(70, 0.9)], 0, None),
+        ([(70, 0.9), (7, 0.1)], 0.8, None),
+        ([(70, 0.25), (7, 0.75)], 0.25, "hold up to 768.00 MiB"),
+    ],
+)
+def test_whose_memory_it_is(processes, stored, message):
+    found = flagged(holding(answer("a", 0), *processes, stored=stored))
+    assert list(found) == ["GPU held by others"] * bool(message)
+    assert not message or message in found["GPU held by others"]
+
+
+def test_in_a_container_a_pool_tells_that_a_worker_is_over_its_share():
+    worker = holding(answer("a", 0, per_gpu=2), (70, 0.9), stored=0.9)
+    assert list(flagged(worker)) == ["over its share"]
+    worker["record"]["pieces"]["rmm-pool"]["asked"] = "RMMPool(managed=True)"
+    assert not flagged(worker)
+
+
+def test_a_silent_workers_claim_is_not_another_clusters():
+    a = answer("a", 0, per_gpu=2, claims=[0.5, 0.5])
+    assert list(flagged(a)) == ["other cluster"]
+    assert not flagged(a, answer("b", 0, per_gpu=2, claims=[0.5, 0.5]))
+    known = {key: a[key] for key in ("address", "ip", "state", "threads", "tags")}
+    heartbeat = {"gpu": {"index": 0, "uuid": "GPU-h0", "model": "X"}}
+    silent = known | {"name": "b", "heartbeat": heartbeat, "error": "no answer"}
+    assert list(flagged(a, silent)) == ["not answering"]
+
+
+@pytest.mark.parametrize(
+    ("waits", "threads", "idle", "percent"),
+    [
+        ([0.8] * 10, 1, 0, "80%"),
+        ([0.8] * 10, 1, 40, "73%"),  # The task may have run into the idle second.
+        ([0.8] * 10, 1, 61, None),
+        ([0.8] * 10, 4, 0, None),
+        ([0.4] * 30, 1, 0, None),
+        ([1.0] * 3, 1, 0, None),
+    ],
+)
+def test_only_recent_working_time_counts(waits, threads, idle, percent):
+    record, total = SpillWait(), 0
+    record.note(0, total, threads)
+    for now, wait in enumerate([*waits, *[0] * idle], 1):
+        total += wait
+        record.note(now, total, threads if now <= len(waits) else 0)
+    found = flagged(answer("a", 0, **{"spill-wait": record.recent(now)}))
+    assert list(found) == ["mostly spilling"] * bool(percent)
+    assert not percent or percent in found["mostly spilling"]
+
+
+def test_many_workers_in_one_state_make_one_short_problem():
+    found = made(*(answer(f"w{i}", None, state="paused") for i in range(50)))
+    [problem] = found.problems
+    assert problem.message.count("is paused") == 3
+    assert problem.message.endswith("47 more workers")
+
+
+def test_problems_have_units_and_no_backticks():
+    def differing(*limits):
+        asked = [{"spill": f"SpillPolicy(device_limit={n})"} for n in limits]
+        return made(*(answer(f"w{i}", i, asked=a) for i, a in enumerate(asked)))
+
+    problems = differing(GiB, GiB // 2)._repr_html_().partition("</ul>")[0]
+    assert "device_limit=1.00 GiB) on w0; SpillPolicy(device_limit=512.00" in problems
+    assert "<code>dask gpusetup plan</code>" in problems
+    assert "`" not in problems
+    assert str(GiB + 1) in differing(GiB, GiB + 1).problems[0].message
 
 
 @pytest.mark.parametrize("width", [None, 100])

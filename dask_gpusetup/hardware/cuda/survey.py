@@ -11,10 +11,36 @@ import os
 import sys
 import threading
 import uuid
+from collections.abc import Callable
 from concurrent.futures import Future
+from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
-_latest: Future[Any] | None = None
+# After one of these errors, a context fails every call until its process ends.
+_FATAL = {214, 226, 700, 702, 709, 710, *range(714, 720), 721, 810, 999}
+_CAPTURE_MODE_RELAXED = 2
+_latest: dict[str, Future[Any]] = {}
+
+
+def in_thread(name: str, read: Callable[..., Any], *args: Any) -> Future[Any]:
+    """Call ``read`` in a thread, since a wedged GPU blocks the driver for good.
+
+    While one call is under way it is shared, so that stuck threads do not pile up.
+    """
+
+    def run(answer: Future[Any]) -> None:
+        try:
+            answer.set_result(read(*args))
+        except Exception as error:
+            answer.set_exception(error)
+
+    if name not in _latest or _latest[name].done():
+        answer = _latest[name] = Future()
+        answer.set_running_or_notify_cancel()
+        label = f"gpusetup-{name}"
+        threading.Thread(target=run, args=[answer], name=label, daemon=True).start()
+    return _latest[name]
 
 
 def device_in_use() -> dict[str, Any] | None:
@@ -50,25 +76,30 @@ def _has_context(cuda: ctypes.CDLL, ordinal: int) -> bool:
     return bool(active.value)
 
 
-def survey_gpus() -> Future[Any]:
-    """Call `read_gpus` in a thread, since a wedged GPU blocks NVML for good.
+def context_state(ordinal: int) -> str:
+    """Return "alive", "absent", or the name of the error that has killed the context.
 
-    While one call is under way it is shared, so that stuck threads do not pile up.
+    Call it in a thread of its own, whose capture mode it changes. It creates no context
+    and does not synchronise, so it disturbs no kernel and no graph capture.
     """
-    global _latest
-
-    def run(answer: Future[Any]) -> None:
-        try:
-            answer.set_result(read_gpus())
-        except Exception as error:
-            answer.set_exception(error)
-
-    if _latest is None or _latest.done():
-        _latest = Future()
-        _latest.set_running_or_notify_cancel()
-        name = "gpusetup-survey"
-        threading.Thread(target=run, args=[_latest], name=name, daemon=True).start()
-    return _latest
+    cuda = ctypes.CDLL("libcuda.so.1", mode=os.RTLD_NOLOAD)
+    if not _has_context(cuda, ordinal):
+        return "absent"
+    mode = ctypes.c_int(_CAPTURE_MODE_RELAXED)
+    cuda.cuThreadExchangeStreamCaptureMode(ctypes.byref(mode))
+    device, context = _device(cuda, ordinal), ctypes.c_void_p()
+    if not (error := cuda.cuDevicePrimaryCtxRetain(ctypes.byref(context), device)):
+        free, total = ctypes.c_size_t(), ctypes.c_size_t()
+        error = cuda.cuCtxSetCurrent(context) or cuda.cuMemGetInfo_v2(
+            ctypes.byref(free), ctypes.byref(total)
+        )
+        cuda.cuCtxSetCurrent(None)
+        cuda.cuDevicePrimaryCtxRelease_v2(device)
+    if error not in _FATAL:
+        return "alive"
+    name = ctypes.c_char_p()
+    cuda.cuGetErrorName(error, ctypes.byref(name))
+    return name.value.decode() if name.value else f"CUDA error {error}"
 
 
 def read_gpus() -> list[dict[str, Any]]:
@@ -86,13 +117,15 @@ def read_gpus() -> list[dict[str, Any]]:
 
     def read(index: int, handle: Any) -> dict[str, Any]:
         memory = ask("DeviceGetMemoryInfo", handle)
+        processes = ask("DeviceGetComputeRunningProcesses", handle) or []
         return {
             "index": index,
             "uuid": ask("DeviceGetUUID", handle),
             "model": ask("DeviceGetName", handle) or "",
             "total": memory and memory.total,
             "used": memory and memory.used,
-            "busy": bool(ask("DeviceGetComputeRunningProcesses", handle)),
+            "busy": bool(processes),
+            "processes": [_process(p.pid, p.usedGpuMemory) for p in processes],
         }
 
     ask("Init")
@@ -107,3 +140,22 @@ def read_gpus() -> list[dict[str, Any]]:
         found += [read(index, handle) for handle in handles if handle is not None]
     ask("Shutdown")
     return [gpu for gpu in found if isinstance(gpu["uuid"], str)]
+
+
+def _process(pid: int, nbytes: int | None) -> dict[str, Any]:
+    """Describe a process, as far as this user and this container may see it."""
+    found: dict[str, Any] = {"pid": pid, "bytes": nbytes, "name": None}
+    with suppress(OSError):
+        found["name"] = Path(f"/proc/{pid}/comm").read_text(errors="replace").strip()
+    return found | {"dask-worker": _is_dask_worker(pid)}
+
+
+def _is_dask_worker(pid: int) -> bool:
+    # Every worker, however it was started, keeps a lock on its scratch directory.
+    with suppress(OSError):
+        for descriptor in os.listdir(f"/proc/{pid}/fd"):
+            with suppress(OSError):
+                name = os.path.basename(os.readlink(f"/proc/{pid}/fd/{descriptor}"))
+                if "worker-" in name and name.endswith(".dirlock"):
+                    return True
+    return False

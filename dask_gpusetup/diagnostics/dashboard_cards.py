@@ -1,0 +1,109 @@
+"""Each host's GPUs and their workers, as HTML for the dashboard page."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Mapping
+
+from dask.utils import format_bytes
+
+from dask_gpusetup.diagnostics import usage
+from dask_gpusetup.diagnostics.report import Report
+from dask_gpusetup.diagnostics.tables import used_memory, vacancy
+from dask_gpusetup.diagnostics.text import escaped
+from dask_gpusetup.diagnostics.worker_problems import problems_of
+from dask_gpusetup.diagnostics.workers import Facts, by_gpu
+
+BUSY_COLOUR = "#e8710a"
+STYLE = """
+.bk-clearfix { display: block !important; width: 100%; }
+h3 { margin: 6px 0; }
+p { margin: 0; display: var(--when-fresh, block); }
+ul { margin: 0; padding: 0; list-style: none; }
+li { margin-bottom: 4px; padding: 5px 8px; border-left: 4px solid #d9a400;
+     background: #fff8e0; overflow-wrap: anywhere; }
+li.fault { border-color: #a3261c; background: #fdeceb; }
+code { padding: 0 3px; background: #0001; }
+.gpus { display: grid; grid-template-columns: repeat(auto-fill, minmax(235px, 1fr));
+        gap: 8px; margin-bottom: 12px; }
+.gpu { padding: 8px; border: 1px solid #ccc; border-radius: 4px; background: white;
+       overflow-wrap: anywhere; }
+.vacant { color: #777; background: none; border-style: dashed; }
+.bar { height: 8px; margin: 4px 0 2px; background: #e4e4e4; }
+.bar div { height: 100%; background: #8c8c8c; }
+.worker { margin-top: 6px; padding: 4px 6px; border-left: 4px solid #ddd; }
+.worker .bar div { background: #3b7dd8; }
+.busy { border-color: BUSY_COLOUR; background: #fff1e4; }
+.busy tr:last-child { color: #a84f00; font-weight: bold; }
+.state { color: #a3261c; font-weight: bold; }
+small { display: block; color: #555; font-size: 12px; }
+table { width: 100%; border-spacing: 0; color: #444; font: 12px/1.3 sans-serif; }
+td { padding: 0; }
+td + td { text-align: right; }
+small.uuid { font-size: 10px; white-space: nowrap; overflow: hidden;
+             text-overflow: ellipsis; }
+""".replace("BUSY_COLOUR", BUSY_COLOUR)
+
+
+def as_html(report: Report, rates: Mapping[str, float]) -> str:
+    """``rates`` has the bytes a second that workers move now, by name."""
+    busiest = max(rates.values(), default=0)
+
+    def listed(workers: list[Facts]) -> str:
+        return "".join(_worker(w, rates.get(w["name"], 0), busiest) for w in workers)
+
+    users = by_gpu(report.workers)
+    cards = [
+        (gpu["host"], _gpu(gpu, listed(users.get(gpu["uuid"], []))))
+        for gpu in report.gpus
+    ]
+    without = (worker for worker in report.workers if not worker["gpu"])
+    for host, workers in itertools.groupby(without, lambda worker: worker["host"]):
+        cards.append(
+            (host, f'<div class="gpu"><b>No GPU</b>{listed([*workers])}</div>')
+        )
+    cards.sort(key=lambda card: card[0])
+    hosts = "".join(
+        f"<h3>{escaped(host)}</h3>"
+        f'<div class="gpus">{"".join(card for _, card in on_host)}</div>'
+        for host, on_host in itertools.groupby(cards, lambda card: card[0])
+    )
+    return hosts or "<p>There are no workers.</p>"
+
+
+def _bar(used: int | None, total: int | None) -> str:
+    full = min((used or 0) / total, 1) if total else 0
+    return f'<div class="bar"><div style="width: {full:.0%}"></div></div>'
+
+
+def _gpu(gpu: Facts, workers: str) -> str:
+    return (
+        f'<div class="gpu{"" if workers else " vacant"}">'
+        f"<b>GPU {escaped(gpu['index'])}</b> {escaped(gpu['model'])}"
+        f'<small class="uuid">{escaped(gpu["uuid"])}</small>'
+        f"{_bar(gpu['used'], gpu['total'])}<small>{used_memory(gpu)}</small>"
+        f"{workers or vacancy(gpu)}</div>"
+    )
+
+
+def _worker(worker: Facts, rate: float, busiest: float) -> str:
+    parts = [
+        f"<b>Worker {escaped(worker['name'])}</b> {escaped(worker['group'] or '')}"
+    ]
+    states = [] if worker["state"] == "running" else [worker["state"]]
+    states += [problem.topic for problem in problems_of(worker)]
+    parts.append(
+        f'<div class="state">{escaped(", ".join(dict.fromkeys(states)))}</div>'
+    )
+    tiers, traffic = worker["memory"] or {}, worker["spill"] or {}
+    sizes = {f"on {tier}": nbytes for tier, nbytes in tiers.items()}
+    if limit := usage.status_of(worker["pieces"], usage.SPILL).get("limit"):
+        parts.append(_bar(tiers["device"], limit))
+        sizes = {"device limit": limit, **sizes}
+    sizes |= {f"{way}ed so far": moved["bytes"] for way, moved in traffic.items()}
+    figures = {name: format_bytes(nbytes) for name, nbytes in sizes.items()}
+    if traffic:
+        figures["traffic now"] = f"{format_bytes(int(rate))}/s"
+    rows = "".join(f"<tr><td>{name}<td>{value}" for name, value in figures.items())
+    busy = " busy" if rate > busiest / 2 else ""
+    return f'<div class="worker{busy}">{"".join(parts)}<table>{rows}</table></div>'

@@ -1,0 +1,123 @@
+"""Who takes the memory of a GPU that workers are on."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from dask.utils import format_bytes
+
+from dask_gpusetup.diagnostics import usage
+from dask_gpusetup.diagnostics.finding import Finding, some
+from dask_gpusetup.diagnostics.workers import Facts, by_gpu, gpu_label, names_of
+
+# A context and its kernels come on top of a pool that fills the share.
+_WELL_OVER = 1.25
+
+
+def gpu_problems(workers: list[Facts], gpus: list[Facts]) -> Iterator[Finding]:
+    users = by_gpu(workers)
+    # A silent worker's process would be taken for a stranger's.
+    pids_are_known = not any(w["error"] and not w["gpu"] for w in workers)
+    for gpu in gpus:
+        here = users.get(gpu["uuid"], [])
+        if not here or any(worker["error"] for worker in here):
+            continue
+        place = f"GPU {gpu_label(gpu)} on {gpu['host']}"
+        yield from _over_share(here, place)
+        if pids_are_known:
+            yield from _held_by_others(gpu, here, place)
+            yield from _other_cluster(gpu, here, workers, place)
+
+
+def _accounted_for(worker: Facts) -> int:
+    """The least that a worker holds, by its own count. For when NVML does not say."""
+    if "managed=True" in worker["pieces"].get(usage.POOL, {}).get("asked", ""):
+        return 0  # Managed memory need not be on the GPU.
+    reserved = worker["pool"]["reserved"] if worker["pool"] else 0
+    return int(
+        max(reserved or 0, worker["memory"]["device"] if worker["memory"] else 0)
+    )
+
+
+def _over_share(here: list[Facts], place: str) -> Iterator[Finding]:
+    for worker in here:
+        slot, held = worker["slot"], worker["held"] or _accounted_for(worker)
+        if slot and slot["workers-per-gpu"] > 1 and held > slot["memory"] * _WELL_OVER:
+            yield Finding(
+                "warning",
+                "over its share",
+                f"worker {worker['name']} holds {format_bytes(held)} of {place}, but "
+                f"its share is {format_bytes(slot['memory'])}",
+                "Hold it to its share with a pool (--rmm-pool-size), make its tasks "
+                "smaller, or lower --workers-per-gpu",
+            )
+
+
+def _held_by_others(gpu: Facts, here: list[Facts], place: str) -> Iterator[Finding]:
+    if not gpu["total"]:
+        return
+    pids = {worker["pid"] for worker in here}
+    started = {w["pid"] for w in here if w["context"] != "absent" and w["cuda"]}
+    sizes = {p["pid"]: p["bytes"] for p in gpu["processes"] if p["bytes"] is not None}
+    if started <= sizes.keys():
+        nbytes = gpu["used"] - sum(sizes.get(pid, 0) for pid in pids)
+        others = [p for p in gpu["processes"] if p["pid"] not in pids]
+        others.sort(key=lambda process: -(process["bytes"] or 0))
+        amount = format_bytes(max(nbytes, 0))
+        who = some(list(map(_process, others))) or "NVML does not list them"
+    elif len(gpu["processes"]) > len(started):
+        # In a container NVML gives the host's PIDs, which tell only that there is a
+        # stranger among the processes.
+        nbytes = gpu["used"] - sum(map(_accounted_for, here))
+        amount = f"up to {format_bytes(max(nbytes, 0))}"
+        who = "NVML does not tell their part from that of running tasks and caches"
+    else:
+        return
+    if nbytes > gpu["total"] / 2:
+        yield Finding(
+            "warning",
+            "GPU held by others",
+            f"other processes hold {amount} of the {format_bytes(gpu['total'])} of "
+            f"{place} ({who}), which leaves little for {_workers(here)}",
+            "Stop them, or restart the workers on other GPUs with --devices. "
+            "`dask gpusetup devices` on that host shows which are free",
+        )
+
+
+def _other_cluster(
+    gpu: Facts, here: list[Facts], workers: list[Facts], place: str
+) -> Iterator[Finding]:
+    # Claims show workers that have a set-up, of any user. Processes show any Dask
+    # worker, but only of this user and container.
+    claimants = [w for w in workers if _claimed_gpu(w) == gpu["uuid"]]
+    claims = min((len(w["claims"]) for w in claimants if w["claims"]), default=0)
+    own = {w["pid"] for w in workers if w["host"] == gpu["host"] or w in here}
+    strangers = [
+        p for p in gpu["processes"] if p["dask-worker"] and p["pid"] not in own
+    ]
+    if count := max(claims - len(claimants), len(strangers)):
+        which = f" ({some(list(map(_process, strangers)))})" if strangers else ""
+        yield Finding(
+            "warning",
+            "other cluster",
+            f"{place}, of {_workers(here)}, also has {count} worker(s) of another "
+            f"cluster, or still to join this one{which}",
+            "Close the other cluster, or give each its own GPUs with --devices. With "
+            "--when-full error, a worker refuses a GPU that is taken",
+        )
+
+
+def _claimed_gpu(worker: Facts) -> str | None:
+    # A worker whose pieces cannot be read has a slot all the same.
+    unread = worker["error"] or worker["pieces-error"]
+    known = worker["slot"] or (unread and worker["gpu"])
+    return known["uuid"] if known else None
+
+
+def _workers(workers: list[Facts]) -> str:
+    return f"worker{'s' * (len(workers) > 1)} {names_of(workers)}"
+
+
+def _process(process: Facts) -> str:
+    text = f"{process['name'] or 'process'} with PID {process['pid']}"
+    return f"{text} has {format_bytes(process['bytes'])}" if process["bytes"] else text

@@ -1,0 +1,138 @@
+"""A real worker is put into each bad state, and a report must say so, with a fix."""
+
+import json
+import sys
+
+from distributed import Client, LocalCluster
+
+from dask_gpusetup import report
+from dask_gpusetup.testing import queue_kernel
+from tests.diagnostics.commands import gpusetup
+from tests.harness import LOOPBACK, PRELOAD, MiB, wait_until
+from tests.simulator.calls import allocate, cu, ok, use_gpu
+
+PATIENT = 120
+HOG = """
+import signal
+from tests.simulator.calls import allocate, use_gpu
+use_gpu(), allocate(700 * 2**20), print("holding", flush=True), signal.pause()
+"""
+
+
+def profile(*sections, **settings):
+    """The flags of a worker with just these pieces."""
+    pieces = dict.fromkeys(sections, True) | settings
+    return *PRELOAD, "--gpu-profile", json.dumps({"extends": False, **pieces})
+
+
+def problems(cluster):
+    found = report(cluster.client, PATIENT).problems
+    assert all(problem.fix for problem in found)
+    return {problem.topic: problem for problem in found}
+
+
+def only(cluster, topic):
+    """Wait for a problem, which must then be the only one."""
+    found = wait_until(lambda: topic in (now := problems(cluster)) and now, topic)
+    assert list(found) == [topic]
+    return found[topic]
+
+
+def becomes_healthy(cluster):
+    wait_until(lambda: not problems(cluster), "a healthy cluster")
+
+
+def run(cluster, function, *args):
+    [result] = cluster.client.run(function, *args).values()
+    return result
+
+
+def hold(nbytes):
+    use_gpu()
+    return allocate(nbytes)
+
+
+def release(pointer):
+    ok(cu.cuMemFree(pointer))
+
+
+def poison():
+    queue_kernel(error=700)
+    return cu.cuCtxSynchronize()[0].name
+
+
+def set_pause(fraction, dask_worker):
+    dask_worker.memory_manager.memory_pause_fraction = fraction
+
+
+def test_a_worker_among_neighbours(simulate_gpus, cluster):
+    sim = simulate_gpus(1)
+    cluster.worker(
+        *profile("device-assignment", "cuda-context"),
+        *("--workers-per-gpu", "2", "--memory-limit", "8GiB", "--name", "w"),
+    )
+    cluster.wait_for(1)
+    assert problems(cluster) == {}
+
+    run(cluster, set_pause, 0.001)
+    paused = only(cluster, "paused")
+    assert "worker w is paused" in paused.message
+    assert "of its 8.00 GiB of RAM" in paused.message
+    assert "--memory-limit" in paused.fix
+    run(cluster, set_pause, 0.99)
+    becomes_healthy(cluster)
+
+    # A little more than the share is what a context beside a full pool takes.
+    some = run(cluster, hold, 550 * MiB)
+    assert problems(cluster) == {}
+    more = run(cluster, hold, 250 * MiB)
+    assert only(cluster, "over its share").message.startswith(
+        "worker w holds 800.00 MiB of GPU 0"
+    )
+    run(cluster, release, some), run(cluster, release, more)
+
+    hog = cluster.run(sys.executable, "-c", HOG)
+    wait_until(lambda: "holding" in hog.output)
+    held = only(cluster, "GPU held by others")
+    assert "other processes hold 700.00 MiB of the 1.00 GiB of GPU 0" in held.message
+    assert f"PID {hog.process.pid} has 700.00 MiB" in held.message
+    hog.kill()
+    becomes_healthy(cluster)
+
+    options = {"scheduler_kwargs": {"dashboard": False}, **LOOPBACK}
+    with LocalCluster(n_workers=0, **options) as other, Client(other) as its_client:
+        # One is known by its claim alone, and the other by its process alone.
+        flags = (*profile("device-assignment"), "--workers-per-gpu", "2")
+        claimant = cluster.worker(other.scheduler_address, *flags, address=False)
+        stock = cluster.worker(other.scheduler_address, "--name", "s", address=False)
+        its_client.wait_for_workers(2, timeout=PATIENT)
+        assert only(cluster, "other cluster").message.endswith(
+            "also has 1 worker(s) of another cluster, or still to join this one"
+        )
+        its_client.submit(hold, MiB, workers=["s"]).result()
+        claimant.kill()
+        assert f"PID {stock.process.pid} has" in only(cluster, "other cluster").message
+        stock.kill()
+    becomes_healthy(cluster)
+
+    sim.damage_memory(0)
+    assert "uncorrectable ECC errors" in only(cluster, "faulty GPU").message
+    sim.reset_gpu(0)
+    becomes_healthy(cluster)
+
+    assert cluster.client.submit(poison).result() == "CUDA_ERROR_ILLEGAL_ADDRESS"
+    dead = only(cluster, "dead context")
+    assert "worker w is dead (CUDA_ERROR_ILLEGAL_ADDRESS)" in dead.message
+    done = gpusetup("status", cluster.address, "--timeout", PATIENT)
+    assert done.stdout.endswith(f"Fault: {dead.message}.\n  Fix: {dead.fix}.\n")
+
+
+def test_a_stock_worker_is_sent_code_once_and_can_be_dead_too(simulator, cluster):
+    command = cluster.worker()
+    cluster.wait_for(1)
+    assert list(problems(cluster)) == ["no set-up"]
+    cluster.client.submit(hold, MiB).result()
+    assert list(problems(cluster)) == ["no set-up"]
+    cluster.client.submit(poison).result()
+    assert list(problems(cluster)) == ["dead context", "no set-up"]
+    assert command.output.count("Run out-of-band function") == 1
