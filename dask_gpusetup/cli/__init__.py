@@ -23,6 +23,7 @@ class _LazyGroup(click.Group):
 
 
 @click.group(cls=_LazyGroup)
+@click.version_option(package_name="dask-gpusetup", prog_name="dask-gpusetup")
 def gpusetup() -> None:
     """Set up and inspect GPU workers."""
 

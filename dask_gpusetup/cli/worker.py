@@ -4,11 +4,9 @@ from __future__ import annotations
 
 import asyncio
 import copy
-import os
 import signal
 from collections.abc import Iterator
-from contextlib import contextmanager
-from pathlib import Path
+from difflib import get_close_matches
 from typing import Any
 
 import click
@@ -19,8 +17,8 @@ from distributed.preloading import validate_preload_argv
 from distributed.proctitle import enable_proctitle_on_current
 
 from dask_gpusetup.cli.output import one_line_errors
-from dask_gpusetup.errors import ConfigError
 from dask_gpusetup.launch.gpu_workers import GPUWorkers
+from dask_gpusetup.settings.dropped import refuse_dropped
 from dask_gpusetup.settings.flags import click_options
 
 # Those of `dask worker`'s own parameters that mean something else here, or nothing.
@@ -38,6 +36,13 @@ _OWN_HELP = {
     "worker_port": "A range like 9000:9007, with a port for each worker.",
     "nanny_port": "A range like 9100:9107, with a port for each nanny.",
     "resources": "Further resources of each worker, like 'A=1 B=2e9'.",
+}
+_ONE_A_SLOT = "There is a worker for each GPU: see --devices and --workers-per-gpu."
+_STOCK_ONLY = {
+    "--nworkers": _ONE_A_SLOT,
+    "--nprocs": _ONE_A_SLOT,
+    "--nanny": "Every worker has a nanny.",
+    "--no-nanny": "For no nanny, use `dask worker --preload dask_gpusetup`.",
 }
 _TLS = {
     "tls_ca_file": "tls_ca_file",
@@ -62,7 +67,28 @@ def _preload_argv(ctx: click.Context, param: click.Parameter, words: Any) -> Any
     address = ctx.params.get("scheduler")
     if isinstance(address, str) and address.startswith("-"):
         ctx.params["scheduler"], words = None, (address, *words)
-    return validate_preload_argv(ctx, param, words)
+    try:
+        return validate_preload_argv(ctx, param, words)
+    except click.UsageError as error:
+        # A preload's parser names the flag that it refuses. Dask's own may not.
+        refused = (
+            [error.option_name] if isinstance(error, click.NoSuchOption) else words
+        )
+        for word in refused:
+            if word.startswith("--"):
+                _explain_flag(ctx, word.partition("=")[0])
+        raise
+
+
+def _explain_flag(ctx: click.Context, flag: str) -> None:
+    """Raise, if there is more to say of an unknown flag than that it is unknown."""
+    with one_line_errors():
+        refuse_dropped(flag)
+    if flag in _STOCK_ONLY:
+        raise click.NoSuchOption(flag, f"No such option: {flag}. {_STOCK_ONLY[flag]}")
+    known = [n for p in ctx.command.params for n in (*p.opts, *p.secondary_opts)]
+    if close := get_close_matches(flag, known, n=1, cutoff=0.75):
+        raise click.NoSuchOption(flag, possibilities=close)
 
 
 @click.command(
@@ -84,13 +110,14 @@ def _preload_argv(ctx: click.Context, param: click.Parameter, words: Any) -> Any
     type=click.Choice(["spawn", "forkserver", "fork"]),
     help="How workers' processes start. forkserver is faster than the usual spawn.",
 )
-def worker(pid_file: str, **options: Any) -> None:
+@click.version_option(package_name="dask-gpusetup", prog_name="dask-gpusetup")
+def worker(**options: Any) -> None:
     """Start one worker for each GPU of this host, and join them to SCHEDULER.
 
     It takes every flag of `dask cuda worker`.
     """
     enable_proctitle_on_current()
-    with one_line_errors(), _pid_in(pid_file):
+    with one_line_errors():
         try:
             asyncio_run(_run(_keywords(options)), loop_factory=get_loop_factory())
         except TimeoutError:
@@ -106,23 +133,6 @@ def _keywords(flags: dict[str, Any]) -> dict[str, Any]:
     flags["port"] = flags.pop("nanny_port")
     # Drop the flags that were not given, so that the settings and Dask's config apply.
     return {k: v for k, v in flags.items() if v not in (None, (), {})}
-
-
-@contextmanager
-def _pid_in(name: str) -> Iterator[None]:
-    if not name:
-        yield
-        return
-    try:
-        Path(name).write_text(str(os.getpid()))
-    except OSError as error:
-        raise ConfigError(
-            f"--pid-file {name!r} cannot be written ({error.strerror}). Check the path."
-        ) from None
-    try:
-        yield
-    finally:
-        Path(name).unlink(missing_ok=True)
 
 
 async def _run(options: dict[str, Any]) -> None:

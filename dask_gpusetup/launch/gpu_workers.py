@@ -3,6 +3,12 @@
 from __future__ import annotations
 
 import asyncio
+import atexit
+import os
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 import dask
@@ -22,6 +28,7 @@ from dask_gpusetup.launch.host_options import (
     take_setup,
 )
 from dask_gpusetup.pieces.ucx_config import comms
+from dask_gpusetup.settings import travel
 
 
 class GPUWorkers(ProcessInterface):
@@ -41,6 +48,7 @@ class GPUWorkers(ProcessInterface):
         With several slots, the workers are ``NAME-0``, ``NAME-1`` and so on.
     **options
         The keywords of `local_cluster` that concern workers, and those of ``Nanny``.
+        ``pid_file`` holds this process's ID until the workers close.
     """
 
     def __init__(
@@ -61,6 +69,9 @@ class GPUWorkers(ProcessInterface):
                 "No scheduler is given. Give its address, or --scheduler-file."
             )
         self.setup = take_setup(setup, options)
+        pid_file = options.pop("pid_file", None)
+        if prefix := options.pop("dashboard_prefix", None):
+            options["http_prefix"] = prefix
         _split_listen_address(options)
         options["nthreads"] = 1 if nthreads is None else nthreads
         host = HostOptions(self.setup, options)
@@ -76,6 +87,9 @@ class GPUWorkers(ProcessInterface):
             if options.get(key)
         }
         guard_gpu_monitor()
+        self._on_close = ExitStack()
+        if pid_file:
+            self._on_close.enter_context(_pid_in(pid_file))
         self.nannies: list[Nanny] = [
             host.nanny_class(
                 scheduler,
@@ -84,11 +98,16 @@ class GPUWorkers(ProcessInterface):
             )
             for number, slot in enumerate(host.slots)
         ]
+        # The scheduler decides the protocol, and only a nanny reads its file.
+        protocol = launch.protocol_of(self.nannies[0])
+        if instead := comms.without_transports(self.setup, protocol):
+            self.setup |= instead
+            for nanny in self.nannies:
+                nanny.env[travel.SETTINGS_VARIABLE] = travel.encode(self.setup)
 
     async def start(self) -> None:
         try:
             protocol = launch.protocol_of(self.nannies[0])
-            comms.check_protocol(self.setup, protocol)
             comms.start_comms(self.setup, protocol, gpu=False)
             await asyncio.gather(*self.nannies)
         except Exception as error:
@@ -104,7 +123,23 @@ class GPUWorkers(ProcessInterface):
     async def close(self, timeout: float = 10) -> None:
         self.status = Status.closing
         await asyncio.gather(*(nanny.close(timeout=timeout) for nanny in self.nannies))
+        self._on_close.close()
         self.status = Status.closed
+
+
+@contextmanager
+def _pid_in(name: str | os.PathLike[str]) -> Iterator[None]:
+    path = Path(name).absolute()
+    try:
+        path.write_text(str(os.getpid()))
+    except OSError as error:
+        raise ConfigError(
+            f"pid_file={name!r} cannot be written ({error.strerror}). Check the path."
+        ) from None
+    remove = atexit.register(partial(path.unlink, missing_ok=True))
+    yield
+    atexit.unregister(remove)
+    remove()
 
 
 def _split_listen_address(options: dict[str, Any]) -> None:

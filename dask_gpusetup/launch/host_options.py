@@ -5,6 +5,7 @@ from __future__ import annotations
 import inspect
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
+from difflib import get_close_matches
 from typing import Any
 
 from distributed import Nanny, Security, Worker
@@ -18,6 +19,7 @@ from dask_gpusetup.errors import ConfigError, logger, suggestion
 from dask_gpusetup.hardware.inventory import VISIBLE, read_host
 from dask_gpusetup.launch.nanny import START_METHOD, GPUNanny, gpu_nanny_class
 from dask_gpusetup.model.piece import arguments, attribute_errors_to
+from dask_gpusetup.model.plain import plain
 from dask_gpusetup.model.slot import Slot
 from dask_gpusetup.model.slot_request import candidates, list_warnings
 from dask_gpusetup.pieces.device_assignment import DeviceAssignment
@@ -27,6 +29,7 @@ from dask_gpusetup.routes.setup import GPUSetup
 from dask_gpusetup.runtime.environment import temporary_environment
 from dask_gpusetup.runtime.plugin import Piece
 from dask_gpusetup.settings import flags, sources
+from dask_gpusetup.settings.dropped import refuse_dropped
 from dask_gpusetup.settings.layers import Layer
 from dask_gpusetup.values import checked, choice, entries, whole_number
 
@@ -36,10 +39,12 @@ _START_METHODS = ("spawn", "forkserver", "fork")
 
 def take_setup(base: SetupLike, options: dict[str, Any]) -> GPUSetup:
     """Pop the set-up's keywords, and apply them to ``base`` or else the settings."""
+    for name in options:
+        refuse_dropped(name)
     given = {name: options.pop(name) for name in flags.KEYWORDS if name in options}
     if given.get("device_memory_limit", "not given") is None:
         given["device_memory_limit"] = 0
-    if given.get("enable_cudf_spill") is False:
+    if given.get("enable_cudf_spill") == 0:  # False, of any type
         given.pop("cudf_spill_stats", None)
     if base is None:
         layers = sources.all_layers(given)
@@ -79,7 +84,9 @@ class HostOptions:
             method = checked("start_method", method, choice(*_START_METHODS))
             options["config"] = {**(options.get("config") or {}), START_METHOD: method}
         threads = whole_number(1, 2**20)
-        options["nthreads"] = checked("threads per worker", given["nthreads"], threads)
+        options["nthreads"] = checked(
+            "threads per worker", plain(given["nthreads"]), threads
+        )
         limit = given.get("memory_limit", "auto")
         sharers = len(self.slots) if n_workers is None else n_workers
         sharers += sum(group._expected_workers(options.get("env")) for group in groups)
@@ -162,8 +169,14 @@ def check_known(options: Mapping[str, Any]) -> None:
     """Refuse a misspelt keyword now. Dask would do so only in each spawned worker."""
     servers = (Nanny, Worker, Server)
     known = {name for cls in servers for name in inspect.signature(cls).parameters}
+    ours = [*flags.KEYWORDS, "n_workers", "threads_per_worker", VISIBLE]
+    spellings = {name.lower(): name for name in [*known, *ours]}
     for name in sorted(options.keys() - known):
-        hint = suggestion(name, [*known, *flags.KEYWORDS, "n_workers", VISIBLE])
+        # Among so many names, difflib's usual cutoff finds one for any word.
+        close = get_close_matches(name.lower(), spellings.keys() - {"self"}, 1, 0.8)
+        hint = "Remove it, or see help(LocalGPUCluster) and help(distributed.Nanny)."
+        if close and spellings[close[0]] != name:
+            hint = f"Did you mean {spellings[close[0]]!r}?"
         raise ConfigError(f"There is no option {name!r}. {hint}")
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import logging
 import math
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Sequence
 from contextlib import suppress
 from inspect import signature
 from typing import Any, ParamSpec, TypeVar
@@ -18,7 +18,9 @@ from tornado.ioloop import PeriodicCallback
 from dask_gpusetup.compat import launch
 from dask_gpusetup.compat.monitor import guard_gpu_monitor
 from dask_gpusetup.errors import ConfigError, SetupError
+from dask_gpusetup.hardware.inventory import VISIBLE
 from dask_gpusetup.hooks import call_hook
+from dask_gpusetup.launch.cluster_attributes import ClusterAttributes
 from dask_gpusetup.launch.host_options import (
     HostOptions,
     SetupLike,
@@ -28,8 +30,11 @@ from dask_gpusetup.launch.host_options import (
     take_setup,
 )
 from dask_gpusetup.launch.slot_picker import SlotPicker
+from dask_gpusetup.model.plain import plain
 from dask_gpusetup.model.slot import Slot
+from dask_gpusetup.pieces.device_assignment import DeviceAssignment
 from dask_gpusetup.pieces.ucx_config import comms
+from dask_gpusetup.routes.setup import GPUSetup
 from dask_gpusetup.values import checked, whole_number
 
 P = ParamSpec("P")
@@ -38,16 +43,18 @@ _POLL_SECONDS = 0.25
 _REFRESH_MILLISECONDS = 1000
 
 
-class LocalGPUCluster(SpecCluster):
+class LocalGPUCluster(ClusterAttributes, SpecCluster):
     """A ``SpecCluster`` on this host, with one worker for each GPU, named after it.
 
-    It takes the keywords of dask-cuda's ``LocalCUDACluster`` and of ``LocalCluster``.
+    It takes the keywords of dask-cuda's ``LocalCUDACluster`` and of ``LocalCluster``,
+    and has the former's attributes, such as ``cuda_visible_devices``.
     If a worker cannot start, the cluster is closed and that worker's error is raised.
 
     Parameters
     ----------
     setup
-        The workers' `GPUSetup`. By default the one in the settings.
+        The workers' `GPUSetup`. By default the one in the settings. A list of GPUs in
+        this place is ``CUDA_VISIBLE_DEVICES``, as in dask-cuda.
     n_workers
         By default one for each slot, or none if there are ``groups`` and no ``setup``.
     groups
@@ -66,7 +73,7 @@ class LocalGPUCluster(SpecCluster):
 
     def __init__(
         self,
-        setup: SetupLike = None,
+        setup: SetupLike | Sequence[int | str] = None,
         *,
         n_workers: int | None = None,
         threads_per_worker: int = 1,
@@ -85,8 +92,9 @@ class LocalGPUCluster(SpecCluster):
         launch.check_overrides(LocalGPUCluster, SpecCluster, "_correct_state_internal")
         launch.check_overrides(LocalGPUCluster, Cluster, "_update_worker_status")
         (groups,) = call_hook("check_groups", groups) if groups else [[]]
+        setup = _take_devices(setup, options)
         if n_workers is not None:
-            n_workers = checked("n_workers", n_workers, whole_number(0, 2**20))
+            n_workers = checked("n_workers", plain(n_workers), whole_number(0, 2**20))
         elif groups and setup is None:
             n_workers = 0
         if options.pop("processes", True) is False:
@@ -99,7 +107,9 @@ class LocalGPUCluster(SpecCluster):
                 "workers can hang. Use 'forkserver'."
             )
         options.pop("log_spilling", None)  # dask-cuda 26.10 takes it, and logs nothing.
-        host = options.pop("ip", None) or host
+        options.pop("start", None)  # `LocalCluster` takes it, to no effect.
+        self.host = host = options.pop("ip", None) or host
+        given = dict(options)
         setup = take_setup(setup, options)
         security = checked_security(security)
         protocol = checked_protocol(protocol, host, security, setup)
@@ -127,6 +137,7 @@ class LocalGPUCluster(SpecCluster):
             "silence_logs": silence_logs,
         }
         self._host = HostOptions(setup, worker | options, n_workers, groups)
+        self._set_attributes(self._host, given)
         self._picker = SlotPicker(self._host.slots)
         self._takes_cpus = (
             not self._picker.slots or setup._assignment.when_full == "cpu"
@@ -293,6 +304,15 @@ def _typed_like(cls: Callable[P, T]) -> Callable[[Callable[..., T]], Callable[P,
 def local_cluster(*args: Any, **options: Any) -> LocalGPUCluster:
     """Start a `LocalGPUCluster`, which describes the arguments."""
     return LocalGPUCluster(*args, **options)
+
+
+def _take_devices(first: Any, options: dict[str, Any]) -> SetupLike:
+    """If the first argument lists GPUs, move it to ``options``. Return the set-up."""
+    setup: SetupLike = first
+    if not isinstance(first, GPUSetup | None) and VISIBLE not in options:
+        with suppress(ConfigError):  # `take_setup` says what else it should be.
+            options[VISIBLE], setup = DeviceAssignment(first).devices, None
+    return setup
 
 
 def _take(options: dict[str, Any], *names: str) -> dict[str, Any]:

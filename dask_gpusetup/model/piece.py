@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
 
 from dask_gpusetup.errors import ConfigError, SetupError
 from dask_gpusetup.model.plan import Applied, Plan
+from dask_gpusetup.model.sizes import FewBytes
 from dask_gpusetup.model.slot import Slot
 from dask_gpusetup.model.stage import Stage
 
@@ -80,11 +81,14 @@ P = TypeVar("P", bound=BasePiece)
 
 
 def arguments(piece: BasePiece) -> dict[str, Any]:
-    """The arguments of ``piece`` that are not at their defaults."""
-    return {
+    """The arguments that build ``piece`` again, less those at their defaults."""
+    given = {
         argument.name: getattr(piece, argument.name)
         for argument in dataclasses.fields(piece)
         if argument.init and getattr(piece, argument.name) != argument.default
+    }
+    return {
+        k: v.with_unit() if isinstance(v, FewBytes) else v for k, v in given.items()
     }
 
 

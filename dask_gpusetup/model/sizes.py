@@ -14,13 +14,20 @@ from dask.utils import byte_sizes
 Size: TypeAlias = int | float | str | None
 
 _TEXT = re.compile(
-    r"(?P<number>(?:[0-9]+(?:_[0-9]+)*\.?[0-9]*|\.[0-9]+)(?:e[+-]?[0-9]{1,2})?)"
+    r"\+?(?P<number>(?:[0-9]+(?:_[0-9]+)*\.?[0-9]*|\.[0-9]+)(?:e[+-]?[0-9]{1,2})?)"
     r"\s*(?P<unit>[a-z]*|%)"
 )
 _HOW = "Write bytes with a unit ('8GiB'), a fraction (0.5) or a percentage ('50%')."
 # A bare number up to here is far likelier to mean gigabytes or per cent than bytes.
 _LARGEST_AMBIGUOUS = 100
 _LARGEST = 2**62
+
+
+class FewBytes(int):
+    """A count of bytes so small that it needs its unit to be read again."""
+
+    def with_unit(self) -> str:
+        return f"{int(self)}B"
 
 
 def parse_size(value: Any) -> int | float | None:
@@ -30,9 +37,11 @@ def parse_size(value: Any) -> int | float | None:
     """
     if isinstance(value, str):
         return _parse_text(value.strip().lower())
-    if value is None:
+    if value is None or value is False:
         return None
-    if isinstance(value, bool) or not isinstance(value, Real):
+    if isinstance(value, FewBytes):
+        return value
+    if isinstance(value, bool) or not isinstance(value, Real | Decimal):
         raise ValueError(f"is not a size. {_HOW}")
     return _parse_number(int(value) if isinstance(value, Integral) else float(value))
 
@@ -40,13 +49,19 @@ def parse_size(value: Any) -> int | float | None:
 def _parse_number(number: int | float) -> int | float | None:
     if number == 0:
         return None
-    if not 0 < number <= _LARGEST:
-        raise ValueError(f"is out of range. {_HOW}")
-    if isinstance(number, float) and number <= 1:
+    if isinstance(number, float) and 0 < number <= 1:
         return number
-    if number <= _LARGEST_AMBIGUOUS or number != int(number):
-        raise ValueError(f"is ambiguous: it could be bytes or a share. {_HOW}")
-    return int(number)
+    if 0 < number <= _LARGEST_AMBIGUOUS:
+        raise ValueError(
+            f"is ambiguous: it could be bytes ('{int(number)}B') or a share. {_HOW}"
+        )
+    return _bytes(number)
+
+
+def _bytes(number: int | float | Decimal) -> int:
+    if not 1 <= number <= _LARGEST:
+        raise ValueError(f"is out of range. {_HOW}")
+    return int(number) if int(number) > _LARGEST_AMBIGUOUS else FewBytes(number)
 
 
 def _parse_text(text: str) -> int | float | None:
@@ -70,10 +85,7 @@ def _parse_text(text: str) -> int | float | None:
         if number > 100:
             raise ValueError("is more than the whole. Write at most '100%'.")
         return float(number / 100)
-    nbytes = int(number * byte_sizes[unit])
-    if not _LARGEST_AMBIGUOUS < nbytes <= _LARGEST:
-        raise ValueError(f"is out of range. {_HOW}")
-    return nbytes
+    return _bytes(number * byte_sizes[unit])
 
 
 def to_bytes(size: Size, whole: int) -> int | None:

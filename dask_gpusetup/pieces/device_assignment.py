@@ -36,7 +36,7 @@ class DeviceAssignment(SlotRequest, Piece):
     hide_peers
         Show the worker its own GPU only. This rules out NVLink and CUDA IPC.
     require_gpu
-        Fail rather than become a CPU worker.
+        Fail rather than become a CPU worker when no GPU is visible.
     exclude
         GPUs to leave alone, named as in ``devices``. Workers neither take nor see them.
     """
@@ -53,7 +53,7 @@ class DeviceAssignment(SlotRequest, Piece):
             require_gpu=values.boolean,
             exclude=_exclusions,
         )
-        if self.require_gpu and (self.devices == () or self.when_full == "cpu"):
+        if self.require_gpu and self.devices == ():
             raise ConfigError(
                 f"{self!r} both requires a GPU and asks for workers without one. "
                 "Drop one of the two."

@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 import click
 
+from dask_gpusetup.model.plain import plain
 from dask_gpusetup.model.sizes import parse_size
 from dask_gpusetup.settings.layers import Layer
 from dask_gpusetup.settings.sections import BUILT_IN, keys_of
+from dask_gpusetup.values import boolean
 
 PROFILE = "gpu_profile"
 
@@ -41,6 +44,14 @@ class Flag:
     @property
     def keyword(self) -> str:
         return self.spelling or self.name.removeprefix("--").replace("-", "_")
+
+    def read(self, value: Any) -> Any:
+        """Give a keyword's value its plain type. The piece reports a bad one."""
+        if self.metavar is None:
+            with suppress(ValueError):
+                return boolean(value)
+        # Not a size, for which 1.0 and 1 differ.
+        return value if self.metavar == "SIZE" else plain(value)
 
 
 def _is_no_size(value: Any) -> bool:
@@ -114,6 +125,7 @@ FLAGS = (
         "rmm-pool.maximum",
         "SIZE",
         "The most that the RMM pool may grow to.",
+        asks=lambda value: not _is_no_size(value),
     ),
     Flag(
         "--rmm-managed-memory/--no-rmm-managed-memory",
@@ -134,12 +146,14 @@ FLAGS = (
         "rmm-pool.release-threshold",
         "SIZE",
         "With --rmm-async, the size above which unused memory is given back.",
+        asks=lambda value: not _is_no_size(value),
     ),
     Flag(
         "--set-rmm-allocator-for-libs",
         "rmm-pool.libraries",
         "LIST",
         "Import these now and route them to the pool: cupy, numba, torch.",
+        asks=bool,
         when_alone=_NO_POOL,
         spelling="rmm_allocator_external_lib_list",
     ),
@@ -177,6 +191,7 @@ FLAGS = (
         "spill-policy.cudf-statistics",
         "LEVEL",
         "With --enable-cudf-spill, how much cuDF records about it: 0, 1 or 2.",
+        convert=lambda level: int(level) if isinstance(level, bool) else level,
         asks=lambda value: False,
     ),
     _ucx_switch("tcp-over-ucx", "tcp", "Let ucx:// use TCP."),
@@ -219,6 +234,7 @@ def flag_layers(given: Mapping[str, Any]) -> list[Layer]:
     for flag in FLAGS:
         if (value := given.get(flag.keyword)) is None:
             continue
+        value = flag.read(value)
         section, key = flag.setting.split(".")
         piece = BUILT_IN[section]
         layer = Layer(flag.name)

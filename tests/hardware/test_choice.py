@@ -65,7 +65,7 @@ def test_excluded_and_faulty_gpus_are_neither_taken_nor_seen(simulator):
         assert seen(exclude=range(4)) == []
         assert seen(SlotLease([*uuids[1:], uuids[0]])) == [1, 2, 3]
         with pytest.raises(SetupError, match=r"exclude=\(0, 1, 2, 3\) leaves none"):
-            seen(exclude=range(4), require_gpu=True)
+            seen(exclude=range(4), require_gpu=True, when_full="cpu")
         only_faulty = DeviceAssignment(exclude="1,2,3")
         for refused in (
             lambda: SlotLease(uuids).acquire(DeviceAssignment()),

@@ -1,17 +1,20 @@
 """The same options through dask-cuda and through this package; and the two mixed."""
 
+import asyncio
 import inspect
 import os
 import sys
 
 import pytest
 from click.testing import CliRunner
-from distributed import Client
+from distributed import Client, Scheduler, SpecCluster
 from distributed.utils import import_term
 
 from dask_gpusetup import (
     DeviceAssignment,
     GPUSetup,
+    GPUWorkers,
+    LocalGPUCluster,
     ResourceTags,
     RMMPool,
     SetupError,
@@ -153,7 +156,7 @@ def test_pool_sizes_come_out_the_same(simulator):
         theirs = [parse(size, alignment_size=256) for size in sizes]
         return theirs, [RMMPool(size).plan(slot).figures["size"] for size in sizes]
 
-    sizes = [0.5, "0.3", 1.0, "300MB", "0.5 GiB", 123456789, 3e8]
+    sizes = [0.5, "0.3", 1.0, "300MB", "0.5 GiB", 123456789, 3e8, 2**30 * 0.7, "1e6 B"]
     theirs, ours = simulator.run(both, sizes)
     assert ours == theirs
 
@@ -174,6 +177,62 @@ def test_every_keyword_and_flag_of_the_installed_dask_cuda_is_taken():
     listed = CliRunner().invoke(gpusetup, ["worker", "--help"]).output.split()
     flags = {name for p in their_command.params for name in p.opts + p.secondary_opts}
     assert {flag for flag in flags if flag.startswith("--")} <= set(listed)
+
+
+def test_every_keyword_of_cuda_worker_is_taken(tmp_path):
+    from dask_cuda import CUDAWorker
+
+    parameters = inspect.signature(CUDAWorker).parameters.values()
+    options = {p.name: p.default for p in parameters if p.kind != p.VAR_KEYWORD}
+    options |= {"scheduler": "tcp://127.0.0.1:1", "host": "127.0.0.1"}
+    options |= {"pid_file": (pid := tmp_path / "pid"), "dashboard_prefix": "gpu"}
+
+    async def build():
+        workers = GPUWorkers(**options)
+        written = pid.read_text()
+        await workers.close()
+        return written, workers.nannies[0].worker_kwargs["http_prefix"]
+
+    assert asyncio.run(build()) == (str(os.getpid()), "gpu")
+    assert not pid.exists()
+
+
+def test_a_subclass_has_the_attributes_of_a_local_cuda_cluster(unlike_gpus):
+    def attributes(cls, **options):
+        class Empty(cls):
+            def scale(self, n):
+                """dask-cuda cannot be asked for no workers."""
+
+        with Empty(iter([2, 1]), **options, **LOCAL) as cluster:
+            assert isinstance(cluster, cls)
+            return {k: v for k, v in vars(cluster).items() if not k.startswith("_")}
+
+    def check():
+        from dask_cuda import LocalCUDACluster
+
+        given = {
+            "device_memory_limit": 2**30 * 0.7,
+            "memory_limit": "1GB",
+            "rmm_pool_size": "0.5GB",
+            "rmm_allocator_external_lib_list": "cupy",
+            "pre_import": "colorsys",
+            "threads_per_worker": 2.0,
+        }
+        for options in ({"memory_limit": 0}, given):
+            theirs = attributes(LocalCUDACluster, **options)
+            ours = attributes(LocalGPUCluster, n_workers=0.0, **options)
+            stock = attributes_of_spec_cluster()
+            own = sorted(theirs.keys() - stock - {"data"})
+            assert len(own) > 15
+            assert [(k, ours[k]) for k in own] == [(k, theirs[k]) for k in own]
+
+    def attributes_of_spec_cluster():
+        options = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"}
+        scheduler = {"cls": Scheduler, "options": options | {"dashboard": False}}
+        with SpecCluster(scheduler=scheduler) as cluster:
+            return set(vars(cluster))
+
+    unlike_gpus.run(check)
 
 
 def test_pieces_on_a_local_cuda_cluster(simulate_gpus):

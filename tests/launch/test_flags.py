@@ -1,5 +1,6 @@
 """From dask-cuda's options to pieces."""
 
+import numpy as np
 import pytest
 
 from dask_gpusetup import GPUSetup, RMMPool, SpillPolicy, UCXConfig
@@ -62,6 +63,33 @@ def test_what_turns_spilling_on_and_off():
     assert spills(enable_cudf_spill=True, cudf_spill_stats=1) == SpillPolicy(
         cudf=True, cudf_statistics=1
     )
+
+
+@pytest.mark.parametrize(
+    ("given", "meaning"),
+    [
+        ({"rmm_async": 0, "rmm_managed_memory": np.False_}, {}),
+        ({"rmm_async": "false", "rmm_track_allocations": 0}, {}),
+        ({"rmm_pool_size": False, "rmm_maximum_pool_size": 0}, {}),
+        ({"rmm_release_threshold": "0", "rmm_allocator_external_lib_list": []}, {}),
+        ({"enable_cudf_spill": 0, "cudf_spill_stats": 1}, {}),
+        ({"rmm_async": np.True_}, {"rmm_async": True}),
+        ({"rmm_pool_size": np.float32(0.5)}, {"rmm_pool_size": 0.5}),
+        ({"rmm_pool_size": np.int64(2**30)}, {"rmm_pool_size": "1GiB"}),
+        ({"device_memory_limit": False}, {"device_memory_limit": None}),
+        ({"pre_import": {"os", "abc"}}, {"pre_import": "abc,os"}),
+        ({"pre_import": {"os": 1}.keys()}, {"pre_import": "os"}),
+        ({"devices": np.arange(2.0)}, {"devices": "0,1"}),
+        ({"exclude_devices": np.int8(1)}, {"exclude_devices": "1"}),
+        (
+            {"enable_cudf_spill": 1, "cudf_spill_stats": True},
+            {"enable_cudf_spill": True, "cudf_spill_stats": 1},
+        ),
+    ],
+    ids=str,
+)
+def test_a_keyword_may_have_any_type_that_dask_cuda_takes(given, meaning):
+    assert take_setup(None, dict(given)) == take_setup(None, dict(meaning))
 
 
 def test_a_refused_transport_is_not_lost():

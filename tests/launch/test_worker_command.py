@@ -1,9 +1,11 @@
 import asyncio
 import json
 import os
+import re
 import socket
 import sys
 from contextlib import ExitStack
+from importlib.metadata import version
 
 import pytest
 from click.testing import CliRunner
@@ -12,7 +14,7 @@ from distributed.system import MEMORY_LIMIT
 from dask_gpusetup import GPUSetup, GPUWorkers, ResourceTags
 from dask_gpusetup.cli import gpusetup
 from tests.harness import wait_until
-from tests.launch.observe import facts, gpus
+from tests.launch.observe import facts, gpus, piece
 
 DASK = (sys.executable, "-m", "dask")
 QUIET = ("--no-dashboard", "--dashboard-address", "127.0.0.1:0")
@@ -34,18 +36,22 @@ def free_ports(count):
 
 
 def test_one_nanny_a_slot_until_it_is_told_to_stop(simulate_gpus, cluster, tmp_path):
-    sim = simulate_gpus(2)
+    sim = simulate_gpus(3)
     ports = free_ports(4)
     (tmp_path / "scheduler.json").write_text(json.dumps({"address": cluster.address}))
     command = cluster.run(
         *(*WORKER, *HOST, "--workers-per-gpu=2", "--scheduler-file", "scheduler.json"),
         *("--name", "w", "--pid-file", "pid", "--resources", "A=1,B=2e3"),
         *("--worker-port", f"{ports[0]}:{ports[-1]}", "--nthreads", "2"),
-        *("--multiprocessing-method", "forkserver"),
+        *("--multiprocessing-method", "forkserver", "--enable-nvlink"),
+        *("--exclude-devices", "1", "--device-memory-limit", "1B"),
     )
     cluster.wait_for(4)
+    assert "has no effect, since the protocol is tcp://" in command.output
     found = [facts(cluster.client)[f"w-{number}"] for number in range(4)]
-    assert [f["gpu"] for f in found] == sim.uuids * 2
+    assert [f["gpu"] for f in found] == sim.uuids[::2] * 2
+    spilling = cluster.client.run(piece, section="spill-policy").values()
+    assert [each["status"]["limit"] for each in spilling] == [1] * 4
     assert [f["address"] for f in found] == [f"tcp://127.0.0.1:{p}" for p in ports]
     assert {(f["threads"], f["memory"]) for f in found} == {(2, MEMORY_LIMIT // 4)}
     assert {"A": 1, "B": 2000, "GPU": 1}.items() <= found[0]["resources"].items()
@@ -144,7 +150,13 @@ def test_options_that_do_not_go_with_several_workers(simulate_gpus):
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        ("--rmm-pol-size=0.5", "No such option"),
+        ("--rmm-pol-size=0.5", "Did you mean .?--rmm-pool-size"),
+        ("{} --nthread 2", "Did you mean .?--nthreads"),
+        ("{} --preload colorsys --scheduler-fiel x", "Did you mean .?--scheduler-file"),
+        ("{} --colour red", "No such option.*--colour[^?]*$"),
+        ("{} --nworkers 2", "see --devices and --workers-per-gpu"),
+        ("{} --enable-jit-unspill", "dask-cuda dropped .*--enable-cudf-spill"),
+        ("--net-devices=auto {}", "dask-cuda dropped .*UCX_NET_DEVICES"),
         ("--nthreads 2", "No scheduler is given"),
         ("{} --resources GPU", "resources='GPU'"),
         ("{} --rmm-pool-size 1.5", "is ambiguous"),
@@ -153,11 +165,16 @@ def test_options_that_do_not_go_with_several_workers(simulate_gpus):
         ("{} --listen-address nonsense", "is not an address"),
         ("{} --worker-port a:b", "not a range of ports"),
         ("{} --pid-file no/such/directory", "cannot be written"),
-        ("{} --host 127.0.0.1 --enable-nvlink", "the protocol is tcp://"),
     ],
 )
 def test_bad_flags_get_one_line(flags, message, cluster):
     words = flags.format(cluster.address).split()
     result = CliRunner().invoke(gpusetup, ["worker", *words])
     assert result.exit_code != 0
-    assert message in result.output.splitlines()[-1]
+    assert re.search(message, result.output.splitlines()[-1])
+
+
+@pytest.mark.parametrize("words", [["--version"], ["worker", "--version"]])
+def test_the_version(words):
+    result = CliRunner().invoke(gpusetup, words)
+    assert result.output == f"dask-gpusetup, version {version('dask-gpusetup')}\n"

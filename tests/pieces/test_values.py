@@ -5,6 +5,7 @@ import pickle
 import subprocess
 import sys
 import zlib
+from decimal import Decimal
 
 import pytest
 from hypothesis import given, settings
@@ -20,7 +21,9 @@ from dask_gpusetup import (
     RMMPool,
     SetupError,
     Slot,
+    SpillPolicy,
 )
+from dask_gpusetup.settings import travel
 from tests.harness import MiB
 
 seeded = settings(derandomize=True, deadline=None, database=None)
@@ -39,6 +42,11 @@ def slot(name="NVIDIA H100 80GB HBM3", memory=1024 * MiB, **options):
         ("8GiB", 8 * 2**30),
         (" 8 gb ", 8_000_000_000),
         ("1.5GB", 1_500_000_000),
+        (24 * 2**30 * 0.7, 18_038_862_643),
+        ("1234.5", 1234),
+        ("+1kB", 1000),
+        (Decimal("0.5"), 0.5),
+        (False, None),
         (0.5, 0.5),
         ("0.5", 0.5),
         ("50%", 0.5),
@@ -51,6 +59,17 @@ def slot(name="NVIDIA H100 80GB HBM3", memory=1024 * MiB, **options):
 def test_sizes(written, size):
     found = RMMPool(written).size
     assert (found, type(found)) == (size, type(size))
+
+
+@pytest.mark.parametrize(
+    ("written", "nbytes"), [("1B", 1), ("0.1kB", 100), (100.5, 100)]
+)
+def test_a_few_bytes_stay_bytes_on_every_way_to_a_worker(written, nbytes):
+    setup = GPUSetup(piece := SpillPolicy(written))
+    assert piece.device_limit == piece.plan(slot()).figures["device-limit"] == nbytes
+    assert repr(piece) == f"SpillPolicy(device_limit='{nbytes}B')"
+    assert GPUSetup.from_config(travel.decode(travel.encode(setup))) == setup
+    assert pickle.loads(pickle.dumps(piece)).plan(slot()) == piece.plan(slot())
 
 
 @pytest.mark.parametrize(
@@ -77,7 +96,7 @@ def test_any_size_is_refused_or_has_a_normal_form(written):
         size = RMMPool(written).size
     except ConfigError:
         return
-    assert size is None or (0 < size <= 1 if type(size) is float else size > 100)
+    assert size is None or (0 < size <= 1 if type(size) is float else size >= 1)
     assert RMMPool(size).size == size
 
 
@@ -88,6 +107,8 @@ def test_any_size_is_refused_or_has_a_normal_form(written):
         (DeviceAssignment, {"devices": "0-3"}, "'0-3', which is neither"),
         (DeviceAssignment, {"devices": [0, 0]}, "repeats a GPU"),
         (DeviceAssignment, {"devices": [0, "GPU-aa"]}, "mixes indices"),
+        (DeviceAssignment, {"devices": [0.5]}, "is not a list"),
+        (DeviceAssignment, {"exclude": "0,x"}, "exclude=.*'x', which is neither"),
         (DeviceAssignment, {"workers_per_gpu": 0}, "workers_per_gpu=0"),
         (DeviceAssignment, {"when_full": "shre"}, "Did you mean 'share'"),
         (DeviceAssignment, {"hide_peers": "maybe"}, "true or false"),

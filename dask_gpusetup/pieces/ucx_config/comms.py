@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 
 from dask_gpusetup.compat.launch import is_ucx, start_ucx
-from dask_gpusetup.errors import SetupError
+from dask_gpusetup.errors import SetupError, logger
 from dask_gpusetup.hardware import inventory
 from dask_gpusetup.model.piece import BasePiece
 from dask_gpusetup.pieces.ucx_config.piece import EARLY_ROUTE, UCXConfig
@@ -25,6 +25,23 @@ def check_protocol(pieces: Iterable[BasePiece], protocol: str) -> None:
     """Raise `ConfigError` if the pieces ask for transports that it does not have."""
     if ucx := _find(pieces):
         ucx._check_protocol(protocol)
+
+
+def without_transports(pieces: Iterable[BasePiece], protocol: str) -> UCXConfig | None:
+    """If ``protocol`` has none of the transports asked for, warn and drop them.
+
+    Returns the piece to use instead. It stays, so that reports say UCX is not in use.
+    """
+    ucx = _find(pieces)
+    if not ucx or not ucx._switches(True) or is_ucx(protocol):
+        return None
+    logger.warning(
+        "%r has no effect, since the protocol is %s://. To use those transports, "
+        "start the scheduler with --protocol ucx, and join its ucx:// address.",
+        ucx,
+        protocol,
+    )
+    return UCXConfig()
 
 
 def start_comms(pieces: Iterable[BasePiece], protocol: str, *, gpu: bool) -> None:
