@@ -80,9 +80,6 @@ class DeviceType:
         """A frame that shares a part of the memory of one from `allocate`."""
         return frame[start:stop]
 
-    def release_cache(self) -> None:
-        """Give back the memory that the allocator holds and does not use."""
-
 
 @dataclass(eq=False)
 class HostFrame:

@@ -5,14 +5,23 @@ from __future__ import annotations
 import time
 from collections.abc import Callable
 
+from dask_gpusetup.runtime.device_memory import Pool
+from dask_gpusetup.spill import registry
+from dask_gpusetup.spill.usage import Room, rooms
+
 #: Memory is short when less than this part of the budget can be had.
 _SHORT = 0.9
 #: How long a measurement of free memory is trusted, in seconds.
 _FRESH = 0.1
+#: The part of its headroom that a task gets, however the caches are split.
+_SURE_HEADROOM = 0.75
 
 
 class Limit:
     """A fixed number of bytes, or None for no limit."""
+
+    #: Whether `shortfall` is worth a call before the next task starts.
+    is_tight = False
 
     def __init__(self, nbytes: int | None) -> None:
         #: The current limit.
@@ -23,6 +32,10 @@ class Limit:
     ) -> int | None:
         """The limit as ``size`` bytes arrive; ``held`` are on the device."""
         return self.nbytes
+
+    def shortfall(self, held: int) -> int:
+        """How much more must spill, since what has spilled is stuck in caches."""
+        return 0
 
 
 class AutoLimit(Limit):
@@ -35,24 +48,34 @@ class AutoLimit(Limit):
     budget
         Returns the most that this worker could ever allocate.
     free
-        Returns what it could allocate now.
+        Returns what the driver could give it now.
+    pool
+        Returns the worker's own pool, if it has one. Other allocators are found.
     """
 
     def __init__(
-        self, fraction: float, budget: Callable[[], int], free: Callable[[], int]
+        self,
+        fraction: float,
+        budget: Callable[[], int],
+        free: Callable[[], int],
+        pool: Callable[[], Pool | None] = lambda: None,
     ) -> None:
         self._fraction = fraction
-        self._budget = budget
+        self._whole = budget
         self._free = free
+        self._pool = pool
+        self._is_outside_pool = False
         self._given_way: int | None = None
         self._measured_at = float("-inf")
         self._allowance = 0
         self._large = 0
+        #: The idle bytes in caches that the last measurement did not count as free.
+        self._uncounted = 0
 
     @property
     def nbytes(self) -> int:  # type: ignore[override]
-        full = int(self._budget() * self._fraction)
-        return full if self._given_way is None else min(full, self._given_way)
+        full, given_way = int(self._budget() * self._fraction), self._given_way
+        return full if given_way is None else min(full, given_way)
 
     def update(self, held: int, size: int, release_caches: Callable[[], None]) -> int:
         if size:
@@ -62,19 +85,65 @@ class AutoLimit(Limit):
         self._allowance -= size
         if self._allowance > 0 and time.monotonic() < self._measured_at + _FRESH:
             return self.nbytes
-        self._measure(held)
-        if self._given_way is not None and held + size > self._given_way:
+        found = self._measure(held)
+        given_way = self._given_way
+        is_short = given_way is not None and held + size > given_way
+        # Freeing memory may wait for every running kernel.
+        if is_short and (self._uncounted or registry.has_unmeasured_cache()):
             release_caches()
-            self._measure(held)
+            found = self._measure(held)
+        if size and any(r.free - size < self._headroom(r, held) for r in found):
+            self.is_tight = True
         return self.nbytes
 
-    def _measure(self, held: int) -> None:
+    def shortfall(self, held: int) -> int:
+        self.is_tight = False
+        missing = self._missing(held)
+        if missing:
+            registry.release_caches()
+            missing = self._missing(held)
+        return missing
+
+    def _missing(self, held: int) -> int:
+        wanted = [
+            int(self._headroom(room, held) * _SURE_HEADROOM) - room.free
+            for room in self._measure(held)
+            # With less in the caches, the limit's own spilling frees enough.
+            if not room.is_pool and self._uncounted > (room.held + room.free) // 64
+        ]
+        return max([0, *wanted])
+
+    def _budget(self) -> int:
+        pool, whole = self._pool(), self._whole()
+        maximum = None if pool is None or self._is_outside_pool else pool.maximum
+        return min(whole, maximum or whole)
+
+    def _headroom(self, room: Room, held: int) -> int:
+        large = self._large if room.held in (0, held) else min(self._large, room.held)
+        return max(int((room.held + room.free) * (1 - self._fraction)), 2 * large)
+
+    def _measure(self, held: int) -> list[Room]:
+        """Work out how far the limit gives way, and return the rooms that decide it."""
+        usages = registry.usages(self._pool(), self._large)
         free = self._free()
-        available = held + free
-        if available >= self._budget() * _SHORT:
-            self._given_way = None
-        else:
-            headroom = max(int(available * (1 - self._fraction)), 2 * self._large)
-            self._given_way = max(0, available - headroom)
+        every = rooms(held, free, usages, self._large)
+        found = [room for room in every if room.held]
+        self._is_outside_pool = any(not room.is_pool for room in found)
+        found = found or [max(every, key=lambda room: room.free)]
+        idle = sum(usage.idle for usage in usages if usage.is_cache)
+        self._uncounted = idle - (every[0].free - free)
+
+        is_shared = sum(room.is_pool for room in found) + self._is_outside_pool > 1
+        limits = []
+        for room in found:
+            available = (room.held if is_shared else held) + room.free
+            limit = max(0, available - self._headroom(room, held))
+            # Values leave in an order that ignores their allocators. So a room that
+            # overflows sets the limit for all, and the others set none.
+            is_binding = room.held > limit or not is_shared
+            if is_binding and available < self._budget() * _SHORT:
+                limits.append(limit)
+        self._given_way = min(limits, default=None)
         self._measured_at = time.monotonic()
-        self._allowance = free // 32
+        self._allowance = min(room.free for room in found) // 32
+        return found

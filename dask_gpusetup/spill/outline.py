@@ -1,9 +1,10 @@
 """A value's containers, recorded so that they can be built again around new arrays.
 
-Lists, tuples, sets, dicts, their subclasses and dataclasses are read and written
-through the methods of their built-in base, and through their raw ``__dict__`` and
-slots. So no ``__init__``, ``__copy__``, ``__setitem__``, property or pickling hook of
-the user's runs, the original is never changed, and cycles and aliases come back.
+Lists, tuples, sets, dicts, their subclasses, dataclasses, and PyTorch's modules and
+optimizers are read and written through the methods of their built-in base, and through
+their raw ``__dict__`` and slots. So no ``__init__``, ``__copy__``, ``__setitem__``,
+property or pickling hook of the user's runs, the original is never changed, and cycles
+and aliases come back.
 """
 
 from __future__ import annotations
@@ -19,6 +20,7 @@ from typing import Any, NamedTuple
 
 from distributed.sizeof import safe_sizeof
 
+from dask_gpusetup.spill.libraries.torch import is_model_class
 from dask_gpusetup.spill.registry import device_type
 from dask_gpusetup.spill.search import Leaves, referents, walk
 
@@ -28,6 +30,9 @@ _HEAP_TYPE = 1 << 9  # set in the flags of a class that a class statement made
 _MOST_LEVELS = 100
 _PICKLING_HOOKS = ["__reduce__", "__reduce_ex__", "__getstate__", "__iter__", "items"]
 _PICKLING_HOOKS += ["__getnewargs__", "__getnewargs_ex__"]
+#: The modules whose pickling hooks hand a container's content on without using it.
+_HARMLESS_HOOKS = {None, "collections", "dataclasses"}
+_HARMLESS_HOOKS |= {"torch.nn.modules.module", "torch.nn.modules.container"}
 
 
 class _Ref:
@@ -35,6 +40,10 @@ class _Ref:
 
     def __init__(self, number: int) -> None:
         self.number = number
+
+
+class _WeakRef(_Ref):
+    """Stands for a weak reference to a device value, as PyTorch's RNNs keep."""
 
 
 class _State(NamedTuple):
@@ -69,6 +78,8 @@ class Outline:
         if id(item) in refs or id(item) not in ids:
             self.is_cyclic |= id(item) in path
             return refs.get(id(item), item)
+        if type(item) is weakref.ref:
+            return _WeakRef(refs[id(item())].number)
         if len(path) == _MOST_LEVELS:
             raise TypeError(f"its containers are more than {_MOST_LEVELS} levels deep")
         ref = refs[id(item)] = _Ref(len(refs))
@@ -81,6 +92,8 @@ class Outline:
         return ref
 
     def _build(self, item: Any, built: dict[int, Any]) -> Any:
+        if type(item) is _WeakRef:
+            return weakref.ref(built[item.number])
         if type(item) is not _Ref:
             return item
         if item.number in built:
@@ -126,9 +139,13 @@ def take_apart(value: object) -> tuple[Outline, Leaves, list[Any]]:
             parents[id(child)].append(id(item))
         if kind is not None:
             kinds[id(item)] = kind
+    weak = {i for i, item in items.items() if id(_weak_target(item)) in kinds}
+    for i in weak:
+        children[i] = [id(items[i]())]
+        parents[children[i][0]].append(i)
     holders = _reachable((i for leaf in kinds for i in parents[leaf]), parents)
     fixed = {leaf for leaf, kind in kinds.items() if not kind.spills}
-    for holder in holders:
+    for holder in holders - weak:
         item = items[holder]
         # A weak reference would see the original die.
         if holder in kinds or not _is_container(item) or weakref.getweakrefcount(item):
@@ -157,6 +174,10 @@ def _reachable(start: Iterable[int], edges: Mapping[int, list[int]]) -> set[int]
         found |= new
         pending += new
     return found
+
+
+def _weak_target(item: Any) -> object:
+    return item() if type(item) is weakref.ref and item.__callback__ is None else None
 
 
 def _is_container(item: object) -> bool:
@@ -200,8 +221,9 @@ def _anatomy(cls: type) -> tuple[Any, list[Any]]:
     ]
     slots = [d for _, d in members if type(d) is MemberDescriptorType]
     others = set(cls.__mro__).difference(_BASES, [defaultdict])
+    is_record = "__dataclass_fields__" in names or is_model_class(cls)
     if (
-        (base is object and "__dataclass_fields__" not in names)
+        (base is object and not is_record)
         or "__del__" in names
         or (cls.__dictoffset__ and not dicts)
         or not all(parent.__flags__ & _HEAP_TYPE for parent in others)
@@ -217,8 +239,7 @@ def _anatomy(cls: type) -> tuple[Any, list[Any]]:
 def _has_pickling_hooks(cls: type) -> bool:
     hooks = (vars(c).get(name) for c in cls.__mro__ for name in _PICKLING_HOOKS)
     modules = {getattr(hook, "__module__", None) for hook in hooks}
-    is_standard = modules <= {None, "collections", "dataclasses"}
-    return not is_standard or cls in copyreg.dispatch_table
+    return not modules <= _HARMLESS_HOOKS or cls in copyreg.dispatch_table
 
 
 #: The outline of a device value in no container.

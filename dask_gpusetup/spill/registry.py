@@ -1,7 +1,8 @@
-"""Which types hold device memory."""
+"""Which types hold device memory, and which allocators it comes from."""
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
@@ -9,23 +10,30 @@ from typing import Any
 from distributed.protocol import cuda_serialize
 
 from dask_gpusetup.hardware.cuda import driver
+from dask_gpusetup.runtime.device_memory import Pool
 from dask_gpusetup.spill.array_interface import Span
 from dask_gpusetup.spill.device_type import DeviceType, HostCopy
-from dask_gpusetup.spill.libraries import cudf, cupy, numba, rmm, torch
+from dask_gpusetup.spill.libraries import cudf, cupy, jax, numba, rmm, torch
 from dask_gpusetup.spill.serialized_types import CudaSerialized, InterfaceOnly
+from dask_gpusetup.spill.usage import Usage
 
 _LIBRARIES: dict[str, Callable[[type], DeviceType | None]] = {
     "cudf": lambda cls: cudf.device_type_of(cls, frame_type),
     "cupy": cupy.device_type_of,
+    "jax": jax.device_type_of,
+    "jaxlib": jax.device_type_of,
     "numba": lambda cls: numba.device_type_of(cls, frame_type),
     "rmm": rmm.device_type_of,
     "torch": torch.device_type_of,
 }
+#: The libraries with an allocator, by the module whose import may bring it into use.
+_CACHES = {"cupy": cupy, "numba.cuda": numba, "torch": torch}
+_ALLOCATORS = {**_CACHES, "jax": jax, "rmm": rmm}
 _HOST_PACKAGES = ("builtins", "datetime", "numpy", "pandas", "pyarrow")
 
 _UNKNOWN_FRAME = DeviceType()
 _known: dict[type, DeviceType] = {HostCopy: _UNKNOWN_FRAME}
-_registered: dict[type, DeviceType] = {}
+_registered: dict[type, _Registered] = {}
 _never: set[type] = set()
 _INTERFACE_ONLY = InterfaceOnly()
 
@@ -59,10 +67,37 @@ def frame_type(frame: object) -> DeviceType:
 
 
 def release_caches() -> None:
-    """Ask every allocator that has been seen to give back what it does not use."""
-    for found in set(_known.copy().values()):
+    """Have every allocator give back what it does not use. It may wait for the GPU."""
+    libraries = [library for name, library in _CACHES.items() if name in sys.modules]
+    for owner in [*libraries, *set(_registered.copy().values())]:
         with suppress(Exception), driver.current_context():
-            found.release_cache()
+            owner.release_cache()
+
+
+def has_unmeasured_cache() -> bool:
+    """Whether `release_caches` may free more than `usages` shows."""
+    return any(found.has_cache for found in _registered.copy().values())
+
+
+def is_in_use() -> bool:
+    """Whether any library that allocates device memory has been imported."""
+    return bool(_registered) or any(name in sys.modules for name in _ALLOCATORS)
+
+
+def usages(pool: Pool | None, large: int = 0) -> list[Usage]:
+    """Return the figures of the worker's own ``pool``, and of each other allocator.
+
+    ``large`` is the size of a large value. This may wait for an allocator's lock.
+    """
+    found = [Usage(pool.allocated(), pool.reserved(), pool.maximum)] if pool else []
+    stored = {kind.module for kind in _known.copy().values()}
+    for name, library in _ALLOCATORS.items():
+        if name in sys.modules and not (pool and name == "rmm"):
+            # A library may be half imported, or unable to use the GPU.
+            with suppress(Exception), driver.current_context():
+                if usage := library.usage(large):
+                    found.append(usage._replace(is_stored=name in stored))
+    return found
 
 
 def register_device_type(
@@ -125,6 +160,7 @@ class _Registered(CudaSerialized):
         self._allocate = allocate
         self._allocation = allocation
         self._release_cache = release_cache
+        self.has_cache = release_cache is not None
 
     def allocation(self, frame: Any) -> Span:
         address, nbytes = (self._allocation or super().allocation)(frame)

@@ -16,6 +16,7 @@ from itertools import islice
 from typing import Any
 
 from dask_gpusetup.spill.device_type import DeviceType
+from dask_gpusetup.spill.libraries import torch
 from dask_gpusetup.spill.registry import device_type, package_of
 
 #: Device values, each after the `DeviceType` that handles it.
@@ -31,6 +32,7 @@ _COLLECTIONS: tuple[Any, ...] = (list, tuple, dict, set, frozenset, deque)
 _PLAIN = frozenset(_COLLECTIONS)
 #: How many items of a long collection are followed, besides one of each type.
 _SAMPLE = 32
+_is_model = functools.lru_cache(4096)(torch.is_model_class)
 
 
 def sample_for_device_values(
@@ -53,6 +55,9 @@ def sample_for_device_values(
             pending += [i for i in gc.get_referents(item) if type(i) not in ATOMS]
             continue
         if looked_at and device_type(item) is not None:
+            return find(value)
+        # A model's tensors lie deep among empty dicts, where a sample would miss them.
+        if _is_model(type(item)) and torch.has_used_gpu():
             return find(value)
         children = _sample(item, max(scan, _SAMPLE))
         is_complete &= children is None

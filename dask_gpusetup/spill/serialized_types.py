@@ -14,7 +14,7 @@ from dask_gpusetup.spill.array_interface import Span, data_size, extent, is_devi
 from dask_gpusetup.spill.device_type import DeviceType
 
 
-class _Serialized(DeviceType):
+class SerializedType(DeviceType):
     families: tuple[str, ...]
 
     def split(self, value: Any) -> tuple[Any, list[Any]]:
@@ -25,7 +25,7 @@ class _Serialized(DeviceType):
         return deserialize(copy_header(description[1]), frames)
 
 
-class CudaSerialized(_Serialized):
+class CudaSerialized(SerializedType):
     """A type with a ``cuda`` serializer, which hands out its device frames."""
 
     families = ("cuda",)
@@ -38,7 +38,7 @@ class CudaSerialized(_Serialized):
         return [self._frame_type(frame).allocation(frame) for frame in frames]
 
 
-class HostSerialized(_Serialized):
+class HostSerialized(SerializedType):
     """A type that copies itself to the host when Dask serializes it."""
 
     families = ("dask", "pickle")

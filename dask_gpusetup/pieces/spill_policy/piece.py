@@ -19,8 +19,8 @@ from dask_gpusetup.model.sizes import Size, parse_size, to_bytes
 from dask_gpusetup.model.slot import Slot
 from dask_gpusetup.model.stage import Stage
 from dask_gpusetup.pieces.spill_policy import binding, spill_cudf
+from dask_gpusetup.pieces.spill_policy.allocator_upkeep import allocator_upkeep
 from dask_gpusetup.pieces.spill_policy.out_of_memory import OnDemand
-from dask_gpusetup.runtime.device_memory import DeviceMemory
 from dask_gpusetup.runtime.plugin import Piece
 from dask_gpusetup.runtime.worker_runtime import WorkerRuntime
 from dask_gpusetup.spill.limits import AutoLimit, Limit
@@ -111,7 +111,12 @@ class SpillPolicy(Piece):
         memory = WorkerRuntime.of(worker).memory
         limit = None if reason else Limit(figures["device-limit"])
         if limit and self.device_limit == "auto":
-            limit = _auto_limit(memory, slot)
+            limit = AutoLimit(
+                AUTO_FRACTION,
+                lambda: slot.memory,
+                driver.free_memory,
+                lambda: memory.pool,
+            )
         with ExitStack() as undo:
             if self.cudf and not reason:
                 undo.enter_context(spill_cudf.spilling(self.cudf_statistics, memory))
@@ -119,7 +124,8 @@ class SpillPolicy(Piece):
             undo.callback(store.retire)
             pinned = self._pinned_bytes(worker, slot)
             store.resume(limit, immutable=self.immutable, pinned_limit=pinned)
-            if not reason:
+            if limit is not None:
+                undo.enter_context(allocator_upkeep(worker, store, limit, memory))
                 on_demand = OnDemand(worker, store, memory, self.cudf)
                 undo.enter_context(
                     patched(worker, "execute", on_demand.execute, expects="key")
@@ -149,25 +155,6 @@ class SpillPolicy(Piece):
             )
         logger.warning("%r is inactive: %s", self, reason)
         return Applied(status=lambda: _status(SpillStatistics(), reason))
-
-
-def _auto_limit(memory: DeviceMemory, slot: Slot) -> AutoLimit:
-    whole = slot.memory
-
-    def budget() -> int:
-        pool = memory.pool
-        return min(whole, pool.maximum) if pool and pool.maximum else whole
-
-    def free() -> int:
-        nbytes = driver.free_memory()
-        if pool := memory.pool:
-            allocated = pool.allocated()
-            nbytes += pool.reserved() - allocated
-            if pool.maximum:
-                nbytes = min(nbytes, pool.maximum - allocated)
-        return nbytes
-
-    return AutoLimit(AUTO_FRACTION, budget, free)
 
 
 def _status(statistics: SpillStatistics, reason: str | None) -> dict[str, Any]:

@@ -1,4 +1,8 @@
 """One module a library, each with ``device_type_of(cls)``.
 
+One that has an allocator also has ``usage(large)``, which is given the size of a large
+value and returns None while the allocator is not in use, and ``release_cache()`` if it
+can give memory back.
+
 They find their library in `sys.modules`: none is imported on the store's behalf.
 """

@@ -6,10 +6,12 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
+from dask_gpusetup.hardware.cuda import driver
 from dask_gpusetup.spill.array_interface import Span, is_device_frame
 from dask_gpusetup.spill.device_type import DeviceType
 from dask_gpusetup.spill.serialized_types import InterfaceOnly
 from dask_gpusetup.spill.strided_array import StridedArray
+from dask_gpusetup.spill.usage import Usage
 from dask_gpusetup.spill.views import numba_over
 
 
@@ -46,12 +48,31 @@ class NumbaArray(StridedArray):
     def view(self, frame: Any, start: int, stop: int) -> Any:
         return self.bytes_of(frame, start, stop - start)
 
-    def release_cache(self) -> None:
-        # Numba puts off freeing until several arrays have died.
-        context = sys.modules["numba.cuda"].current_context()
-        pending = getattr(context.memory_manager, "deallocations", None)
-        if pending is not None:
-            pending.clear()
+
+def _manager() -> Any:
+    """Return Numba's own memory manager, if it has one for the worker's GPU."""
+    cudadrv = sys.modules.get("numba.cuda.cudadrv.driver")
+    device = cudadrv and cudadrv.driver.devices.get(driver.own_ordinal())
+    context = device and device.primary_context
+    manager = context and context.memory_manager
+    is_own = cudadrv and isinstance(manager, cudadrv.NumbaCUDAMemoryManager)
+    return manager if is_own else None
+
+
+def usage(large: int) -> Usage | None:
+    if (manager := _manager()) is None:
+        return None
+    used = sum(memory.size for memory in list(manager.allocations.values()))
+    # Numba puts off freeing until several arrays have died, or an allocation fails.
+    queued = manager.deallocations._size
+    if not used + queued:
+        return None
+    return Usage(used, used + queued, is_cache=True, reusable=queued)
+
+
+def release_cache() -> None:
+    if (manager := _manager()) is not None:
+        manager.deallocations.clear()
 
 
 def device_type_of(cls: type, frame_type: Any) -> DeviceType | None:

@@ -9,6 +9,7 @@ from typing import Any
 from dask_gpusetup.hardware.cuda import driver
 from dask_gpusetup.spill.array_interface import Span, reach
 from dask_gpusetup.spill.device_type import DeviceType
+from dask_gpusetup.spill.usage import Usage, reusable
 from dask_gpusetup.spill.views import tensor_over
 
 #: The methods that return a sparse tensor's dense parts, by how its layout's name ends.
@@ -30,7 +31,9 @@ class TorchTensor(DeviceType):
         if not is_plain:
             return PICKLED_TENSOR
         has_hooks = value._backward_hooks or value._post_accumulate_grad_hooks
-        return _HOOKED_TENSOR if has_hooks else self
+        # PyTorch's C++ refers to it: an autograd graph, or DistributedDataParallel.
+        is_tracked = value.requires_grad and value.is_leaf and value._use_count() > 1
+        return _HOOKED_TENSOR if has_hooks or is_tracked else self
 
     def attributes(self, value: Any) -> Sequence[Any]:
         return list(vars(value).values())
@@ -82,9 +85,6 @@ class TorchTensor(DeviceType):
         torch, device = sys.modules["torch"], f"cuda:{driver.own_ordinal()}"
         return torch.empty(nbytes, dtype=torch.uint8, device=device)
 
-    def release_cache(self) -> None:
-        sys.modules["torch"].cuda.empty_cache()
-
 
 class _PickledTensor(TorchTensor):
     """A sparse, nested or quantized tensor, or one of a subclass.
@@ -105,9 +105,50 @@ class _PickledTensor(TorchTensor):
 
 
 PICKLED_TENSOR = _PickledTensor()
-# A tensor that is rebuilt would lose its autograd hooks.
+# A tensor that is rebuilt would lose its autograd hooks, and the gradients to come.
 _HOOKED_TENSOR = TorchTensor()
 _HOOKED_TENSOR.spills = False
+
+
+def usage(large: int) -> Usage | None:
+    cuda, ordinal = sys.modules["torch"].cuda, driver.own_ordinal()
+    if not cuda.is_initialized() or cuda.get_allocator_backend() == "pluggable":
+        return None
+    stats = cuda.memory_stats_as_nested_dict(ordinal)
+    used, reserved, split, splinters = (
+        stats[name]["all"]["current"]
+        for name in (
+            "active_bytes",
+            "reserved_bytes",
+            "inactive_split_bytes",
+            "inactive_split",
+        )
+    )
+    if not reserved:
+        return None
+    # PyTorch frees the blocks that are not split when an allocation fails.
+    spare = reserved - used - split + reusable(split, splinters, large)
+    maximum = None
+    if hasattr(cuda, "get_per_process_memory_fraction"):  # from 2.6 on
+        fraction = cuda.get_per_process_memory_fraction(ordinal)
+        if fraction < 1:
+            maximum = int(fraction * cuda.get_device_properties(ordinal).total_memory)
+    return Usage(used, reserved, maximum, is_cache=True, reusable=spare)
+
+
+def release_cache() -> None:
+    sys.modules["torch"].cuda.empty_cache()
+
+
+def is_model_class(cls: type) -> bool:
+    """Whether it is a module or an optimizer, whose attributes hold tensors."""
+    module = getattr(sys.modules.get("torch.nn"), "Module", ())
+    optimizer = getattr(sys.modules.get("torch.optim"), "Optimizer", ())
+    return issubclass(cls, (module, optimizer))
+
+
+def has_used_gpu() -> bool:
+    return bool(sys.modules["torch"].cuda.is_initialized())
 
 
 def is_tensor_class(cls: type) -> bool:

@@ -1,0 +1,137 @@
+"""Making what the store has let go of really free, between tasks.
+
+An allocator keeps freed bytes in a cache, and Python keeps a failed task's arrays in
+its traceback. Freeing either may wait for the GPU, so it is done in threads.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import gc
+import threading
+from collections.abc import Callable, Iterator
+from concurrent.futures import Executor
+from contextlib import contextmanager, suppress
+from typing import Any
+
+from dask.typing import Key
+from distributed import Worker
+
+from dask_gpusetup.compat.patch import patched
+from dask_gpusetup.compat.store import WorkerSchedule
+from dask_gpusetup.hardware.cuda import driver
+from dask_gpusetup.runtime.device_memory import DeviceMemory
+from dask_gpusetup.runtime.periodic import periodically
+from dask_gpusetup.spill import registry
+from dask_gpusetup.spill.device_store import DeviceStore
+from dask_gpusetup.spill.faults import is_out_of_memory
+from dask_gpusetup.spill.libraries import numba
+from dask_gpusetup.spill.limits import Limit
+from dask_gpusetup.spill.usage import Usage
+
+_SECONDS = 0.25
+#: A failure that leaves fewer bytes behind is not worth a garbage collection.
+_LEAST_GARBAGE = 2**20
+
+
+@contextmanager
+def allocator_upkeep(
+    worker: Worker, store: DeviceStore, limit: Limit, memory: DeviceMemory
+) -> Iterator[None]:
+    """Within a block, look after the allocators before tasks, and now and then."""
+    upkeep = _Upkeep(worker, store, limit, memory)
+    with (
+        patched(worker, "execute", upkeep.execute, expects="key"),
+        periodically(worker, "allocators", upkeep.tick, _SECONDS),
+    ):
+        yield
+
+
+class _Upkeep:
+    def __init__(
+        self, worker: Worker, store: DeviceStore, limit: Limit, memory: DeviceMemory
+    ) -> None:
+        self._worker = worker
+        self._schedule = WorkerSchedule(worker)
+        self._store = store
+        self._limit = limit
+        self._memory = memory
+        #: The error of a task whose arrays may not have been collected yet.
+        self._failure: str | None = None
+        self._collecting = threading.Lock()
+        #: The bytes in use outside the store, after the last collection.
+        self._unstored = 0
+        self._last_seen: object = None
+        self._ticking: asyncio.Future[None] | None = None
+
+    async def execute(self, stock: Any, key: Key, **options: Any) -> Any:
+        if self._failure is not None or self._limit.is_tight:
+            # A thread of the tasks' pool has let go of its last task's error.
+            pool = self._worker.executor
+            is_threads = "ThreadPoolExecutor" in type(pool).__name__  # as Dask asks
+            await self._in_thread(pool if is_threads else None, self._before_task)
+        event = await stock(key, **options)
+        if (error := getattr(event, "exception_text", None)) and registry.is_in_use():
+            self._failure = (self._failure or "") + error
+        return event
+
+    def tick(self) -> None:
+        if self._ticking is not None and not self._ticking.done():
+            return
+        now, is_idle = self._store.statistics(), not self._schedule.running()
+        seen = now.spill_count, now.device_bytes, is_idle
+        has_moved = seen != self._last_seen and (now.spill_count or now.device_bytes)
+        self._last_seen = seen
+        if has_moved or self._failure is not None:
+            trim = self._in_thread(None, lambda: self._trim(is_idle))
+            self._ticking = asyncio.ensure_future(trim)
+
+    async def _in_thread(self, pool: Executor | None, work: Callable[[], None]) -> None:
+        def run() -> None:
+            try:
+                with driver.current_context():
+                    self._collect()
+                    work()
+            except Exception as error:
+                self._store.faults.report("Free GPU memory cannot be measured", error)
+
+        with suppress(RuntimeError):  # the worker is closing, and its pools with it
+            await asyncio.get_running_loop().run_in_executor(pool, run)
+
+    def _before_task(self) -> None:
+        """Spill until a task has room. Without a pool, its own failure cannot."""
+        while missing := self._limit.shortfall(held := self._held()):
+            self._store.spill_on_demand(missing)
+            if self._held() >= held:
+                break
+
+    def _trim(self, is_idle: bool) -> None:
+        """Give back what the caches hold above the limit."""
+        limit = self._limit.nbytes
+        idle = sum(usage.idle for usage in self._usages() if usage.is_cache)
+        if limit is not None and idle and self._held() + idle > limit:
+            # Tasks use the other caches again. Numba's is only a queue of frees.
+            (registry.release_caches if is_idle else numba.release_cache)()
+
+    def _collect(self) -> None:
+        """Free the arrays in the cycle that a failed task's traceback is part of."""
+        with self._collecting:
+            if (failure := self._failure) is None:
+                return
+            has_left_arrays = self._in_use() > self._unstored + _LEAST_GARBAGE
+            if has_left_arrays or is_out_of_memory(Exception(failure)):
+                gc.collect()
+                registry.release_caches()
+            self._unstored = self._in_use()
+            if self._failure is failure:
+                self._failure = None
+
+    def _held(self) -> int:
+        return self._store.statistics().device_bytes
+
+    def _usages(self) -> list[Usage]:
+        return registry.usages(self._memory.pool)
+
+    def _in_use(self) -> int:
+        """Return the bytes that allocators have handed out, less the store's."""
+        return sum(usage.used or 0 for usage in self._usages()) - self._held()

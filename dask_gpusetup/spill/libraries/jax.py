@@ -1,0 +1,106 @@
+"""JAX's arrays, which JAX itself copies, and its pool."""
+
+from __future__ import annotations
+
+import math
+import sys
+from typing import Any
+
+from dask.utils import apply
+from distributed.protocol import serialize
+
+from dask_gpusetup.compat.remote import FunctionSource
+from dask_gpusetup.hardware.cuda import driver
+from dask_gpusetup.spill.array_interface import Span
+from dask_gpusetup.spill.device_type import DeviceType
+from dask_gpusetup.spill.libraries.jax_rebuild import rebuild
+from dask_gpusetup.spill.serialized_types import SerializedType
+from dask_gpusetup.spill.usage import Usage
+
+#: JAX's names for the back ends whose arrays are device data.
+PLATFORMS = {"gpu"}
+#: The worker's GPU as JAX has it, once an array was seen on it. To ask JAX for its
+#: devices would start it, and it then takes most of their memory.
+_seen: list[Any] = []
+
+
+class JaxArray(SerializedType):
+    """JAX queues work from threads of its own, so only it can order a copy."""
+
+    def of(self, value: Any) -> DeviceType | None:
+        value = _data_of(value)
+        if value.is_deleted() or "host" in (value.sharding.memory_kind or ""):
+            return None
+        devices = value.sharding.addressable_devices
+        if not any(device.platform in PLATFORMS for device in devices):
+            return None
+        own = [d for d in devices if d.local_hardware_id == driver.own_ordinal()]
+        _seen[:] = own or _seen
+        if not own:
+            return _ELSEWHERE
+        return self if len(value.sharding.device_set) == 1 else _SHARDED
+
+    def allocation(self, frame: Any) -> Span:
+        # The address is known only once the array is computed, and asking may wait
+        # for that. This one is the array's alone, and beyond all real ones.
+        data = _data_of(frame)
+        shape = data.sharding.shard_shape(data.shape)
+        return id(frame) << 64, math.prod(shape) * data.dtype.itemsize
+
+    def is_pickled(self, value: Any) -> bool:
+        return True
+
+    def split(self, value: Any) -> tuple[Any, list[Any]]:
+        header, frames = serialize(_OnHost(value), ["pickle"], on_error="raise")
+        return (type(value), header), list(frames)
+
+    def join(self, description: Any, frames: list[Any]) -> Any:
+        with sys.modules["jax"].default_device(_seen[0]):
+            return super().join(description, frames)
+
+
+class _Elsewhere(JaxArray):
+    """An array on another of the process's GPUs."""
+
+    spills = False
+
+    def allocations(self, value: Any) -> list[Span]:
+        return []
+
+
+_ELSEWHERE = _Elsewhere()
+_SHARDED = JaxArray()
+_SHARDED.spills = False
+
+
+class _OnHost:
+    """Unpickles as a copy of a JAX array, also where this package is not installed."""
+
+    def __init__(self, value: Any) -> None:
+        array = _data_of(value)
+        self._key = (
+            None if array is value else sys.modules["jax"].random.key_impl(value)
+        )
+        host = sys.modules["numpy"].asarray(array)
+        # As bytes, since NumPy copies an array of bfloat16 or the like to pickle it.
+        data = host.ravel().view("u1")
+        self._arguments = data, host.dtype, host.shape, array.weak_type, array.committed
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return apply, (FunctionSource(rebuild), self._arguments, {"key": self._key})
+
+
+def _data_of(value: Any) -> Any:
+    """Return an array itself, or the integers behind an array of random keys."""
+    return getattr(value, "_base_array", value)
+
+
+def usage(large: int) -> Usage | None:
+    stats = _seen[0].memory_stats() if _seen else None
+    if not stats or not stats.get("pool_bytes"):  # it allocates from the driver
+        return None
+    return Usage(stats["bytes_in_use"], stats["pool_bytes"], stats.get("bytes_limit"))
+
+
+def device_type_of(cls: type) -> DeviceType | None:
+    return JaxArray() if cls.__name__ in ("ArrayImpl", "PRNGKeyArray") else None

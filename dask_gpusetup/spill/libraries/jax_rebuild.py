@@ -1,0 +1,22 @@
+"""A JAX array from its bytes. This module travels: see ``compat/remote.py``."""
+
+import importlib
+from typing import Any
+
+
+def rebuild(
+    data: Any, dtype: Any, shape: Any, weak_type: bool, committed: bool, key: Any
+) -> Any:
+    """Return the array on JAX's default device; with ``key``, as such random keys."""
+    jax = importlib.import_module("jax")
+    # Outside this mode, which a task may have set for itself alone, JAX narrows types.
+    home = "jax" if hasattr(jax, "enable_x64") else "jax.experimental"
+    with importlib.import_module(home).enable_x64(True):
+        array = jax.device_put(data.view(dtype).reshape(shape))
+        if committed:
+            array = jax.device_put(array, array.sharding)
+    if weak_type:  # JAX has no public way to ask for one
+        array.aval = array.aval.update(weak_type=True)
+    # A want of memory is raised here, and not in the task that reads the array.
+    array.block_until_ready()
+    return array if key is None else jax.random.wrap_key_data(array, impl=key)
