@@ -168,7 +168,11 @@ class RMMPool(Piece):
 
     def apply(self, worker: Worker, slot: Slot) -> Applied:
         try:
-            from dask_gpusetup.pieces.rmm_pool import rmm_libraries, rmm_stack
+            from dask_gpusetup.pieces.rmm_pool import (
+                displacement,
+                rmm_libraries,
+                rmm_stack,
+            )
         except ImportError as error:
             raise SetupError(
                 f"RMM cannot be imported on this worker ({error})",
@@ -192,8 +196,7 @@ class RMMPool(Piece):
                 # RMM buffers its log, and workers end without flushing it.
                 undo.enter_context(periodically(worker, "rmm-log", stack.flush_log, 1))
             routed = undo.enter_context(rmm_libraries.routing(self.libraries))
-            memory.pool = stack
-            undo.callback(setattr, memory, "pool", None)
+            undo.enter_context(displacement.watching(worker, stack, memory))
 
             def obstacle() -> str | None:
                 if stack.allocated():
@@ -208,6 +211,7 @@ class RMMPool(Piece):
                     "reserved": stack.reserved(),
                     "allocated": stack.allocated(),
                     "libraries": sorted(routed),
+                    "displaced": stack.displaced_by(),
                 },
             )
 

@@ -7,6 +7,7 @@ import os
 import re
 import socket
 import sys
+import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -14,6 +15,7 @@ from pkgutil import resolve_name
 from typing import Any, NamedTuple
 
 import psutil
+import rmm
 from dask.utils import format_bytes
 from distributed import Worker
 from rmm import mr
@@ -23,6 +25,7 @@ from dask_gpusetup.errors import SetupError
 from dask_gpusetup.hardware.cuda import driver, nvml
 from dask_gpusetup.hardware.device import Device
 from dask_gpusetup.model.slot import Slot
+from dask_gpusetup.spill.libraries.rmm import driver_pool, layers
 
 _NO_LIMIT = 2**62
 _POOLS = (mr.PoolMemoryResource, mr.ArenaMemoryResource, mr.CudaAsyncMemoryResource)
@@ -42,6 +45,10 @@ class PoolSpec(NamedTuple):
     statistics: bool
 
 
+class _Counter(mr.LimitingResourceAdaptor):
+    """The layer by which a stack is known. RMM's own class has no weak references."""
+
+
 class Stack:
     """A built stack, of which `top` is what libraries allocate from."""
 
@@ -51,50 +58,49 @@ class Stack:
         self.top: mr.DeviceMemoryResource | None = top
         self.maximum = maximum
         self._size = size
-        self._driver_pool = _driver_pool(top)
+        self._counter = weakref.ref(next(x for x in layers(top) if type(x) is _Counter))
+        *_, base = layers(top)
+        is_async = isinstance(base, mr.CudaAsyncMemoryResource)
+        self._driver_pool = driver_pool(base) if is_async else None
 
     def allocated(self) -> int:
-        for layer in _layers(self.top):
-            if isinstance(layer, mr.LimitingResourceAdaptor):
-                return layer.get_allocated_bytes()
-        return 0
+        counter = self._counter()
+        return 0 if counter is None else counter.get_allocated_bytes()
 
     def reserved(self) -> int:
-        if self.top is not None and self._driver_pool is not None:
+        if (counter := self._counter()) is None:
+            return 0
+        if self._driver_pool is not None:
             return driver.reserved_by(self._driver_pool)
-        for layer in _layers(self.top):
+        for layer in layers(counter):
             if isinstance(layer, mr.PoolMemoryResource):
                 return layer.pool_size()
         return max(self._size, self.allocated())
 
+    def displaced_by(self) -> str | None:
+        """Name the resource that other code has put in this stack's place, if any.
+
+        One that only wraps the stack, to count or to log, does not displace it.
+        """
+        current = list(layers(mr.get_per_device_resource(driver.own_ordinal())))
+        if self._counter() in current:
+            return None
+        pools = (layer for layer in current if isinstance(layer, _POOLS))
+        return type(next(pools, current[-1])).__name__
+
     def flush_log(self) -> None:
-        for layer in _layers(self.top):
+        for layer in layers(self.top):
             if isinstance(layer, mr.LoggingResourceAdaptor):
                 layer.flush()
+
+    def retain(self) -> None:
+        """Hold the stack again, if other code has put it back after `release`."""
+        self.top = self.top or self._counter()
 
     def release(self) -> None:
         """Let go of the stack. Its memory is freed once no buffer points into it."""
         self.flush_log()
         self.top = None
-
-
-def _layers(top: mr.DeviceMemoryResource | None) -> Iterator[mr.DeviceMemoryResource]:
-    while top is not None:
-        yield top
-        top = getattr(top, "upstream_mr", None)
-
-
-def _driver_pool(top: mr.DeviceMemoryResource) -> Any:
-    """The driver's pool behind ``kind="async"``, which RMM has no way to ask for."""
-    for layer in _layers(top):
-        if isinstance(layer, mr.CudaAsyncMemoryResource):
-            with driver.current_context():
-                pointer = layer.allocate(1)
-                try:
-                    return driver.pool_of(pointer)
-                finally:
-                    layer.deallocate(pointer, 1)
-    return None
 
 
 def build(
@@ -116,7 +122,7 @@ def build(
         raise _does_not_fit(size, slot.device, f" (RMM: {error})") from None
 
     # Always there, as the cheapest count of the bytes in use.
-    top = mr.LimitingResourceAdaptor(top, maximum or _NO_LIMIT)
+    top = _Counter(top, maximum or _NO_LIMIT)
     top = mr.FailureCallbackResourceAdaptor(top, make_room)
     if pool.log_directory:
         top = mr.LoggingResourceAdaptor(top, _log_file(pool.log_directory, worker_name))
@@ -183,7 +189,7 @@ def _log_file(directory: str, worker_name: str) -> str:
 
 def _check_no_other_pool() -> None:
     # It would stay reserved beside ours, and we cannot tell what lives in it.
-    for layer in _layers(mr.get_per_device_resource(driver.own_ordinal())):
+    for layer in layers(mr.get_per_device_resource(driver.own_ordinal())):
         if isinstance(layer, _POOLS):
             raise SetupError(
                 f"other code has already given this worker a {type(layer).__name__}",
@@ -236,13 +242,21 @@ def installed(stack: Stack, worker: Worker) -> Iterator[None]:
         "rmm",
         lambda _: {"rmm-used": stack.allocated(), "rmm-total": stack.reserved()},
     )
+    # RMM logs an error for each failed attempt, though spilling mends most of them and
+    # the rest are raised with the same text. A log that the user has set up is kept.
+    level = rmm.get_logging_level()
+    if level == rmm.level_enum.info and "RMM_DEBUG_LOG_FILE" not in os.environ:
+        rmm.set_logging_level(rmm.level_enum.critical)
     try:
         yield
     finally:
+        if rmm.get_logging_level() == rmm.level_enum.critical:
+            rmm.set_logging_level(level)
         # PyTorch stays routed, and frees into whichever resource is current by then.
         # A later pool must know of such tensors, so they are counted.
         counted = isinstance(before, mr.LimitingResourceAdaptor)
         if "rmm.allocators.torch" in sys.modules and not counted:
             before = mr.LimitingResourceAdaptor(before, _NO_LIMIT)
-        mr.set_per_device_resource(driver.own_ordinal(), before)
+        if not stack.displaced_by():
+            mr.set_per_device_resource(driver.own_ordinal(), before)
         set_metric(worker, "rmm", metric)

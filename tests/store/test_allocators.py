@@ -1,0 +1,215 @@
+"""A worker's limit, with real allocators between it and the driver."""
+
+import asyncio
+import gc
+import importlib
+import random
+
+import pytest
+from distributed import wait
+
+from dask_gpusetup import RMMPool, SpillPolicy
+from dask_gpusetup.hardware.cuda import driver
+from dask_gpusetup.runtime.worker_runtime import WorkerRuntime
+from dask_gpusetup.testing import SimulatedGPU
+from tests.gpu.ramps import libraries
+from tests.harness import MiB
+from tests.on_worker import UPSTREAM, driver_backed
+from tests.pieces.test_spill_policy import assert_intact, fill, until, worker_with
+from tests.store.arrays import Pooled
+from tests.store.simulated import GPU_MEMORY, gpu_process, logged, on_gpu
+
+__all__ = ["gpu_process"]
+
+
+def empty(library, nbytes):
+    if library == "pool":
+        return Pooled.empty(nbytes)
+    if library == "numba":
+        return importlib.import_module("numba.cuda").device_array(nbytes, "u1")
+    module = importlib.import_module(library)
+    options = {"device": "cuda"} if library == "torch" else {}
+    return module.empty(nbytes, dtype=module.uint8, **options)
+
+
+async def make(client, library, sizes):
+    """Store a value of each size, and return the futures. None may fail."""
+    futures = client.map(lambda nbytes: empty(library, nbytes), sizes, pure=False)
+    await wait(futures)
+    assert [f.status for f in futures] == ["finished"] * len(sizes)
+    return futures
+
+
+def in_use():
+    return GPU_MEMORY - driver.free_memory()
+
+
+@libraries("cupy", "numba", "torch")
+@on_gpu
+async def test_a_pools_idle_bytes_are_not_free_for_a_library_outside_it(library):
+    pool = RMMPool(0.5, libraries=[], upstream=UPSTREAM)
+    async with worker_with(pool, SpillPolicy()) as (client, worker):
+        outside = await make(client, library, [10 * MiB] * 10)
+        assert worker.data.statistics().spill_count >= 4
+        await client.cancel(outside)
+        await until(lambda: not worker.data)
+
+        # Both halves of the GPU fill, and the oldest values are of the wrong half.
+        spills = worker.data.statistics().spill_count
+        kept = await make(client, "pool", [4 * MiB] * 12)
+        kept += await make(client, library, [10 * MiB] * 3)
+        assert worker.data.statistics().spill_count == spills
+        kept += await make(client, library, [10 * MiB] * 7)
+
+
+@pytest.mark.cupy
+@on_gpu
+async def test_a_library_that_is_capped_spills_below_its_cap():
+    import cupy
+
+    cupy.get_default_memory_pool().set_limit(40 * MiB)
+    try:
+        async with worker_with(SpillPolicy()) as (client, _):
+            await make(client, "cupy", [4 * MiB] * 20)
+    finally:
+        cupy.get_default_memory_pool().set_limit(0)
+
+
+@pytest.mark.torch
+@on_gpu
+async def test_pytorch_spills_below_its_memory_fraction():
+    import torch
+
+    torch.cuda.set_per_process_memory_fraction(0.5)
+    try:
+        async with worker_with(SpillPolicy()) as (client, _):
+            await make(client, "torch", [10 * MiB] * 12)
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)
+
+
+@libraries("cupy", "torch")
+def test_bytes_that_are_stuck_in_split_blocks_are_not_free(simulate_gpus, library):
+    # PyTorch asks the driver for 20 MiB at least, so its GPU must be larger.
+    memory = (320 if library == "torch" else 40) * MiB
+
+    async def main():
+        async with worker_with(SpillPolicy()) as (client, worker):
+            for seed in range(4 if library == "torch" else 8):
+                sizes = random.Random(seed).sample(range(1, memory // 10), 80)
+                await client.cancel(await make(client, library, sizes))
+                await until(lambda: not worker.data)
+
+    simulate_gpus([SimulatedGPU(memory)]).run(lambda: asyncio.run(main()))
+
+
+@on_gpu
+async def test_the_idle_bytes_of_a_users_own_pool_are_free():
+    from rmm import mr
+
+    before = mr.get_per_device_resource(0)
+    with driver.current_context():
+        # The name keeps the base resource's callbacks alive while RMM lets go of it.
+        pool = mr.PoolMemoryResource(driver_backed(), 116 * MiB)
+    mr.set_per_device_resource(0, pool)
+    try:
+        async with worker_with(SpillPolicy()) as (client, worker):
+            futures = await fill(client, 24, Pooled.filled, 2 * MiB)
+            now = worker.data.statistics()
+            assert (now.spill_count, now.limit) == (0, int(0.8 * GPU_MEMORY))
+            futures = await fill(client, 80, Pooled.filled, 2 * MiB)
+            await assert_intact(client, futures, 2 * MiB)
+    finally:
+        mr.set_per_device_resource(0, before)
+
+
+def fail_holding_arrays(library, runs_out):
+    arrays = [empty(library, 56 * MiB) for _ in range(2)]
+    if runs_out:
+        empty(library, 56 * MiB)
+    raise ValueError(len(arrays))
+
+
+@pytest.mark.parametrize("runs_out", [True, False])
+@libraries("numba", "torch")  # CuPy collects garbage itself
+@on_gpu
+async def test_a_failed_tasks_arrays_are_freed_for_the_next(library, runs_out):
+    gc.disable()
+    try:
+        async with worker_with(SpillPolicy()) as (client, _):
+            failed = client.submit(fail_holding_arrays, library, runs_out)
+            with pytest.raises(Exception, match=r"(?i)out.of.memory|^2$"):
+                await failed
+            other = client.submit(lambda: empty("numba", 24 * MiB).size)
+            assert await other == 24 * MiB
+    finally:
+        gc.enable()
+
+
+@libraries("cupy", "numba", "torch")
+@on_gpu
+async def test_what_is_spilled_leaves_the_gpu(library):
+    async with worker_with(SpillPolicy(24 * MiB)) as (client, worker):
+        futures = await make(client, library, [12 * MiB] * 5)
+        await until(lambda: in_use() <= 24 * MiB)
+        assert len(worker.data) == len(futures)
+
+
+def test_a_spill_on_demand_that_succeeds_is_silent(simulate_gpus, capfd):
+    async def main():
+        import rmm
+
+        level = rmm.get_logging_level()
+        pool = RMMPool("8MiB", "8MiB", libraries=[], upstream=UPSTREAM)
+        async with worker_with(pool, SpillPolicy(None)) as (client, worker):
+            futures = await make(client, "pool", [MiB] * 8)
+            del futures[::2]  # 4 MiB are free, in holes of 1 MiB
+            await until(lambda: len(worker.data) == 4)
+            await make(client, "pool", [3 * MiB])
+            assert worker.data.statistics().spill_count
+        assert rmm.get_logging_level() == level
+
+    simulate_gpus(1).run(lambda: asyncio.run(main()))
+    assert "exceeded" not in "".join(capfd.readouterr())
+
+
+@on_gpu
+async def test_a_displaced_pool_says_so_and_gives_its_memory_back():
+    from rmm import mr
+
+    def status():
+        return WorkerRuntime.of(worker).describe()["pieces"]["rmm-pool"]["status"]
+
+    def install(resource):
+        mr.set_per_device_resource(0, resource)
+
+    before = mr.get_per_device_resource(0)
+    pool = RMMPool(0.5, libraries=[], upstream=UPSTREAM)
+    async with worker_with(pool, SpillPolicy()) as (client, worker):
+        memory = WorkerRuntime.of(worker).memory
+        install(wrapper := mr.StatisticsResourceAdaptor(mr.get_per_device_resource(0)))
+        assert status()["displaced"] is None
+
+        with driver.current_context():
+            theirs = mr.PoolMemoryResource(driver_backed(), 8 * MiB)
+        install(theirs)
+        await until(lambda: memory.pool is None)
+        install(wrapper)
+        await until(lambda: memory.pool is not None)
+        assert status()["displaced"] is None
+
+        address = wrapper.allocate(MiB)  # as PyTorch does, with no reference to it
+        with logged() as messages:
+            install(theirs)
+            await until(lambda: messages)
+        assert "put a PoolMemoryResource in the place of RMMPool" in messages[0]
+        assert status()["displaced"] == "PoolMemoryResource"
+        assert (status()["allocated"], in_use()) == (MiB, 72 * MiB)
+
+        wrapper.deallocate(address, MiB)
+        del wrapper
+        await until(lambda: in_use() == 8 * MiB)
+        assert status()["reserved"] == 0
+        await client.unregister_worker_plugin("rmm-pool")
+        assert mr.get_per_device_resource(0) is theirs
+    install(before)
