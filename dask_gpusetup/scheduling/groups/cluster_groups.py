@@ -18,10 +18,10 @@ from dask_gpusetup.errors import ConfigError, logger, suggestion
 from dask_gpusetup.hooks import call_hook
 from dask_gpusetup.scheduling.groups.group import WorkerGroup
 from dask_gpusetup.scheduling.groups.launcher import JobLauncher
+from dask_gpusetup.scheduling.groups.local_launcher import LocalLauncher
 from dask_gpusetup.scheduling.groups.running import RunningGroup
 from dask_gpusetup.scheduling.groups.scaler import GroupScaler
 from dask_gpusetup.scheduling.groups.sizing import targets
-from dask_gpusetup.scheduling.groups.spec_launcher import LocalLauncher
 from dask_gpusetup.scheduling.install import install_here, require_plugin
 from dask_gpusetup.scheduling.plugin.messages import Survey, TaskCount, WorkerLoad
 
@@ -55,8 +55,7 @@ def worker_groups(cluster: Cluster) -> WorkerGroups:
 
 
 async def add_groups(cluster: Cluster, groups: Iterable[WorkerGroup]) -> None:
-    for group in groups:
-        await worker_groups(cluster).add(group)
+    await worker_groups(cluster)._add(*groups)
 
 
 _KUBERNETES = ("dask_kubernetes.operator", "KubeCluster")
@@ -97,32 +96,40 @@ class WorkerGroups(Mapping[str, RunningGroup]):
             )
         return self._cluster.sync(self._add, group)
 
-    async def _add(self, group: WorkerGroup) -> RunningGroup:
-        cluster = self._cluster
+    async def _add(self, *groups: WorkerGroup) -> RunningGroup:
+        """Add groups and return the last. No worker starts until all are known."""
         async with self._adding:
-            if group.name in self._groups:
-                raise ConfigError(
-                    f"The cluster already has a group {group.name!r}. "
-                    "Scale that one, or choose another name."
-                )
-            adaptive = private(cluster, "_adaptive")
-            if adaptive is not None and adaptive.state in ("starting", "running"):
-                raise ConfigError(_WHY_NOT_ADAPT)
-            launcher = self._launcher(group)
-            await self._require_plugin()
-            await launcher.open()
-            scaler = GroupScaler(launcher, cluster.scheduler_comm)
-            running = self._groups[group.name] = RunningGroup(
-                cluster, scaler, self._wake
-            )
-            self._scalers.append(scaler)
-            if self._loop is None:
-                self._patch_cluster()
-                self._loop = asyncio.create_task(self._keep_scaling())
+            try:
+                added = [await self._register(group) for group in groups]
+            finally:
+                if self._scalers and self._loop is None:
+                    self._patch_cluster()
+                    self._loop = asyncio.create_task(self._keep_scaling())
             self._woken.set()
-        if launcher.is_prompt:
-            await self._wait_for(running, scaler)
-        return running
+        prompt = [group for group in added if group._scaler.launcher.is_prompt]
+        for group in prompt:
+            group._scaler.warns = False  # The error is raised instead.
+        for group in prompt:
+            await self._wait_for(group, group._scaler)
+        return added[-1]
+
+    async def _register(self, group: WorkerGroup) -> RunningGroup:
+        cluster = self._cluster
+        if group.name in self._groups:
+            raise ConfigError(
+                f"The cluster already has a group {group.name!r}. "
+                "Scale that one, or choose another name."
+            )
+        adaptive = private(cluster, "_adaptive")
+        if adaptive is not None and adaptive.state in ("starting", "running"):
+            raise ConfigError(_WHY_NOT_ADAPT)
+        launcher = self._launcher(group)
+        await self._require_plugin()
+        await launcher.open()
+        scaler = GroupScaler(launcher, cluster.scheduler_comm)
+        self._groups[group.name] = RunningGroup(cluster, scaler, self._wake)
+        self._scalers.append(scaler)
+        return self._groups[group.name]
 
     def _launcher(self, group: WorkerGroup) -> JobLauncher:
         launcher: JobLauncher
@@ -131,7 +138,9 @@ class WorkerGroups(Mapping[str, RunningGroup]):
         elif _is_a(self._cluster, *_JOBQUEUE):
             (launcher,) = call_hook("jobqueue_launcher", self._cluster, group)
         else:
-            launcher = LocalLauncher(self._cluster, group)
+            launcher = LocalLauncher(
+                self._cluster, group, lambda: [s.launcher for s in self._scalers]
+            )
         return launcher
 
     async def _require_plugin(self) -> None:
@@ -160,7 +169,7 @@ class WorkerGroups(Mapping[str, RunningGroup]):
             patches = stack.pop_all()
 
     async def _wait_for(self, running: RunningGroup, scaler: GroupScaler) -> None:
-        limits, scaler.warns = scaler.limits, False
+        limits = scaler.limits
         while len(running.workers) < limits.most and scaler.limits is limits:
             if self._closing:
                 return
@@ -201,7 +210,9 @@ class WorkerGroups(Mapping[str, RunningGroup]):
             return
         survey = Survey(*reply)  # Named tuples arrive as plain ones.
         states = [
-            scaler.observe([WorkerLoad(*row) for row in rows])
+            scaler.observe(
+                [WorkerLoad(*row) for row in rows], survey.started, survey.awaited
+            )
             for scaler, rows in zip(scalers, survey.workers, strict=True)
         ]
         wanted = targets([TaskCount(*row) for row in survey.tasks], states)

@@ -34,6 +34,8 @@ class JobLauncher(ABC):
         self.setup = whole_setup(group)
         self.prefix = f"{group.name}-{uuid.uuid4().hex[:4]}-"
         self.has_gpu = takes_gpu(self.setup) or "GPU" in (group.resources or ())
+        #: How many jobs the group may have under its present limits.
+        self.most = 0
         #: The slots that workers will get, where that is known before they start.
         self.slots: list[Slot] = []
 
@@ -57,6 +59,10 @@ class JobLauncher(ABC):
     @abstractmethod
     async def start(self, count: int) -> Collection[str]:
         """Ask for more jobs, and return their names without waiting for them to run."""
+
+    def caveat(self) -> str:
+        """Return what the user should know of a worker that has just been started."""
+        return ""
 
     @abstractmethod
     async def ended(self, absent: Collection[str]) -> Mapping[str, BaseException]:

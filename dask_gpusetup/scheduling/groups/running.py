@@ -118,6 +118,8 @@ class RunningGroup:
         least, most = limits.least * per_job, limits.most * per_job
         wanted = f"adapts from {least} to {most}" if least < most else f"wants {most}"
         failing = f", failing: {self.error}" if self.error else ""
+        if stall := self._scaler.stall:
+            failing += f", one stays since {stall}"
         return (
             f"<worker group {self.name!r}: has {len(self.workers)}, {wanted}{failing}>"
         )

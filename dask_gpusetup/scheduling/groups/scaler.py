@@ -11,14 +11,25 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
-from dask_gpusetup.errors import logger
+from dask_gpusetup.errors import SetupError, logger
 from dask_gpusetup.scheduling.groups.backoff import ATTEMPTS, Backoff
 from dask_gpusetup.scheduling.groups.launcher import JobLauncher
 from dask_gpusetup.scheduling.groups.sizing import GroupState
-from dask_gpusetup.scheduling.plugin.messages import GroupOffer, WorkerLoad
+from dask_gpusetup.scheduling.plugin.messages import (
+    GroupOffer,
+    Retired,
+    WorkerLoad,
+    job_of,
+)
 
-# A worker that is gone again within this time never really started.
+# A worker that goes unasked and unused within this time never really started.
 _PROOF_SECONDS = 5
+# A job whose workers have all been gone for this long will not get them back.
+_RETURN_SECONDS = 300
+# For how long, beyond the time between two steps, the scheduler holds to a request.
+_LEASE_SECONDS = 60
+# A scale-down that has stalled for this long is reported.
+_STALL_SECONDS = 3
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,6 +47,7 @@ class Limits:
 class Job:
     started_at: float
     joined_at: float = math.inf
+    seen_at: float = math.inf
     has_worked: bool = False
     workers: list[WorkerLoad] = field(default_factory=list)
 
@@ -47,15 +59,20 @@ class GroupScaler:
         self.launcher = launcher
         jobs = math.ceil(launcher.group.count / launcher.workers_per_job)
         self.limits = self._applied = Limits(jobs, jobs)
+        launcher.most = jobs
         self.backoff = Backoff()
         self.jobs: dict[str, Job] = {}
         #: Whether failures go to the clients as warnings.
         self.warns = True
+        #: Why a worker that should go has to stay, or "".
+        self.stall = ""
+        self._stalled_since = math.inf
         self._scheduler = scheduler
+        self._awaited = 0
         self._offer = launcher.offer()
         self._targets: deque[tuple[float, int]] = deque()
         self._step: asyncio.Task[None] | None = None
-        self._retiring: asyncio.Task[list[str]] | None = None
+        self._retiring: asyncio.Task[Any] | None = None
         self._warned: set[str] = set()
 
     def offer(self) -> GroupOffer:
@@ -63,6 +80,7 @@ class GroupScaler:
         if self._applied is not self.limits:
             self._applied, self.backoff = self.limits, Backoff()
             self._warned.clear()
+            self.launcher.most = self.limits.most
             self._targets = deque([(time.monotonic(), len(self.jobs))])
         return self._offer._replace(obstacle=self._obstacle())
 
@@ -80,19 +98,29 @@ class GroupScaler:
             return "it may grow no further, and none of its present workers will do"
         return ""
 
-    def observe(self, members: Sequence[WorkerLoad]) -> GroupState:
-        """Record the group's workers as the scheduler has them."""
+    def observe(
+        self,
+        members: Sequence[WorkerLoad],
+        started: Collection[str],
+        awaited: Collection[str],
+    ) -> GroupState:
+        """Record the group's workers as the scheduler has them. See `Survey`."""
         now, per_job = time.monotonic(), self.launcher.workers_per_job
+        proven = {job_of(worker, self.jobs) for worker in started}
         for job in self.jobs.values():
             job.workers = []
         for member in members:
-            name = member.name if per_job == 1 else member.name.rpartition("-")[0]
-            if found := self.jobs.get(name):
-                found.workers.append(member)
-                found.joined_at = min(found.joined_at, now)
-                if not found.has_worked and now > found.joined_at + _PROOF_SECONDS:
-                    found.has_worked = True
-                    self.backoff.worked(found.started_at)
+            if name := job_of(member.name, self.jobs):
+                job = self.jobs[name]
+                job.workers.append(member)
+                job.joined_at, job.seen_at = min(job.joined_at, now), now
+                if now > job.joined_at + _PROOF_SECONDS:
+                    proven.add(name)
+        for name, job in self.jobs.items():
+            if name in proven and not job.has_worked:
+                job.has_worked = True
+                self.backoff.worked(job.started_at)
+        self._awaited = sum(name.startswith(self.launcher.prefix) for name in awaited)
         most = self._applied.most * per_job
         if self.backoff.has_given_up:  # so that other groups are asked instead
             most = min(most, len(members))
@@ -108,30 +136,43 @@ class GroupScaler:
     def scale_to(self, workers: int) -> None:
         """Take a step towards that many workers, unless the last is still under way."""
         now, limits = time.monotonic(), self._applied
-        wanted = math.ceil(workers / self.launcher.workers_per_job)
+        per_job = self.launcher.workers_per_job
+        wanted = math.ceil(workers / per_job)
         self._targets.append((now, wanted))
         while len(self._targets) > 1 and self._targets[1][0] <= now - limits.patience:
             self._targets.popleft()
         kept = min(limits.most, max(jobs for _, jobs in self._targets))
+        if self._awaited:  # A restart counts on these workers, whatever the limits.
+            wanted = max(wanted, math.ceil(self._awaited / per_job))
+            kept = max(wanted, len(self.jobs))
         if self._step is None or self._step.done():
             self._step = asyncio.create_task(self._take_step(wanted, kept))
 
     async def _take_step(self, wanted: int, kept: int) -> None:
         try:
-            # A retirement can last as long as a task does, and growth must not wait.
+            # Moving a worker's results can take long, and growth must not wait.
             if self._retiring is None:
                 await self._drop_ended()
-                if len(self.jobs) > kept:
-                    await self._shrink(len(self.jobs) - kept)
+                await self._shrink(len(self.jobs) - kept)
             await self._stop_retired()
-            if len(self.jobs) < wanted:
-                await self._grow(wanted - len(self.jobs))
         except Exception as error:
+            self._log_error(error)
+        if len(self.jobs) < wanted:
+            await self._grow(wanted - len(self.jobs))
+
+    def _log_error(self, error: Exception) -> None:
+        if repr(error) not in self._warned:
+            self._warned.add(repr(error))
             logger.warning("Could not scale %r: %r", self.launcher.group.name, error)
 
     async def _drop_ended(self) -> None:
         absent = [name for name, job in self.jobs.items() if not job.workers]
-        ended = await self.launcher.ended(absent) if absent else {}
+        ended = dict(await self.launcher.ended(absent)) if absent else {}
+        # Not every cluster manager can say that a job has ended.
+        for name in absent:
+            if self.jobs[name].seen_at < time.monotonic() - _RETURN_SECONDS:
+                lost = SetupError(f"worker {name} has not returned", "See its log")
+                ended.setdefault(name, lost)
         for name, error in ended.items():
             if self.jobs[name].has_worked:
                 logger.info("%s is gone: %s", name, error)
@@ -149,62 +190,70 @@ class GroupScaler:
                 await self._note_failure(error, now)
             else:
                 self.jobs.update({name: Job(now) for name in names})
+                if caveat := self.launcher.caveat():
+                    await self._warn("caveat", caveat)
 
     async def _note_failure(self, error: BaseException, started_at: float) -> None:
         self.backoff.failed(error, started_at, time.monotonic())
         outlook = "It tries again, one job at a time"
         if self.backoff.has_given_up:
             outlook = f"After {ATTEMPTS} tries it waits for scale() or adapt()"
-        if self.warns and outlook not in self._warned:
-            self._warned.add(outlook)
-            message = (
-                f"A worker of the group {self.launcher.group.name!r} failed to start. "
-                f"{outlook}. {type(error).__name__}: {error}"
-            )
+        if self.warns:
+            cause = f"{type(error).__name__}: {error}"
+            await self._warn(outlook, f"failed to start. {outlook}. {cause}")
+
+    async def _warn(self, kind: str, text: str) -> None:
+        """Warn the clients, once for each kind of trouble until the limits change."""
+        if kind not in self._warned:
+            self._warned.add(kind)
+            message = f"A worker of the group {self.launcher.group.name!r} {text}"
             logger.warning("%s", message)
             with suppress(OSError):
                 await self._scheduler.log_event(topic="warn", msg=message)
 
     async def _shrink(self, surplus: int) -> None:
+        """Ask for ``surplus`` jobs to go. With none, call off the group's drains."""
+        lease = _LEASE_SECONDS + 2 * self._applied.interval
         # Jobs that still wait in the queue go first, the newest before the others.
-        absent = [name for name, job in self.jobs.items() if not job.workers]
-        cancelled = [n for n in reversed(absent) if self.launcher.may_cancel(n)][
-            :surplus
-        ]
+        absent = [name for name, job in reversed(self.jobs.items()) if not job.workers]
+        absent.sort(key=lambda name: self.jobs[name].joined_at < math.inf)
+        if doomed := list(filter(self.launcher.may_cancel, absent))[: max(0, surplus)]:
+            # Only the scheduler knows whether one has joined in the meantime.
+            cancel = self._scheduler.gpusetup_cancel
+            await self._stop(await cancel(jobs=doomed, seconds=lease))
         # Count the jobs that are about to join: a later step retires them.
-        spare = surplus - len(absent)
-        await self._stop(cancelled)
-        if spare <= 0:
-            return
-
-        def cost(name: str) -> tuple[int, int]:
-            workers = self.jobs[name].workers
-            return sum(w.tasks for w in workers), sum(w.nbytes for w in workers)
-
-        present = sorted((n for n, job in self.jobs.items() if job.workers), key=cost)
+        spare = max(0, surplus - len(absent))
+        present = {name: job.workers for name, job in self.jobs.items() if job.workers}
         # Busy workers are interrupted only to get under the user's own limit.
-        drain = len(self.jobs) > self._applied.most
+        drain = len(present) > self._applied.most
         if drain:
-            spare = min(spare, len(self.jobs) - self._applied.most)
-        jobs = {n: [worker.address for worker in self.jobs[n].workers] for n in present}
-        self._retiring = asyncio.create_task(self._retire(jobs, spare, drain))
-
-    async def _retire(
-        self, jobs: dict[str, list[str]], most: int, drain: bool
-    ) -> list[str]:
-        gone = set(
-            await self._scheduler.gpusetup_retire(
-                jobs=list(jobs.values()), most=most, drain=drain
+            spare = min(spare, len(present) - self._applied.most)
+        if spare or any(w.draining for job in present.values() for w in job):
+            jobs = sorted(present, key=lambda name: _cost(present[name]))
+            self._retiring = asyncio.create_task(
+                self._scheduler.gpusetup_retire(
+                    jobs=jobs, most=spare, drain=drain, seconds=lease
+                )
             )
-        )
-        return [name for name, job in jobs.items() if gone.issuperset(job)]
+        else:
+            await self._note_stall("")
 
     async def _stop_retired(self) -> None:
         if retiring := self._retiring:
-            await asyncio.wait([retiring], timeout=self._applied.interval / 2)
+            await asyncio.wait([retiring], timeout=min(self._applied.interval / 2, 1))
             if retiring.done():
                 self._retiring = None
-                await self._stop(retiring.result(), retired=True)
+                retired = Retired(*retiring.result())
+                await self._stop(retired.jobs, retired=True)
+                await self._note_stall(retired.obstacle)
+
+    async def _note_stall(self, obstacle: str) -> None:
+        now = time.monotonic()
+        self.stall = obstacle
+        self._stalled_since = min(self._stalled_since, now) if obstacle else math.inf
+        if now >= self._stalled_since + _STALL_SECONDS:
+            fix = "Release what it holds, or add a worker with room for that"
+            await self._warn("stall", f"stays, since {obstacle}. {fix}.")
 
     async def _stop(self, names: Collection[str], retired: bool = False) -> None:
         if names:
@@ -217,6 +266,13 @@ class GroupScaler:
         await _end(self._step)
         await _end(self._retiring)
         await self.launcher.close()
+
+
+def _cost(job: Sequence[WorkerLoad]) -> tuple[bool, bool, int, int]:
+    """Sort idle jobs first, and then those that are draining already."""
+    tasks = sum(worker.tasks for worker in job)
+    is_draining = any(worker.draining for worker in job)
+    return tasks > 0, not is_draining, tasks, sum(worker.nbytes for worker in job)
 
 
 async def _end(task: asyncio.Task[Any] | None) -> None:

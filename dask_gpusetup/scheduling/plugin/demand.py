@@ -6,7 +6,7 @@ It is updated as tasks change state, so a scaling decision never visits the task
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from itertools import islice
 from typing import Any
 
@@ -16,7 +16,6 @@ from distributed.scheduler import Scheduler, TaskState, WorkerState
 from dask_gpusetup.scheduling.plugin.messages import (
     Capacity,
     GroupOffer,
-    Survey,
     TaskCount,
     WorkerLoad,
 )
@@ -110,7 +109,7 @@ class Demand:
         self._by_request.clear()
         self.regroup()
         for task in self.scheduler.tasks.values() if self.supplies else ():
-            self.transition(task.key, task.state, task.state)
+            self.transition(task.key, task.state)
 
     def regroup(self) -> None:
         """Sort the counts by capacity again, after the groups' supply has changed."""
@@ -127,7 +126,7 @@ class Demand:
             )
         return found
 
-    def transition(self, key: Any, start: str, finish: str, **kwargs: Any) -> None:
+    def transition(self, key: Any, finish: str) -> None:
         if entry := self._tasks.pop(key, None):
             self._count(entry, -1)
         if finish in _READY and (asked := request_of(self.scheduler.tasks[key])) != ():
@@ -141,9 +140,11 @@ class Demand:
         if not self._by_request[entry]:
             del self._by_request[entry], self._capacities[request]
 
-    def survey(self) -> Survey:
-        """Return each group's workers, and the tasks that no other worker runs."""
-        members, others = self._sort_workers()
+    def survey(
+        self, draining: Container[WorkerState]
+    ) -> tuple[list[TaskCount], list[list[WorkerLoad]]]:
+        """Return the tasks that no other worker runs, and each group's workers."""
+        members, others = self._sort_workers(draining)
         scheduler = self.scheduler
         ready = len(scheduler.queued) + len(scheduler.unrunnable)
         ready += sum(len(worker.processing) for worker in scheduler.workers.values())
@@ -175,9 +176,11 @@ class Demand:
             for capacity, count in counts.items()
             if count > 0 and any(capacity)
         ]
-        return Survey(tasks, members)
+        return tasks, members
 
-    def _sort_workers(self) -> tuple[list[list[WorkerLoad]], list[WorkerState]]:
+    def _sort_workers(
+        self, draining: Container[WorkerState]
+    ) -> tuple[list[list[WorkerLoad]], list[WorkerState]]:
         """Return the workers of each group, and those of no group."""
         members: list[list[WorkerLoad]] = [[] for _ in self.supplies]
         others, changed = [], False
@@ -186,7 +189,9 @@ class Demand:
             for supply, group in zip(self.supplies, members, strict=True):
                 if name.startswith(supply.offer.prefix):
                     tasks = len(w.processing)
-                    group.append(WorkerLoad(name, w.address, running, tasks, w.nbytes))
+                    group.append(
+                        WorkerLoad(name, running, w in draining, tasks, w.nbytes)
+                    )
                     changed |= supply.learn(w)
                     break
             else:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from typing import NamedTuple
 
 #: How many tasks of one kind a worker of each group can run at once.
@@ -39,8 +39,8 @@ class TaskCount(NamedTuple):
 
 class WorkerLoad(NamedTuple):
     name: str
-    address: str
     running: bool
+    draining: bool
     tasks: int
     nbytes: int
 
@@ -49,3 +49,21 @@ class Survey(NamedTuple):
     tasks: list[TaskCount]
     #: Each group's workers, in the order of the offers.
     workers: list[list[WorkerLoad]]
+    #: The names of workers that have shown since the last survey that they did start.
+    started: list[str]
+    #: The names of the workers for whose return a restart is waiting.
+    awaited: list[str]
+
+
+class Retired(NamedTuple):
+    jobs: list[str]
+    #: Why a job that should go has to stay, or "".
+    obstacle: str
+
+
+def job_of(worker: str, jobs: Container[str]) -> str | None:
+    """Return a worker's job, which has its name, or that name without the number."""
+    if worker in jobs:
+        return worker
+    job = worker.rpartition("-")[0]
+    return job if job in jobs else None

@@ -12,6 +12,7 @@ from distributed.scheduler import Scheduler, WorkerState
 from tornado.ioloop import PeriodicCallback
 
 from dask_gpusetup.compat import private
+from dask_gpusetup.compat.patch import patched
 from dask_gpusetup.errors import SetupError
 from dask_gpusetup.scheduling.plugin import NAME
 from dask_gpusetup.scheduling.plugin.demand import Demand
@@ -21,8 +22,9 @@ from dask_gpusetup.scheduling.plugin.function_resources import (
 )
 from dask_gpusetup.scheduling.plugin.messages import GroupOffer, Survey
 from dask_gpusetup.scheduling.plugin.reservation import Reservation, valid_shuffles
-from dask_gpusetup.scheduling.plugin.retirement import retire
+from dask_gpusetup.scheduling.plugin.retirement import Retirement
 from dask_gpusetup.scheduling.plugin.spreading import spread
+from dask_gpusetup.scheduling.plugin.starts import Starts
 from dask_gpusetup.scheduling.plugin.unschedulable import UnschedulableWarner
 
 _TICK_MS = 250
@@ -70,12 +72,17 @@ class ResourcePlugin(SchedulerPlugin):
         self.demand = Demand(scheduler)
         self._warner = UnschedulableWarner(self.demand)
         self._reservation = Reservation(scheduler)
+        self._retirement = Retirement(scheduler)
+        self._starts = Starts(scheduler)
         self._patches_shuffles = False
+        self._for_groups = ExitStack()
         self._undo = ExitStack()
+        self._undo.callback(self._for_groups.close)
         handlers: dict[str, Any] = {
             "gpusetup_ping": lambda: True,
             "gpusetup_survey": self.survey,
-            "gpusetup_retire": lambda **request: retire(scheduler, **request),
+            "gpusetup_retire": self._retirement.retire,
+            "gpusetup_cancel": self._retirement.cancel,
             "gpusetup_reserve": self.reserve,
         }
         for name, handler in handlers.items():
@@ -94,6 +101,7 @@ class ResourcePlugin(SchedulerPlugin):
             return
         self._warner.check()
         if self.demand.supplies:
+            self._retirement.drains.check()
             spread(self.scheduler)
 
     async def close(self) -> None:
@@ -108,11 +116,37 @@ class ResourcePlugin(SchedulerPlugin):
         """Record each `GroupOffer`, and return the groups' tasks and workers."""
         if self.demand.set_offers([GroupOffer(**group) for group in groups]):
             self._warner.recheck_all()
-        if groups:
-            vars(self)["transition"] = self.demand.transition
-        else:
-            vars(self).pop("transition", None)
-        return self.demand.survey()
+        if not groups:
+            self._for_groups.close()
+        elif "transition" not in vars(self):
+            self._serve_groups()
+        tasks, workers = self.demand.survey(self._retirement.drains)
+        return Survey(
+            tasks, workers, self._starts.take(), list(self._retirement.awaited)
+        )
+
+    def _serve_groups(self) -> None:
+        """Add the hooks and the patch that only groups need."""
+        undo = self._for_groups
+        undo.callback(self._retirement.drains.call_off_all)
+        hooks = {"transition": self._transition, "log_event": self._starts.log_event}
+        for name, hook in hooks.items():
+            vars(self)[name] = hook
+            undo.callback(vars(self).pop, name)
+        for owner in (self.scheduler, self.scheduler.handlers):
+            undo.enter_context(patched(owner, "restart_workers", self._restart_workers))
+
+    def _transition(self, key: Any, start: str, finish: str, **kwargs: Any) -> None:
+        self.demand.transition(key, finish)
+        if start == "processing":
+            self._starts.record(kwargs.get("worker"))
+
+    async def _restart_workers(
+        self, original: Any, /, *args: Any, **kwargs: Any
+    ) -> Any:
+        for address in self.scheduler.workers:
+            self._starts.record(address)
+        return await self._retirement.restart_workers(original, *args, **kwargs)
 
     def reserve(self, resources: Sequence[str]) -> str | None:
         """Reserve workers. Return the reason if this version of Dask prevents it."""
@@ -136,12 +170,16 @@ class ResourcePlugin(SchedulerPlugin):
             self._patch_shuffles()
 
     def add_worker(self, scheduler: Scheduler, worker: str) -> None:
+        state = scheduler.workers[worker]
+        self._starts.names[worker] = str(state.name)
+        self._retirement.add_worker(state)
         # A group's first worker may show that its GPU lacks a tag that a task needs.
         if any(supply.unknown_gpu for supply in self.demand.supplies):
             self._warner.recheck_all()
 
     def remove_worker(self, scheduler: Scheduler, worker: str, **kwargs: Any) -> None:
         self._reservation.forget(worker)
+        self._starts.names.pop(worker, None)
         # Tasks may have been waiting for this worker while it was paused or closing.
         self._warner.recheck_all()
 

@@ -1,124 +1,144 @@
-"""Let workers go without losing a result or running a task twice."""
+"""Let workers go, with no result lost, no task run twice and no restart held up."""
 
 from __future__ import annotations
 
 import asyncio
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from typing import Any
 
 from distributed.core import Status
 from distributed.scheduler import Scheduler, WorkerState
 
 from dask_gpusetup.compat import private
-from dask_gpusetup.scheduling.plugin import NAME
+from dask_gpusetup.scheduling.plugin.draining import Drains, send_status
+from dask_gpusetup.scheduling.plugin.messages import Retired, job_of
+from dask_gpusetup.scheduling.plugin.room import Jobs, choose_leaving
 
-# Dask's default spill target: results are moved only to where they stay in memory.
-_USABLE_MEMORY = 0.6
+_RESTART_WAITS_SECONDS = 5
 
 
-async def retire(
-    scheduler: Scheduler, jobs: Sequence[Sequence[str]], most: int, drain: bool
-) -> list[str]:
-    """Retire up to ``most`` jobs, each a list of addresses. Return those that went.
+class Retirement:
+    """Decides which of a group's jobs may end. A job goes whole or stays whole.
 
-    A job goes whole or stays whole. A busy one stays, unless ``drain`` is set: then it
-    finishes the tasks that it has begun, and the rest go to other workers.
+    A group asks anew at each of its steps, and no request waits for a task. So the
+    newest request always holds: a drain that it does not need is called off.
     """
-    present = [
-        [scheduler.workers[a] for a in job if a in scheduler.workers] for job in jobs
-    ]
-    drained = _choose_leaving(scheduler, present, most, busy_too=True) if drain else []
-    await asyncio.gather(*(_drain(scheduler, worker) for worker in drained))
-    # Hold Dask's lock, so that no task arrives between choosing and retiring.
-    async with private(scheduler, "_replica_lock")("retire-workers"):
-        if drain:
-            present = [job for job in present if set(job) <= set(drained)]
-        leaving = _choose_leaving(scheduler, present, most, drained=drained)
-        addresses = [worker.address for worker in leaving]
-        gone = addresses and await scheduler.retire_workers(
-            addresses, close_workers=True
-        )
-    for worker in drained:
-        _send_status(scheduler, worker, Status.running)
-    return list(gone)
 
+    def __init__(self, scheduler: Scheduler) -> None:
+        self._scheduler = scheduler
+        self.drains = Drains(scheduler)
+        #: The names of the workers for whose return a restart is waiting.
+        self.awaited: set[str] = set()
+        self._restarts = 0
+        # One retirement at a time, so that none moves results to another's workers.
+        self._retiring = asyncio.Lock()
+        #: Jobs that are being ended, each with the time until which that is assumed.
+        self._ending: dict[str, float] = {}
 
-def _choose_leaving(
-    scheduler: Scheduler,
-    jobs: Sequence[list[WorkerState]],
-    most: int,
-    busy_too: bool = False,
-    drained: Sequence[WorkerState] = (),
-) -> list[WorkerState]:
-    free = [
-        worker
-        for job in jobs
-        for worker in job
-        if worker in drained
-        or (
-            worker.status in (Status.running, Status.paused)
-            and (busy_too or not worker.processing)
-        )
-    ]
-    for name, plugin in list(scheduler.plugins.items()):
-        if name != NAME:  # Our own plugin would veto every worker of a group.
-            free = plugin.valid_workers_downscaling(scheduler, free)
-    may_go = {worker for worker in free if not worker.actors}
+    def cancel(self, jobs: Sequence[str], seconds: float) -> list[str]:
+        """Return which of these jobs have no worker, and so can be ended outright."""
+        if self._restarts:
+            return []
+        joined = self._workers_of(jobs)
+        absent = [job for job in jobs if job not in joined]
+        self._expect_end(absent, seconds)
+        return absent
 
-    staying = set(scheduler.running)
-    staying_cpu = {worker for worker in staying if "GPU" not in worker.resources}
-    room = sum(map(_room, staying))
-    leaving: list[WorkerState] = []
-    for job in jobs:
-        if not (most and job and may_go.issuperset(job)):
-            continue
-        own = staying.intersection(job)
-        # Move no result from a CPU worker to a GPU worker: it would keep that GPU.
-        has_gpu = any("GPU" in worker.resources for worker in job)
-        receivers = (staying if has_gpu else staying_cpu) - own
-        left = _left_after_moving(job, receivers, room - sum(map(_room, own)))
-        if left is not None:
-            most, room = most - 1, left
-            staying -= own
-            staying_cpu -= own
-            leaving += job
-    return leaving
+    async def retire(
+        self, jobs: Sequence[str], most: int, drain: bool, seconds: float
+    ) -> Retired:
+        """Retire up to ``most`` of a group's jobs, the first ones first.
 
+        A busy job stays. With ``drain`` it begins no task for ``seconds``, so that a
+        later request finds it idle. After an error, each worker has gone or runs on.
+        """
+        present = self._workers_of(jobs)
+        chosen: Jobs = {}
+        obstacle = ""
+        try:
+            if drain:
+                able = self._able(present, busy_too=True)
+                chosen, obstacle = choose_leaving(self._scheduler, able, most, True)
+        finally:
+            for name, job in present.items():
+                for worker in job:
+                    if name in chosen:
+                        self.drains.start(worker, seconds)
+                    else:
+                        self.drains.call_off(worker)
+        candidates = chosen if drain else present
+        if not (most and self._able(candidates)):
+            return Retired([], obstacle)
+        # Hold Dask's lock, so that no task arrives between choosing and retiring.
+        replicas = private(self._scheduler, "_replica_lock")
+        async with self._retiring, replicas("retire-workers"):
+            choice = choose_leaving(
+                self._scheduler, self._able(candidates), most, drain
+            )
+            gone = await self._retire(choice.jobs)
+        self._expect_end(gone, seconds)
+        return Retired(gone, obstacle or choice.obstacle)
 
-def _left_after_moving(
-    job: list[WorkerState], receivers: set[WorkerState], room: int
-) -> int | None:
-    """Return what is left of ``room`` after the job's results move, if they fit."""
-    for worker in job:
-        for task in worker.has_what:
-            if receivers.isdisjoint(task.who_has or ()):
-                room -= task.get_nbytes()
-                if room < 0 or not receivers:
-                    return None
-    return room
+    async def _retire(self, jobs: Jobs) -> list[str]:
+        workers = [worker for job in jobs.values() for worker in job]
+        if not workers:
+            return []
+        for worker in workers:
+            self.drains.forget(worker)
+        try:
+            addresses = [worker.address for worker in workers]
+            gone = await self._scheduler.retire_workers(addresses, close_workers=True)
+        finally:
+            for worker in workers:
+                send_status(self._scheduler, worker, Status.running)
+        return [n for n, job in jobs.items() if all(w.address in gone for w in job)]
 
+    def _workers_of(self, jobs: Sequence[str]) -> Jobs:
+        """Return the workers of those jobs that have any, in the jobs' order."""
+        found: dict[str, list[WorkerState]] = {job: [] for job in jobs}
+        for worker in self._scheduler.workers.values():
+            if job := job_of(str(worker.name), found):
+                found[job].append(worker)
+        return {job: workers for job, workers in found.items() if workers}
 
-def _room(worker: WorkerState) -> int:
-    limit = int(worker.memory_limit * _USABLE_MEMORY) or 2**62
-    return max(0, limit - worker.nbytes)
+    def _able(self, jobs: Jobs, busy_too: bool = False) -> Jobs:
+        """Return the jobs that could go now, results apart."""
 
+        def is_able(worker: WorkerState) -> bool:
+            is_up = worker.status in (Status.running, Status.paused)
+            return (is_up or worker in self.drains) and (
+                busy_too or not worker.processing
+            )
 
-async def _drain(scheduler: Scheduler, worker: WorkerState) -> None:
-    scheduler.handle_worker_status_change(
-        Status.closing_gracefully, worker, f"gpusetup-drain-{time.time()}"
-    )
-    _send_status(scheduler, worker, Status.closing_gracefully)
-    # Only heartbeats say what a worker is running, and one may cross our message.
-    quiet_beats, last_beat = 0, worker.last_seen
-    while quiet_beats < 2 and worker.processing and worker.status != Status.closed:
-        await asyncio.sleep(0.1)
-        if worker.last_seen != last_beat:
-            last_beat = worker.last_seen
-            quiet_beats = 0 if worker.executing else quiet_beats + 1
+        if self._restarts:
+            return {}
+        return {name: job for name, job in jobs.items() if all(map(is_able, job))}
 
+    def _expect_end(self, jobs: Iterable[str], seconds: float) -> None:
+        now = time.monotonic()
+        self._ending = {job: end for job, end in self._ending.items() if end > now}
+        self._ending |= dict.fromkeys(jobs, now + seconds)
 
-def _send_status(scheduler: Scheduler, worker: WorkerState, status: Status) -> None:
-    if worker.address in scheduler.workers:
-        message = {"op": "worker-status-change", "status": status.name}
-        stimulus = {"stimulus_id": f"gpusetup-drain-{time.time()}"}
-        scheduler.worker_send(worker.address, message | stimulus)
+    def add_worker(self, worker: WorkerState) -> None:
+        """Keep tasks and results off a worker that joins while its job is ended."""
+        if job := job_of(str(worker.name), self._ending):
+            seconds = self._ending[job] - time.monotonic()
+            if seconds > 0:
+                self.drains.start(worker, seconds)
+
+    async def restart_workers(self, original: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """Wrap Dask's restart, which waits for as many workers as there were."""
+        self._restarts += 1
+        try:
+            # Let a retirement end first, since its workers would not return. The wait
+            # is bounded, since it may hang on the very worker that needs the restart.
+            deadline = time.monotonic() + _RESTART_WAITS_SECONDS
+            while self._retiring.locked() and time.monotonic() < deadline:
+                await asyncio.sleep(0.05)
+            self.awaited.update(str(w.name) for w in self._scheduler.workers.values())
+            return await original(*args, **kwargs)
+        finally:
+            self._restarts -= 1
+            if not self._restarts:
+                self.awaited.clear()

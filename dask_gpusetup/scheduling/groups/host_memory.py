@@ -1,0 +1,33 @@
+"""Divide one host's memory among the workers that its groups may have. Pure."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+# A worker with a lower limit would be paused or killed before it did any work.
+_LEAST_USEFUL_BYTES = 2**30
+
+
+class MemoryUse(NamedTuple):
+    """The memory limits of one kind of worker."""
+
+    #: Of each worker that is there. A running worker's limit cannot be lowered.
+    limits: Sequence[int]
+    #: How many more workers may start.
+    coming: int = 0
+    #: The limit that the user gave those, or ``None`` if they share what is left.
+    given: int | None = None
+
+
+def next_limit(total: int, uses: Sequence[MemoryUse]) -> int:
+    """Return the limit of a new worker for which the user gave none.
+
+    It is an even share of what is left. If that is too little to work with, it is an
+    even share of ``total``, and the limits then add up to more than there is.
+    """
+    taken = sum(sum(use.limits) + use.coming * (use.given or 0) for use in uses)
+    sharers = sum(use.coming for use in uses if use.given is None)
+    left = (total - taken) // sharers
+    even = total // sum(len(use.limits) + use.coming for use in uses)
+    return left if left >= min(even, _LEAST_USEFUL_BYTES) else even

@@ -1,0 +1,168 @@
+"""Workers on this host, which share its GPUs and its memory."""
+
+from __future__ import annotations
+
+import asyncio
+import inspect
+from collections.abc import Callable, Collection, Iterable, Mapping
+from contextlib import suppress
+from typing import Any
+
+from dask.system import CPU_COUNT
+from dask.utils import format_bytes
+from distributed import Nanny, SpecCluster, Worker
+from distributed.system import MEMORY_LIMIT
+from distributed.utils import import_term
+from distributed.worker_memory import parse_memory_limit
+
+from dask_gpusetup.errors import ConfigError, logger
+from dask_gpusetup.launch.host_options import check_known
+from dask_gpusetup.launch.local_cluster import LocalGPUCluster
+from dask_gpusetup.scheduling.groups.group import (
+    GROUP_VARIABLE,
+    WorkerGroup,
+    host_slots,
+    takes_gpu,
+)
+from dask_gpusetup.scheduling.groups.host_memory import MemoryUse, next_limit
+from dask_gpusetup.scheduling.groups.spec_launcher import SpecLauncher
+from dask_gpusetup.settings.travel import SLOT_VARIABLE
+
+_CLOSE_SECONDS = 5
+
+
+class LocalLauncher(SpecLauncher):
+    """Workers on this host, with the options of the cluster's own."""
+
+    is_prompt = True
+
+    def __init__(
+        self,
+        cluster: SpecCluster,
+        group: WorkerGroup,
+        neighbours: Callable[[], Iterable[Any]],
+    ) -> None:
+        """``neighbours`` returns the launchers of all of the cluster's groups."""
+        super().__init__(cluster, group)
+        self._cluster, self._neighbours = cluster, neighbours
+        self._limits: dict[str, int] = {}
+        #: The cluster's or the group's limit for a worker, and whether it may be less.
+        self._limit, self._divides = 0, False
+        self._expected = 0
+        self._ending: set[asyncio.Task[None]] = set()
+        specs: list[Any] = [cluster.new_spec, *cluster.worker_spec.values()]
+        spec: Mapping[str, Any] = next(filter(None, specs), {})
+        own_class = spec.get("cls", Nanny)
+        own_class = import_term(own_class) if isinstance(own_class, str) else own_class
+        if not (isinstance(own_class, type) and issubclass(own_class, Nanny | Worker)):
+            raise ConfigError(
+                f"This cluster starts workers with {own_class!r}, which groups cannot "
+                "use. They work with Nanny, Worker, dask-jobqueue and KubeCluster."
+            )
+        inherited = {"security": cluster.security, **spec.get("options", {})}
+        for name in ("name", "resources"):
+            inherited.pop(name, None)
+        given = dict(group.options or {})
+        self.options = inherited | given
+        self.threads = self.options["nthreads"] = self.options.get("nthreads") or 1
+        self.default_maximum = max(1, CPU_COUNT // self.threads)
+        wants_threads = issubclass(own_class, Worker) and group.setup is None
+        if wants_threads or self.address.startswith("inproc://"):
+            self._in_this_process(own_class)
+            return
+        self.job_class = own_class if issubclass(own_class, Nanny) else Nanny
+        if self.job_class is not own_class and own_class is not Worker:
+            self.options.setdefault("worker_class", own_class)
+        # A user's own class of nanny or worker may take keywords that Dask's do not.
+        is_stock = inspect.signature(self.job_class) == inspect.signature(Nanny)
+        if is_stock and self.options.get("worker_class", Worker) is Worker:
+            check_known(given)
+        env = {**(inherited.get("env") or {}), **(given.get("env") or {})}
+        env.pop(SLOT_VARIABLE, None)
+        self.options["env"] = {**env, GROUP_VARIABLE: group.name}
+        self.options = self.setup.worker_options(**self.options)
+        self.slots = host_slots(group, env)
+        if self.slots:
+            self.room = self.default_maximum = len(self.slots)
+        self._expected = group._expected_workers(env)
+        self._limit = self._parse_limit()
+        ours = cluster if isinstance(cluster, LocalGPUCluster) else None
+        self._divides = self.options.get("memory_limit", "auto") == "auto" or bool(
+            "memory_limit" not in given and ours and ours._host.divides_memory
+        )
+
+    def _parse_limit(self) -> int:
+        limit = self.options.get("memory_limit", "auto")
+        try:
+            return parse_memory_limit(limit, self.threads, logger=logger) or 0
+        except (ValueError, TypeError, OverflowError):
+            raise ConfigError(
+                f"The group {self.group.name!r} has memory_limit={limit!r}, which is "
+                "not a size. Write one like '16GiB'."
+            ) from None
+
+    async def stop_retired(self, jobs: Collection[str]) -> None:
+        # Do not wait: a process takes seconds to end, and scaling must go on.
+        ending = asyncio.create_task(self._stop_once_closed(jobs))
+        self._ending.add(ending)
+        ending.add_done_callback(self._ending.discard)
+
+    async def _stop_once_closed(self, jobs: Collection[str]) -> None:
+        # Let the worker close first. It calls its nanny, and would hang, holding its
+        # GPU, if the nanny had stopped listening.
+        closed = asyncio.gather(*(self.jobs[name].finished() for name in jobs))
+        with suppress(TimeoutError):
+            await asyncio.wait_for(closed, _CLOSE_SECONDS)
+        await self.stop(jobs)
+
+    async def start(self, count: int) -> list[str]:
+        await self._all_ended()  # Retired workers hold their GPUs until then.
+        limit = self._limit
+        if self._divides:
+            limit = min(limit, next_limit(MEMORY_LIMIT, self._memory_uses(count)))
+            self.options = {**self.options, "memory_limit": limit}
+        names = await super().start(count)
+        self._limits = {n: self._limits.get(n, limit) for n in self.starts}
+        return names
+
+    def _memory_uses(self, starting: int = 0) -> list[MemoryUse]:
+        own = self._cluster.workers.values()
+        managers = [getattr(worker, "memory_manager", None) for worker in own]
+        uses = [MemoryUse([m.memory_limit or 0 for m in managers if m])]
+        for other in self._neighbours():
+            limits = [other._limits[name] for name in other.starts]
+            coming = max(other.most, other._expected) - len(limits)
+            coming = max(coming, starting if other is self else 0)
+            given = None if other._divides else other._limit
+            uses.append(MemoryUse(limits, coming, given))
+        return uses
+
+    def caveat(self) -> str:
+        total = sum(sum(use.limits) for use in self._memory_uses())
+        is_given = "memory_limit" in (self.group.options or ())
+        if total <= MEMORY_LIMIT or is_given or not self._limit:
+            return ""
+        return (
+            f"brings the workers' memory limits to {format_bytes(total)}, on a host "
+            f"with {format_bytes(MEMORY_LIMIT)}: those that run already keep theirs. "
+            "Add and scale all groups before their workers start, or give each "
+            "options={'memory_limit': ...}."
+        )
+
+    async def close(self) -> None:
+        await self._all_ended()
+        await super().close()
+
+    async def _all_ended(self) -> None:
+        if self._ending:
+            await asyncio.wait(self._ending)
+
+    def _in_this_process(self, own_class: type) -> None:
+        if takes_gpu(self.setup):
+            raise ConfigError(
+                f"The group {self.group.name!r} needs a process for each GPU, and this "
+                "cluster's workers are threads. Start it with processes=True."
+            )
+        # Apply no set-up: it would hide the GPUs from the caller's own process.
+        self.job_class = own_class
+        self.options["resources"] = self.offer().kinds[0]
