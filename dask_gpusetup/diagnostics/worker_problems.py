@@ -140,9 +140,10 @@ def _displaced(worker: Facts) -> Finding | None:
         "warning",
         "displaced pool",
         f"other code has displaced the RMM pool of worker {worker['name']} "
-        f"({_cause(by)}), so its size, its limit and spilling on demand do not apply",
-        "Remove the call of `rmm.reinitialize` or `set_current_device_resource` and "
-        "restart the worker, or else drop RMMPool from the set-up",
+        f"with a {by}, so the pool's limit is void and a failed allocation spills "
+        "nothing",
+        "Drop RMMPool from the set-up, or stop the code that calls `rmm.reinitialize` "
+        "or `set_current_device_resource`, as cudf-polars does",
     )
 
 

@@ -1,6 +1,7 @@
 import json
 import os
 import re
+import sys
 from importlib.util import find_spec
 
 import pytest
@@ -13,6 +14,7 @@ from dask_gpusetup.hardware.claims import claim
 from dask_gpusetup.hardware.device import Device
 from dask_gpusetup.testing import SimulatedGPU
 from tests.diagnostics.commands import as_json, gpusetup
+from tests.harness import wait_until
 from tests.on_worker import UPSTREAM
 from tests.simulator.netns import loopback_only
 
@@ -105,18 +107,34 @@ def test_a_broken_driver_and_bad_settings_are_both_found(simulate_gpus):
     assert "driver is broken" in found["fault", "driver"]
 
 
-def test_faulty_cards(simulate_gpus):
-    sim = simulate_gpus(4)
+RECORDER = """
+import signal
+from dask_gpusetup import list_devices
+from dask_gpusetup.hardware import faults
+from dask_gpusetup.hardware.cuda import health, nvml
+from tests.simulator.calls import use_gpu
+device = list_devices()[2]
+nvml.ask(lambda: faults.record_xid(device, health.Xid(74, True)))
+use_gpu(3), print("ready", flush=True), signal.pause()
+"""
+
+
+def test_faulty_cards_and_one_that_is_taken(simulate_gpus, cluster):
+    sim = simulate_gpus(
+        [*[SimulatedGPU()] * 3, SimulatedGPU(compute_mode="exclusive-process")]
+    )
     sim.damage_memory(0)
     sim.damage_memory(1, remap_fails=True)
-    sim.raise_xid(2, 74, needs_reset=True)
+    other = cluster.run(sys.executable, "-c", RECORDER)
+    wait_until(lambda: "ready" in other.output)
     found = doctor("--no-trials", status=1)
-    causes = ("uncorrectable ECC errors", "failed to remap", "needs a reset")
+    causes = ("uncorrectable ECC errors", "failed to remap", "hardware error Xid 74")
     messages = re.split(r"GPU \d \(", found["fault", "GPU health"])[1:]
     for uuid, cause, message in zip(sim.uuids[:3], causes, messages, strict=True):
         assert message.startswith(uuid)
         assert cause in message
     assert found["ok", "GPU health"].endswith("counts against GPU 3")
+    assert found["fault", "compute mode"].endswith(f"already (PID {other.process.pid})")
 
 
 def test_a_required_gpu_and_an_unusable_claims_directory(simulator):

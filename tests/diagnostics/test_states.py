@@ -3,15 +3,18 @@
 import json
 import sys
 
-from distributed import Client, LocalCluster
+from distributed import Client, Event, LocalCluster
 
 from dask_gpusetup import report
 from dask_gpusetup.testing import queue_kernel
 from tests.diagnostics.commands import gpusetup
+from tests.diagnostics.test_metrics import scrape
 from tests.harness import LOOPBACK, PRELOAD, MiB, wait_until
-from tests.simulator.calls import allocate, cu, ok, use_gpu
+from tests.on_worker import UPSTREAM
+from tests.simulator.calls import allocate, cu, error, ok, side_stream, use_gpu
 
 PATIENT = 120
+POOL = {"rmm-pool": {"size": "128MiB", "upstream": UPSTREAM, "libraries": []}}
 HOG = """
 import signal
 from tests.simulator.calls import allocate, use_gpu
@@ -136,3 +139,44 @@ def test_a_stock_worker_is_sent_code_once_and_can_be_dead_too(simulator, cluster
     cluster.client.submit(poison).result()
     assert list(problems(cluster)) == ["dead context", "no set-up"]
     assert command.output.count("Run out-of-band function") == 1
+
+
+def capture_beside_a_long_kernel():
+    """Return how the capture has ended, and whether the kernel still runs."""
+    use_gpu()
+    busy, captured = side_stream(), side_stream()
+    queue_kernel(3600, stream=busy)
+    ok(cu.cuStreamBeginCapture(captured, cu.CUstreamCaptureMode(0)))  # global
+    Event("capturing").set()
+    Event("read").wait()
+    return error(cu.cuStreamEndCapture(captured)), error(cu.cuStreamQuery(busy))
+
+
+def read_like_an_async_pool(dask_worker):
+    """RMM's own async resource needs a real GPU, so lend the pool one of the driver."""
+    use_gpu()
+    pool = dask_worker.extensions["gpusetup"].memory.pool
+    assert pool._driver_pool is None
+    pool._driver_pool = ok(cu.cuDeviceGetDefaultMemPool(0))
+
+
+def test_readers_neither_void_a_capture_nor_wait_for_the_gpu(simulator, cluster):
+    cluster.worker(*PRELOAD, "--gpu-profile", json.dumps(POOL))
+    [address] = cluster.wait_for(1)
+    run(cluster, read_like_an_async_pool)
+    task = cluster.client.submit(capture_beside_a_long_kernel)
+    assert Event("capturing").wait(PATIENT)
+
+    found = report(cluster.client, PATIENT)
+    assert (found.problems, found.workers[0]["pool"]["reserved"]) == ([], 0)
+    wait_until(lambda: report(cluster.client, PATIENT).workers[0]["context"] == "alive")
+    assert "dask_gpusetup_pool_reserved_bytes" in scrape(cluster, address)
+    cluster.client.run(heartbeat)
+    assert {"gpusetup", "rmm"} <= cluster.scheduler.workers[address].metrics.keys()
+
+    Event("read").set()
+    assert task.result(PATIENT) == ("CUDA_SUCCESS", "NOT_READY")
+
+
+async def heartbeat(dask_worker):
+    await dask_worker.heartbeat()

@@ -17,11 +17,13 @@ from dask_gpusetup.diagnostics.finding import (
     MOST_THREADS,
     Finding,
     from_error,
+    some,
 )
 from dask_gpusetup.diagnostics.text import ranges
 from dask_gpusetup.errors import ConfigError, SetupError
 from dask_gpusetup.hardware import inventory
 from dask_gpusetup.hardware.cuda import nvml
+from dask_gpusetup.hardware.cuda.occupancy import read_occupancy
 from dask_gpusetup.hardware.device import Device, Host
 from dask_gpusetup.hardware.faults import find_faults
 from dask_gpusetup.hardware.visibility import Selection
@@ -124,7 +126,17 @@ def check_compute_mode(
         if assignment.when_full != "share":
             each = min(each, assignment.workers_per_gpu)
         message = f"{named(exclusive)} admits one process"
-        if each == 1:
+        occupancy = read_occupancy(exclusive)
+        taken = [device for device in exclusive if occupancy[device].processes]
+        if taken and not _mps_is_running():
+            pids = some([str(p.pid) for d in taken for p in occupancy[d].processes])
+            yield Finding(
+                "fault" if nworkers > len(devices) - len(taken) else "warning",
+                topic,
+                f"{named(taken)} admits one process, and has one already (PID {pids})",
+                "Stop that process, or leave the GPU out with --exclude-devices",
+            )
+        elif each == 1:
             yield Finding("ok", topic, f"{message}, and gets one worker")
         elif _mps_is_running():
             yield Finding("note", topic, f"{message}, and is shared through MPS")
