@@ -20,12 +20,12 @@ from tests.harness import Command, missing, wait_until
 NAME = "testhost"
 #: Below pytest's own limit, so that the logs are still shown.
 TIMEOUT = 170
-#: Where .ci/install-servers puts programs from conda-forge by default.
-_CONDA = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser()
+#: Where .ci/install-servers puts what apt does not install.
+_CACHE = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser()
 _PATH = [
     Path(sys.executable).parent,
     os.environ["PATH"],
-    _CONDA / "dask-gpusetup/servers/bin",
+    _CACHE / "dask-gpusetup/servers/bin",
     "/usr/sbin",
 ]
 PATH = os.pathsep.join(map(str, _PATH))
@@ -52,6 +52,14 @@ def need(*programs, install):
         missing(f"{absent[0]} is not installed: {install}, or run .ci/install-servers")
 
 
+def need_unpacked(server):
+    """Return the ``usr`` of a server whose Debian packages have been unpacked."""
+    root = _CACHE / "dask-gpusetup" / server
+    if not (root / "complete").exists():
+        missing(f"{server} is not unpacked: run .ci/install-servers")
+    return root / "usr"
+
+
 def need_root(server):
     if os.geteuid():
         missing(f"{server} switches users, so run this test as root")
@@ -64,14 +72,20 @@ def _why_no_namespaces():
 
 
 class Host:
-    """``server`` is entered on the host, with `directory`, around each `run`."""
+    """``server`` is entered on the host, with `directory`, around each `run`.
 
-    def __init__(self, directory, server=None):
+    Processes there are root or, with ``user``, seem to be that user. Either way they
+    own the files that the test owns.
+    """
+
+    def __init__(self, directory, server=None, user=None):
         need("unshare", "ip", install="apt install util-linux iproute2")
         if reason := _why_no_namespaces():
             missing(f"cannot make namespaces: {reason}")
         self.directory = directory
         self._server = server
+        become = ["unshare", f"--map-user={user}", f"--map-group={user}"]
+        self._become = become if user else []
         (directory / "hosts").write_text(f"127.0.0.1 {NAME} localhost\n")
         (directory / "nsswitch.conf").write_text(
             "passwd: files\ngroup: files\nhosts: files\n"
@@ -85,7 +99,7 @@ class Host:
         """
         call = (self._server, self.directory, function, args)
         python = [
-            *(*_UNSHARE, "bash", "-c", _INIT, str(self.directory)),
+            *(*_UNSHARE, "bash", "-c", _INIT, str(self.directory), *self._become),
             # This limit holds even if pytest is killed.
             *("timeout", "--signal=KILL", str(timeout + 10), sys.executable),
         ]
@@ -109,6 +123,13 @@ def _call(server, directory, function, args):
 def start(name, *argv, env=None, cwd=None):
     """On a host: start a command, which logs to ``NAME.log`` and ends with the host."""
     return Command(argv, Path(f"{name}.log").absolute(), env, cwd)
+
+
+def output(*argv, text=None):
+    """On a host: run a command that must succeed, and return what it prints."""
+    done = subprocess.run(argv, input=text, capture_output=True, text=True)
+    assert not done.returncode, done.stdout + done.stderr
+    return done.stdout.strip()
 
 
 def add_name(name, address="127.0.0.1"):

@@ -45,14 +45,7 @@ def kubernetes(simulator, tmp_path):
 
 
 def kubectl(*argv, text=None):
-    done = subprocess.run(
-        ["kubectl", "--cache-dir=cache", *argv],
-        input=text,
-        capture_output=True,
-        text=True,
-    )
-    assert not done.returncode, done.stderr
-    return done.stdout
+    return host.output("kubectl", "--cache-dir=cache", *argv, text=text)
 
 
 @contextmanager

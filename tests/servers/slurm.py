@@ -1,7 +1,6 @@
 """A one-node Slurm that hands out four GPUs, and sets ``CUDA_VISIBLE_DEVICES``."""
 
 import os
-import subprocess
 import tempfile
 from contextlib import contextmanager
 from pathlib import Path
@@ -52,7 +51,7 @@ class Slurm:
 
     def jobs(self, columns="%i"):
         """A line for each job that is pending or running, in ``squeue``'s format."""
-        return _output("squeue", "-h", "-t", "PD,R", "-o", columns).splitlines()
+        return host.output("squeue", "-h", "-t", "PD,R", "-o", columns).splitlines()
 
 
 @pytest.fixture
@@ -81,7 +80,7 @@ def _running(directory):
         host.wait_for(lambda: host.listens(6817), "slurmctld", controller)
         node = host.start("slurmd", "slurmd", "-D")
         host.wait_for(
-            lambda: _output("sinfo", "-h", "-o", "%t") == "idle", "the node", node
+            lambda: host.output("sinfo", "-h", "-o", "%t") == "idle", "the node", node
         )
         yield Slurm()
 
@@ -96,7 +95,3 @@ def _configure(run):
     (run / "gres.conf").write_text(f"Name=gpu Type=sim File={run}/gpu[0-3]\n")
     (run / "slurm.conf").write_text(_CONFIG.format(host=host.NAME, run=run))
     os.environ["SLURM_CONF"] = str(run / "slurm.conf")
-
-
-def _output(*argv):
-    return subprocess.check_output(argv, text=True).strip()

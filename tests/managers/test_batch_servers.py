@@ -1,0 +1,77 @@
+"""dask-jobqueue's clusters on a real Grid Engine and a real HTCondor."""
+
+from collections import defaultdict
+
+import pytest
+from distributed import Client
+
+from dask_gpusetup import deploy
+from dask_gpusetup.testing import SimulatedGPU
+from tests.harness import wait_until
+from tests.managers.evidence import SETUP, check, gather
+from tests.servers.grid_engine import FREE_GPUS, grid_engine  # noqa: F401
+from tests.servers.htcondor import htcondor  # noqa: F401
+
+pytestmark = pytest.mark.slow
+
+
+def _two_jobs(server, class_name, own):
+    import dask_jobqueue
+
+    cluster_class = getattr(dask_jobqueue, class_name)
+    options = deploy.jobqueue.options(
+        SETUP,
+        cluster_class,
+        gpus=2,
+        cores=4,
+        memory="2GiB",
+        interface="lo",
+        scheduler_options={"dashboard": False, "dashboard_address": "127.0.0.1:0"},
+        job_script_prologue=["export OWN=kept"],
+        **own,
+    )
+    with cluster_class(**options) as cluster, Client(cluster) as client:
+        cluster.scale(4)
+        # If a job fails, say so now and not when the workers' time is up.
+        wait_until(lambda: len(server.jobs()) == 2, "the jobs to be submitted")
+        wait_until(
+            lambda: len(client.nthreads()) == 4 or len(server.jobs()) < 2,
+            "the workers",
+            timeout=150,
+        )
+        assert len(server.jobs()) == 2
+        found = gather(client, 4)
+    wait_until(lambda: not server.jobs(), "the jobs to end")
+    return found
+
+
+def _by_grant(workers, variable):
+    """The UUIDs that the workers use, by their job's value of ``variable``."""
+    used = defaultdict(set)
+    for worker in workers:
+        used[worker["env"][variable]].add(worker["uuid"])
+        assert (worker["threads"], worker["memory"]) == (1, 2**30)
+        assert worker["env"]["OWN"] == "kept"
+    assert len(used) == 2
+    return used
+
+
+def test_each_job_uses_the_gpus_that_grid_engine_gave(grid_engine, simulate_gpus):
+    uuids = simulate_gpus(6).uuids
+    own = {"job_extra_directives": ["-o $JOB_ID.log"]}
+    found = grid_engine.run(_two_jobs, "SGECluster", own)
+    workers = check(found, [uuids[index] for index in FREE_GPUS])
+    for grant, used in _by_grant(workers, "SGE_HGR_gpu").items():
+        assert used == {uuids[int(index)] for index in grant.split()}
+
+
+def test_each_job_uses_the_gpus_that_htcondor_gave(htcondor, simulate_gpus):
+    wanted, other = SimulatedGPU(name="Wanted"), SimulatedGPU(name="Other")
+    uuids = simulate_gpus([other, wanted, wanted] * 2).uuids
+    directives = {"getenv": True, "output": "$(Cluster).log", "error": "$(output)"}
+    own = {"gpu_type": "wanted", "disk": "1MB", "job_extra_directives": directives}
+    found = htcondor.run(_two_jobs, "HTCondorCluster", own)
+    workers = check(found, [uuids[index] for index in (1, 2, 4, 5)])
+    for grant, used in _by_grant(workers, "_CONDOR_AssignedGPUs").items():
+        # HTCondor names a GPU by the start of its UUID.
+        assert {uuid[:12] for uuid in used} == set(grant.split(","))
