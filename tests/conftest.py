@@ -31,13 +31,20 @@ def pytest_configure():
 
 
 def pytest_collection_modifyitems(items):
-    """A case that is marked `gpu` has no run on the simulated `machine`."""
+    """A case that is marked `gpu` has no run on the simulated `machine`.
+
+    The longest tests go first, so that no core waits for one at the end.
+    """
 
     def is_void(item):
         params = item.callspec.params if hasattr(item, "callspec") else {}
         return params.get("machine") == "simulator" and item.get_closest_marker("gpu")
 
+    def is_long(item):
+        return all(map(item.get_closest_marker, ["slow", "timeout"]))
+
     items[:] = [item for item in items if not is_void(item)]
+    items.sort(key=is_long, reverse=True)
 
 
 def pytest_runtest_setup(item):

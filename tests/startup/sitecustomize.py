@@ -9,16 +9,14 @@ What survives a collection during an import is frozen. A full collection, such a
 """
 
 import _thread
+import atexit
 import gc
 import sys
 
 _OLDEST_GENERATION = 2
 
 
-def _is_starting():
-    """Tell whether a process that has no threads yet is inside an import."""
-    if _thread._count():
-        return False
+def _is_importing():
     frame = sys._getframe()
     while frame and frame.f_code.co_name != "_find_and_load":
         frame = frame.f_back
@@ -31,8 +29,12 @@ def _on_collection(phase, info, is_finalizing=sys.is_finalizing):
         return
     if info["generation"] == _OLDEST_GENERATION:
         gc.unfreeze()
-    elif phase == "stop" and _is_starting():
+    elif phase == "stop" and _is_importing():
         gc.freeze()
+        if _thread._count():
+            # A running worker was frozen too. Let it be destroyed as it usually is.
+            atexit.unregister(gc.unfreeze)
+            atexit.register(gc.unfreeze)
 
 
 gc.callbacks.append(_on_collection)
