@@ -1,5 +1,7 @@
 """dask-jobqueue's clusters on a real Grid Engine and a real HTCondor."""
 
+# ruff: noqa: F811 (the fixtures are imported)
+
 from collections import defaultdict
 
 import pytest
