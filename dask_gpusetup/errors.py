@@ -3,15 +3,42 @@
 from __future__ import annotations
 
 import logging
+import re
 from collections.abc import Iterable
 from difflib import get_close_matches
 
 # Beneath the worker's, to share its level and format and reach get_worker_logs().
 logger = logging.getLogger("distributed.worker.gpusetup")
 
+_LONGEST_VALUE, _QUOTED_START, _LONGEST_MESSAGE = 250, 60, 2000
+# A value in a message: text in quotes, a list, a mapping, or one word.
+_VALUE = re.compile(
+    r"""(?<!\w)(?:'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")"""
+    r"|\[[^\[\]]*\]|\{[^{}]*\}|\((?:[^()\s]+, )+[^()\s]+\)|[^\s'\"=()\[\]{}]+"
+)
+
+
+def shortened(message: str) -> str:
+    """``message``, with only the start of each long value in it."""
+
+    def start_of(found: re.Match[str]) -> str:
+        value = found[0]
+        if len(value) <= _LONGEST_VALUE:
+            return value
+        end = value[-1] if value[-1] in "'\")]}" else ""
+        return f"{value[:_QUOTED_START]}...{end}"
+
+    message = _VALUE.sub(start_of, message)
+    if len(message) > _LONGEST_MESSAGE:  # Keep the end too: it has the fix.
+        message = f"{message[:_LONGEST_VALUE]} ... {message[-_LONGEST_VALUE:]}"
+    return message
+
 
 class ConfigError(ValueError):
     """A setting is wrong in itself, on whichever host it would be used."""
+
+    def __str__(self) -> str:
+        return shortened(super().__str__())
 
 
 class SetupError(RuntimeError):
@@ -31,7 +58,7 @@ class SetupError(RuntimeError):
         message = f"{self.cause.rstrip('.')}. {self.fix.rstrip('.')}."
         if self.piece:
             message = f"{self.piece}: {message}"
-        return " ".join(message.splitlines())
+        return shortened(" ".join(message.splitlines()))
 
 
 def suggestion(given: object, known: Iterable[str]) -> str:
