@@ -22,6 +22,7 @@ These two keys belong to no piece, and go only in Dask's config or its variables
 | Key | Meaning |
 |---|---|
 | `claims-directory` | where workers keep their [claims](pieces/device-assignment.md) |
+| `ignore-faults` | GPU faults to ignore: Xid numbers, `ecc`, `row-remap`, `reset` |
 | `scheduler-plugin` | with `false`, no [plugin](scheduler-plugin.md) is installed |
 """
 

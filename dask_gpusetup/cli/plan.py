@@ -8,32 +8,55 @@ from typing import Any
 import click
 
 from dask_gpusetup.cli.output import one_line_errors, print_json, print_table
-from dask_gpusetup.deploy._render import MANAGERS, render
+from dask_gpusetup.deploy._render import MANAGERS, flag_name, render
 from dask_gpusetup.diagnostics.plan import dry_run
 from dask_gpusetup.diagnostics.tables import grouped, in_force
 from dask_gpusetup.diagnostics.text import as_text, printable
 from dask_gpusetup.diagnostics.workers import gpu_label
-from dask_gpusetup.errors import ConfigError
+from dask_gpusetup.errors import ConfigError, shortened
 from dask_gpusetup.hardware.inventory import VISIBLE
 from dask_gpusetup.routes.setup import GPUSetup
 from dask_gpusetup.settings import flags, sources
 
-#: The flags that describe a job, by keyword: type, placeholder and help.
+_COUNT = click.IntRange(1, 100_000)
+#: The flags that describe a job, by keyword: type, placeholder and help. A `list` may
+#: be repeated.
 _JOB_FLAGS: dict[str, tuple[Any, str, str]] = {
     "gpus": (click.IntRange(0), "N", "GPUs for each job, Pod or machine. Default: 1."),
     "gpu_type": (str, "MODEL", "The GPUs' model, in the manager's words."),
     "mig": (str, "PROFILE", "MIG instances, like 1g.10gb, in place of whole GPUs."),
-    "cores": (click.IntRange(1), "N", "CPU cores for each job or Pod."),
+    "cores": (_COUNT, "N", "CPU cores for each job or Pod."),
     "memory": (str, "SIZE", "Host memory for each job or Pod. Default: 16GiB a GPU."),
     "queue": (str, "NAME", "The queue or partition."),
     "scheduler": (str, "ADDRESS", "Default: $DASK_SCHEDULER_ADDRESS, read by the job."),
     "name": (str, "NAME", "The cluster's name, or the Helm release's. Default: dask."),
     "image": (str, "IMAGE", "A container image that has dask-gpusetup."),
     "machine_type": (str, "TYPE", "The workers' machine or instance type."),
+    "jobs": (_COUNT, "N", "How many jobs, Pods or machines to start. Default: 1."),
+    "cpu_jobs": (_COUNT, "N", "How many of them to start without GPUs, in addition."),
+    "cpu_queue": (str, "NAME", "The queue or partition of those without GPUs."),
+    "walltime": (str, "TIME", "A job's time limit, like 04:00:00 or 4h."),
+    "account": (str, "NAME", "The account or project that a job is charged to."),
+    "directive": (list, "LINE", "A further line of a job's header, like '-C a100'."),
+    "request_gpus": (bool, "", "Write no request for GPUs: jobs get whole nodes."),
+    "resources": (list, "NAME=N", "Further Dask resources of each worker."),
+    "limit": (list, "NAME=N", "A further resource of each Pod, like rdma/hca=1."),
+    "node_selector": (list, "LABEL=VALUE", "A label that the Pods' nodes must have."),
+    "pods_per_gpu": (_COUNT, "N", "How many Pods share a time-sliced GPU."),
 }
+_ALIASES = {"jobs": ["--replicas"], "cpu_jobs": ["--cpu-replicas"]}
 
 
-@click.command()
+class _Command(click.Command):
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        try:
+            return super().parse_args(ctx, args)
+        except click.UsageError as error:
+            error.message = shortened(error.message)
+            raise
+
+
+@click.command(cls=_Command)
 @click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 @click.option(
     "--for",
@@ -47,20 +70,20 @@ def plan(as_json: bool, manager: str | None, **given: Any) -> None:
 
     This starts no CUDA and claims no GPU.
     """
-    job = {name: given[name] for name in _JOB_FLAGS if given[name] is not None}
+    job = {name: given[name] for name in _JOB_FLAGS if given[name] not in (None, ())}
     if manager:
         if as_json:
             raise ConfigError("--for prints the manager's own format. Drop --json.")
-        setup = GPUSetup._from_layers(sources.all_layers(given))
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always", UserWarning)
+            setup = GPUSetup._from_layers(sources.all_layers(given))
             text = render(setup, manager, job)
-        for problem in caught:
-            click.echo(f"Warning: {problem.message}", err=True)
+        for message in dict.fromkeys(str(problem.message) for problem in caught):
+            click.echo(f"Warning: {message}", err=True)
         click.echo(text)
         return
     for name in job:
-        raise ConfigError(f"{_flag(name)} describes a job. Add --for, or drop it.")
+        raise ConfigError(f"{flag_name(name)} describes a job. Add --for, or drop it.")
     found = dry_run(given)
     for warning in found["warnings"]:
         click.echo(f"Warning: {printable(warning)}", err=True)
@@ -70,14 +93,18 @@ def plan(as_json: bool, manager: str | None, **given: Any) -> None:
         _print(found)
 
 
-def _flag(name: str) -> str:
-    return f"--{name.replace('_', '-')}"
+def _job_option(name: str, kind: Any, metavar: str, text: str) -> click.Option:
+    names = [flag_name(name), *_ALIASES.get(name, ()), name]
+    how: dict[str, Any] = {"type": kind, "metavar": metavar}
+    if kind is bool:
+        how = {"is_flag": True, "flag_value": False, "default": None}
+    elif kind is list:
+        how = {"multiple": True, "metavar": metavar}
+    return click.Option(names, help=f"With --for. {text}", **how)
 
 
-plan.params += flags.click_options() + [
-    click.Option([_flag(name)], type=kind, metavar=metavar, help=f"With --for. {text}")
-    for name, (kind, metavar, text) in _JOB_FLAGS.items()
-]
+plan.params += flags.click_options()
+plan.params += [_job_option(name, *row) for name, row in _JOB_FLAGS.items()]
 
 
 def _print(found: dict[str, Any]) -> None:

@@ -15,24 +15,27 @@ from dask.utils import parse_bytes
 from dask_gpusetup import values
 from dask_gpusetup.errors import ConfigError, SetupError
 from dask_gpusetup.routes.setup import GPUSetup
-from dask_gpusetup.settings import travel
+from dask_gpusetup.settings import variables
 
 
 @dataclass(frozen=True)
 class JobShape:
-    #: The workers' set-up. In a job without GPUs it is changed to use none.
+    #: The workers' set-up, changed to require a GPU, or else to use none.
     setup: GPUSetup
     gpus: int
     #: One for each slot, or one CPU worker.
     workers: int
 
-    @property
-    def env(self) -> dict[str, str]:
-        return {travel.SETTINGS_VARIABLE: travel.encode(self.setup)}
+    def env(self, quoted: bool = False) -> dict[str, str]:
+        """The set-up. ``quoted`` if the manager keeps spaces and double quotes."""
+        return variables.to_variables(self.setup, quoted)
 
 
 def size_job(
-    setup: GPUSetup, gpus: int | None, requested: int | None = None
+    setup: GPUSetup,
+    gpus: int | None,
+    requested: int | None = None,
+    must_see_gpu: bool = True,
 ) -> JobShape:
     """Decide the number of GPUs. ``requested`` is what the user's own options ask for.
 
@@ -61,7 +64,19 @@ def size_job(
             f"gpus={gpus} contradicts {assignment!r}, which names {named} GPUs. "
             "Drop `devices`, and the workers use whichever GPUs they are given."
         )
-    return JobShape(setup, gpus, (named or gpus) * assignment.workers_per_gpu)
+    usable = set(values.entries(range(gpus) if devices is None else devices))
+    usable -= set(values.entries(assignment.exclude or ()))
+    # Keep one: a job's only GPU need not be the host's GPU 0.
+    workers = max(len(usable), 1) * assignment.workers_per_gpu
+    return JobShape(requiring_gpu(setup) if must_see_gpu else setup, gpus, workers)
+
+
+def requiring_gpu(setup: GPUSetup) -> GPUSetup:
+    """A set-up whose workers fail without a GPU, unless it asks for none."""
+    assignment = checked_setup(setup)._assignment
+    if assignment.devices == ():
+        return setup
+    return setup | dataclasses.replace(assignment, require_gpu=True)
 
 
 def gpu_worker_sizes(workers: int, memory: int | None = None) -> dict[str, Any]:
@@ -75,11 +90,11 @@ def gpu_worker_sizes(workers: int, memory: int | None = None) -> dict[str, Any]:
 
 def host_memory(label: str, size: str | int) -> int:
     """``size`` in bytes. ``label`` goes before it in the error."""
-    with suppress(ValueError, TypeError, AttributeError):
-        if (found := parse_bytes(size)) >= 2**20:
+    with suppress(ValueError, TypeError, AttributeError, OverflowError):
+        if 2**20 <= (found := parse_bytes(size)) <= 2**50:
             return found
     raise ConfigError(
-        f"{label}{size!r} is not a size of 1 MiB or more. Write one like '32GiB'."
+        f"{label}{size!r} is not a size from 1 MiB to 1 PiB. Write one like '32GiB'."
     )
 
 
@@ -100,11 +115,13 @@ def count(name: str, value: Any, least: int = 0) -> int:
     return values.checked(name, value, values.whole_number(least, 100_000))
 
 
-def word(name: str, value: Any, example: str) -> str:
+def word(name: str, value: Any, example: str, also: str = "") -> str:
     """Check that ``value`` needs no quoting, which some managers cannot do."""
-    if not isinstance(value, str) or not re.fullmatch(r"\w[\w.+-]*", value, re.ASCII):
+    pattern = rf"\w[\w{also}.+-]*"
+    if not isinstance(value, str) or not re.fullmatch(pattern, value, re.ASCII):
+        marks = " ".join(f"{also}._+-")
         raise ConfigError(
-            f"{name}={value!r} is not one word of letters, digits and . _ + -. "
+            f"{name}={value!r} is not one word of letters, digits and {marks}. "
             f"Write it like {example!r}."
         )
     return value

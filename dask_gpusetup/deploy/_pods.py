@@ -6,22 +6,23 @@ The functions change the dictionaries that they are given, so give them a `plain
 from __future__ import annotations
 
 import re
-from collections.abc import Container, Mapping
-from dataclasses import dataclass
+import warnings
+from collections.abc import Mapping, Sequence
+from pathlib import PurePosixPath
 from typing import Any
 
 from dask.utils import parse_bytes
 
-from dask_gpusetup.deploy import _worker_flags
-from dask_gpusetup.deploy._job_shape import count, word
+from dask_gpusetup.deploy import _protocols, _worker_flags
+from dask_gpusetup.deploy._job_shape import count
 from dask_gpusetup.errors import ConfigError
+from dask_gpusetup.routes.setup import GPUSetup
 from dask_gpusetup.settings.travel import SETTINGS_VARIABLE
+from dask_gpusetup.settings.variables import without_setup
 
 Spec = dict[str, Any]
-GPU = "nvidia.com/gpu"
-_PRODUCT_LABEL = "nvidia.com/gpu.product"
-_GPU_RESOURCE = re.compile(r"nvidia\.com/(gpu|mig-).*")
-_TOLERATION = {"key": GPU, "operator": "Exists", "effect": "NoSchedule"}
+# Dask's folder within a worker's local directory.
+_SCRATCH = "dask-scratch-space"
 
 
 def plain(value: Any) -> Any:
@@ -47,10 +48,14 @@ def _resources(container: Spec) -> Spec:
     return {**resources.get("requests", {}), **resources.get("limits", {})}
 
 
+def is_gpu_resource(name: object) -> bool:
+    return str(name).startswith(("nvidia.com/gpu", "nvidia.com/mig-"))
+
+
 def gpu_resources(container: Spec) -> dict[str, int]:
     """The GPUs and MIG instances that a container asks for, by resource name."""
     given = _resources(container)
-    found = {k: count(k, n) for k, n in given.items() if _GPU_RESOURCE.fullmatch(k)}
+    found = {k: count(k, n) for k, n in given.items() if is_gpu_resource(k)}
     return {name: number for name, number in found.items() if number}
 
 
@@ -64,7 +69,7 @@ def memory(container: Spec) -> int | None:
     try:
         # To Kubernetes a small m is a thousandth.
         return int(text[:-1]) // 1000 if text.endswith("m") else parse_bytes(text)
-    except ValueError:
+    except (ValueError, OverflowError):
         raise ConfigError(
             f"The Pod's memory, {text!r}, is not a quantity. Write one like '32Gi'."
         ) from None
@@ -86,80 +91,73 @@ def set_env(container: Spec, variables: Mapping[str, str]) -> None:
         raise ConfigError(
             f"env={variables!r} does not map names to text. Write it like {{'A': '1'}}."
         )
-    container["env"] = _env_without(container, variables)
+    own = listed(container, "env")
+    container["env"] = [entry for entry in own if entry.get("name") not in variables]
     container["env"] += [{"name": k, "value": v} for k, v in variables.items()]
 
 
 def remove_setup(container: Spec, flags: str) -> None:
     """Undo an earlier set-up, if there is one. ``flags`` is the key of the flags."""
-    env = _env_without(container, [SETTINGS_VARIABLE])
-    if env != listed(container, "env"):
-        container["env"] = env
+    env = listed(container, "env")
+    names = [own.get("name", "") for own in env]
+    if SETTINGS_VARIABLE in names:
         container[flags] = _worker_flags.without_setup(listed(container, flags))
+    kept = without_setup(dict.fromkeys(names))
+    if env:
+        container["env"] = [own for own in env if own.get("name", "") in kept]
 
 
-def _env_without(container: Spec, names: Container[str]) -> list[Spec]:
-    return [own for own in listed(container, "env") if own.get("name") not in names]
+def all_memory(flags: Sequence[str]) -> float:
+    """The memory to divide in a Pod that names none: ``1.0``, with a warning."""
+    if _worker_flags.value_of("--memory-limit", flags) is None:
+        warnings.warn(
+            "The Pod has no memory limit, so its workers will count on all of the "
+            "node's memory, and spill to disk too late if other Pods use some. "
+            "Give resources={'limits': {'memory': '32Gi'}}, or the like.",
+            stacklevel=3,
+        )
+    return 1.0
 
 
-@dataclass(frozen=True)
-class GPUSelector:
-    """Which kind of GPU a Pod gets, and on which nodes."""
+def check_protocol(setup: GPUSetup, container: Spec, flags: Sequence[str]) -> None:
+    """Refuse UCX transports, unless the Pod names UCX or may learn of it elsewhere."""
+    env = {own.get("name"): own.get("value") for own in listed(container, "env")}
+    if not (
+        "envFrom" in container
+        or env.get("DASK_SCHEDULER_ADDRESS", "") is None
+        or _worker_flags.value_of("--scheduler-file", flags)
+    ):
+        _protocols.check_command(setup, [*flags, *env.values()])
 
-    mig: str | None = None
-    gpu_type: str | None = None
-    node_selector: Mapping[str, str] | None = None
 
-    @property
-    def resource(self) -> str:
-        if self.mig is None:
-            return GPU
-        return f"nvidia.com/mig-{word('mig', self.mig, '1g.10gb')}"
+def add_volumes(pod: Spec, mounter: Spec, container: Spec, flags: list[str]) -> None:
+    """Give ``pod`` volumes, and ``mounter`` their mounts, where it has none of its own.
 
-    @property
-    def labels(self) -> dict[str, str]:
-        labels = dict(self.node_selector or {})
-        if self.gpu_type is not None:
-            labels[_PRODUCT_LABEL] = word("gpu_type", self.gpu_type, "NVIDIA-L4")
-        return labels
-
-    def apply(self, pod: Spec, container: Spec, gpus: int) -> None:
-        if gpus:
-            self._limit(container, gpus)
-            tolerations = pod.setdefault("tolerations", [])
-            if not any(own.get("key") == GPU for own in tolerations):
-                tolerations.append(dict(_TOLERATION))
-        elif self.mig or self.gpu_type:
-            raise ConfigError(
-                f"{self.mig or self.gpu_type!r} is a kind of GPU, but gpus=0. "
-                "Drop one of the two."
+    A container's own ``/dev/shm`` has 64 MiB, which is too little for UCX and NCCL. Its
+    own file system is a slow overlay, to which Dask would spill.
+    """
+    env = {own.get("name"): own.get("value") for own in listed(container, "env")}
+    scratch = (
+        _worker_flags.value_of("--local-directory", flags)
+        or env.get("DASK_TEMPORARY_DIRECTORY")
+        or env.get("TMPDIR")
+        or "/tmp"
+    )
+    if _SCRATCH not in scratch:
+        scratch = f"{scratch.rstrip('/')}/{_SCRATCH}"
+    wanted = {
+        "dask-shm": ("/dev/shm", {"medium": "Memory"}),
+        "dask-spill": (scratch, {}),
+    }
+    for name, (path, source) in wanted.items():
+        mounts, volumes = listed(mounter, "volumeMounts"), listed(pod, "volumes")
+        if (
+            re.fullmatch(r"/[\w./-]+", path)  # The others are known only in the Pod.
+            and not any(own.get("name") == name for own in volumes)
+            and not any(
+                PurePosixPath(path).is_relative_to(own.get("mountPath", ""))
+                for own in mounts
             )
-        for label, value in self.labels.items():
-            own = pod.setdefault("nodeSelector", {}).setdefault(label, value)
-            if own != value:
-                raise ConfigError(
-                    f"The Pod already selects nodes with {label}={own}, so it cannot "
-                    f"select {value!r}. Drop one of the two."
-                )
-
-    def _limit(self, container: Spec, gpus: int) -> None:
-        own = gpu_resources(container)
-        if own and self.mig and self.resource not in own:
-            raise ConfigError(
-                f"mig={self.mig!r} contradicts the Pod's own {own}. Keep one."
-            )
-        # The operator accepts a request with no limit, and then never makes the Pod.
-        limits = container.setdefault("resources", {}).setdefault("limits", {})
-        limits |= {name: str(n) for name, n in (own or {self.resource: gpus}).items()}
-
-
-def drop_gpus(pod: Spec, container: Spec) -> None:
-    """Take out the GPUs, and what keeps the Pod on nodes that have some."""
-    for section in container.get("resources", {}).values():
-        for name in [key for key in section if _GPU_RESOURCE.fullmatch(str(key))]:
-            del section[name]
-    if "tolerations" in pod:
-        pod["tolerations"] = [
-            own for own in pod["tolerations"] if own.get("key") != GPU
-        ]
-    pod.get("nodeSelector", {}).pop(_PRODUCT_LABEL, None)
+        ):
+            pod["volumes"] = [*volumes, {"name": name, "emptyDir": source}]
+            mounter["volumeMounts"] = [*mounts, {"name": name, "mountPath": path}]

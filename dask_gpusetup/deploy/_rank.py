@@ -11,6 +11,7 @@ from distributed import Nanny, Worker
 from distributed.utils import import_term
 
 from dask_gpusetup.compat.monitor import guard_gpu_monitor
+from dask_gpusetup.deploy import _protocols
 from dask_gpusetup.deploy._job_shape import checked_setup, gpu_worker_sizes
 from dask_gpusetup.routes.make_worker import make_worker
 from dask_gpusetup.routes.setup import GPUSetup
@@ -26,6 +27,7 @@ def options(setup: GPUSetup, own: Mapping[str, Any]) -> dict[str, Any]:
         **(own.get("worker_options") or {}),
         "gpusetup_settings": travel.encode(checked_setup(setup)),
     }
+    _protocols.check_options(setup, own)
     if own.get("worker_class") != f"{__name__}.worker":
         worker_options["gpusetup_class"] = own.get("worker_class")
     guard_gpu_monitor()  # Every rank calls this before it builds a scheduler or nanny.

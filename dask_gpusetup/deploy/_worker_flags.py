@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable, Sequence
-from itertools import dropwhile, pairwise
+from itertools import dropwhile
 from pathlib import PurePosixPath
 
 from dask_gpusetup.deploy._job_shape import JobShape, count, gpu_worker_sizes
@@ -34,22 +34,27 @@ def with_setup(
     own: Sequence[str],
     shape: JobShape,
     threads_per_worker: int | None,
-    memory: int | None = None,
+    memory: float | None = None,
 ) -> list[str]:
     """``own`` flags, then ours. One that the user has given is not given again.
 
-    ``memory`` is for all of the command's workers together.
+    ``memory`` is for all of the command's workers together: bytes, or ``1.0`` for all
+    that they find.
     """
-    workers = shape.workers
-    if (given := value_of("--nworkers", own)) and given.isdigit():
-        workers = max(int(given), 1)
+    workers = worker_count(own, shape)
+    share = memory and (round(1 / workers, 4) if memory == 1.0 else memory // workers)
     sizing = {
         "--nworkers": workers if workers > 1 else None,
         "--nthreads": threads(shape, threads_per_worker),
-        "--memory-limit": memory and memory // workers,
+        "--memory-limit": share,
     }
     added = [f"{f}={n}" for f, n in sizing.items() if n and value_of(f, own) is None]
     return [*own, setup_flag(own, workers), *added]
+
+
+def worker_count(own: Sequence[str], shape: JobShape) -> int:
+    given = value_of("--nworkers", own)
+    return max(int(given), 1) if given and given.isdecimal() else shape.workers
 
 
 def threads(shape: JobShape, threads_per_worker: int | None) -> int | None:
@@ -85,7 +90,7 @@ def without_setup(words: Sequence[str]) -> list[str]:
 
 
 def _is_sizing(word: object) -> bool:
-    return bool(re.fullmatch(r"--(nworkers|nthreads|memory-limit)=\d+", str(word)))
+    return bool(re.fullmatch(r"--(nworkers|nthreads|memory-limit)=[\d.]+", str(word)))
 
 
 def respelled(command: Sequence[str], role: str) -> list[str]:
@@ -100,15 +105,3 @@ def respelled(command: Sequence[str], role: str) -> list[str]:
             words[at : at + 1] = word.removesuffix(f"-{role}"), role
             break
     return words
-
-
-def is_stock_worker(command: Sequence[str]) -> bool:
-    names = [PurePosixPath(word).name for word in respelled(command, "worker")]
-    return ("dask", "worker") in pairwise(names)
-
-
-def not_stock_worker(command: object) -> ConfigError:
-    return ConfigError(
-        f"The worker command {command!r} is not Dask's own, so it may not take Dask's "
-        "flags. Give it as a list of words that has 'dask', 'worker' in it."
-    )

@@ -5,30 +5,35 @@ Nothing here looks up credentials or contacts a cloud.
 
 from __future__ import annotations
 
+import importlib.util
 import json
+import re
 import warnings
-from types import SimpleNamespace
 from typing import Any
 
 import dask
-import yaml
 
-from dask_gpusetup.deploy import _nanny_options
-from dask_gpusetup.deploy._job_shape import (
-    checked_setup,
-    count,
-    manager_module,
-    size_job,
-)
+from dask_gpusetup.deploy import _ec2_user_data, _nanny_options, _protocols
+from dask_gpusetup.deploy._job_shape import count, requiring_gpu, size_job
 from dask_gpusetup.errors import ConfigError
 from dask_gpusetup.routes.setup import GPUSetup
-from dask_gpusetup.settings import travel
+from dask_gpusetup.settings import variables
 
 __all__ = ["ec2_options", "gcp_options"]
 
 # All machines run the same commands, so each checks whether it has a GPU.
 _HAS_NVIDIA_CARD = "grep -qsx 0x10de /sys/bus/pci/devices/*/vendor"
 _GPUS_IF_ANY = "$(nvidia-smi -L >/dev/null 2>&1 && echo --gpus=all)"
+# Ubuntu 22.04: on later ones, dask-cloudprovider finds no NVIDIA packages for Docker.
+_IMAGES = {
+    "gcp": {
+        "source_image": "projects/ubuntu-os-cloud/global/images/family/ubuntu-2204-lts"
+    },
+    "ec2": {
+        "ami": "resolve:ssm:/aws/service/canonical/ubuntu/server/22.04/stable/current"
+        "/amd64/hvm/ebs-gp2/ami-id"
+    },
+}
 
 
 def gcp_options(
@@ -68,7 +73,7 @@ def gcp_options(
                     f"rules out other values. Set worker_{name} there instead."
                 )
             own[name] = shared
-    return _with_gpu_workers(setup, own)
+    return _with_gpu_workers(setup, "gcp", own)
 
 
 def ec2_options(setup: GPUSetup, /, **own: Any) -> dict[str, Any]:
@@ -102,7 +107,10 @@ def ec2_options(setup: GPUSetup, /, **own: Any) -> dict[str, Any]:
             f"Docker would ask for a GPU on the scheduler's {scheduler!r} too, and "
             "fail. Set worker_instance_type there instead."
         )
-    return _with_gpu_workers(setup, own)
+    options = _with_gpu_workers(setup, "ec2", own)
+    if importlib.util.find_spec("dask_cloudprovider"):
+        _ec2_user_data.check_size(options, worker == scheduler or _has_gpu(configured))
+    return options
 
 
 def _configured(cloud: str, name: str) -> Any:
@@ -140,38 +148,41 @@ def _use_gpus_where_present(own: dict[str, Any]) -> None:
     if bootstrap is None:
         bootstrap = dask.config.get("cloudprovider.ec2.bootstrap", True)
     if bootstrap:
-        # Quote each command as JSON, which is valid YAML: the template quotes nothing.
-        install = [
-            json.dumps(f"if {_HAS_NVIDIA_CARD}; then {command}; fi")
-            for command in _driver_commands()
-        ]
-        own["extra_bootstrap"] = [*install, *(own.get("extra_bootstrap") or [])]
+        # One line, to save user data. JSON is valid YAML: the template quotes nothing.
+        commands = "; ".join(_ec2_user_data.driver_commands())
+        install = json.dumps(f"if {_HAS_NVIDIA_CARD}; then {commands}; fi")
+        own["extra_bootstrap"] = [install, *(own.get("extra_bootstrap") or [])]
 
 
-def _driver_commands() -> list[str]:
-    """The commands with which dask-cloudprovider installs NVIDIA's driver."""
-    module = manager_module(
-        "dask_cloudprovider.generic.vmcluster", "dask-cloudprovider"
+def _newer_image(cloud: str, own: dict[str, Any]) -> dict[str, str]:
+    """The argument that the machines need, if they would run a default or old image."""
+    [name] = _IMAGES[cloud]
+    image = own.get(name) or _configured(cloud, name)
+    return (
+        _IMAGES[cloud]
+        if not image or re.search("ubuntu-(minimal-)?(18|20)04", image)
+        else {}
     )
 
-    def commands(gpu_instance: bool) -> list[str]:
-        text = module.VMCluster.render_cloud_init(
-            SimpleNamespace(debug=False), bootstrap=True, gpu_instance=gpu_instance
-        )
-        return list(yaml.safe_load(text)["runcmd"][:-1])  # the last starts Dask
 
-    return commands(True)[len(commands(False)) :]
-
-
-def _with_gpu_workers(setup: GPUSetup, own: dict[str, Any]) -> dict[str, Any]:
+def _with_gpu_workers(
+    setup: GPUSetup, cloud: str, own: dict[str, Any]
+) -> dict[str, Any]:
     worker = _nanny_options.for_gpu_workers(
         own.get("worker_class"), own.get("worker_options") or {}
     )
     _nanny_options.check_survives_quoting(worker, "dask-cloudprovider")
-    settings = {travel.SETTINGS_VARIABLE: travel.encode(checked_setup(setup))}
+    settings = variables.to_variables(requiring_gpu(setup))
+    _protocols.check_options(setup, own)
+    for name, newer in _newer_image(cloud, own).items():
+        warnings.warn(
+            "The machines would run Ubuntu 20.04 or older, whose NVIDIA driver may be "
+            f"too old for the Docker image's CUDA. Pass {name}={newer!r}.",
+            stacklevel=3,
+        )
     return {
         **own,
         "worker_class": _nanny_options.GPU_WORKERS,
         "worker_options": worker,
-        "env_vars": {**(own.get("env_vars") or {}), **settings},
+        "env_vars": variables.without_setup(own.get("env_vars") or {}) | settings,
     }

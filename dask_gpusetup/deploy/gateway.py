@@ -6,10 +6,11 @@ import shlex
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from dask_gpusetup.deploy import _worker_flags
+from dask_gpusetup.deploy import _other_commands, _protocols, _worker_flags
 from dask_gpusetup.deploy._job_shape import checked_setup, manager_module, size_job
 from dask_gpusetup.errors import ConfigError
 from dask_gpusetup.routes.setup import GPUSetup
+from dask_gpusetup.settings import travel, variables
 
 __all__ = ["options", "profile_option"]
 
@@ -23,24 +24,26 @@ def options(
     ``gpus`` is 1, or 0 for CPU workers. Ask for the GPU in your backend's own settings,
     among ``own``; ``worker_cmd`` and ``environment`` there are added to.
     """
+    command, flags, setup, env = _other_commands.convert(
+        setup, _command(own.get("worker_cmd"), "worker")
+    )
     shape = size_job(setup, gpus)
+    _protocols.check_command(setup, ["tls"])  # A gateway has no other protocol.
     if shape.gpus > 1:
         raise ConfigError(
             f"A gateway's job runs one worker, which cannot use {shape.gpus} GPUs. "
             "Pass gpus=1, and scale the cluster to the number of GPUs."
         )
-    worker = _command(own.get("worker_cmd"), "worker")
-    if not _worker_flags.is_stock_worker(worker):
-        raise _worker_flags.not_stock_worker(worker)
+    worker = [*command, *flags]
     environment = own.get("environment") or {}
-    if shape.env.keys() <= environment.keys():
+    if travel.SETTINGS_VARIABLE in environment:
         worker = _worker_flags.without_setup(worker)
     return {
         **({"worker_threads": 1} if shape.gpus else {}),
         **own,
         "scheduler_cmd": _command(own.get("scheduler_cmd"), "scheduler"),
         "worker_cmd": [*worker, _worker_flags.setup_flag(worker, workers=1)],
-        "environment": {**environment, **shape.env},
+        "environment": variables.without_setup(environment) | env | shape.env(),
     }
 
 

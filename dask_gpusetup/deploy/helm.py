@@ -8,16 +8,17 @@ from typing import Any
 
 import dask
 
-from dask_gpusetup.deploy import _pods, _worker_flags
-from dask_gpusetup.deploy._job_shape import count, size_job
-from dask_gpusetup.deploy._pods import GPUSelector, Spec
+from dask_gpusetup.deploy import _other_commands, _pods, _worker_flags
+from dask_gpusetup.deploy._gpu_selector import HINT, GPUSelector, drop_gpus
+from dask_gpusetup.deploy._job_shape import count, host_memory, size_job
+from dask_gpusetup.deploy._pods import Spec
 from dask_gpusetup.errors import ConfigError
 from dask_gpusetup.routes.setup import GPUSetup
 
 __all__ = ["values", "with_group"]
 
 _GROUPS = "additional_worker_groups"
-_INHERITED = ("resources", "tolerations", "nodeSelector", "env", "extraArgs")
+_INHERITED = ("resources", "tolerations", "nodeSelector", "env", "extraArgs", "mounts")
 
 
 def values(
@@ -31,6 +32,7 @@ def values(
     gpu_type: str | None = None,
     node_selector: Mapping[str, str] | None = None,
     threads_per_worker: int | None = None,
+    pods_per_gpu: int | None = None,
 ) -> Spec:
     """Your ``own`` values, with GPUs and the set-up for the chart's main workers.
 
@@ -40,8 +42,8 @@ def values(
     result = _copy(own or {})
     worker = result.setdefault("worker", {})
     _pods.remove_setup(worker, "extraArgs")
-    _call_dask_worker(worker, _scheduler_address(result, release))
-    selector = GPUSelector(mig, gpu_type, node_selector)
+    setup = _call_dask_worker(worker, setup, _scheduler_address(result, release))
+    selector = GPUSelector(mig, gpu_type, node_selector, pods_per_gpu)
     _add_setup(worker, setup, gpus, selector, threads_per_worker)
     return result
 
@@ -58,6 +60,7 @@ def with_group(
     gpu_type: str | None = None,
     node_selector: Mapping[str, str] | None = None,
     threads_per_worker: int | None = None,
+    pods_per_gpu: int | None = None,
     **group: Any,
 ) -> Spec:
     """What `values` returned, with one more of ``additional_worker_groups``.
@@ -77,13 +80,14 @@ def with_group(
         )
     group = _pods.plain(group)
     inherited = _pods.plain({key: main.get(key) for key in _INHERITED})
-    _pods.drop_gpus(inherited, inherited)
+    drop_gpus(inherited, inherited)
     _pods.remove_setup(inherited, "extraArgs")
     # The chart merges a group's mappings with the main workers', but not its lists.
     for key in ("env", "extraArgs"):
         group[key] = _pods.listed(inherited, key) + _pods.listed(group, key)
     group = {"name": name, "replicas": replicas, **dask.config.merge(inherited, group)}
-    selector = GPUSelector(mig, gpu_type, node_selector)
+    _pods.remove_setup(group, "extraArgs")
+    selector = GPUSelector(mig, gpu_type, node_selector, pods_per_gpu)
     _add_setup(group, setup, gpus, selector, threads_per_worker, main)
     _cancel_inherited_gpus(group, main)
     groups.append(group)
@@ -112,22 +116,28 @@ def _scheduler_address(own: Spec, release: str) -> str:
     return f"{full}-scheduler:{port}"
 
 
-def _call_dask_worker(worker: Spec, address: str) -> None:
+def _call_dask_worker(worker: Spec, setup: GPUSetup, address: str) -> GPUSetup:
     """Make the chart run ``dask worker``: distributed 2026.6 dropped ``dask-worker``.
 
     The chart has room for a one-word command, and puts the address after it. So
     ``worker`` goes where the address would, and the address among the extra arguments.
+    Returns the set-up, with the flags of ``dask-cuda-worker`` if that was the command.
     """
     image = worker.setdefault("image", {})
     given = image.get("dask_worker", "dask-worker")
     if worker.get("custom_scheduler_url") == "worker":
-        return
-    if not _worker_flags.is_stock_worker([given]):
-        raise _worker_flags.not_stock_worker(given)
-    image["dask_worker"] = given.removesuffix("-worker")
+        return setup
+    command, flags, setup, env = _other_commands.convert(
+        setup, [given, *_pods.listed(worker, "extraArgs")]
+    )
+    if len(command) != 2:
+        raise _other_commands.not_a_worker(given)
+    image["dask_worker"] = command[0]
+    _pods.set_env(worker, env)
     address = worker.get("custom_scheduler_url") or address
     worker["custom_scheduler_url"] = "worker"
-    worker["extraArgs"] = [address, *_pods.listed(worker, "extraArgs")]
+    worker["extraArgs"] = [address, *flags]
+    return setup
 
 
 def _add_setup(
@@ -139,14 +149,34 @@ def _add_setup(
     main: Spec | None = None,
 ) -> None:
     shape = size_job(setup, gpus, _pods.requested(worker))
-    selector.apply(worker, worker, shape.gpus)
-    _pods.set_env(worker, shape.env)
+    main = main or {}
+    inherited, flags = {**main, **worker}, worker.get("extraArgs", [])
+    _pods.check_protocol(setup, worker, flags)
+    had_limits = bool(worker.get("resources", {}).get("limits"))
+    hint = selector.apply(worker, worker, shape.gpus)
+    if hint or HINT in main.get("annotations", {}):
+        # A group inherits the main workers' annotation, unless it has its own.
+        worker.setdefault("annotations", {})[HINT] = hint or "See the Pod's events."
+    shape = selector.divided(shape, worker, worker)
+    _pods.set_env(worker, shape.env(quoted=True))
+    mounts = worker.setdefault("mounts", {})
+    _pods.add_volumes(mounts, mounts, worker, flags)
+
+    # With any limit, even of no GPUs, the chart passes 1 thread and 4 GiB by default.
+    is_limited_here = shape.gpus or (_pods.requested(main) and not had_limits)
+    memory: float | None = _pods.memory(worker)
+    if not memory and is_limited_here:
+        default = inherited.get("default_resources", {}).get("memory")
+        label = "default_resources.memory="
+        memory = host_memory(label, default) if default else _pods.all_memory(flags)
     if threads_per_worker is None:
-        threads_per_worker = {**(main or {}), **worker}.get("threads_per_worker")
+        threads_per_worker = inherited.get("threads_per_worker")
     # extraArgs come after the chart's own flags, and so override them.
-    worker["extraArgs"] = _worker_flags.with_setup(
-        worker.get("extraArgs", []), shape, threads_per_worker, _pods.memory(worker)
-    )
+    flags = _worker_flags.with_setup(flags, shape, threads_per_worker, memory)
+    if is_limited_here and _worker_flags.value_of("--nthreads", flags) is None:
+        threads = inherited.get("default_resources", {}).get("cpu", 0)  # 0 is all
+        flags.append(f"--nthreads={threads}")
+    worker["extraArgs"] = flags
 
 
 def _cancel_inherited_gpus(group: Spec, main: Spec) -> None:

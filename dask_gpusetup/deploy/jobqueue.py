@@ -8,12 +8,11 @@ from typing import Any
 import dask
 from distributed.deploy.utils import nprocesses_nthreads
 
-from dask_gpusetup.deploy import _rank, _worker_flags
+from dask_gpusetup.deploy import _prologue, _protocols, _rank, _worker_flags
 from dask_gpusetup.deploy._batch_systems import DIRECTIVES, SPEC, SYSTEMS, BatchSystem
-from dask_gpusetup.deploy._job_shape import JobShape, count, size_job, word
+from dask_gpusetup.deploy._job_shape import JobShape, count, host_memory, size_job, word
 from dask_gpusetup.errors import ConfigError
 from dask_gpusetup.routes.setup import GPUSetup
-from dask_gpusetup.settings.travel import SETTINGS_VARIABLE
 
 __all__ = ["options", "runner_options"]
 
@@ -50,7 +49,8 @@ def options(
         One for a GPU worker by default. The job still gets all of ``cores``.
     request_gpus
         If false, write no request: for queues that hand out whole nodes, and for
-        other batch systems.
+        other batch systems. If Slurm then grants none, the job takes the node's first
+        ``gpus``.
     **own
         The cluster's own arguments. These, and their values in Dask's config, are
         added to. ``memory`` is the job's, and is divided among its workers.
@@ -75,7 +75,8 @@ def options(
     if request_gpus and shape.gpus and requested is None:
         job.ask(shape.gpus, gpu_type)
     job.add_flags(_worker_flags.threads(shape, threads_per_worker))
-    job.export(shape.env[SETTINGS_VARIABLE])
+    job.export(shape, whole_node=not request_gpus and requested is None)
+    _protocols.check_options(setup, job.protocol_options())
     return job.options
 
 
@@ -130,10 +131,10 @@ class _JobOptions:
         return kind(value)
 
     def _remove_setup(self) -> None:
-        ours = (f"export {SETTINGS_VARIABLE}=", f"setenv {SETTINGS_VARIABLE} ")
-        lines = [line for line in self.options[_PROLOGUE] if line]
-        self.options[_PROLOGUE] = [line for line in lines if not line.startswith(ours)]
-        if self.options[_PROLOGUE] != lines:
+        self.options[_PROLOGUE], had_one = _prologue.without_setup(
+            self.options[_PROLOGUE]
+        )
+        if had_one:
             self.options[_ARGS] = _worker_flags.without_setup(self.options[_ARGS])
 
     def size(self, shape: JobShape) -> None:
@@ -142,6 +143,7 @@ class _JobOptions:
                 "The job has no memory. Give that of all its workers together, like "
                 f"memory='64GB', or set jobqueue.{self._section}.memory."
             )
+        host_memory("memory=", self.options["memory"])
         if self.options.get("processes") is None and shape.gpus:
             self.options["processes"] = shape.workers
         workers = count("processes", self._get("processes") or 1, least=1)
@@ -185,12 +187,22 @@ class _JobOptions:
         if threads not in (None, divided) and own is None:
             args.append(f"--nthreads={threads}")
 
-    def export(self, settings: str) -> None:
-        if "csh" in (self._get("shebang") or ""):
-            line = f"setenv {SETTINGS_VARIABLE} {settings}"
-        else:
-            line = f"export {SETTINGS_VARIABLE}={settings}"
-        # Insert it before the first command: the last may be a wrapper ending in `\`.
+    def protocol_options(self) -> dict[str, Any]:
+        protocol = self.options.get("protocol")
+        return {
+            "protocol": protocol,
+            "scheduler_options": self._get("scheduler_options"),
+        }
+
+    def export(self, shape: JobShape, whole_node: bool) -> None:
+        shell = "csh" if "csh" in (self._get("shebang") or "") else "sh"
+        if self._kind in ("htcondor", "local"):
+            shell = self._kind
+        ours = _prologue.setup_lines(shape, shell)
+        if whole_node and self._kind == "slurm" and shape.gpus:
+            ours += _prologue.whole_node_lines(shape, shell)
+        # Insert them before the first command: the last may be a wrapper ending in `\`.
         lines = self.options[_PROLOGUE]
         commands = (at for at, own in enumerate(lines) if not own.startswith("#"))
-        lines.insert(next(commands, len(lines)), line)
+        first = next(commands, len(lines))
+        lines[first:first] = ours

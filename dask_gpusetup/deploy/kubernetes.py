@@ -10,9 +10,10 @@ import warnings
 from collections.abc import Mapping
 from typing import Any
 
-from dask_gpusetup.deploy import _pods, _worker_flags
+from dask_gpusetup.deploy import _other_commands, _pods, _worker_flags
+from dask_gpusetup.deploy._gpu_selector import HINT, GPUSelector, drop_gpus, has_mig
 from dask_gpusetup.deploy._job_shape import count, size_job
-from dask_gpusetup.deploy._pods import GPUSelector, Spec
+from dask_gpusetup.deploy._pods import Spec
 from dask_gpusetup.errors import ConfigError
 from dask_gpusetup.routes.setup import GPUSetup
 
@@ -64,48 +65,60 @@ def worker_spec(
     gpu_type: str | None = None,
     node_selector: Mapping[str, str] | None = None,
     threads_per_worker: int | None = None,
+    pods_per_gpu: int | None = None,
 ) -> Spec:
     """The ``worker`` part of a manifest, as for ``add_worker_group(custom_spec=)``.
 
     Parameters
     ----------
     worker
-        Such a part, as ``make_worker_spec`` returns.
+        Such a part, as ``make_worker_spec`` returns. ``dask cuda worker`` or ``dask
+        gpusetup worker`` in it becomes ``dask worker``, and its flags join the set-up.
     gpus
         For each Pod, which runs a worker for each slot. By default what ``worker``
         asks for, or else one. ``0`` makes CPU workers.
     mig
         Ask for MIG instances of this profile, like ``"1g.10gb"``, not whole GPUs.
     gpu_type
-        The value of the nodes' ``nvidia.com/gpu.product`` label.
+        The value of the nodes' ``nvidia.com/gpu.product`` label, or GKE's name for the
+        model, like ``"nvidia-l4"``.
     node_selector
         Further labels that the nodes must have.
     threads_per_worker
         One for a GPU worker by default.
+    pods_per_gpu
+        How many Pods the nodes put on one GPU, by time-slicing or MPS. The Pod's slots
+        divide that share of the GPU's memory.
     """
     spec: Spec = _pods.plain(worker)
-    container = _worker_container(spec)
-    shape = size_job(setup, gpus, _pods.requested(container))
-    selector = GPUSelector(mig, gpu_type, node_selector)
-    added = selector.labels.keys() - spec["spec"].get("nodeSelector", {}).keys()
-    selector.apply(spec["spec"], container, shape.gpus)
-    if added and shape.gpus:
-        annotations = spec.setdefault("metadata", {}).setdefault("annotations", {})
-        annotations[_ADDED_LABELS] = ",".join(sorted(added))
+    container, pod = _worker_container(spec), spec["spec"]
     _pods.remove_setup(container, "args")
-    _pods.set_env(container, shape.env)
+    entrypoint = container.get("command", [])
+    command, flags, setup, env = _other_commands.convert(
+        setup, [*entrypoint, *container.get("args", [])]
+    )
+    shape = size_job(setup, gpus, _pods.requested(container))
+    _pods.check_protocol(setup, container, flags)
 
-    _respell(container, "worker")
-    command = container.get("command", [])
-    container["args"] = _worker_flags.with_setup(
-        [*command, *container.get("args", [])],
-        shape,
-        threads_per_worker,
-        _pods.memory(container),
-    )[len(command) :]
-    if shape.workers > 1:
+    selector = GPUSelector(mig, gpu_type, node_selector, pods_per_gpu)
+    own_labels = set(pod.get("nodeSelector", {}))
+    _annotate(spec, HINT, selector.apply(pod, container, shape.gpus))
+    if shape.gpus:
+        added = pod.get("nodeSelector", {}).keys() - own_labels
+        _annotate(spec, _ADDED_LABELS, ",".join(sorted(added)))
+    shape = selector.divided(shape, pod, container)
+    _pods.set_env(container, env | shape.env(quoted=True))
+    _pods.add_volumes(pod, container, container, flags)
+
+    memory = _pods.memory(container) or (shape.gpus and _pods.all_memory(flags))
+    flags = _worker_flags.with_setup(flags, shape, threads_per_worker, memory)
+    # Without a command of its own, the container keeps its image's entrypoint.
+    if entrypoint:
+        container["command"] = command
+    container["args"] = flags if entrypoint else [*command, *flags]
+    if (workers := _worker_flags.value_of("--nworkers", flags)) not in (None, "1"):
         warnings.warn(
-            f"Each Pod runs {shape.workers} workers, and the operator can only "
+            f"Each Pod runs {workers or 'several'} workers, and the operator can only "
             "scale down Pods that run one. To scale down, use one slot for each Pod.",
             stacklevel=2,
         )
@@ -148,12 +161,14 @@ def worker_group(
         )
     worker = manifest["spec"]["worker"]
     container = _worker_container(worker)
-    _pods.drop_gpus(worker["spec"], container)
-    added = worker.get("metadata", {}).get("annotations", {}).pop(_ADDED_LABELS, "")
-    for label in added.split(","):
+    drop_gpus(worker["spec"], container)
+    annotations = worker.get("metadata", {}).get("annotations", {})
+    annotations.pop(HINT, None)
+    for label in annotations.pop(_ADDED_LABELS, "").split(","):
         worker["spec"].get("nodeSelector", {}).pop(label, None)
     worker["replicas"] = count("n_workers", n_workers)
     container |= _pods.plain({"image": image, "resources": resources})
+    _pods.remove_setup(container, "args")
     _pods.set_env(container, env or {})
 
     metadata = manifest["metadata"]
@@ -167,6 +182,11 @@ def worker_group(
             "worker": worker_spec(setup, worker, **options),
         },
     }
+
+
+def _annotate(part: Spec, name: str, text: str | None) -> None:
+    if text:
+        part.setdefault("metadata", {}).setdefault("annotations", {})[name] = text
 
 
 def _cluster(cluster: Mapping[str, Any]) -> Spec:
@@ -202,16 +222,16 @@ def _worker_container(worker: Spec) -> Spec:
     containers = _containers(worker)
     commands = [[*c.get("command", []), *c.get("args", [])] for c in containers]
     for container, command in zip(containers, commands, strict=True):
-        if _worker_flags.is_stock_worker(command):
+        if _other_commands.split(command):
             return container
-    raise _worker_flags.not_stock_worker(commands[0])
+    raise _other_commands.not_a_worker(commands[0])
 
 
-def _respell(container: Spec, role: str) -> None:
+def _respell_scheduler(container: Spec) -> None:
     for key in ("command", "args"):
         if key in container:
             before = container[key]
-            container[key] = _worker_flags.respelled(before, role)
+            container[key] = _worker_flags.respelled(before, "scheduler")
             if len(container[key]) > len(before):
                 return
 
@@ -222,7 +242,7 @@ def _place_scheduler(
     containers = _containers(scheduler)
     named = (c for c in containers if c.get("name") == "scheduler")
     container = next(named, containers[0])
-    _respell(container, "scheduler")
+    _respell_scheduler(container)
     own = _pods.requested(container)
     gpus = own if gpus is None else count("scheduler_gpus", gpus)
     if own not in (None, gpus):
@@ -234,7 +254,7 @@ def _place_scheduler(
     if gpus:
         kind = {k: options.get(k) for k in ("mig", "gpu_type", "node_selector")}
         selector = GPUSelector() if own else GPUSelector(**kind)
-        selector.apply(scheduler["spec"], container, gpus)
-        if any("/mig-" in name for name in _pods.gpu_resources(container)):
+        _annotate(scheduler, HINT, selector.apply(scheduler["spec"], container, gpus))
+        if has_mig(scheduler["spec"], container):
             # Dask's GPU monitor would ask about the whole card, be refused, and crash.
             _pods.set_env(container, {"DASK_DISTRIBUTED__DIAGNOSTICS__NVML": "False"})

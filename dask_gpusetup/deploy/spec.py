@@ -8,7 +8,7 @@ from typing import Any
 from distributed import Nanny
 
 from dask_gpusetup.compat.monitor import guard_gpu_monitor
-from dask_gpusetup.deploy import _nanny_options
+from dask_gpusetup.deploy import _nanny_options, _protocols
 from dask_gpusetup.deploy._job_shape import checked_setup, size_job
 from dask_gpusetup.errors import ConfigError
 from dask_gpusetup.routes.setup import GPUSetup
@@ -34,11 +34,14 @@ def options(
     --------
     >>> SpecCluster(**options(setup))  # doctest: +SKIP
     """
+    must_see_gpu = gpus is not None
     if gpus is None:
         gpus = len({slot.device for slot in checked_setup(setup).slots()} - {None})
         # A host without a GPU gets one worker, which says why it has none.
         gpus = gpus or None
-    shape = size_job(setup, gpus)
+    shape = size_job(setup, gpus, must_see_gpu=must_see_gpu)
+    scheduler = (own.get("scheduler") or {}).get("options")
+    _protocols.check_options(setup, {"scheduler_options": scheduler})
     template = {"cls": Nanny, **(worker or {})}
     _nanny_options.check_is_nanny(template["cls"])
     template["options"] = _nanny_options.with_setup(

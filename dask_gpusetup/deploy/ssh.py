@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from typing import Any
 
-from dask_gpusetup.deploy import _nanny_options
+from dask_gpusetup.deploy import _nanny_options, _protocols
 from dask_gpusetup.deploy._job_shape import count, size_job
 from dask_gpusetup.routes.setup import GPUSetup
+from dask_gpusetup.settings.variables import portable_settings
 
 __all__ = ["options"]
 
@@ -25,7 +26,9 @@ def options(
     --------
     >>> SSHCluster(["head", "a", "b"], **options(setup, gpus=4))  # doctest: +SKIP
     """
-    shape = size_job(setup, gpus)
+    shape = size_job(setup, gpus, must_see_gpu=gpus is not None)
+    portable_settings(setup)
+    _protocols.check_options(setup, own)
     worker = {"n_workers": shape.workers, **(own.get("worker_options") or {})}
     # A host that is named twice has its memory divided among all of its workers.
     hosts = list(own.get("hosts") or [])[1:]

@@ -9,7 +9,7 @@ from typing import Any
 
 import dask
 
-from dask_gpusetup.deploy import _nanny_options, _worker_flags
+from dask_gpusetup.deploy import _nanny_options, _protocols, _worker_flags
 from dask_gpusetup.deploy._job_shape import (
     count,
     gpu_worker_sizes,
@@ -19,10 +19,21 @@ from dask_gpusetup.deploy._job_shape import (
 )
 from dask_gpusetup.errors import ConfigError
 from dask_gpusetup.routes.setup import GPUSetup
+from dask_gpusetup.settings.variables import without_setup
 
 __all__ = ["application", "options"]
 
 _READ_ADDRESS = "import json; print(json.load(open('scheduler.json'))['address'])"
+# skein imports distutils, which Python 3.12 dropped, only to spot a grpc from 2018.
+_SKEIN = """\
+skein() {{
+    {python} -c '
+import sys, types
+sys.modules["distutils.version"] = types.SimpleNamespace(LooseVersion=lambda _: "2")
+from skein.cli import main
+main()' "$@"
+}}
+"""
 # The scheduler leaves its address in the application's store, for the workers.
 _SCHEDULER = """\
 {python} -m dask scheduler {flags} --scheduler-file scheduler.json &
@@ -30,11 +41,11 @@ until address=$({python} -c "{read_address}" 2>/dev/null); do
     kill -0 $! 2>/dev/null || {{ wait $!; exit 1; }}
     sleep 0.5
 done
-{python} -m skein.cli kv put current --key dask.scheduler --value "$address" || exit
+skein kv put current --key dask.scheduler --value "$address" || exit
 wait $!
 """
 _WORKER = """\
-address=$({python} -m skein.cli kv get current --key dask.scheduler --wait) || exit
+address=$(skein kv get current --key dask.scheduler --wait) || exit
 exec {python} -m dask worker "$address" --name "$SKEIN_CONTAINER_ID" {flags}
 """
 
@@ -91,17 +102,19 @@ def application(
     # Containers share their node's ports.
     scheduler_flags = ["--port=0", "--dashboard-address=:0"]
     scheduler_flags += _words("scheduler_args", scheduler_args)
+    _protocols.check_command(setup, scheduler_flags)
+    variables = without_setup(env or {}) | shape.env()
     shipped = {**(files or {}), **({"environment": archive} if archive else {})}
 
     def service(script: str, flags: list[str], **fields: Any) -> dict[str, Any]:
-        script = script.format(
+        script = (_SKEIN + script).format(
             python=shlex.quote(python),
             flags=shlex.join(flags),
             read_address=_READ_ADDRESS,
         )
         activate = "source environment/bin/activate\n" if archive else ""
         # The scheduler gets the set-up too: that makes `dask` guard its GPU monitor.
-        fields["env"] = {**(env or {}), **shape.env}
+        fields["env"] = dict(variables)
         return {**fields, "files": copy.deepcopy(shipped), "script": activate + script}
 
     services = {
@@ -147,6 +160,7 @@ def options(
         return dask.config.get(f"yarn.worker.{key}", None) if value is None else value
 
     shape = size_job(setup, gpus, given("gpus", "gpus") or None)
+    _protocols.check_command(setup, [])  # dask-yarn cannot choose a protocol.
     worker_class = given("class", "worker_class")
     worker = _nanny_options.for_gpu_workers(
         worker_class, given("options", "worker_options") or {}
@@ -160,7 +174,7 @@ def options(
         "worker_gpus": shape.gpus,
         "worker_class": _nanny_options.GPU_WORKERS,
         "worker_options": worker,
-        "worker_env": {**(given("env", "env") or {}), **shape.env},
+        "worker_env": without_setup(given("env", "env") or {}) | shape.env(),
     }
 
 

@@ -19,6 +19,7 @@ from dask_gpusetup.model.piece import BasePiece, attribute_errors_to
 from dask_gpusetup.model.slot_request import list_slots, request_among
 from dask_gpusetup.pieces.ucx_config import comms
 from dask_gpusetup.settings import flags, sources
+from dask_gpusetup.settings.dropped import refuse_dropped
 
 PRELOAD = "dask_gpusetup"
 
@@ -43,6 +44,8 @@ def _parse(argv: Sequence[str]) -> Mapping[str, Any]:
     try:
         return _parser().make_context(None, list(argv)).params
     except click.UsageError as error:
+        if isinstance(error, click.NoSuchOption):
+            refuse_dropped(error.option_name)
         outer = click.get_current_context(silent=True)
         if outer and isinstance(error, click.NoSuchOption):
             # Dask hands us every flag that it does not know, its own misspelt ones too.

@@ -19,7 +19,12 @@ from dask_gpusetup.compat.remote import run_remotely
 from dask_gpusetup.errors import SetupError
 from dask_gpusetup.hardware.inventory import VISIBLE
 from dask_gpusetup.model.piece import BasePiece, in_order, plan_for
-from dask_gpusetup.model.slot_request import SlotRequest, list_slots, request_among
+from dask_gpusetup.model.slot_request import (
+    SlotRequest,
+    list_slots,
+    names_devices,
+    request_among,
+)
 from dask_gpusetup.routes.command_line import PRELOAD
 from dask_gpusetup.routes.make_worker import (
     build_worker,
@@ -102,7 +107,7 @@ class _WorkerFactory:
             worker_class, pieces = self.original, pickle.loads(self.pickled_pieces)
             request = request_among(pieces)
             given = travel.take_slot()
-            if request and request.devices is not None:
+            if request and names_devices(request):
                 given = None
             was_early = getattr(worker_class, "func", worker_class) is make_worker
             if was_early:

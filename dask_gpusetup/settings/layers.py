@@ -11,12 +11,19 @@ from typing import Any, Literal, NamedTuple
 import dask
 
 from dask_gpusetup.errors import ConfigError, suggestion
+from dask_gpusetup.hardware.faults import parse_ignored
 from dask_gpusetup.runtime.plugin import Piece
 from dask_gpusetup.settings.sections import canonical, keys_of, piece_class
 from dask_gpusetup.values import boolean, checked
 
 _BASE_KEYS = ("profile", "extends")
-_OTHER_KEYS = (*_BASE_KEYS, "profiles", "claims-directory", "scheduler-plugin")
+#: Keys that are looked up in Dask's config, and are no part of a set-up.
+HOST_KEYS = {
+    "claims-directory": "a host",
+    "ignore-faults": "a host",
+    "scheduler-plugin": "a cluster",
+}
+_OTHER_KEYS = (*_BASE_KEYS, "profiles", *HOST_KEYS)
 _PLUGIN_VARIABLE = "DASK_GPUSETUP__SCHEDULER_PLUGIN"
 
 
@@ -73,15 +80,8 @@ def _fill(layer: Layer, raw: Any, from_dask_config: bool) -> None:
             layer.base = _base(key, value)
         elif key == "profiles":
             layer.profiles.update(_items(value, key, from_dask_config))
-        elif key == "claims-directory":
-            _check_claims_directory(value, from_dask_config)
-        elif key == "scheduler-plugin":
-            if not from_dask_config:
-                raise ConfigError(
-                    "scheduler-plugin belongs to a cluster, not to a set-up. Put it in "
-                    f"Dask's config, or in {_PLUGIN_VARIABLE}."
-                )
-            checked(key, value, boolean)
+        elif key in HOST_KEYS:
+            _check_host_key(key, value, from_dask_config)
         elif key == "gpusetup":
             raise ConfigError(
                 "there are keys beside 'gpusetup'. Indent them under it, or move them "
@@ -121,13 +121,17 @@ def _base(key: str, value: Any) -> str | Literal[False] | None:
     return str(value)
 
 
-def _check_claims_directory(value: Any, from_dask_config: bool) -> None:
+def _check_host_key(key: str, value: Any, from_dask_config: bool) -> None:
     if not from_dask_config:
         raise ConfigError(
-            "claims-directory belongs to a host, not to a set-up. Put it in Dask's "
-            "config, or in DASK_GPUSETUP__CLAIMS_DIRECTORY."
+            f"{key} belongs to {HOST_KEYS[key]}, not to a set-up. Put it in Dask's "
+            f"config, or in DASK_GPUSETUP__{key.upper().replace('-', '_')}."
         )
-    if value is not None and not isinstance(value, str | PathLike):
+    if key == "scheduler-plugin":
+        checked(key, value, boolean)
+    elif key == "ignore-faults":
+        parse_ignored(value)
+    elif value is not None and not isinstance(value, str | PathLike):
         raise ConfigError(f"claims-directory is {value!r}. Give a directory's path.")
 
 

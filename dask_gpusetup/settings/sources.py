@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import json
 import os
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -14,6 +16,7 @@ from dask_gpusetup.runtime.plugin import Piece
 from dask_gpusetup.settings import profiles, travel
 from dask_gpusetup.settings.flags import flag_layers
 from dask_gpusetup.settings.layers import (
+    HOST_KEYS,
     Layer,
     build,
     merge,
@@ -21,16 +24,18 @@ from dask_gpusetup.settings.layers import (
     scheduler_plugin_is_off,
 )
 from dask_gpusetup.settings.sections import canonical
+from dask_gpusetup.settings.variables import PREFIX
 
-_PREFIX = "DASK_GPUSETUP__"
+
+def _variables_layer() -> Layer:
+    # A nanny replaces its worker's whole section by its own, variables included.
+    variables = {k: v for k, v in os.environ.items() if k.startswith(PREFIX)}
+    return read_layer(dask.config.collect_env(variables), f"{PREFIX}* variables", True)
 
 
 def configured_layers() -> list[Layer]:
     """Dask's config, over the variables that it may or may not have read."""
-    # A nanny replaces its worker's whole section by its own, variables included.
-    variables = {k: v for k, v in os.environ.items() if k.startswith(_PREFIX)}
-    from_environment = dask.config.collect_env(variables)
-    layers = [read_layer(from_environment, f"{_PREFIX}* variables", True)]
+    layers = [_variables_layer()]
     for key, section in dask.config.config.items():
         if canonical(key) == "gpusetup":
             layers.append(read_layer(section, "Dask's gpusetup config", True))
@@ -39,31 +44,59 @@ def configured_layers() -> list[Layer]:
 
 
 def _check_spelling(top: str, section: Mapping[str, Any]) -> None:
-    """These two keys are looked up through Dask, which minds letter case."""
+    """The keys of a host are looked up through Dask, which minds letter case."""
     for key in section:
         path, right = f"{top}.{key}", f"gpusetup.{canonical(key)}"
-        is_looked_up = canonical(key) in ("claims-directory", "scheduler-plugin")
-        if is_looked_up and path.replace("_", "-") != right:
+        if canonical(key) in HOST_KEYS and path.replace("_", "-") != right:
             raise ConfigError(f"Dask's config has {path!r}. Write it as {right!r}.")
 
 
 def plugin_is_forbidden() -> bool:
     """Return whether ``scheduler-plugin`` is false here, or was for the launcher."""
-    travelled = os.environ.get(travel.SETTINGS_VARIABLE)
-    sent = travel.decode(travelled) if travelled else {}
-    return scheduler_plugin_is_off() or sent.get("scheduler-plugin") is False
+    _, sent = travel.read()
+    was_off = isinstance(sent, dict) and sent.get("scheduler-plugin") is False
+    return was_off or scheduler_plugin_is_off()
 
 
 def all_layers(flags: Mapping[str, Any] | None = None) -> list[Layer]:
     """All that a worker of this process would go by, the weakest first."""
     given = flag_layers(flags or {})
-    if not (travelled := os.environ.get(travel.SETTINGS_VARIABLE)):
+    listed, packed = travel.read()
+    if not listed and packed is None:
         return with_profile([*configured_layers(), *given])
-    # A launcher's set-up is whole, so the host's config does not add to it.
-    if isinstance(raw := travel.decode(travelled), dict):
-        raw.pop("scheduler-plugin", None)
-    sent = read_layer(raw, travel.SETTINGS_VARIABLE)
-    return [*with_profile([Layer(sent.source, base=sent.base), *given]), sent]
+    # A launcher's set-up is whole, so the host's config files do not add to it.
+    if isinstance(packed, dict):
+        packed.pop("scheduler-plugin", None)
+    sent = read_layer(packed, travel.SETTINGS_VARIABLE)
+    if listed:
+        pieces = read_layer(dict.fromkeys(listed, True), sent.source)
+        pieces.base = False
+        below = [pieces, _variables_layer()]
+        sent.adjusts_only = set(sent.sections)
+    else:
+        below = [Layer(sent.source, base=sent.base)]
+    layers = [*with_profile([*below, *given]), sent]
+    for flag in given:
+        if sent.sections and _would_change(layers, flag):
+            warnings.warn(
+                f"{flag.source} is overridden by the v1. word in {sent.source}, which "
+                f"holds {json.dumps(packed)}. Render the set-up again with that flag, "
+                "or unset the variable.",
+                stacklevel=1,
+            )
+    return layers
+
+
+def _would_change(layers: list[Layer], last: Layer) -> bool:
+    """Whether putting ``last`` over ``layers`` gives other pieces, or an error."""
+
+    def outcome(candidates: list[Layer]) -> list[Piece] | None:
+        try:
+            return pieces_from(candidates)
+        except ConfigError:
+            return None
+
+    return outcome(layers) != outcome([*layers, last])
 
 
 def with_profile(layers: list[Layer]) -> list[Layer]:

@@ -2,7 +2,8 @@
 
 Cluster managers mangle quotes and spaces, so it travels in one variable whose value
 has neither: ``v1.``, then JSON in URL-safe base64 without padding. Users store job
-scripts and manifests that hold it, so every version stays readable.
+scripts and manifests that hold it, so every version stays readable. Where people read
+the result, `variables` writes as much as it can in plain text.
 """
 
 from __future__ import annotations
@@ -10,15 +11,16 @@ from __future__ import annotations
 import base64
 import json
 import os
+import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from dask_gpusetup import values
 from dask_gpusetup.errors import ConfigError
 from dask_gpusetup.model.piece import arguments
 from dask_gpusetup.runtime.plugin import Piece
 from dask_gpusetup.settings.layers import scheduler_plugin_is_off
 from dask_gpusetup.settings.sections import canonical, section_name
-from dask_gpusetup.values import reference_to
 
 SETTINGS_VARIABLE = "GPUSETUP_SETTINGS"
 #: The UUIDs of a slot that a launcher has chosen, the worker's own first.
@@ -44,7 +46,7 @@ def _plain(value: Any, piece: Piece) -> Any:
         return {key: _plain(item, piece) for key, item in value.items()}
     if isinstance(value, os.PathLike):
         return os.fspath(value)
-    if reference := reference_to(value):
+    if reference := values.reference_to(value):
         return reference
     raise ConfigError(
         f"{piece!r} cannot be written as settings, since {value!r} is not plain data. "
@@ -56,6 +58,10 @@ def encode(pieces: Iterable[Piece]) -> str:
     settings = to_settings(pieces)
     if scheduler_plugin_is_off():
         settings["scheduler-plugin"] = False
+    return pack(settings)
+
+
+def pack(settings: Mapping[str, Any]) -> str:
     text = json.dumps(settings, separators=(",", ":"))
     payload = base64.urlsafe_b64encode(text.encode()).decode().rstrip("=")
     return f"{_VERSION}.{payload}"
@@ -76,6 +82,15 @@ def decode(value: str) -> Any:
             f"{SETTINGS_VARIABLE}={value!r:.40} is damaged, perhaps cut short. "
             "Make it again from the set-up."
         ) from None
+
+
+def read() -> tuple[list[str], Any]:
+    """The sections that this process's variable lists, and what its word holds."""
+    entries = values.entries(os.environ.get(SETTINGS_VARIABLE, ""))
+    for at, entry in enumerate(entries):
+        if re.match(r"v\d+\.", entry) and not values.is_reference(entry):
+            return list(entries[:at]), decode(",".join(entries[at:]))
+    return list(entries), None
 
 
 def take_slot() -> list[str] | None:

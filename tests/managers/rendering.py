@@ -1,16 +1,20 @@
 """From what `deploy` returns to what a machine would be told to run."""
 
+import dataclasses
 import os
 import re
 import subprocess
 from types import SimpleNamespace
 
 import dask
+import pytest
 import yaml
+from distributed import Client
 
-from dask_gpusetup import GPUSetup, deploy
-from dask_gpusetup.settings import travel
-from tests.servers.host import need_package
+from dask_gpusetup import DeviceAssignment, GPUSetup, deploy
+from dask_gpusetup.routes.command_line import pieces_from_flags
+from dask_gpusetup.settings.variables import is_of_a_setup
+from tests.servers.host import listens, need_package, start, wait_for
 
 CLUSTERS = {
     "slurm": "SLURMCluster",
@@ -19,8 +23,16 @@ CLUSTERS = {
     "sge": "SGECluster",
     "htcondor": "HTCondorCluster",
 }
+SCHEDULER = "tcp://127.0.0.1:8786"
 #: A checkout of the chart ``dask/dask``, for the real ``helm`` to render.
 CHART = os.environ.get("DASK_HELM_CHART")
+# In place of Python: shows what a worker would have been started with.
+PYTHON = """#!/bin/sh
+case "$*" in *"kv get"*) exit ;; esac
+env -0
+printf '\\0'
+printf '%s\\0' "$@"
+"""
 # Only what the cloud-init line asks of Docker. A container without --gpus sees none.
 DOCKER = """#!/bin/bash
 gpus=
@@ -36,16 +48,39 @@ CUDA_VISIBLE_DEVICES=$gpus exec "$@"
 """
 
 
-def setup_in(variables):
-    """The set-up that a worker would find in its environment."""
+def setup_in(variables, *flags):
+    """The set-up of a worker that has these variables, and its preload these flags."""
     if isinstance(variables, list):
-        [variables] = [
-            {entry["name"]: entry["value"]}
-            for entry in variables
-            if entry["name"] == travel.SETTINGS_VARIABLE
-        ]
-    settings = travel.decode(variables[travel.SETTINGS_VARIABLE])
-    return GPUSetup.from_config({"gpusetup": settings})
+        variables = {entry["name"]: entry["value"] for entry in variables}
+    with pytest.MonkeyPatch.context() as patch:
+        for name in filter(is_of_a_setup, list(os.environ)):
+            patch.delenv(name)
+        for name in filter(is_of_a_setup, variables):
+            patch.setenv(name, variables[name])
+        return GPUSetup(*pieces_from_flags(flags))
+
+
+def on_gpus(setup):
+    """``setup`` as a job that has asked for GPUs gets it."""
+    own = setup.get(DeviceAssignment) or DeviceAssignment()
+    return setup | dataclasses.replace(own, require_gpu=True)
+
+
+def started_by(*argv, env=None):
+    """The variables and the arguments with which a command starts `PYTHON`."""
+    output = subprocess.check_output(argv, env=os.environ | (env or {})).decode()
+    variables, _, arguments = output.partition("\0\0")
+    pairs = (entry.split("=", 1) for entry in variables.split("\0"))
+    return dict(pairs), arguments.split("\0")[:-1]
+
+
+def scheduler_client():
+    """On a host: start a scheduler at `SCHEDULER`, and connect to it."""
+    command = start(
+        "scheduler", "dask", "scheduler", "--host=127.0.0.1", "--no-dashboard"
+    )
+    wait_for(lambda: listens(8786), "the scheduler", command)
+    return Client(SCHEDULER, timeout=120)
 
 
 def cluster_class(system):
@@ -165,4 +200,7 @@ def _chart_pod(worker):
     args += ["--no-dashboard", "--dashboard-address", "8790", *worker["extraArgs"]]
     container = {key: worker[key] for key in ("env", "resources") if key in worker}
     pod = {key: worker[key] for key in ("tolerations", "nodeSelector") if key in worker}
+    if mounts := worker.get("mounts"):
+        pod["volumes"] = mounts["volumes"]
+        container["volumeMounts"] = mounts["volumeMounts"]
     return {**pod, "containers": [{**container, "args": args}]}

@@ -32,6 +32,10 @@ def job(address, **own):
     return rendering.job_command(script), {}
 
 
+def cpu_job(address):
+    return job(address, gpus=0)
+
+
 def job_without_nanny(address):
     return job(address, nanny=False)
 
@@ -60,7 +64,7 @@ def rank(address):
 
 
 def gateway(address):
-    options = deploy.gateway.options(SETUP, worker_cmd=MODULE)
+    options = deploy.gateway.options(SETUP, gpus=0, worker_cmd=MODULE)
     return [*options["worker_cmd"], address, *FLAGS], options["environment"]
 
 
@@ -91,7 +95,7 @@ def host(request, simulate_gpus):
 @pytest.mark.parametrize(
     ("manager", "host"),
     [
-        (job, "NoDevFiles"),
+        (cpu_job, "NoDevFiles"),
         (job, "GPU-bb"),
         (job, "MIG"),
         (job_without_nanny, "GPU-bb"),
@@ -148,7 +152,8 @@ def gateway_scheduler(flags):
 def yarn_scheduler(flags):
     made = deploy.yarn.application(SETUP, memory="1GiB", python=sys.executable)
     service = made["services"]["dask.scheduler"]
-    return [*service["script"].partition(" --")[0].split(), *flags], service["env"]
+    [line] = [own for own in service["script"].splitlines() if "dask scheduler" in own]
+    return [*line.partition(" --")[0].split(), *flags], service["env"]
 
 
 @pytest.mark.parametrize(

@@ -1,14 +1,25 @@
 """dask-jobqueue's real job scripts, read and not run."""
 
 import shlex
+import shutil
 
 import dask
 import pytest
 
-from dask_gpusetup import ConfigError, DeviceAssignment, GPUSetup, deploy
+from dask_gpusetup import ConfigError, DeviceAssignment, GPUSetup, ResourceTags, deploy
 from dask_gpusetup.deploy import _rank
 from tests.managers.evidence import SETUP
-from tests.managers.rendering import CLUSTERS, cluster_class, job_command, job_script
+from tests.managers.rendering import (
+    CLUSTERS,
+    PYTHON,
+    cluster_class,
+    job_command,
+    job_script,
+    on_gpus,
+    setup_in,
+    started_by,
+    write_tools,
+)
 
 DIRECTIVES = "job_extra_directives"
 
@@ -114,6 +125,7 @@ def test_a_cpu_job_has_the_workers_that_dask_jobqueue_counts_on():
     [
         ("slurm", {"gpus": -1}, "gpus=-1"),
         ("slurm", {"gpus": 4, "cores": 2}, "too few for the job's 4 workers"),
+        ("pbs", {"memory": "1e400GB"}, "not a size"),
         ("slurm", {"memory": None}, "no memory"),
         ("slurm", {"gpus": 2, "nanny": False}, "without nannies"),
         ("slurm", {"gpu_type": "a100\nid"}, "not one word"),
@@ -127,6 +139,46 @@ def test_a_cpu_job_has_the_workers_that_dask_jobqueue_counts_on():
 def test_bad_options_are_refused(system, own, message):
     with pytest.raises(ConfigError, match=message):
         job_script(SETUP, system, **own)
+
+
+@pytest.fixture(params=["bash", "tcsh"])
+def run_job(request, tmp_path):
+    """Render a Slurm job for a shell, run it, and return its worker's variables."""
+    if not (shell := shutil.which(request.param)):
+        pytest.skip(f"{request.param} is not installed")
+    write_tools(tmp_path, python=PYTHON)
+
+    def run(setup, env, **own):
+        own |= {"shebang": f"#!{shell}", "python": tmp_path / "python"}
+        write_tools(tmp_path, job=job_script(setup, "slurm", **own))
+        return started_by(tmp_path / "job", env=env)[0]
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("own", "grant", "visible"),
+    [
+        ({}, {}, "0,1"),
+        ({}, {"CUDA_VISIBLE_DEVICES": "2,3"}, "2,3"),
+        ({}, {"SLURM_JOB_GPUS": "2,3"}, None),
+        ({"request_gpus": True}, {}, None),
+        ({DIRECTIVES: ["--gpus=2"]}, {}, None),
+    ],
+)
+def test_a_whole_node_is_the_jobs_own(run_job, monkeypatch, own, grant, visible):
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    found = run_job(SETUP, grant, **{"gpus": 2, "request_gpus": False, **own})
+    assert found.get("CUDA_VISIBLE_DEVICES") == visible
+
+
+def test_the_submitters_variables_do_not_add_to_the_setup(run_job, monkeypatch):
+    monkeypatch.setenv("DASK_GPUSETUP__RMM_POOL__SIZE", "0.5")
+    monkeypatch.setenv("DASK_GPUSETUP__CLAIMS_DIRECTORY", "/own")
+    setup = GPUSetup(ResourceTags({"A b": 1}))
+    found = run_job(setup, {})
+    assert setup_in(found) == on_gpus(setup)
+    assert found["DASK_GPUSETUP__CLAIMS_DIRECTORY"] == "/own"
 
 
 @pytest.mark.parametrize(("tasks", "ranks"), [("6", 6), ("2(x10),4", 4), ("", 1)])

@@ -58,6 +58,11 @@ def test_the_operator_runs_gpu_groups_beside_a_cpu_group(kubernetes, simulator):
     assert {worker["env"]["OWN"] for worker in after["workers"]} == {"kept"}
     assert len({worker["uuid"] for worker in before["workers"]} - {None}) == 2
 
+    for pod in pods:
+        if "dask.org/workergroup-name" in pod["metadata"]["labels"]:
+            volumes = {volume["name"] for volume in pod["spec"]["volumes"]}
+            assert volumes >= {"dask-shm", "dask-spill"}
+
     placed = {
         pod["metadata"]["labels"].get("dask.org/workergroup-name", "scheduler"): (
             gpus_of(pod["spec"]["containers"][0]),

@@ -9,9 +9,16 @@ import dask
 import pytest
 from distributed import Worker
 
-from dask_gpusetup import ConfigError, DeviceAssignment, GPUSetup, RMMPool, deploy
+from dask_gpusetup import (
+    ConfigError,
+    DeviceAssignment,
+    GPUSetup,
+    RMMPool,
+    UCXConfig,
+    deploy,
+)
 from tests.managers.evidence import SETUP
-from tests.managers.rendering import cluster_class, dask_cluster, setup_in
+from tests.managers.rendering import cluster_class, dask_cluster, on_gpus, setup_in
 from tests.servers.host import need_package
 
 # The first two are spelt as the functions would spell them.
@@ -22,6 +29,10 @@ NANNY = {"env": ENV, "preload": ["own"], "resources": {"A": 1}, "nthreads": 3}
 NANNY |= {"preload_nanny": ["own"]}
 JOB = {"memory": "4GiB", "worker_extra_args": FLAGS, "job_script_prologue": ["own"]}
 CLOUD = {"env_vars": ENV, "worker_options": NANNY, "extra_bootstrap": ["own"]}
+
+pytestmark = pytest.mark.filterwarnings(
+    "ignore:The Pod has no memory limit", "ignore:The machines would run Ubuntu"
+)
 
 
 def keywords(function):
@@ -109,6 +120,58 @@ def test_a_piece_is_not_a_setup(case):
         make(RMMPool(0.5), own)
 
 
+# SpecCluster's nannies and MPI's ranks load the script that has the class.
+@pytest.mark.parametrize("case", sorted(CASES.keys() - {"spec", "mpi", "runner"}))
+def test_what_is_defined_in_main_is_refused(case, monkeypatch):
+    make, own = CASES[case]
+    local = type("Local", (RMMPool,), {"__module__": "__main__"})
+    monkeypatch.setattr(sys.modules["__main__"], "Local", local, raising=False)
+    for piece in (local(0.5), RMMPool(0.5, upstream="__main__:Local")):
+        with pytest.raises(ConfigError, match="Local is defined in __main__"):
+            make(GPUSetup(piece), own)
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_ucx_transports_need_a_scheduler_on_ucx(case, recwarn):
+    make, own = CASES[case]
+    setup, message = SETUP | UCXConfig(nvlink=True), "asks for UCX transports"
+
+    def speaking(protocol):
+        address = [{"name": "DASK_SCHEDULER_ADDRESS", "value": f"{protocol}://a:1"}]
+        return {
+            "spec": own | {"scheduler": {"options": {"protocol": protocol}}},
+            "runner": {"scheduler_options": {"protocol": protocol}},
+            "ssh": {"scheduler_options": {"protocol": protocol}},
+            "kubernetes": dask_cluster(env=address)["spec"]["worker"],
+            "helm": {"worker": {"custom_scheduler_url": f"{protocol}://a:1"}},
+        }.get(case, own | {"protocol": f"{protocol}://"})
+
+    with pytest.raises(ConfigError, match=message):
+        make(setup, speaking("tcp"))
+    if case not in ("gateway", "dask-yarn"):  # These have no choice.
+        make(setup, speaking("ucx"))
+        assert not [found for found in recwarn if message in str(found.message)]
+    if case not in ("gateway", "dask-yarn", "kubernetes", "helm"):
+        with pytest.warns(UserWarning, match=message):
+            make(setup, own)
+
+
+@pytest.mark.parametrize("make", [deploy.ssh.options, deploy.spec.options])
+def test_only_a_host_that_was_said_to_have_gpus_requires_one(make):
+    def assignment(**own):
+        made = make(GPUSetup(DeviceAssignment(when_full="cpu")), **own)
+        options = made.get("worker_options") or made["worker"]["options"]
+        return setup_in(options["env"]).get(DeviceAssignment)
+
+    assert assignment(gpus=1).require_gpu
+    assert not assignment().require_gpu
+
+
+def test_an_excluded_gpu_gets_no_worker():
+    made = deploy.ssh.options(GPUSetup(DeviceAssignment(exclude=[0, 7])), gpus=4)
+    assert made["worker_options"]["n_workers"] == 3
+
+
 def test_a_yarn_application_keeps_the_users_parts():
     own = {"env": ENV, "files": {"a": "b"}, "worker_args": FLAGS, "queue": "gpu"}
     own |= {"services": {"own": {"script": "true"}}}
@@ -125,7 +188,7 @@ def test_a_yarn_application_keeps_the_users_parts():
 
 def test_dask_yarn_divides_a_container_among_its_workers():
     made = deploy.yarn.options(SETUP, gpus=2, worker_memory="4GiB")
-    assert setup_in(made.pop("worker_env")) == SETUP
+    assert setup_in(made.pop("worker_env")) == on_gpus(SETUP)
     assert made == {
         "worker_memory": "4GiB",
         "worker_gpus": 2,
@@ -170,7 +233,7 @@ def test_cloud_options_are_ones_that_the_clusters_take():
         (deploy.ssh.options, {"worker_class": "distributed.Worker"}, "not a Nanny"),
         (deploy.spec.options, {"workers": {"gpu-0": {}}, "gpus": 1}, "Rename your"),
         (deploy.gateway.options, {"gpus": 2}, "runs one worker"),
-        (deploy.gateway.options, {"worker_cmd": "dask-cuda-worker"}, "not Dask's own"),
+        (deploy.gateway.options, {"worker_cmd": "own-worker"}, "not Dask's own"),
         (deploy.cloudprovider.gcp_options, {}, "no type"),
         (deploy.cloudprovider.ec2_options, {"instance_type": "m5.large"}, "no GPU"),
         (deploy.yarn.application, {"memory": "lots"}, "not a size"),

@@ -16,19 +16,13 @@ from tests.servers.node import gpus_of, run_container
 
 pytestmark = pytest.mark.slow
 
-SCHEDULER = "tcp://127.0.0.1:8786"
-
-
-def _scheduler():
-    command = start(
-        "scheduler", "dask", "scheduler", "--host=127.0.0.1", "--no-dashboard"
-    )
-    wait_for(lambda: listens(8786), "the scheduler", command)
-    return Client(SCHEDULER, timeout=120)
-
 
 def _job_scripts(scripts, visible):
-    with _scheduler() as client:
+    with rendering.scheduler_client() as client:
+        hidden = {"CUDA_VISIBLE_DEVICES": ""}
+        failing = start("none", *rendering.job_command(scripts["pbs"]), env=hidden)
+        assert failing.process.wait() == 1
+        assert "a GPU is required, and none" in failing.output.splitlines()[-1]
         jobs = [
             start(
                 name, *rendering.job_command(script), env={"CUDA_VISIBLE_DEVICES": gpu}
@@ -38,7 +32,7 @@ def _job_scripts(scripts, visible):
         return gather(client, len(jobs), *jobs)
 
 
-def test_job_scripts_start_workers_on_the_gpus_that_they_are_given(host, simulator):
+def test_job_scripts_start_workers_on_the_gpus_they_are_given_or_fail(host, simulator):
     scripts = {
         "pbs": rendering.job_script(SETUP, "pbs"),
         "lsf": rendering.job_script(SETUP, "lsf", nanny=False),
@@ -54,7 +48,7 @@ def test_job_scripts_start_workers_on_the_gpus_that_they_are_given(host, simulat
 
 def _pods(pods, uuids, count):
     add_name("mine-dask-scheduler")
-    with _scheduler() as client:
+    with rendering.scheduler_client() as client:
         commands = []
         for number, pod in enumerate(pods):
             [container] = pod["containers"]
@@ -106,10 +100,14 @@ def test_cloud_init_starts_a_worker_for_each_gpu(host, simulator, cloud):
     need_package("dask_cloudprovider", "dask-cloudprovider")
     if cloud == "gcp":
         make = deploy.cloudprovider.gcp_options
-        own |= {"gpus": 2, "worker_gpu_type": "nvidia-tesla-t4"}
+        own |= {"source_image": "own", "gpus": 2, "worker_gpu_type": "nvidia-tesla-t4"}
     else:
         make = deploy.cloudprovider.ec2_options
-        own |= {"instance_type": "m5.large", "worker_instance_type": "g5.12xlarge"}
+        own |= {
+            "ami": "own",
+            "instance_type": "m5.large",
+            "worker_instance_type": "g5.12xlarge",
+        }
     with pytest.warns(UserWarning, match="scheduler's machine has no GPU"):
         options = make(SETUP, **own)
     found, cloud_init = host.run(_machines, options, "2,3")
@@ -136,13 +134,16 @@ def _containers(application, uuids):
 
 def test_yarn_containers_find_their_scheduler(host, simulator):
     need_package("skein", "skein")
+    # As on Python 3.12 or later without setuptools.
+    (host.directory / "distutils.py").write_text("raise ModuleNotFoundError")
+    path = f"{host.directory}:{os.environ.get('PYTHONPATH', '')}"
     application = deploy.yarn.application(
         SETUP,
         gpus=2,
         memory="2GiB",
         scheduler_gpus=1,
         python=sys.executable,
-        env={"OWN": "kept"},
+        env={"OWN": "kept", "PYTHONPATH": path, "SETUPTOOLS_USE_DISTUTILS": "stdlib"},
         worker_args=["--local-directory", AWKWARD],
     )
     found = host.run(_containers, application, simulator.uuids)

@@ -53,17 +53,28 @@ def test_two_jobs_on_a_node_each_use_the_gpus_that_slurm_gave(slurm, simulator):
     assert used == {"0,1": {0, 1}, "2,3": {2, 3}}
 
 
-def _submit_by_hand(slurm):
+def _submit_by_hand(slurm, flags, submit, workers):
     Path("profile.yaml").write_text(yaml.safe_dump(SETUP.to_config()))
-    plan = "dask gpusetup plan --for slurm --gpus 2 --gpu-profile profile.yaml"
+    plan = "dask gpusetup plan --for slurm --gpu-profile profile.yaml " + flags
     with LocalCluster(n_workers=0, **LOOPBACK) as cluster, Client(cluster) as client:
         address = f"DASK_SCHEDULER_ADDRESS={cluster.scheduler_address}"
-        subprocess.run(f"{plan} | {address} sbatch -o job.log", shell=True, check=True)
-        return gather(client, 2)
+        subprocess.run(f"export {address}; {plan} | {submit}", shell=True, check=True)
+        return gather(client, workers), sorted(slurm.jobs("%P %l %a"))
 
 
-def test_the_script_that_plan_prints_can_be_submitted(slurm, simulator):
-    check(slurm.run(_submit_by_hand), simulator.uuids[:2])
+def test_what_plan_prints_submits_gpu_jobs_and_cpu_jobs(slurm, simulator):
+    flags = "--jobs 2 --queue gpu --cpu-jobs 1 --walltime 2h --account own"
+    found, jobs = slurm.run(_submit_by_hand, flags, "sh", 3)
+    check(found, simulator.uuids[:2], cpu_workers=1)
+    assert jobs == ["cpu 2:00:00 own", *["gpu 2:00:00 own"] * 2]
+
+
+def test_a_whole_node_without_gres_takes_a_flag_added_by_hand(slurm, simulator):
+    edit = "sed '$s/$/ --hide-peers/' | sbatch -o job.log"
+    found, _ = slurm.run(_submit_by_hand, "--gpus 2 --no-request-gpus", edit, 2)
+    for worker in check(found, simulator.uuids[:2]):
+        assert "SLURM_JOB_GPUS" not in worker["env"]
+        assert worker["env"]["CUDA_VISIBLE_DEVICES"] in ("0", "1")
 
 
 def rank():

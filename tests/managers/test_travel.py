@@ -2,7 +2,6 @@
 
 import json
 import os
-import subprocess
 
 import pytest
 import yaml
@@ -12,28 +11,22 @@ from hypothesis import strategies as st
 from dask_gpusetup import GPUSetup, ResourceTags, RMMPool, deploy
 from tests.managers import rendering
 from tests.managers.evidence import AWKWARD
+from tests.managers.rendering import started_by as shell
 from tests.servers.host import need_package
 
-# In place of Python: shows what a worker would have been started with.
-_PYTHON = """#!/bin/sh
-test "$2" = skein.cli || printf '%s\\0' "$GPUSETUP_SETTINGS" "$@"
-"""
+_MEMORY = {"limits": {"memory": "4Gi"}}
 _TRAPS = [*"'\"$`\\ \t\n\r#;&|*~%:{}é🚀", "$(id)", "$HOME", "{{x}}", "''", ": "]
 text = st.lists(
     st.sampled_from(_TRAPS) | st.characters(codec="utf-8", min_codepoint=1), min_size=1
 ).map("".join)
+# Text that is written as it is, and that Dask's config may take for Python.
+text |= st.text('a10,.e-/ "[]{}:=', min_size=1) | st.sampled_from(["None", "true"])
 
 
 @pytest.fixture
 def _tools(tmp_path, monkeypatch):
-    rendering.write_tools(tmp_path, python=_PYTHON, docker=rendering.DOCKER)
+    rendering.write_tools(tmp_path, python=rendering.PYTHON, docker=rendering.DOCKER)
     monkeypatch.setenv("PATH", str(tmp_path), prepend=os.pathsep)
-
-
-def shell(*argv, env=None):
-    output = subprocess.check_output(argv, env=os.environ | (env or {}))
-    word, *arguments = output.decode().split("\0")[:-1]
-    return {"GPUSETUP_SETTINGS": word}, arguments
 
 
 def through_yaml(data):
@@ -51,12 +44,16 @@ def through_pod(container):
 
 
 def through_kubernetes(setup, _):
-    made = deploy.kubernetes.cluster_spec(setup, rendering.dask_cluster())
+    made = deploy.kubernetes.cluster_spec(
+        setup, rendering.dask_cluster(resources=_MEMORY)
+    )
     return through_pod(made["spec"]["worker"]["spec"]["containers"][0])
 
 
 def through_helm(setup, _):
-    [pod] = rendering.chart_workers(deploy.helm.values(setup, release="a"), "a")
+    [pod] = rendering.chart_workers(
+        deploy.helm.values(setup, {"worker": {"resources": _MEMORY}}, release="a"), "a"
+    )
     return through_pod(pod["containers"][0])
 
 
@@ -70,13 +67,15 @@ def through_yarn(setup, _):
 
 
 def through_ssh(setup, _):
-    options = json.dumps(deploy.ssh.options(setup)["worker_options"])
+    options = json.dumps(deploy.ssh.options(setup, gpus=1)["worker_options"])
     # This is all the quoting that SSHCluster does.
     return json.loads(shell("sh", "-c", f"python '{options}'")[1][0])["env"]
 
 
 def through_cloud(setup, _):
-    options = deploy.cloudprovider.ec2_options(setup, instance_type="g5.xlarge")
+    options = deploy.cloudprovider.ec2_options(
+        setup, instance_type="g5.xlarge", ami="ami-1", security=False
+    )
     cloud_init = rendering.cloud_init(options, "worker", gpu_instance=True)
     return shell("sh", "-c", rendering.docker_line(cloud_init))[0]
 
@@ -106,4 +105,5 @@ def test_any_text_arrives_intact(manager, tag, directory):
     if manager == "cloud":
         need_package("dask_cloudprovider", "dask-cloudprovider")
     setup = GPUSetup(ResourceTags({tag: 1}), RMMPool(0.5, log_directory=directory))
-    assert rendering.setup_in(ROUTES[manager](setup, manager)) == setup
+    arrived = rendering.setup_in(ROUTES[manager](setup, manager))
+    assert arrived == rendering.on_gpus(setup)

@@ -1,0 +1,9 @@
+# Keyword arguments for GCPCluster
+worker_machine_type: n1-standard-4
+worker_gpu_type: nvidia-tesla-t4
+worker_ngpus: 1
+scheduler_ngpus: 0
+worker_class: dask_gpusetup.GPUWorkers
+worker_options: {}
+env_vars:
+  GPUSETUP_SETTINGS: v1.eyJwcm9maWxlIjpmYWxzZSwiZGV2aWNlLWFzc2lnbm1lbnQiOnRydWUsImN1ZGEtY29udGV4dCI6dHJ1ZSwicmVzb3VyY2UtdGFncyI6eyJleHRyYSI6eyJpdCdzIFwiJEhPTUVcIiBgaWRgICQoaWQpOyBcXCAjXG4lc3t7eH19IGdyXHUwMGY2XHUwMGRmZSBcdWQ4M2RcdWRlODAiOjN9fX0
