@@ -12,6 +12,7 @@ from dask_gpusetup import (
     CUDAContext,
     DeviceAssignment,
     GPUSetup,
+    HealthCheck,
     PreImport,
     ResourceTags,
     RMMPool,
@@ -22,7 +23,9 @@ from dask_gpusetup.settings.profiles import LONGEST_CHAIN, built_in_names
 from dask_gpusetup.settings.yaml_file import MOST_BYTES, MOST_DEPTH, MOST_VALUES
 from tests.harness import setup_from_flags
 
-NO_SPILL = GPUSetup(DeviceAssignment(), CPUAffinity(), CUDAContext(), ResourceTags())
+NO_SPILL = GPUSetup(
+    DeviceAssignment(), CPUAffinity(), CUDAContext(), HealthCheck(), ResourceTags()
+)
 DEFAULT = NO_SPILL | SpillPolicy()
 SEEDS = range(10)
 

@@ -6,6 +6,7 @@ hundred lines further up. When it was a restart that failed, the status is even 
 
 from __future__ import annotations
 
+import logging
 import multiprocessing
 import sys
 from typing import Any
@@ -58,4 +59,6 @@ class _ExitMessage:
             child.terminate()
         for child in multiprocessing.active_children():
             child.join(_GRACE_SECONDS)
+        # Dask would log, at exit, any child that a nanny has started meanwhile.
+        logging.disable()
         raise SystemExit(self.message)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import asdict, replace
 from typing import Any
@@ -28,11 +28,12 @@ from dask_gpusetup.runtime import rebind_device
 from dask_gpusetup.runtime.active_pieces import ActivePieces, Step, must_precede_driver
 from dask_gpusetup.runtime.device_memory import DeviceMemory
 from dask_gpusetup.runtime.environment import Environment
+from dask_gpusetup.runtime.gpu_watch import Watches
 from dask_gpusetup.runtime.periodic import periodically
 from dask_gpusetup.runtime.slot_lease import SlotLease
 
 _EXTENSION = "gpusetup"
-_CLAIM_REFRESH_SECONDS = 1  # well within the patience of `claims.claim`
+_CLAIM_REFRESH_SECONDS = 1
 
 
 class WorkerRuntime:
@@ -51,6 +52,10 @@ class WorkerRuntime:
         self.worker = worker
         self.lease = lease
         self.memory = DeviceMemory()
+        self.watches = Watches()
+        #: After a failed use of the GPU, in any thread: whether the worker is leaving
+        #: for that, so that its results and tasks will be had from others.
+        self.is_doomed: Callable[[], bool] = lambda: False
         self.active = ActivePieces(worker)
         #: The worker's `PluginStack`, once a plugin has arrived.
         self.plugins: Any = None
@@ -156,8 +161,9 @@ class WorkerRuntime:
 
     def _new_lease(self, pieces: Sequence[BasePiece]) -> SlotLease:
         # Unless a piece says otherwise, respect a choice that other code has made.
-        may_choose = request_among(pieces) or rebind_device.can_rebind(self.worker)
-        return SlotLease(None if may_choose else driver.started_on())
+        can_rebind = rebind_device.can_rebind(self.worker)
+        may_choose = request_among(pieces) or can_rebind
+        return SlotLease(None if may_choose else driver.started_on(), can_rebind)
 
     def _request(self, pieces: Sequence[BasePiece], lease: SlotLease) -> SlotRequest:
         if request := request_among(pieces):

@@ -36,7 +36,8 @@ def call(function: str, *args: Any) -> Any:
     """Call the driver and return its results, raising `SetupError` on failure."""
     status, *results = getattr(api(), function)(*args)
     if status:
-        raise SetupError(f"{function} failed with {status.name}", fix_for(status.name))
+        fix = fix_for(status.name, started_on)
+        raise SetupError(f"{function} failed with {status.name}", fix)
     return results[0] if len(results) == 1 else tuple(results)
 
 

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+from contextlib import ExitStack
 from dataclasses import dataclass
+from typing import Any
 
 from distributed import Worker
 
@@ -14,6 +16,7 @@ from dask_gpusetup.model.slot import Slot
 from dask_gpusetup.model.stage import Stage
 from dask_gpusetup.pieces.cuda_context.lost_gpu import LostGPUWatch
 from dask_gpusetup.runtime.plugin import Piece
+from dask_gpusetup.runtime.worker_runtime import WorkerRuntime
 
 
 @dataclass(frozen=True, repr=False)
@@ -36,4 +39,11 @@ class CUDAContext(Piece):
                 "Let nothing else in the worker change CUDA_VISIBLE_DEVICES",
             )
         watch = LostGPUWatch(worker, slot.device)
-        return Applied(undo=watch.stop, status=lambda: {"uuid": uuid})
+        undo = ExitStack()
+        undo.enter_context(WorkerRuntime.of(worker).watches.offering(0, watch.running))
+
+        def status() -> dict[str, Any]:
+            problems = [watch.problem._asdict()] if watch.problem else []
+            return {"uuid": uuid, "problems": problems}
+
+        return Applied(undo=undo.close, status=status)

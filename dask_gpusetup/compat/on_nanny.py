@@ -1,0 +1,29 @@
+"""Changes to a nanny for which it has no request.
+
+A worker sends this module as source text, so it imports nothing of this package.
+"""
+
+from __future__ import annotations
+
+import asyncio
+from typing import Any
+
+_EXIT_SECONDS = 15
+_stopping: set[asyncio.Future[None]] = set()
+
+
+def set_variables(variables: dict[str, str], dask_worker: Any) -> None:
+    """Have the nanny start its later workers with these variables."""
+    dask_worker.env.update(variables)
+    dask_worker.process.env.update(variables)
+
+
+def expect_exit(reason: str, dask_worker: Any) -> None:
+    """Have the nanny wait for its closing worker, and kill it if it lingers.
+
+    A process can hang in the driver as it exits. A worker that closes unasked also
+    takes two seconds longer, and may log that it has died unexpectedly.
+    """
+    stop = asyncio.ensure_future(dask_worker.kill(timeout=_EXIT_SECONDS, reason=reason))
+    _stopping.add(stop)
+    stop.add_done_callback(_stopping.discard)

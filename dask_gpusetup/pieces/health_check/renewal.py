@@ -1,0 +1,96 @@
+"""Replace a healthy worker, losing no result and interrupting no task."""
+
+from __future__ import annotations
+
+import asyncio
+import random
+import time
+
+from distributed import Worker
+from distributed.core import Status
+
+from dask_gpusetup.errors import logger
+from dask_gpusetup.hardware.device import Device
+from dask_gpusetup.pieces.health_check import replacement, results
+from dask_gpusetup.pieces.health_check.tasks import (
+    PATIENCE_SECONDS,
+    POLL_SECONDS,
+    Tasks,
+)
+from dask_gpusetup.runtime import departure
+
+_FIRST_DELAY_SECONDS = 2
+_LONGEST_DELAY_SECONDS = 300
+
+
+class Renewal:
+    """Tries until it succeeds. Between attempts, the worker works as usual."""
+
+    def __init__(self, worker: Worker, device: Device, tasks: Tasks) -> None:
+        self._worker = worker
+        self._device = device
+        self._tasks = tasks
+        self._delay: float = _FIRST_DELAY_SECONDS
+        self._not_before = 0.0
+        self._lacked_peers = False
+        #: No task may start while this is set.
+        self.attempt: asyncio.Task[None] | None = None
+
+    def start(self, reason: str) -> None:
+        """Make an attempt, unless one is under way, has just failed, or would fail."""
+        worker = self._worker
+        is_due = time.monotonic() >= self._not_before
+        if self.attempt or not (is_due or (self._lacked_peers and not worker.data)):
+            return
+        # Another status means that something else is retiring the worker.
+        if worker.status in (Status.running, Status.paused) and self._can_drain():
+            self.attempt = asyncio.create_task(self._try(reason))
+
+    def cancel(self) -> None:
+        # Without its nanny, the worker is past the point of return.
+        if self.attempt and self._worker.nanny:
+            self.attempt.cancel()
+            self.attempt = None
+
+    def _can_drain(self) -> bool:
+        # An actor cannot move, and a task that has seceded is waiting for others.
+        return not (self._worker.state.actors or self._worker.state.long_running)
+
+    async def _try(self, reason: str) -> None:
+        worker, self._lacked_peers = self._worker, False
+        try:
+            if await self._drain() and await self._hand_over(reason):
+                logger.warning("The worker is replaced: %s.", reason)
+                await departure.restart(worker, "gpusetup-renewal")
+                return
+            logger.info("The worker will be replaced later: %s.", reason)
+        finally:
+            self.attempt = None
+            # Workers that come due together have refused each other's results.
+            self._not_before = time.monotonic() + self._delay * random.uniform(0.5, 1.5)
+            self._delay = min(2 * self._delay, _LONGEST_DELAY_SECONDS)
+
+    async def _drain(self) -> bool:
+        deadline = time.monotonic() + PATIENCE_SECONDS
+        while True:
+            # Sleep first, so that Dask has taken in the outcome of the last task.
+            was_idle = not self._tasks.running
+            await asyncio.sleep(POLL_SECONDS)
+            if not self._can_drain() or time.monotonic() > deadline:
+                return False
+            if was_idle and not self._tasks.running:
+                return True
+
+    async def _hand_over(self, reason: str) -> bool:
+        worker = self._worker
+        if not await replacement.prepare_nanny(worker, self._device, counts=False):
+            return False
+        await departure.announce(worker, "renew", reason)
+        if worker.status not in (Status.running, Status.paused):
+            return False
+        if await results.move_to_peers(worker):
+            return True
+        self._lacked_peers = True
+        if worker.status == Status.closing_gracefully:
+            worker.status = Status.running  # The scheduler does so, but for a timeout.
+        return False

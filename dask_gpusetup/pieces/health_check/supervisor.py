@@ -1,0 +1,192 @@
+"""Stand between a worker and its tasks, and act when the GPU is found unwell."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+from dask.typing import Key
+from distributed.core import Status
+from distributed.worker_state_machine import ExecuteFailureEvent
+
+from dask_gpusetup.errors import logger
+from dask_gpusetup.hardware.cuda import driver
+from dask_gpusetup.hardware.device import Device
+from dask_gpusetup.pieces.health_check.card import CardWatch
+from dask_gpusetup.pieces.health_check.leaks import LeakWatch
+from dask_gpusetup.pieces.health_check.recovery import Recovery
+from dask_gpusetup.pieces.health_check.renewal import Renewal
+from dask_gpusetup.pieces.health_check.replacement import Limits, recent_restarts
+from dask_gpusetup.pieces.health_check.tasks import POLL_SECONDS, Tasks
+from dask_gpusetup.runtime import departure
+from dask_gpusetup.runtime.gpu_watch import (
+    DEAD_CONTEXT,
+    Problem,
+    examine_context,
+    in_thread,
+    unless_slow,
+    watching,
+)
+from dask_gpusetup.runtime.worker_runtime import WorkerRuntime
+
+
+class Supervisor:
+    """Runs on the event loop, and asks the driver and NVML in other threads.
+
+    The context is examined once a second, and after a task has failed. A task that
+    succeeds and is no suspect causes no call to the driver.
+    """
+
+    def __init__(self, runtime: WorkerRuntime, device: Device, limits: Limits) -> None:
+        self._runtime = runtime
+        self._worker = worker = runtime.worker
+        self._device = device
+        self._limits = limits
+        self._tasks = Tasks(worker)
+        self._card = CardWatch(device)
+        self._leaks = None
+        if limits.leak_bytes is not None:
+            self._leaks = LeakWatch(runtime, device, limits.leak_bytes)
+        self._renewal = Renewal(worker, device, self._tasks)
+        self._recovery: Recovery | None = None
+        self._tasks_left = limits.max_tasks or float("inf")
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        looks = self._look_at_context, self._look_at_card, self._look_at_memory
+        with watching(self._worker, self._execute, *looks):
+            in_thread(self._card.examine)  # to hear Xids from now on
+            self._runtime.is_doomed = self._is_doomed
+            try:
+                yield
+            finally:
+                self._runtime.is_doomed = lambda: False
+                if self._worker.status == Status.closing:
+                    self._renewal.cancel()
+                in_thread(self._card.close)
+
+    def status(self) -> dict[str, Any]:
+        found = [part.problem for part in (self._recovery, self._leaks) if part]
+        return {
+            "problems": [problem._asdict() for problem in found if problem],
+            "restarts": len(recent_restarts()),
+        }
+
+    def _is_doomed(self) -> bool:
+        return bool(self._recovery or driver.context_fault())
+
+    async def _execute(self, stock: Any, key: Key, **options: Any) -> Any:
+        tasks = self._tasks
+        if tasks.strikes(key):
+            return await self._try_suspect(partial(stock, key, **options), key)
+        while (
+            self._renewal.attempt or tasks.awaiting_trial or tasks.on_trial is not None
+        ):
+            await self._wait_for_renewal()
+            await tasks.wait_for_trials()
+            if not self._renewal.attempt:
+                break
+        if self._recovery:
+            return await departure.hold(key)
+        tasks.running.add(key)
+        try:
+            event = await stock(key, **options)
+            if type(event) is ExecuteFailureEvent:
+                await self._look_at_context()
+            if self._recovery:
+                return await self._recovery.outcome(key, event)
+        finally:
+            tasks.running.discard(key)
+        self._count(key)
+        return event
+
+    async def _try_suspect(self, execute: Any, key: Key) -> Any:
+        """Run a task alone, between two examinations that miss no queued kernel."""
+        tasks = self._tasks
+        await self._wait_for_renewal()
+        tasks.awaiting_trial.append(key)
+        try:
+            await tasks.wait_for_turn(key)
+            await self._look_closely(key)
+            await self._wait_for_renewal()
+            if self._recovery:
+                return await departure.hold(key)
+        finally:
+            tasks.awaiting_trial.remove(key)
+        tasks.on_trial = None if tasks.busy() else key
+        tasks.running.add(key)
+        try:
+            event = await tasks.unless_abandoned(execute())
+            await self._look_closely(key)
+            if self._recovery:
+                return await self._recovery.outcome(key, event)
+        finally:
+            tasks.running.discard(key)
+            if tasks.on_trial == key:
+                tasks.on_trial = None
+        self._count(key)
+        return event
+
+    async def _wait_for_renewal(self) -> None:
+        while self._renewal.attempt:
+            await asyncio.sleep(POLL_SECONDS)
+
+    def _count(self, key: Key) -> None:
+        self._tasks.ended.append(key)
+        self._tasks_left -= 1
+        if self._tasks_left <= 0:
+            self._renew_if_due()
+
+    def _renew_if_due(self) -> None:
+        leak = self._leaks and self._limits.replace_leaking and self._leaks.problem
+        if self._recovery:
+            return
+        if self._tasks_left <= 0:
+            self._renewal.start(f"it has run {self._limits.max_tasks} tasks")
+        # Memory that is held before any task would be held by the next worker too.
+        elif leak and self._worker.state.executed_count:
+            self._renewal.start(leak.cause)
+
+    async def _look_closely(self, key: Key) -> None:
+        if self._recovery or self._tasks.may_capture(key):
+            await self._look_at_context()
+            return
+        examine = partial(examine_context, self._device, wait=True)
+        if problem := await in_thread(examine):
+            await self._found(problem)
+        else:
+            self._tasks.ended.clear()
+
+    async def _look_at_context(self) -> None:
+        if not self._recovery:
+            await self._found(await unless_slow(partial(examine_context, self._device)))
+
+    async def _look_at_card(self) -> None:
+        await self._found(await in_thread(self._card.examine))
+
+    async def _look_at_memory(self) -> None:
+        if self._leaks and not self._recovery:
+            was_flagged = self._leaks.problem
+            await self._leaks.look()
+            if self._leaks.problem and not was_flagged:
+                logger.warning("The worker leaks: %s", self._leaks.problem.error())
+        self._renew_if_due()
+
+    async def _found(self, problem: Problem | None) -> None:
+        if problem and problem.kind == DEAD_CONTEXT and not self._recovery:
+            # No task is guilty of what the hardware has done.
+            examine = partial(self._card.examine, thorough=True)
+            problem = await unless_slow(examine) or problem
+        is_closing = self._worker.status in (Status.closing, Status.closed)
+        if problem and not self._recovery and not is_closing:
+            self._renewal.cancel()
+            self._recovery = Recovery(
+                self._worker,
+                self._device,
+                self._tasks,
+                problem,
+                self._limits.max_restarts,
+            )

@@ -1,0 +1,86 @@
+"""The steps by which a worker leaves its cluster without any task being blamed.
+
+Dask counts a worker's death against each task that was assigned to it, unless the
+scheduler was told to expect it.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import pickle
+import uuid
+from contextlib import suppress
+
+from dask.typing import Key
+from distributed import Worker
+from distributed.core import Status
+from distributed.worker_state_machine import RescheduleEvent
+
+from dask_gpusetup.compat.on_nanny import expect_exit
+from dask_gpusetup.compat.remote import run_remotely
+from dask_gpusetup.errors import SetupError, logger
+from dask_gpusetup.runtime.exit_status import fail_command
+
+#: The topic under which ``client.get_events`` lists why workers have left.
+TOPIC = "gpusetup-health"
+STIMULUS = "gpusetup-health"
+_POLL_SECONDS = 0.02
+_PATIENCE_SECONDS = 30
+
+
+def stop_taking_tasks(worker: Worker) -> None:
+    if worker.status in (Status.running, Status.paused):
+        worker.status = Status.closing_gracefully
+
+
+async def hold(key: Key) -> RescheduleEvent:
+    """Stand in for a task's outcome until the worker closes. It then runs elsewhere."""
+    with suppress(asyncio.CancelledError):
+        await asyncio.Event().wait()
+    return RescheduleEvent(key=key, stimulus_id=STIMULUS)
+
+
+async def announce(worker: Worker, action: str, reason: str) -> None:
+    """Log an event, and wait until the scheduler has all that was sent before it."""
+    mark = uuid.uuid4().hex
+    worker.log_event(TOPIC, {"action": action, "reason": reason, "id": mark})
+    with suppress(OSError):
+        async with asyncio.timeout(_PATIENCE_SECONDS):
+            while mark not in str(await worker.scheduler.events(topic=TOPIC)):
+                await asyncio.sleep(_POLL_SECONDS)
+
+
+async def restart(worker: Worker, reason: str) -> None:
+    """Close the worker, and leave its nanny to start another."""
+    # A heartbeat that finds the worker gone from the scheduler would close the nanny.
+    nanny, worker.nanny = worker.rpc(str(worker.nanny)), None
+    await _unregister(worker)
+    with suppress(OSError):
+        await run_remotely(nanny.run, expect_exit, reason)
+    await worker.close(executor_wait=False, reason=reason)
+
+
+async def leave_for_good(worker: Worker, error: SetupError, reason: str) -> None:
+    """Close the worker and its nanny, and have their command fail with ``error``."""
+    fail_command(error)
+    if worker.nanny:
+        # The command runs in the nanny's process, and would end with status 0.
+        with suppress(OSError):
+            await worker.rpc(str(worker.nanny)).run(
+                function=pickle.dumps(fail_command), args=pickle.dumps((error,))
+            )
+    await _unregister(worker)
+    await worker.close(executor_wait=False, reason=reason)
+
+
+async def _unregister(worker: Worker) -> None:
+    worker.periodic_callbacks["heartbeat"].stop()
+    try:
+        await worker.scheduler.unregister(
+            address=worker.contact_address,
+            expected=True,
+            close=False,
+            stimulus_id=STIMULUS,
+        )
+    except OSError as error:
+        logger.warning("The scheduler was not told that this worker leaves: %s", error)

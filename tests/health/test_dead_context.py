@@ -1,0 +1,181 @@
+"""One task kills its worker's context, and only that task fails."""
+
+import dask
+import numpy as np
+import pytest
+from distributed import wait
+
+from dask_gpusetup.runtime.departure import TOPIC
+from tests.harness import PRELOAD, Cluster, wait_until
+from tests.health import work
+from tests.on_worker import driver_uuid
+
+
+@pytest.fixture
+def cluster(tmp_path):
+    """A cluster on which any blame for a worker's death fails the task."""
+    with (
+        dask.config.set({"distributed.scheduler.allowed-failures": 0}),
+        Cluster(tmp_path) as started,
+    ):
+        yield started
+
+
+def assert_guilty(future, kind=work.KernelError, cause="CUDA_ERROR_ILLEGAL_ADDRESS"):
+    error = future.exception(timeout=180)
+    assert type(error) is kind
+    (note,) = error.__notes__
+    assert "killed its worker" in note
+    assert cause in note
+    return note
+
+
+def wait_until_whole(cluster, count):
+    """Wait for the replacements of all workers that have said that they leave."""
+    gone = {event["worker"] for _, event in cluster.client.get_events(TOPIC)}
+    wait_until(lambda: gone.isdisjoint(cluster.scheduler.workers), "workers to leave")
+    return cluster.wait_for(count)
+
+
+def gpus_by_name(cluster):
+    workers = cluster.scheduler.workers
+    return {
+        workers[w].name: uuid for w, uuid in cluster.client.run(driver_uuid).items()
+    }
+
+
+@pytest.mark.parametrize("threads", [1, 4])
+def test_one_poisoner_among_200_tasks_fails_alone(simulate_gpus, cluster, threads):
+    sim, client = simulate_gpus(3), cluster.client
+    for name in "ab":
+        cluster.worker("--name", name, "--nthreads", threads, *PRELOAD, nanny=True)
+    cluster.wait_for(2)
+    before = gpus_by_name(cluster)
+
+    calls = [(work.healthy, seed) for seed in range(200)]
+    calls.insert(100, (work.poison,))
+    futures = [client.submit(*call, pure=False) for call in calls]
+    note = assert_guilty(futures.pop(100))
+    assert "This task killed" in note
+    assert "is replaced" in note
+    assert client.gather(futures) == [True] * 200
+
+    wait_until_whole(cluster, 2)
+    assert gpus_by_name(cluster) == before
+    assert set(before.values()) < set(sim.uuids)
+    assert not any(task.suspicious for task in cluster.scheduler.tasks.values())
+    assert len(client.get_events(TOPIC)) == 2
+    for address in cluster.scheduler.workers:
+        assert client.submit(work.healthy, 0, workers=address, pure=False).result()
+
+
+@pytest.mark.slow
+def test_host_and_spilled_results_move_and_the_rest_is_computed_again(
+    simulate_gpus, cluster, tmp_path
+):
+    simulate_gpus(2)
+    client, flags = cluster.client, (*PRELOAD, "--device-memory-limit", "2MiB")
+    cluster.worker(*flags, nanny=True)
+    (victim,) = cluster.wait_for(1)
+    scattered = client.scatter(work.on_host(9))
+    results = [
+        client.submit(work.counted, tmp_path, seed, device=seed > 0)
+        for seed in range(6)
+    ]
+    wait(results)
+
+    def spilled(keys, dask_worker):
+        return [dask_worker.data.is_spilled(key) for key in keys]
+
+    def settled():
+        found = client.run(spilled, [f.key for f in results[1:]])[victim]
+        return sum(found) >= 3 and found
+
+    is_saved = [True, *wait_until(settled, "spills")]
+    assert not all(is_saved)
+    peer = cluster.worker(*PRELOAD)
+    cluster.wait_for(2)
+
+    assert_guilty(client.submit(work.poison, workers=[victim]))
+    for seed, value in zip([9, *range(6)], [scattered, *results], strict=True):
+        host = client.submit(work.to_host, value)
+        assert np.array_equal(host.result(timeout=120), work.on_host(seed))
+    calls = [len((tmp_path / f"calls-{seed}").read_text()) for seed in range(6)]
+    assert [count == 1 for count in calls] == is_saved
+    assert peer.process.poll() is None
+
+
+@pytest.mark.slow
+def test_a_kernel_that_outlives_its_task_is_not_blamed_on_the_next(
+    simulate_gpus, cluster
+):
+    simulate_gpus(1)
+    client = cluster.client
+    cluster.worker(*PRELOAD, nanny=True)
+    cluster.wait_for(1)
+    # With no peer to keep its result, it has to run again, and is found out.
+    silent = client.submit(work.poison_and_return, 1)
+    wait(silent)
+    assert client.submit(work.healthy, 0).result(timeout=180)
+    wait_until(lambda: silent.status == "error", "the trial")
+    assert_guilty(silent, RuntimeError)
+
+
+@pytest.mark.slow
+def test_restarts_are_bounded_and_a_reset_counts(simulate_gpus, cluster):
+    simulate_gpus(1)
+    env = {"DASK_GPUSETUP__HEALTH_CHECK__MAX_RESTARTS": "1"}
+    command = cluster.worker(*PRELOAD, nanny=True, env=env)
+    cluster.wait_for(1)
+    note = assert_guilty(cluster.client.submit(work.reset_and_fail), cause="been reset")
+    assert "has left the cluster" in note
+    assert "max_restarts=1 is used up" in command.failure()
+
+
+def test_without_a_nanny_the_command_fails_and_costs_no_second_worker(
+    simulate_gpus, cluster
+):
+    simulate_gpus(2)
+    commands, client = [cluster.worker(*PRELOAD) for _ in "ab"], cluster.client
+    cluster.wait_for(2)
+    assert all(client.gather(client.map(work.healthy, range(10))))
+    assert_guilty(client.submit(work.poison))
+    (ended,) = wait_until(lambda: [c for c in commands if c.process.poll()], "an exit")
+    assert "has died of CUDA_ERROR_ILLEGAL_ADDRESS" in ended.failure()
+    assert all(client.gather(client.map(work.healthy, range(10, 20))))
+
+
+@pytest.mark.slow
+def test_a_guilty_task_that_never_ends_fails_all_the_same(simulate_gpus, cluster):
+    simulate_gpus(1)
+    cluster.worker(*PRELOAD, nanny=True)
+    cluster.wait_for(1)
+    assert_guilty(cluster.client.submit(work.poison_and_carry_on), RuntimeError)
+    wait_until_whole(cluster, 1)
+
+
+def test_an_ordinary_error_is_left_as_it_is_and_voids_no_capture(
+    simulate_gpus, cluster, tmp_path
+):
+    def capture():
+        work.use_gpu()
+        cu, ok = work.cu, work.ok
+        stream = ok(cu.cuStreamCreate(0))
+        mode = cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_GLOBAL
+        ok(cu.cuStreamBeginCapture(stream, mode))
+        (tmp_path / "capturing").touch()
+        pid = work.wait_for_file(tmp_path / "go on")
+        ok(cu.cuStreamEndCapture(stream))
+        return pid
+
+    simulate_gpus(1)
+    client = cluster.client
+    command = cluster.worker(*PRELOAD, "--nthreads", "2")
+    cluster.wait_for(1)
+    capturing = client.submit(capture)
+    wait_until((tmp_path / "capturing").exists)
+    error = client.submit(divmod, 1, 0).exception()
+    assert type(error) is ZeroDivisionError
+    assert not hasattr(error, "__notes__")
+    (tmp_path / "go on").touch()
+    assert capturing.result() == command.process.pid
