@@ -13,6 +13,7 @@ from typing import Any
 
 from dask.base import (
     collections_to_expr,
+    get_annotations,
     get_name_from_key,
     is_dask_collection,
     replace_name_in_key,
@@ -171,7 +172,12 @@ def _restricted_collection(collection: Any, resources: dict[str, float]) -> Any:
 def _unrestricted(
     graph: Mapping[Any, GraphNode], outputs: list[Any], annotated: Mapping[Any, Any]
 ) -> set[Any]:
-    """Return the keys that lead to ``outputs``, back to data or to a restriction."""
+    """Return the keys that lead to ``outputs``, back to data or to a restriction.
+
+    Resources from `dask.annotate` are one, unless the outputs or the caller's own
+    block have the same: those steps are the ones that are being restricted.
+    """
+    own = [get_annotations().get("resources"), annotated.get(outputs[0])]
     unfused, _ = _unfused_task()
     found, stack = set(), list(outputs)
     while stack:
@@ -179,7 +185,8 @@ def _unrestricted(
         node = graph.get(key)
         if key in found or node is None or node.dependencies == {key}:
             continue
-        if not (isinstance(node, unfused) or annotated.get(key)):
+        is_placed = annotated.get(key) and annotated[key] not in own
+        if not (isinstance(node, unfused) or is_placed):
             found.add(key)
             stack += node.dependencies
     return found

@@ -201,7 +201,7 @@ def test_reserved_workers_take_no_unrestricted_work(threads, client):
     threads.scheduler.WORKER_SATURATION = float("inf")
     assert set(client.gather(client.map(group_name, range(30, 60)))) == {"cpu"}
 
-    client.cancel([early, beside_data, loose, *many])
+    client.cancel([early, made_on_gpu, beside_data, loose, *many])
     groups["cpu"].scale(0)
     wait_until(lambda: not groups["cpu"].workers)
     waiting = client.submit(group_name, "freed")

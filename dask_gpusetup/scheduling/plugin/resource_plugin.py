@@ -20,6 +20,7 @@ from dask_gpusetup.scheduling.plugin.function_resources import (
     any_function_is_restricted,
     restrict_tasks,
 )
+from dask_gpusetup.scheduling.plugin.grouping import Grouping
 from dask_gpusetup.scheduling.plugin.messages import GroupOffer, Survey
 from dask_gpusetup.scheduling.plugin.reservation import Reservation, valid_shuffles
 from dask_gpusetup.scheduling.plugin.retirement import Retirement
@@ -72,6 +73,7 @@ class ResourcePlugin(SchedulerPlugin):
         self.demand = Demand(scheduler)
         self._warner = UnschedulableWarner(self.demand)
         self._reservation = Reservation(scheduler)
+        self._grouping = Grouping(scheduler)
         self._retirement = Retirement(scheduler)
         self._starts = Starts(scheduler)
         self._patches_shuffles = False
@@ -166,8 +168,10 @@ class ResourcePlugin(SchedulerPlugin):
             self._patches_shuffles = True
 
     def update_graph(self, scheduler: Scheduler, **graph: Any) -> None:
-        if any_function_is_restricted() and restrict_tasks(scheduler, graph["tasks"]):
-            self._patch_shuffles()
+        if any_function_is_restricted():
+            if restrict_tasks(scheduler, graph["tasks"]):
+                self._patch_shuffles()
+            self._grouping.restrict(graph["tasks"])
 
     def add_worker(self, scheduler: Scheduler, worker: str) -> None:
         state = scheduler.workers[worker]
@@ -179,6 +183,7 @@ class ResourcePlugin(SchedulerPlugin):
 
     def remove_worker(self, scheduler: Scheduler, worker: str, **kwargs: Any) -> None:
         self._reservation.forget(worker)
+        self._grouping.release()
         self._starts.names.pop(worker, None)
         # Tasks may have been waiting for this worker while it was paused or closing.
         self._warner.recheck_all()
