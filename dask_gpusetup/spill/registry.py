@@ -9,6 +9,7 @@ from typing import Any
 
 from distributed.protocol import cuda_serialize
 
+from dask_gpusetup.errors import SetupError
 from dask_gpusetup.hardware.cuda import driver
 from dask_gpusetup.runtime.device_memory import Pool
 from dask_gpusetup.spill.array_interface import Span
@@ -80,8 +81,11 @@ def has_unmeasured_cache() -> bool:
 
 
 def is_in_use() -> bool:
-    """Whether any library that allocates device memory has been imported."""
-    return bool(_registered) or any(name in sys.modules for name in _ALLOCATORS)
+    """Whether a library may have allocated device memory. It makes no context."""
+    with suppress(SetupError):  # the GPU is lost, and its memory with it
+        if _registered or any(name in sys.modules for name in _ALLOCATORS):
+            return bool(driver.started_on()) and not driver.is_unused()
+    return False
 
 
 def usages(pool: Pool | None, large: int = 0) -> list[Usage]:

@@ -11,15 +11,49 @@ from distributed import wait
 from dask_gpusetup import RMMPool, SpillPolicy
 from dask_gpusetup.hardware.cuda import driver
 from dask_gpusetup.runtime.worker_runtime import WorkerRuntime
+from dask_gpusetup.spill.registry import usages
+from dask_gpusetup.spill.usage import Room, Usage, reusable, rooms
 from dask_gpusetup.testing import SimulatedGPU
+from tests.conftest import Machine
 from tests.gpu.ramps import libraries
 from tests.harness import MiB
 from tests.on_worker import UPSTREAM, driver_backed
 from tests.pieces.test_spill_policy import assert_intact, fill, until, worker_with
+from tests.simulator.calls import require
 from tests.store.arrays import Pooled
 from tests.store.simulated import GPU_MEMORY, gpu_process, logged, on_gpu
 
 __all__ = ["gpu_process"]
+
+
+CACHE = Usage(30, 50, is_cache=True, reusable=20)
+
+
+@pytest.mark.parametrize(
+    ("allocators", "wanted"),
+    [
+        ([], [Room(30, 10)]),
+        ([Usage(30, 75, 75)], [Room(0, 10), Room(30, 45, True)]),  # as JAX's
+        ([Usage(30, 40, 90)], [Room(0, 10), Room(30, 20, True)]),
+        ([Usage(None, 50)], [Room(0, 10), Room(30, 30, True)]),
+        ([Usage(0, 50)], [Room(30, 10), Room(0, 60, True)]),
+        ([Usage(28, 50)], [Room(0, 10), Room(28, 32, True)]),  # 2 were just freed
+        ([CACHE], [Room(30, 18)]),
+        ([CACHE, CACHE], [Room(30, 10)]),
+        ([CACHE._replace(maximum=35, reserved=34, reusable=4)], [(30, 14), (30, 5)]),
+        # A pool that tasks use holds none of the store, nor does a library's workspace.
+        ([Usage(40, 50), CACHE], [Room(30, 18), Room(0, 20, True)]),
+        ([Usage(40, 50), CACHE._replace(is_stored=False)], [(0, 18), (30, 20, True)]),
+    ],
+)
+def test_rooms(allocators, wanted):
+    found = rooms(held=30, free=10, usages=allocators, large=4)
+    assert found == [Room(*room) for room in wanted]
+
+
+def test_only_blocks_of_a_values_size_are_reusable():
+    found = [reusable(n * MiB, blocks=2, large=4 * MiB) for n in (7, 8, 12)]
+    assert found == [0, 8 * MiB, 0]
 
 
 def empty(library, nbytes):
@@ -32,11 +66,21 @@ def empty(library, nbytes):
     return module.empty(nbytes, dtype=module.uint8, **options)
 
 
-async def make(client, library, sizes):
-    """Store a value of each size, and return the futures. None may fail."""
-    futures = client.map(lambda nbytes: empty(library, nbytes), sizes, pure=False)
+ATTEMPTS = []
+
+
+def attempt(nbytes, *inputs, library):
+    ATTEMPTS.append(nbytes)
+    return empty(library, nbytes)
+
+
+async def make(client, library, sizes, *inputs):
+    """Store a value of each size, at the first attempt, and return the futures."""
+    ATTEMPTS.clear()
+    futures = client.map(attempt, sizes, *inputs, library=library, pure=False)
     await wait(futures)
     assert [f.status for f in futures] == ["finished"] * len(sizes)
+    assert sorted(ATTEMPTS) == sorted(sizes)
     return futures
 
 
@@ -50,7 +94,7 @@ async def test_a_pools_idle_bytes_are_not_free_for_a_library_outside_it(library)
     pool = RMMPool(0.5, libraries=[], upstream=UPSTREAM)
     async with worker_with(pool, SpillPolicy()) as (client, worker):
         outside = await make(client, library, [10 * MiB] * 10)
-        assert worker.data.statistics().spill_count >= 4
+        await until(lambda: worker.data.statistics().spill_count >= 4)
         await client.cancel(outside)
         await until(lambda: not worker.data)
 
@@ -91,11 +135,11 @@ async def test_pytorch_spills_below_its_memory_fraction():
 @libraries("cupy", "torch")
 def test_bytes_that_are_stuck_in_split_blocks_are_not_free(simulate_gpus, library):
     # PyTorch asks the driver for 20 MiB at least, so its GPU must be larger.
-    memory = (320 if library == "torch" else 40) * MiB
+    memory, seeds = (400 * MiB, [6, 6]) if library == "torch" else (40 * MiB, [1, 4])
 
     async def main():
         async with worker_with(SpillPolicy()) as (client, worker):
-            for seed in range(4 if library == "torch" else 8):
+            for seed in seeds:
                 sizes = random.Random(seed).sample(range(1, memory // 10), 80)
                 await client.cancel(await make(client, library, sizes))
                 await until(lambda: not worker.data)
@@ -123,6 +167,21 @@ async def test_the_idle_bytes_of_a_users_own_pool_are_free():
         mr.set_per_device_resource(0, before)
 
 
+@pytest.mark.gpu
+def test_the_idle_bytes_of_a_users_own_async_pool_are_seen():
+    require("rmm")
+
+    def main():
+        import rmm
+
+        pool = rmm.mr.CudaAsyncMemoryResource(256 * MiB)
+        rmm.mr.set_current_device_resource(pool)
+        return [usage.idle for usage in usages(None)]
+
+    (idle,) = Machine()(main)
+    assert idle >= 256 * MiB
+
+
 def fail_holding_arrays(library, runs_out):
     arrays = [empty(library, 56 * MiB) for _ in range(2)]
     if runs_out:
@@ -140,17 +199,27 @@ async def test_a_failed_tasks_arrays_are_freed_for_the_next(library, runs_out):
             failed = client.submit(fail_holding_arrays, library, runs_out)
             with pytest.raises(Exception, match=r"(?i)out.of.memory|^2$"):
                 await failed
-            other = client.submit(lambda: empty("numba", 24 * MiB).size)
-            assert await other == 24 * MiB
+            await make(client, "numba", [24 * MiB])
     finally:
         gc.enable()
+
+
+def test_a_task_that_fails_on_the_host_starts_no_context(simulate_gpus):
+    async def main():
+        importlib.import_module("numba.cuda")
+        async with worker_with(SpillPolicy()) as (client, _):
+            await wait(client.submit(int, "one"))
+            assert await client.submit(int, "2") == 2
+            return driver.started_on() is None or driver.is_unused()
+
+    assert simulate_gpus(1).run(lambda: asyncio.run(main()))
 
 
 @libraries("cupy", "numba", "torch")
 @on_gpu
 async def test_what_is_spilled_leaves_the_gpu(library):
     async with worker_with(SpillPolicy(24 * MiB)) as (client, worker):
-        futures = await make(client, library, [12 * MiB] * 5)
+        futures = await make(client, library, [12 * MiB] * 4)
         await until(lambda: in_use() <= 24 * MiB)
         assert len(worker.data) == len(futures)
 

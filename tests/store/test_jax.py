@@ -31,6 +31,15 @@ def cpu_as_device():
     return mock.patch.object(jax_arrays, "PLATFORMS", {"cpu"})
 
 
+@pytest.fixture(scope="module", autouse=True)
+def _two_cpus(gpu_process):
+    gpu_process.submit(_configure).result()
+
+
+def _configure():
+    os.environ.update(JAX_PLATFORMS="cpu", JAX_NUM_CPU_DEVICES="2")
+
+
 def describe(array):
     host = np.asarray(array)
     placement = array.devices(), array.committed
@@ -95,6 +104,24 @@ def test_arrays_are_counted_and_let_go():
         assert [int(store[i][-1]) for i in range(5)] == list(range(5))
         assert int(sent(store, 4)[0]) == 4
     assert messages == []
+
+
+@on_gpu
+def test_only_whole_arrays_on_the_workers_own_device_spill():
+    import jax
+
+    mesh = jax.sharding.Mesh(jax.devices(), "i")
+    halves = jax.sharding.NamedSharding(mesh, jax.sharding.PartitionSpec("i"))
+    places = [jax.devices()[0], jax.devices()[0], jax.devices()[1], halves]
+    arrays = [jax.device_put(np.ones(MiB, "u1"), place) for place in places]
+    arrays[1].delete()  # as a donated argument is
+    with cpu_as_device():
+        store = DeviceStore({}, Limit(0))
+        store["x"] = arrays
+        now = store.statistics()
+        assert (now.device_bytes, now.host_bytes // MiB) == (MiB // 2, 1)
+        kept = [a is b for a, b in zip(store["x"], arrays, strict=True)]
+    assert kept == [False, True, True, True]
 
 
 @on_gpu
