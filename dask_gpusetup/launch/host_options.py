@@ -37,6 +37,15 @@ SetupLike = GPUSetup | Piece | Mapping[str, Any] | None
 _START_METHODS = ("spawn", "forkserver", "fork")
 
 
+def take_devices(first: Any, options: dict[str, Any]) -> SetupLike:
+    """If the first argument lists GPUs, move it to ``options``. Return the set-up."""
+    setup: SetupLike = first
+    if not isinstance(first, GPUSetup | None) and VISIBLE not in options:
+        with suppress(ConfigError):  # `take_setup` says what else it should be.
+            options[VISIBLE], setup = DeviceAssignment(first).devices, None
+    return setup
+
+
 def take_setup(base: SetupLike, options: dict[str, Any]) -> GPUSetup:
     """Pop the set-up's keywords, and apply them to ``base`` or else the settings."""
     for name in options:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import logging
 import math
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from inspect import signature
 from typing import Any, ParamSpec, TypeVar
@@ -18,7 +18,6 @@ from tornado.ioloop import PeriodicCallback
 from dask_gpusetup.compat import launch
 from dask_gpusetup.compat.monitor import guard_gpu_monitor
 from dask_gpusetup.errors import ConfigError, SetupError
-from dask_gpusetup.hardware.inventory import VISIBLE
 from dask_gpusetup.hooks import call_hook
 from dask_gpusetup.launch.cluster_attributes import ClusterAttributes
 from dask_gpusetup.launch.host_options import (
@@ -27,14 +26,13 @@ from dask_gpusetup.launch.host_options import (
     checked_protocol,
     checked_security,
     own_error,
+    take_devices,
     take_setup,
 )
 from dask_gpusetup.launch.slot_picker import SlotPicker
 from dask_gpusetup.model.plain import plain
 from dask_gpusetup.model.slot import Slot
-from dask_gpusetup.pieces.device_assignment import DeviceAssignment
 from dask_gpusetup.pieces.ucx_config import comms
-from dask_gpusetup.routes.setup import GPUSetup
 from dask_gpusetup.values import checked, whole_number
 
 P = ParamSpec("P")
@@ -92,7 +90,7 @@ class LocalGPUCluster(ClusterAttributes, SpecCluster):
         launch.check_overrides(LocalGPUCluster, SpecCluster, "_correct_state_internal")
         launch.check_overrides(LocalGPUCluster, Cluster, "_update_worker_status")
         (groups,) = call_hook("check_groups", groups) if groups else [[]]
-        setup = _take_devices(setup, options)
+        setup = take_devices(setup, options)
         if n_workers is not None:
             n_workers = checked("n_workers", plain(n_workers), whole_number(0, 2**20))
         elif groups and setup is None:
@@ -138,13 +136,10 @@ class LocalGPUCluster(ClusterAttributes, SpecCluster):
         }
         self._host = HostOptions(setup, worker | options, n_workers, groups)
         self._set_attributes(self._host, given)
-        self._picker = SlotPicker(self._host.slots)
-        self._takes_cpus = (
-            not self._picker.slots or setup._assignment.when_full == "cpu"
-        )
+        self._picker = SlotPicker(self._host.slots, setup._assignment.when_full)
         self._adaptive_limits: dict[str, float] = {}
         self._first_workers = len(self._host.slots) if n_workers is None else n_workers
-        self._check_room(self._first_workers, taken=())
+        self._picker.check_room(self._first_workers, taken=())
         self._groups = groups
         self._is_asynchronous = asynchronous
         self._launched = False
@@ -171,7 +166,7 @@ class LocalGPUCluster(ClusterAttributes, SpecCluster):
     def new_worker_spec(self) -> dict[int | str, dict[str, Any]]:
         """The next worker: on the least claimed, freest GPU, or else a CPU worker."""
         taken = self.worker_spec
-        self._check_room(len(taken) + 1, taken)
+        self._picker.check_room(len(taken) + 1, taken)
         if (name := self._picker.pick(taken)) is None:
             names = (f"cpu-{number}" for number in range(len(taken) + 1))
             name = next(name for name in names if name not in taken)
@@ -181,7 +176,7 @@ class LocalGPUCluster(ClusterAttributes, SpecCluster):
     def scale(self, n: int = 0, memory: Any = None, cores: Any = None) -> Any:
         """Scale to ``n`` workers. More than there are slots is a `ConfigError`."""
         self._failure = None
-        if not self.asynchronous:
+        if not self.asynchronous and (n > len(self.worker_spec) or memory or cores):
             self._picker.refresh()
         before = dict(self.worker_spec)
         try:
@@ -192,15 +187,15 @@ class LocalGPUCluster(ClusterAttributes, SpecCluster):
 
     def adapt(self, *args: Any, **kwargs: Any) -> Any:
         """Scale with the load, up to the number of slots."""
-        self._check_room(kwargs.get("minimum") or 0, self.worker_spec)
-        given = kwargs.get("maximum")
-        kwargs["maximum"] = math.inf if given is None else given
+        self._picker.check_room(kwargs.get("minimum") or 0, self.worker_spec)
+        if kwargs.get("maximum") is None:
+            kwargs["maximum"] = math.inf
+        adaptive = super().adapt(*args, **kwargs)
         self._adaptive_limits = {
-            "minimum": kwargs.get("minimum") or 0,
-            "maximum": kwargs["maximum"],
+            n: getattr(adaptive, n) for n in ("minimum", "maximum")
         }
-        kwargs["maximum"] = min(kwargs["maximum"], self._room(self.worker_spec))
-        return super().adapt(*args, **kwargs)
+        self._fit_adaptive()
+        return adaptive
 
     def wait_for_workers(self, n_workers: int, timeout: float | None = None) -> Any:
         """Wait for workers, or raise the error of one that failed after `scale`."""
@@ -270,22 +265,12 @@ class LocalGPUCluster(ClusterAttributes, SpecCluster):
             return
         with suppress(SetupError):  # A starting worker reports a broken driver.
             await asyncio.to_thread(self._picker.refresh)
+        self._fit_adaptive()
+
+    def _fit_adaptive(self) -> None:
         for name, asked in self._adaptive_limits.items():
-            setattr(self._adaptive, name, min(asked, self._room(self.worker_spec)))
-
-    def _room(self, taken: Collection[int | str]) -> float:
-        """How many workers fit, those that are ``taken`` included."""
-        if self._takes_cpus:
-            return math.inf
-        own = self._picker.slots.keys() & taken
-        return len(own) + len(self._picker.free(taken))
-
-    def _check_room(self, count: int, taken: Collection[int | str]) -> None:
-        if count > (room := self._room(taken)):
-            faults = "".join(f" {f.error()}" for f in self._picker.faults.values())
-            raise ConfigError(
-                f"{count} workers do not fit in this host's {room} slots. "
-                f"Start fewer, or pass workers_per_gpu=, or when_full='cpu'.{faults}"
+            setattr(
+                self._adaptive, name, min(asked, self._picker.room(self.worker_spec))
             )
 
 
@@ -304,15 +289,6 @@ def _typed_like(cls: Callable[P, T]) -> Callable[[Callable[..., T]], Callable[P,
 def local_cluster(*args: Any, **options: Any) -> LocalGPUCluster:
     """Start a `LocalGPUCluster`, which describes the arguments."""
     return LocalGPUCluster(*args, **options)
-
-
-def _take_devices(first: Any, options: dict[str, Any]) -> SetupLike:
-    """If the first argument lists GPUs, move it to ``options``. Return the set-up."""
-    setup: SetupLike = first
-    if not isinstance(first, GPUSetup | None) and VISIBLE not in options:
-        with suppress(ConfigError):  # `take_setup` says what else it should be.
-            options[VISIBLE], setup = DeviceAssignment(first).devices, None
-    return setup
 
 
 def _take(options: dict[str, Any], *names: str) -> dict[str, Any]:

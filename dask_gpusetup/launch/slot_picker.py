@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Collection, Iterable
 
+from dask_gpusetup.errors import ConfigError
 from dask_gpusetup.hardware.cuda.occupancy import Occupancy, read_occupancy
 from dask_gpusetup.hardware.device import Device
 from dask_gpusetup.hardware.faults import Fault, find_faults
@@ -16,7 +18,7 @@ Name = int | str
 class SlotPicker:
     """The GPU slots by name. Only `refresh` asks NVML, so `pick` may run on a loop."""
 
-    def __init__(self, slots: Iterable[Slot]) -> None:
+    def __init__(self, slots: Iterable[Slot], when_full: str) -> None:
         self.slots: dict[Name, Slot] = {}
         self._devices: dict[Name, Device] = {}
         for slot in slots:
@@ -24,27 +26,42 @@ class SlotPicker:
                 gpu = device.uuid if slot.by_uuid else device.index
                 name = gpu if slot.workers_per_gpu == 1 else f"{gpu}-{slot.index}"
                 self.slots[name], self._devices[name] = slot, device
-        self.faults: dict[Device, Fault] = {}
+        self._takes_cpus = not self.slots or when_full == "cpu"
+        self._faults: dict[Device, Fault] = {}
         self._occupancy: dict[Device, Occupancy] = {}
         self.refresh()
 
     def refresh(self) -> None:
         """Read which GPUs are faulty, and how full each is."""
         if devices := set(self._devices.values()):
-            self.faults = find_faults(devices)
+            self._faults = find_faults(devices)
             self._occupancy = read_occupancy(devices)
 
-    def free(self, taken: Collection[Name]) -> list[Name]:
+    def room(self, taken: Collection[Name]) -> float:
+        """How many workers fit, those that are ``taken`` included."""
+        if self._takes_cpus:
+            return math.inf
+        return len(self.slots.keys() & taken) + len(self._free(taken))
+
+    def check_room(self, count: int, taken: Collection[Name]) -> None:
+        if count > (room := self.room(taken)):
+            faults = "".join(f" {fault.error()}" for fault in self._faults.values())
+            raise ConfigError(
+                f"{count} workers do not fit in this host's {room} slots. "
+                f"Start fewer, or pass workers_per_gpu=, or when_full='cpu'.{faults}"
+            )
+
+    def _free(self, taken: Collection[Name]) -> list[Name]:
         """The slots that are neither ``taken`` nor on a faulty GPU."""
         return [
             name
             for name, device in self._devices.items()
-            if name not in taken and device not in self.faults
+            if name not in taken and device not in self._faults
         ]
 
     def pick(self, taken: Collection[Name]) -> Name | None:
         """The free slot on the least claimed GPU and, of equals, on the freest."""
-        if not (free := self.free(taken)):
+        if not (free := self._free(taken)):
             return None
         from dask_gpusetup.hardware import claims  # Linux only
 

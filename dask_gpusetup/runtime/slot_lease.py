@@ -133,7 +133,9 @@ class SlotLease:
         devices = self._candidates(request, host)
         if not devices:
             why_none = why_no_gpu(request, host, self._inherited)
-            check_gpu_not_required(request, why_none)
+            # A launcher gives no GPU to the workers for which it has no slot left.
+            if not (self._given == [] and request.when_full == "cpu"):
+                check_gpu_not_required(request, why_none)
             if not self.request and self._given is None:
                 logger.warning("This is a CPU worker: %s", why_none)
             return Slot()

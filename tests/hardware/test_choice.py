@@ -15,6 +15,7 @@ from dask_gpusetup.runtime.slot_lease import SlotLease
 from dask_gpusetup.testing import SimulatedGPU
 from tests.hardware.other_program import other_program
 from tests.harness import MiB
+from tests.simulator.calls import in_fork
 
 
 def order_taken(count, **arguments):
@@ -66,6 +67,8 @@ def test_excluded_and_faulty_gpus_are_neither_taken_nor_seen(simulator):
         assert seen(SlotLease([*uuids[1:], uuids[0]])) == [1, 2, 3]
         with pytest.raises(SetupError, match=r"exclude=\(0, 1, 2, 3\) leaves none"):
             seen(exclude=range(4), require_gpu=True, when_full="cpu")
+        beyond_the_slots = DeviceAssignment(require_gpu=True, when_full="cpu")
+        assert SlotLease([]).acquire(beyond_the_slots).device is None
         only_faulty = DeviceAssignment(exclude="1,2,3")
         for refused in (
             lambda: SlotLease(uuids).acquire(DeviceAssignment()),
@@ -117,3 +120,28 @@ def test_the_devices_command_shows_use_and_what_to_type(simulate_gpus):
     assert used.endswith("display, GPU 0 in nvidia-smi")
     assert faulty.endswith("faulty, display")
     assert "uncorrectable ECC" in why
+
+
+def test_whoever_holds_an_exclusive_gpu_is_named(simulate_gpus):
+    def refusal():
+        def start():
+            lease = SlotLease()
+            lease.acquire(DeviceAssignment())
+            with pytest.raises(SetupError) as caught:
+                driver.primary_context()
+            return str(caught.value)
+
+        return in_fork(start)
+
+    def check():
+        with other_program(0, MiB) as pid:
+            stranger = refusal()
+            first = SlotLease()
+            first.acquire(DeviceAssignment())
+            return pid, stranger, refusal()
+
+    sim = simulate_gpus([SimulatedGPU(compute_mode="exclusive-process")])
+    pid, stranger, worker = sim.run(check)
+    assert f"held by process {pid} (python" in stranger
+    assert "one worker per GPU" not in stranger
+    assert "Run one worker per GPU" in worker
