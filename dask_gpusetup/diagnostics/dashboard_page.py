@@ -68,7 +68,7 @@ HEADER = """
 def fill_document(doc: Any, data: DashboardData) -> None:
     tiers = ColumnDataSource({name: [] for name in ("time", *TIERS)}, name="tiers")
     traffic = ColumnDataSource(_lines([]), name="traffic")
-    window = Range1d(0, 1)
+    window = Range1d()
     problems, hosts = _div("problems"), _div("hosts")
     plotted_until = 0.0
 
@@ -137,8 +137,9 @@ def _plot(title: str, window: Range1d) -> Any:
         height=250,
         sizing_mode="stretch_width",
     )
-    scales: Any = ("seconds", "minsec", "minutes", "hourmin", "hours", "days")
-    plot.xaxis.formatter = DatetimeTickFormatter(**dict.fromkeys(scales, "%H:%M:%S"))
+    scales = ("seconds", "minsec", "minutes", "hourmin", "hours", "days")
+    formats: dict[str, Any] = dict.fromkeys(scales, "%H:%M:%S")
+    plot.xaxis.formatter = DatetimeTickFormatter(**formats)
     plot.yaxis.ticker = AdaptiveTicker(base=1024, mantissas=[2**n for n in range(10)])
     plot.yaxis.formatter = NumeralTickFormatter(format="0.0 b")
     return plot

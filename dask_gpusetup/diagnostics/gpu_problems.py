@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Iterator
 
 from dask.utils import format_bytes
@@ -18,6 +19,10 @@ def gpu_problems(workers: list[Facts], gpus: list[Facts]) -> Iterator[Finding]:
     users = by_gpu(workers)
     # A silent worker's process would be taken for a stranger's.
     pids_are_known = not any(w["error"] and not w["gpu"] for w in workers)
+    claimants, pids = defaultdict(list), defaultdict(set)
+    for worker in workers:
+        claimants[_claimed_gpu(worker)].append(worker)
+        pids[worker["host"]].add(worker["pid"])
     for gpu in gpus:
         here = users.get(gpu["uuid"], [])
         if not here or any(worker["error"] for worker in here):
@@ -26,7 +31,8 @@ def gpu_problems(workers: list[Facts], gpus: list[Facts]) -> Iterator[Finding]:
         yield from _over_share(here, place)
         if pids_are_known:
             yield from _held_by_others(gpu, here, place)
-            yield from _other_cluster(gpu, here, workers, place)
+            own = pids[gpu["host"]] | {worker["pid"] for worker in here}
+            yield from _other_cluster(gpu, claimants[gpu["uuid"]], own, place)
 
 
 def _accounted_for(worker: Facts) -> int:
@@ -85,13 +91,11 @@ def _held_by_others(gpu: Facts, here: list[Facts], place: str) -> Iterator[Findi
 
 
 def _other_cluster(
-    gpu: Facts, here: list[Facts], workers: list[Facts], place: str
+    gpu: Facts, claimants: list[Facts], own: set[int], place: str
 ) -> Iterator[Finding]:
     # Claims show workers that have a set-up, of any user. Processes show any Dask
     # worker, but only of this user and container.
-    claimants = [w for w in workers if _claimed_gpu(w) == gpu["uuid"]]
     claims = min((len(w["claims"]) for w in claimants if w["claims"]), default=0)
-    own = {w["pid"] for w in workers if w["host"] == gpu["host"] or w in here}
     strangers = [
         p for p in gpu["processes"] if p["dask-worker"] and p["pid"] not in own
     ]
@@ -100,8 +104,8 @@ def _other_cluster(
         yield Finding(
             "warning",
             "other cluster",
-            f"{place}, of {_workers(here)}, also has {count} worker(s) of another "
-            f"cluster, or still to join this one{which}",
+            f"{place} has, besides {some(gpu['workers'])}, {count} worker(s) of "
+            f"another cluster, or still to join this one{which}",
             "Close the other cluster, or give each its own GPUs with --devices. With "
             "--when-full error, a worker refuses a GPU that is taken",
         )

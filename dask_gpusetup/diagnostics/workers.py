@@ -39,7 +39,7 @@ def gpu_entries(answers: Iterable[Facts], workers: list[Facts]) -> list[Facts]:
     for host, seen in sorted(surveys, key=lambda s: (-len(s[1]), s[0])):
         for gpu in seen:
             found.setdefault(gpu["uuid"], {"host": host, "processes": [], **gpu})
-    unmeasured = {"total": None, "used": None, "busy": False, "processes": []}
+    unmeasured: Facts = {"total": None, "used": None, "busy": False, "processes": []}
     for worker in workers:
         if gpu := worker["gpu"]:
             found.setdefault(gpu["uuid"], {"host": worker["host"], **gpu, **unmeasured})

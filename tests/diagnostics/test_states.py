@@ -10,7 +10,7 @@ from dask_gpusetup.testing import queue_kernel
 from tests.diagnostics.commands import gpusetup
 from tests.diagnostics.test_metrics import scrape
 from tests.harness import LOOPBACK, PRELOAD, MiB, wait_until
-from tests.on_worker import UPSTREAM
+from tests.on_worker import UPSTREAM, driver_backed
 from tests.simulator.calls import allocate, cu, error, ok, side_stream, use_gpu
 
 PATIENT = 120
@@ -110,7 +110,7 @@ def test_a_worker_among_neighbours(simulate_gpus, cluster):
         stock = cluster.worker(other.scheduler_address, "--name", "s", address=False)
         its_client.wait_for_workers(2, timeout=PATIENT)
         assert only(cluster, "other cluster").message.endswith(
-            "also has 1 worker(s) of another cluster, or still to join this one"
+            "besides w, 1 worker(s) of another cluster, or still to join this one"
         )
         its_client.submit(hold, MiB, workers=["s"]).result()
         claimant.kill()
@@ -180,3 +180,28 @@ def test_readers_neither_void_a_capture_nor_wait_for_the_gpu(simulator, cluster)
 
 async def heartbeat(dask_worker):
     await dask_worker.heartbeat()
+
+
+def install_own_resource():
+    from rmm import mr
+
+    mr.set_per_device_resource(0, driver_backed())
+
+
+def test_a_leak_and_a_displaced_pool(simulate_gpus, cluster):
+    sim = simulate_gpus(1)
+    cluster.worker(*PRELOAD, "--gpu-profile", json.dumps(POOL), "--name", "w")
+    cluster.wait_for(1)
+    assert problems(cluster) == {}
+
+    pointer = cluster.client.submit(hold, 600 * MiB).result()
+    leak = only(cluster, "leak")
+    assert leak.message.startswith("on worker w, it is idle, and holds 600.00 MiB")
+    cluster.client.submit(release, pointer).result()
+    becomes_healthy(cluster)
+
+    assert sim.used_memory(0) == 128 * MiB
+    run(cluster, install_own_resource)
+    displaced = only(cluster, "displaced pool")
+    assert "of worker w with a CallbackMemoryResource" in displaced.message
+    wait_until(lambda: sim.used_memory(0) == 0)
