@@ -4,7 +4,7 @@ import subprocess
 import sys
 
 _SCRIPT = """
-import gc, weakref
+import gc, pickle, weakref
 
 class Cycle:
     pass
@@ -17,6 +17,7 @@ assert gc.get_freeze_count()
 del cycle
 gc.collect()
 assert alive() is None
+assert b"sitecustomize" not in pickle.dumps(gc.collect)
 """
 
 

@@ -1,4 +1,4 @@
-"""dask-jobqueue's clusters on a real Grid Engine and a real HTCondor."""
+"""dask-jobqueue's clusters on Grid Engine, HTCondor, and a Slurm without GRES."""
 
 # ruff: noqa: F811 (the fixtures are imported)
 
@@ -13,11 +13,13 @@ from tests.harness import wait_until
 from tests.managers.evidence import SETUP, check, gather
 from tests.servers.grid_engine import FREE_GPUS, grid_engine  # noqa: F401
 from tests.servers.htcondor import htcondor  # noqa: F401
+from tests.servers.slurm import slurm_without_gres  # noqa: F401
 
 pytestmark = pytest.mark.slow
 
 
-def _two_jobs(server, class_name, own):
+def _run_jobs(server, class_name, jobs, own):
+    """Describe the workers of ``jobs`` jobs with two GPUs each."""
     import dask_jobqueue
 
     cluster_class = getattr(dask_jobqueue, class_name)
@@ -33,16 +35,16 @@ def _two_jobs(server, class_name, own):
         **own,
     )
     with cluster_class(**options) as cluster, Client(cluster) as client:
-        cluster.scale(4)
+        cluster.scale(2 * jobs)
         # If a job fails, say so now and not when the workers' time is up.
-        wait_until(lambda: len(server.jobs()) == 2, "the jobs to be submitted")
+        wait_until(lambda: len(server.jobs()) == jobs, "the jobs to be submitted")
         wait_until(
-            lambda: len(client.nthreads()) == 4 or len(server.jobs()) < 2,
+            lambda: len(client.nthreads()) == 2 * jobs or len(server.jobs()) < jobs,
             "the workers",
             timeout=150,
         )
-        assert len(server.jobs()) == 2
-        found = gather(client, 4)
+        assert len(server.jobs()) == jobs
+        found = gather(client, 2 * jobs)
     wait_until(lambda: not server.jobs(), "the jobs to end")
     return found
 
@@ -61,7 +63,7 @@ def _by_grant(workers, variable):
 def test_each_job_uses_the_gpus_that_grid_engine_gave(grid_engine, simulate_gpus):
     uuids = simulate_gpus(6).uuids
     own = {"job_extra_directives": ["-o $JOB_ID.log"]}
-    found = grid_engine.run(_two_jobs, "SGECluster", own)
+    found = grid_engine.run(_run_jobs, "SGECluster", 2, own)
     workers = check(found, [uuids[index] for index in FREE_GPUS])
     for grant, used in _by_grant(workers, "SGE_HGR_gpu").items():
         assert used == {uuids[int(index)] for index in grant.split()}
@@ -72,8 +74,16 @@ def test_each_job_uses_the_gpus_that_htcondor_gave(htcondor, simulate_gpus):
     uuids = simulate_gpus([other, wanted, wanted] * 2).uuids
     directives = {"getenv": True, "output": "$(Cluster).log", "error": "$(output)"}
     own = {"gpu_type": "wanted", "disk": "1MB", "job_extra_directives": directives}
-    found = htcondor.run(_two_jobs, "HTCondorCluster", own)
+    found = htcondor.run(_run_jobs, "HTCondorCluster", 2, own)
     workers = check(found, [uuids[index] for index in (1, 2, 4, 5)])
     for grant, used in _by_grant(workers, "_CONDOR_AssignedGPUs").items():
         # HTCondor names a GPU by the start of its UUID.
         assert {uuid[:12] for uuid in used} == set(grant.split(","))
+
+
+def test_a_job_takes_the_gpus_of_a_whole_slurm_node(slurm_without_gres, simulator):
+    own = {"request_gpus": False, "job_extra_directives": ["--output=%j.log"]}
+    found = slurm_without_gres.run(_run_jobs, "SLURMCluster", 1, own)
+    for worker in check(found, simulator.uuids[:2]):
+        assert "SLURM_JOB_ID" in worker["env"]
+        assert "SLURM_JOB_GPUS" not in worker["env"]

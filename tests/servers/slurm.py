@@ -1,4 +1,4 @@
-"""A one-node Slurm that hands out four GPUs, and sets ``CUDA_VISIBLE_DEVICES``."""
+"""A one-node Slurm that hands out four GPUs or, knowing of none, the whole node."""
 
 import os
 import tempfile
@@ -39,10 +39,14 @@ SlurmdParameters=config_overrides
 MessageTimeout=60
 KillWait=2
 ReturnToService=2
-GresTypes=gpu
+"""
+_WITH_GRES = """GresTypes=gpu
 NodeName={host} NodeAddr=127.0.0.1 CPUs=32 RealMemory=64000 Gres=gpu:sim:4
 PartitionName=cpu Nodes={host} Default=YES
 PartitionName=gpu Nodes={host}
+"""
+_WHOLE_NODES = """NodeName={host} NodeAddr=127.0.0.1 CPUs=32 RealMemory=64000
+PartitionName=whole Nodes={host} Default=YES OverSubscribe=EXCLUSIVE
 """
 
 
@@ -57,19 +61,29 @@ class Slurm:
 @pytest.fixture
 def slurm(simulator, tmp_path):
     """A `Host` whose ``run(function)`` calls ``function(Slurm)`` with Slurm up."""
+    return _host(tmp_path, gres=True)
+
+
+@pytest.fixture
+def slurm_without_gres(simulator, tmp_path):
+    """As `slurm`, but its one partition gives whole nodes, and names no GPU."""
+    return _host(tmp_path, gres=False)
+
+
+def _host(directory, gres):
     install = "apt install slurmctld slurmd slurm-client munge"
     host.need("slurmctld", "slurmd", "sbatch", "munged", install=install)
     host.need_package("dask_jobqueue", "dask-jobqueue")
     host.need_root("Slurm")
-    return host.Host(tmp_path, _running)
+    return host.Host(directory, lambda _: _running(gres))
 
 
 @contextmanager
-def _running(directory):
+def _running(gres):
     # A socket's path must be short, which pytest's directories are not.
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as name:
         run = Path(name)
-        _configure(run)
+        _configure(run, gres)
         munge = host.start(
             *("munged", "munged", "--foreground", "--force"),
             *(f"--{part}-file={run}/munge.{part}" for part in ("key", "pid", "seed")),
@@ -85,13 +99,15 @@ def _running(directory):
         yield Slurm()
 
 
-def _configure(run):
+def _configure(run, gres):
     for name in ("state", "spool"):
         (run / name).mkdir()
-    for index, device in enumerate(_DEVICES):
-        (run / f"gpu{index}").symlink_to(f"/dev/{device}")
     (run / "munge.key").write_bytes(os.urandom(128))
     (run / "munge.key").chmod(0o600)
-    (run / "gres.conf").write_text(f"Name=gpu Type=sim File={run}/gpu[0-3]\n")
-    (run / "slurm.conf").write_text(_CONFIG.format(host=host.NAME, run=run))
+    if gres:
+        for index, device in enumerate(_DEVICES):
+            (run / f"gpu{index}").symlink_to(f"/dev/{device}")
+        (run / "gres.conf").write_text(f"Name=gpu Type=sim File={run}/gpu[0-3]\n")
+    config = _CONFIG + (_WITH_GRES if gres else _WHOLE_NODES)
+    (run / "slurm.conf").write_text(config.format(host=host.NAME, run=run))
     os.environ["SLURM_CONF"] = str(run / "slurm.conf")

@@ -4,37 +4,41 @@
 and without this a third of that goes to searching the same modules for cycles again
 and again, and once more at exit.
 
-What survives a collection during an import is frozen. A full collection, such as
-``gc.collect()``, thaws it all first, and so finds what it would have found anyway.
+While a package is being imported, the objects that exist are frozen. ``gc.collect()``
+thaws them first, and so finds what it would have found anyway. Nothing is added to
+``gc.callbacks``, where a signal's exception would be lost.
 """
 
 import _thread
 import atexit
+import functools
 import gc
 import sys
 
-_OLDEST_GENERATION = 2
+_collect = gc.collect
 
 
-def _is_importing():
-    frame = sys._getframe()
-    while frame and frame.f_code.co_name != "_find_and_load":
-        frame = frame.f_back
-    return frame is not None
+@functools.wraps(_collect)
+def _thaw_and_collect(generation=2):
+    gc.unfreeze()
+    return _collect(generation)
 
 
-def _on_collection(phase, info, is_finalizing=sys.is_finalizing):
-    # At exit, this module's names may be gone already.
-    if is_finalizing():
-        return
-    if info["generation"] == _OLDEST_GENERATION:
-        gc.unfreeze()
-    elif phase == "stop" and _is_importing():
-        gc.freeze()
+class _Freezer:
+    """Finds no module, but is asked for each."""
+
+    def find_spec(self, name, path, target=None):
+        package = getattr(sys.modules.get(name.rpartition(".")[0]), "__spec__", None)
+        if not (getattr(package, "_initializing", False) and gc.isenabled()):
+            return
         if _thread._count():
-            # A running worker was frozen too. Let it be destroyed as it usually is.
+            # A worker may be running. Keep none of its garbage, and let it be
+            # destroyed at exit as it usually is.
+            _collect(1)
             atexit.unregister(gc.unfreeze)
             atexit.register(gc.unfreeze)
+        gc.freeze()
 
 
-gc.callbacks.append(_on_collection)
+gc.collect = _thaw_and_collect
+sys.meta_path.insert(0, _Freezer())
