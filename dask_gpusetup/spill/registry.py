@@ -69,8 +69,8 @@ def frame_type(frame: object) -> DeviceType:
 
 def release_caches() -> None:
     """Have every allocator give back what it does not use. It may wait for the GPU."""
-    libraries = [library for name, library in _CACHES.items() if name in sys.modules]
-    for owner in [*libraries, *set(_registered.copy().values())]:
+    owners: list[Any] = [_CACHES[name] for name in _CACHES if name in sys.modules]
+    for owner in [*owners, *_registered.copy().values()]:
         with suppress(Exception), driver.current_context():
             owner.release_cache()
 

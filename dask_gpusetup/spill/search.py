@@ -32,7 +32,7 @@ _COLLECTIONS: tuple[Any, ...] = (list, tuple, dict, set, frozenset, deque)
 _PLAIN = frozenset(_COLLECTIONS)
 #: How many items of a long collection are followed, besides one of each type.
 _SAMPLE = 32
-_is_model = functools.lru_cache(4096)(torch.is_model_class)
+_is_model: Callable[[type], bool] = functools.lru_cache(4096)(torch.is_model_class)
 
 
 def sample_for_device_values(
