@@ -77,10 +77,6 @@ class BatchLauncher(SpecLauncher):
         at = next(i for i, line in enumerate(lines) if SETTINGS_VARIABLE in line)
         verb, equals = lines[at].split()[0], "=" if "=" in lines[at] else " "
         lines.insert(at, f"{verb} {GROUP_VARIABLE}{equals}{self.group.name}")
-        if self._is_local:  # Its script is split into words and run without a shell.
-            lines[at : at + 2] = [
-                f"env {ours.split()[1]}" for ours in lines[at : at + 2]
-            ]
         return options
 
     async def start(self, count: int) -> list[str]:
