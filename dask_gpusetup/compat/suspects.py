@@ -68,6 +68,8 @@ class _Reservation(set[str]):
     async def _keep(self) -> None:
         deadline = time.monotonic() + _REPLACEMENT_SECONDS
         while not (new := self._replacement()) and time.monotonic() < deadline:
+            if self._scheduler.status.name != "running":
+                return
             await asyncio.sleep(_POLL_SECONDS)
         if new:
             self.add(new.address)

@@ -44,7 +44,7 @@ async def announce(worker: Worker, action: str, reason: str) -> None:
     """Log an event, and wait until the scheduler has all that was sent before it."""
     mark = uuid.uuid4().hex
     worker.log_event(TOPIC, {"action": action, "reason": reason, "id": mark})
-    with suppress(OSError):
+    with suppress(OSError, ValueError):  # a timeout, or a blocked handler
         async with asyncio.timeout(_PATIENCE_SECONDS):
             while mark not in str(await worker.scheduler.events(topic=TOPIC)):
                 await asyncio.sleep(_POLL_SECONDS)
@@ -75,12 +75,11 @@ async def leave_for_good(worker: Worker, error: SetupError, reason: str) -> None
 
 async def _unregister(worker: Worker) -> None:
     worker.periodic_callbacks["heartbeat"].stop()
+    # The scheduler answers with an order to close, which would wait for running tasks.
+    worker.stream_handlers["close"] = lambda **_: None
     try:
         await worker.scheduler.unregister(
-            address=worker.contact_address,
-            expected=True,
-            close=False,
-            stimulus_id=STIMULUS,
+            address=worker.contact_address, expected=True, stimulus_id=STIMULUS
         )
     except OSError as error:
         logger.warning("The scheduler was not told that this worker leaves: %s", error)
