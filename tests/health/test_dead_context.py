@@ -179,3 +179,24 @@ def test_an_ordinary_error_is_left_as_it_is_and_voids_no_capture(
     assert not hasattr(error, "__notes__")
     (tmp_path / "go on").touch()
     assert capturing.result() == command.process.pid
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("profile", ["default", "no-spill"])
+def test_a_peer_that_fetches_from_a_dead_context_fails_no_task(
+    simulate_gpus, cluster, tmp_path, profile
+):
+    simulate_gpus(2)
+    client, env = cluster.client, {"DASK_GPUSETUP__PROFILE": profile}
+    cluster.worker(*PRELOAD, env=env)
+    (victim,) = cluster.wait_for(1)
+    array = client.submit(work.counted, tmp_path, 0, device=True)
+    wait(array)
+    cluster.worker(*PRELOAD, env=env)
+    (peer,) = set(cluster.wait_for(2)) - {victim}
+
+    # The copy for the peer is the first call to meet the error.
+    client.run(work.poison_and_return, None, workers=[victim])
+    fetched = client.submit(work.to_host, array, workers=[peer])
+    assert np.array_equal(fetched.result(timeout=60), work.on_host(0))
+    assert (tmp_path / "calls-0").read_text() == ".."
