@@ -52,8 +52,7 @@ class _Command(click.Command):
         try:
             return super().parse_args(ctx, args)
         except click.UsageError as error:
-            error.message = shortened(error.message)
-            raise
+            raise click.UsageError(shortened(error.format_message()), ctx) from None
 
 
 @click.command(cls=_Command)

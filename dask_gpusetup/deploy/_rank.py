@@ -12,13 +12,19 @@ from distributed.utils import import_term
 
 from dask_gpusetup.compat.monitor import guard_gpu_monitor
 from dask_gpusetup.deploy import _protocols
-from dask_gpusetup.deploy._job_shape import checked_setup, gpu_worker_sizes
+from dask_gpusetup.deploy._job_shape import (
+    checked_setup,
+    gpu_worker_sizes,
+    requiring_gpu,
+)
 from dask_gpusetup.routes.make_worker import make_worker
 from dask_gpusetup.routes.setup import GPUSetup
 from dask_gpusetup.settings import travel
 
 # How many ranks share this node, from Open MPI, MPICH and Slurm.
 _LOCAL_SIZE = ("OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS", "SLURM_TASKS_PER_NODE")
+# Slurm sets these only on a node where the job has asked for GPUs.
+_GRANTED = ("SLURM_STEP_GPUS", "SLURM_JOB_GPUS")
 
 
 def options(setup: GPUSetup, own: Mapping[str, Any]) -> dict[str, Any]:
@@ -45,6 +51,9 @@ def worker(
     # Set the variable only here, so that the client's rank does not get it.
     os.environ[travel.SETTINGS_VARIABLE] = gpusetup_settings
     setup = GPUSetup.from_config()
+    if any(map(os.environ.get, _GRANTED)):
+        setup = requiring_gpu(setup)
+        os.environ[travel.SETTINGS_VARIABLE] = travel.encode(setup)
     slots = setup.slots()
     if slots[0].device:
         if options.get("memory_limit") == "auto":  # dask-mpi passes its default.

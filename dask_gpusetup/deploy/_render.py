@@ -51,7 +51,8 @@ def render(setup: GPUSetup, manager: str, flags: Given) -> str:
         given["cpu_setup"] = setup | any_host
     if extra := pairs("--resources", flags.get("resources", ()), "FAST=1"):
         tags = setup.get(ResourceTags) or ResourceTags()
-        setup |= dataclasses.replace(tags, extra={**(tags.extra or {}), **extra})
+        both: Given = {**(tags.extra or {}), **extra}  # The piece parses the numbers.
+        setup |= dataclasses.replace(tags, extra=both)
     return _with_comments(write(setup, {**given, "manager": manager}).rstrip("\n"))
 
 

@@ -6,7 +6,14 @@ import shutil
 import dask
 import pytest
 
-from dask_gpusetup import ConfigError, DeviceAssignment, GPUSetup, ResourceTags, deploy
+from dask_gpusetup import (
+    ConfigError,
+    DeviceAssignment,
+    GPUSetup,
+    ResourceTags,
+    SetupError,
+    deploy,
+)
 from dask_gpusetup.deploy import _rank
 from tests.managers.evidence import SETUP
 from tests.managers.rendering import (
@@ -179,6 +186,15 @@ def test_the_submitters_variables_do_not_add_to_the_setup(run_job, monkeypatch):
     found = run_job(setup, {})
     assert setup_in(found) == on_gpus(setup)
     assert found["DASK_GPUSETUP__CLAIMS_DIRECTORY"] == "/own"
+
+
+def test_a_rank_that_was_granted_gpus_and_sees_none_fails(monkeypatch):
+    options = deploy.jobqueue.runner_options(SETUP)["worker_options"]
+    monkeypatch.setenv("SLURM_STEP_GPUS", "0")
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    monkeypatch.setenv("GPUSETUP_SETTINGS", "")  # The rank sets it.
+    with pytest.raises(SetupError, match="a GPU is required"):
+        _rank.worker("tcp://127.0.0.1:1", **options)
 
 
 @pytest.mark.parametrize(("tasks", "ranks"), [("6", 6), ("2(x10),4", 4), ("", 1)])
