@@ -54,7 +54,7 @@ def failure_with_note(
     """Return a task's ``own`` failure with a note, or a new one if it has none."""
     error: BaseException = RuntimeError(cause[0].upper() + cause[1:])
     if own:
-        traceback = own.traceback and own.traceback.data
+        traceback = own.traceback.data if own.traceback else None
         _, raised, trace = clean_exception(own.exception.data, traceback)
         error = (raised or error).with_traceback(trace)
     error.add_note(note)
