@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import time
+from collections import deque
 from collections.abc import Callable
 
 from dask_gpusetup.runtime.device_memory import Pool
@@ -69,6 +70,7 @@ class AutoLimit(Limit):
         self._measured_at = float("-inf")
         self._allowance = 0
         self._large = 0
+        self._recent: deque[int] = deque([0], maxlen=4)
         #: The idle bytes in caches that the last measurement did not count as free.
         self._uncounted = 0
 
@@ -81,6 +83,7 @@ class AutoLimit(Limit):
         if size:
             # The size of a large recent value, which tasks are likely to make again.
             self._large = max(size, self._large - self._large // 8)
+            self._recent.append(size)
         # Asking the driver costs more than storing a small array.
         self._allowance -= size
         if self._allowance > 0 and time.monotonic() < self._measured_at + _FRESH:
@@ -92,26 +95,29 @@ class AutoLimit(Limit):
         if is_short and (self._uncounted or registry.has_unmeasured_cache()):
             release_caches()
             found = self._measure(held)
-        if size and any(r.free - size < self._headroom(r, held) for r in found):
-            self.is_tight = True
+        self.is_tight |= bool(size) and self._is_nearly_full(found, held)
         return self.nbytes
 
     def shortfall(self, held: int) -> int:
-        self.is_tight = False
-        missing = self._missing(held)
-        if missing:
+        if missing := self._missing(held):
             registry.release_caches()
             missing = self._missing(held)
         return missing
 
     def _missing(self, held: int) -> int:
-        wanted = [
-            int(self._headroom(room, held) * _SURE_HEADROOM) - room.free
+        # With less in the caches, the limit's own spilling frees enough.
+        found = [
+            room
             for room in self._measure(held)
-            # With less in the caches, the limit's own spilling frees enough.
             if not room.is_pool and self._uncounted > (room.held + room.free) // 64
         ]
-        return max([0, *wanted])
+        # It stays set, as a task may start before `update` has seen the last result.
+        self.is_tight = self._is_nearly_full(found, held)
+        sure = [int(self._headroom(r, held) * _SURE_HEADROOM) - r.free for r in found]
+        return max([0, *sure])
+
+    def _is_nearly_full(self, found: list[Room], held: int) -> bool:
+        return any(r.free - self._large < self._headroom(r, held) for r in found)
 
     def _budget(self) -> int:
         pool, whole = self._pool(), self._whole()
@@ -124,7 +130,10 @@ class AutoLimit(Limit):
 
     def _measure(self, held: int) -> list[Room]:
         """Work out how far the limit gives way, and return the rooms that decide it."""
-        usages = registry.usages(self._pool(), self._large)
+        # A cached block is sure to fit the next value only while their sizes repeat.
+        recent = list(self._recent)
+        usual = max(recent) if recent.count(max(recent)) > 1 else 0
+        usages = registry.usages(self._pool(), usual)
         free = self._free()
         every = rooms(held, free, usages, self._large)
         found = [room for room in every if room.held]

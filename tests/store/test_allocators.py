@@ -11,6 +11,7 @@ from distributed import wait
 from dask_gpusetup import RMMPool, SpillPolicy
 from dask_gpusetup.hardware.cuda import driver
 from dask_gpusetup.runtime.worker_runtime import WorkerRuntime
+from dask_gpusetup.spill.limits import AutoLimit
 from dask_gpusetup.spill.registry import usages
 from dask_gpusetup.spill.usage import Room, Usage, reusable, rooms
 from dask_gpusetup.testing import SimulatedGPU
@@ -145,6 +146,19 @@ def test_bytes_that_are_stuck_in_split_blocks_are_not_free(simulate_gpus, librar
                 await until(lambda: not worker.data)
 
     simulate_gpus([SimulatedGPU(memory)]).run(lambda: asyncio.run(main()))
+
+
+@libraries("cupy", "torch")
+@on_gpu
+def test_a_cache_that_serves_the_next_value_is_not_emptied(library):
+    limit, releases = AutoLimit(0.8, lambda: GPU_MEMORY, driver.free_memory), []
+    values, size = [], 12 * MiB
+    for _ in range(20):
+        values.append(empty(library, size))
+        most = limit.update(len(values) * size, size, lambda: releases.append(1))
+        del values[: max(0, len(values) - most // size)]
+        assert limit.shortfall(len(values) * size) == 0
+    assert (len(values), releases, in_use()) == (8, [], 9 * size)
 
 
 @on_gpu
