@@ -4,7 +4,9 @@ import warnings
 import pytest
 from distributed import LocalCluster
 
+from dask_gpusetup import WorkerGroup, worker_groups
 from dask_gpusetup.scheduling.plugin import unschedulable
+from tests.groups.work import BIG, GPU
 from tests.harness import LOOPBACK
 
 
@@ -27,6 +29,15 @@ def threads():
 def client(threads):
     with threads.get_client() as connected:
         yield connected
+
+
+@pytest.fixture
+def groups(threads, client):
+    found = worker_groups(threads)
+    found.add(WorkerGroup("cpu", count=2))
+    found.add(WorkerGroup("big", count=1, resources=BIG))
+    found.add(WorkerGroup("gpu", count=1, resources=GPU))
+    return found
 
 
 @pytest.fixture

@@ -7,21 +7,18 @@ import numpy as np
 import pytest
 from distributed import Event, wait
 
-from dask_gpusetup import WorkerGroup, reserve_workers, restrict, worker_groups
+from dask_gpusetup import WorkerGroup, reserve_workers, restrict
 from tests.groups.test_restrictions import visit, where
 from tests.groups.work import BIG, GPU, group_name, hold
 from tests.harness import wait_until
 from tests.simulator.calls import require
 
 
-@pytest.fixture
-def groups(threads, client):
-    found = worker_groups(threads)
-    found.add(WorkerGroup("cpu", count=1))
-    found.add(WorkerGroup("big", count=1, resources=BIG))
-    found.add(WorkerGroup("gpu", count=2, resources=GPU))
+@pytest.fixture(autouse=True)
+def _two_reserved_gpu_workers(groups, client):
+    groups["gpu"].scale(2)
+    wait_until(lambda: len(groups["gpu"].workers) == 2)
     reserve_workers(client, ["GPU", "MEMORY"])
-    return found
 
 
 def holders(client, future):

@@ -41,15 +41,6 @@ def where(*collections):
     return dask.compute(*collections), dict(_visits)
 
 
-@pytest.fixture
-def groups(threads, client):
-    found = worker_groups(threads)
-    found.add(WorkerGroup("cpu", count=2))
-    found.add(WorkerGroup("big", count=1, resources=BIG))
-    found.add(WorkerGroup("gpu", count=1, resources=GPU))
-    return found
-
-
 KINDS = {
     "array": (
         lambda: da.arange(40.0, chunks=5),

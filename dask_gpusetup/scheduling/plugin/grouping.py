@@ -53,7 +53,7 @@ class Grouping:
 
     def release(self) -> None:
         """Take back the resources that no worker has any more."""
-        ready = {}
+        ready: dict[Any, Any] = {}
         for request, tasks in list(self._borrowers.items()):
             if not tasks:
                 del self._borrowers[request]
