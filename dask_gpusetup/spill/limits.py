@@ -95,7 +95,7 @@ class AutoLimit(Limit):
         if is_short and (self._uncounted or registry.has_unmeasured_cache()):
             release_caches()
             found = self._measure(held)
-        self.is_tight |= bool(size) and self._is_nearly_full(found, held)
+        self.is_tight |= self._is_nearly_full(found, held)
         return self.nbytes
 
     def shortfall(self, held: int) -> int:
@@ -111,13 +111,13 @@ class AutoLimit(Limit):
             for room in self._measure(held)
             if not room.is_pool and self._uncounted > (room.held + room.free) // 64
         ]
-        # It stays set, as a task may start before `update` has seen the last result.
+        # It stays set, as tasks may start before `update` has seen the last results.
         self.is_tight = self._is_nearly_full(found, held)
         sure = [int(self._headroom(r, held) * _SURE_HEADROOM) - r.free for r in found]
         return max([0, *sure])
 
     def _is_nearly_full(self, found: list[Room], held: int) -> bool:
-        return any(r.free - self._large < self._headroom(r, held) for r in found)
+        return any(room.free < 2 * self._headroom(room, held) for room in found)
 
     def _budget(self) -> int:
         pool, whole = self._pool(), self._whole()
