@@ -1,4 +1,4 @@
-"""The long stress run: claim races, then kills and restarts under a spilling job.
+"""The long stress run: claim races, then kills and GPU faults under a spilling job.
 
 It always uses the simulator, which can tell what every process still holds.
 """
@@ -20,7 +20,7 @@ def main():
     parser.add_argument("--quick", action="store_true", help="fewer rounds")
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
-    rounds, events = (2, 4) if options.quick else (100, 200)
+    rounds, events = (2, 5) if options.quick else (100, 200)
 
     sys.path.insert(0, ROOT)
     os.environ["PYTHONPATH"] = ROOT
@@ -35,7 +35,7 @@ def main():
     with Simulator(3) as sim, tempfile.TemporaryDirectory() as directory:
         os.environ.update(sim.env)
         churn(sim, Path(directory), options.seed, events)
-    print(f"{events} kills, restarts and late joins: every result right, nothing left.")
+    print(f"{events} kills, restarts, joins and faults: all right, and nothing left.")
     print(f"Seed {options.seed}, {time.monotonic() - began:.0f} s.")
 
 

@@ -192,7 +192,7 @@ def test_a_peer_that_fetches_from_a_dead_context_fails_no_task(
     (victim,) = cluster.wait_for(1)
     array = client.submit(work.counted, tmp_path, 0, device=True)
     wait(array)
-    cluster.worker(*PRELOAD, env=env)
+    command = cluster.worker(*PRELOAD, env=env)
     (peer,) = set(cluster.wait_for(2)) - {victim}
 
     # The copy for the peer is the first call to meet the error.
@@ -200,3 +200,4 @@ def test_a_peer_that_fetches_from_a_dead_context_fails_no_task(
     fetched = client.submit(work.to_host, array, workers=[peer])
     assert np.array_equal(fetched.result(timeout=60), work.on_host(0))
     assert (tmp_path / "calls-0").read_text() == ".."
+    assert "during execution of task" not in command.output

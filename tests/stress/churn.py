@@ -1,4 +1,4 @@
-"""Workers that die, restart and join under a job that spills to host and disk."""
+"""Deaths, restarts, joins and GPU faults under a job that spills to host and disk."""
 
 import os
 import random
@@ -13,12 +13,15 @@ import psutil
 from dask_gpusetup import Device
 from dask_gpusetup.hardware.claims import claimed_shares
 from tests.harness import PRELOAD, Cluster, MiB, wait_until
+from tests.health import work
 from tests.on_worker import driver_uuid
 
 _ARRAYS = 24
+_EVENTS = ("kill", "restart", "replace", "poison", "xid")
 _FLAGS = (*PRELOAD, "--when-full", "error", "--device-memory-limit", "3MiB")
-# Of a limit that is never reached, this leaves the host tier 4 MiB.
-_SMALL_HOST_TIER = {
+_ENV = {
+    "DASK_GPUSETUP__HEALTH_CHECK__MAX_RESTARTS": "1000",
+    # Of a limit that is never reached, this leaves the host tier 4 MiB.
     "DASK_DISTRIBUTED__WORKER__MEMORY__TARGET": "0.001",
     "DASK_DISTRIBUTED__WORKER__MEMORY__SPILL": "False",
 }
@@ -65,34 +68,56 @@ class _Churn:
         self.sim, self.cluster, self.scratch = sim, cluster, scratch
         self.draw = random.Random(seed)
         self.commands, self.by_name = [], {}
+        self.deck, self.gpus = [], {}
 
     def join(self):
         name = f"worker-{len(self.commands)}"
         options = ("--name", name, "--local-directory", self.scratch)
         options += ("--memory-limit", "4GiB")
-        command = self.cluster.worker(
-            *options, *_FLAGS, nanny=True, env=_SMALL_HOST_TIER
-        )
+        command = self.cluster.worker(*options, *_FLAGS, nanny=True, env=_ENV)
         self.commands.append(command)
         self.by_name[name] = command
 
     def settle(self):
         self.cluster.wait_for(len(self.sim.uuids))
-        found = self.cluster.client.run(driver_uuid)
-        assert sorted(found.values()) == sorted(self.sim.uuids)
+        self.gpus = self.cluster.client.run(driver_uuid)
+        assert sorted(self.gpus.values()) == sorted(self.sim.uuids)
 
     def upset(self):
         workers, client = self.cluster.scheduler.workers, self.cluster.client
         victim = self.draw.choice(sorted(workers.values(), key=lambda w: w.name))
-        event = self.draw.choice(["kill", "restart", "replace"])
+        # Drawn without putting back, so that a short run has every kind.
+        self.deck = self.deck or self.draw.sample(_EVENTS, len(_EVENTS))
+        event = self.deck.pop()
         if event == "kill":
             os.kill(victim.pid, signal.SIGKILL)
         elif event == "restart":
             client.restart_workers([victim.address], timeout=120)
+        elif event == "poison":
+            self.poison(victim)
+        elif event == "xid":
+            self.break_and_repair(victim)
         else:
             self.by_name[victim.name].kill()
             self.join()
         wait_until(lambda: victim.address not in workers, f"{event} to take effect")
+
+    def poison(self, victim):
+        client, workers = self.cluster.client, self.cluster.scheduler.workers
+        guilty = client.submit(work.poison, workers=[victim.address], pure=False)
+        (note,) = guilty.exception(timeout=300).__notes__
+        assert "This task killed its worker" in note
+        wait_until(lambda: not any(f"{w}:" in note for w in list(workers)), "its exit")
+
+    def break_and_repair(self, victim):
+        index = self.sim.uuids.index(self.gpus[victim.address])
+        for other in range(len(self.sim.uuids)):
+            self.sim.raise_xid(other, self.draw.choice([13, 31, 43]))  # harmless
+        xid = self.draw.choice([48, 74, 95, 119])
+        self.sim.raise_xid(index, xid, needs_reset=True)
+        assert self.sim.uuids[index] in self.by_name[victim.name].failure()
+        self.sim.reset_gpu(index)
+        self.join()
 
     def job(self):
         client, seeds = self.cluster.client, range(_ARRAYS)

@@ -21,8 +21,10 @@ def test_64_claimants_race_for_8_gpus(simulate_gpus):
     simulate_gpus(8).run(race, 1, 2)
 
 
-def test_kills_restarts_and_late_joins_under_a_spilling_job(simulate_gpus, tmp_path):
-    churn(simulate_gpus(2), tmp_path, seed=1, events=6)
+def test_kills_restarts_joins_poison_and_xids_under_a_spilling_job(
+    simulate_gpus, tmp_path
+):
+    churn(simulate_gpus(2), tmp_path, seed=1, events=5)
 
 
 def test_a_forked_child_does_not_keep_its_workers_gpu(simulate_gpus, cluster):
@@ -98,8 +100,10 @@ def test_a_worker_whose_gpu_is_lost_leaves_and_fails_no_task(
     simulate_gpus, cluster, busy, nanny
 ):
     sim, client = simulate_gpus(2), cluster.client
+    # Two of the four cases are left to the watch of CUDAContext.
+    env = {"DASK_GPUSETUP__HEALTH_CHECK": str(busy == nanny)}
     healthy, doomed = (
-        cluster.worker(*PRELOAD, "--devices", i, nanny=nanny) for i in "01"
+        cluster.worker(*PRELOAD, "--devices", i, nanny=nanny, env=env) for i in "01"
     )
     cluster.wait_for(2)
     by_gpu = {uuid: address for address, uuid in client.run(driver_uuid).items()}
