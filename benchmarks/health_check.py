@@ -1,80 +1,107 @@
 """What HealthCheck adds to 10,000 trivial tasks.
 
-Whole runs differ by more than the 1% that is to be resolved. So one worker runs short
-batches with and without the piece in turn, and the median ratio of neighbours counts.
-Batches are too short for the checks that come once a second. Their processor time is
-measured on the idle worker, and added as if the tasks had to wait for all of it.
+Whole runs differ by far more than the 1% that is to be resolved, so its two costs are
+also measured apart. One is its wrapper of `Worker.execute`: tasks go through it or past
+it at random, and the event loop's processor time in each is taken. The other is its
+periodic checks, on the idle worker. Both are added as if tasks waited for all of them.
 """
 
-import gc
 import logging
 import math
+import random
 import statistics
 import time
-from contextlib import contextmanager
+import types
 
+import dask
 from distributed import LocalCluster, wait
 from harness import Figure, show, start
 
 from dask_gpusetup import GPUSetup, HealthCheck
 
-TASKS = 10_000
-BATCH = 100
 # Without CUDAContext, whose own watch would stand in for the piece's.
 BASE = GPUSetup.from_config({"cuda-context": False, "health-check": False})
 
 
-def prepare_worker():
+def prepare(dask_worker):
     from dask_gpusetup.hardware.cuda import driver
 
     driver.primary_context()
-    gc.freeze()
+    dask_worker.execute_without = dask_worker.execute
 
 
-@contextmanager
-def health_check(client, is_on):
-    """Either way a plugin comes and goes, so that both sides are disturbed alike."""
-    client.register_plugin(GPUSetup(HealthCheck()) if is_on else GPUSetup(), name="h")
-    time.sleep(0.02)  # for the thread in which the piece opens or closes NVML
-    yield
-    client.unregister_worker_plugin("h")
+@types.coroutine
+def timed(coroutine, samples):
+    """Await ``coroutine``, and note this thread's processor time in its steps."""
+    total = 0.0
+    while True:
+        began = time.thread_time()
+        try:
+            awaited = coroutine.send(None)
+        except StopIteration as stop:
+            samples.append(total + time.thread_time() - began)
+            return stop.value
+        total += time.thread_time() - began
+        yield awaited
 
 
-def worker_seconds(client):
-    (seconds,) = client.run(time.process_time).values()
-    return seconds
+def alternate(dask_worker):
+    ways = [dask_worker.execute_without, dask_worker.execute]
+    assert ways[0] != ways[1], "the piece no longer wraps execute"
+    dask_worker.samples = samples = [[], []]
+
+    async def execute(key, **options):
+        way = random.getrandbits(1)
+        return await timed(ways[way](key, **options), samples[way])
+
+    dask_worker.execute = execute
 
 
-def batch(client, is_on):
-    """Seconds on the clock, and of the worker's processor."""
-    with health_check(client, is_on):
-        used, began = worker_seconds(client), time.perf_counter()
-        futures = client.map(abs, range(BATCH), pure=False)
-        wait(futures)
-        taken = time.perf_counter() - began, worker_seconds(client) - used
-        del futures
+def on_worker(client, function):
+    (answer,) = client.run(function).values()
+    return answer
+
+
+def run(client, count):
+    began = time.perf_counter()
+    futures = client.map(abs, range(count), pure=False)
+    wait(futures)
+    taken = time.perf_counter() - began
+    del futures
+    while on_worker(client, lambda dask_worker: len(dask_worker.data)):
+        time.sleep(0.05)
     return taken
 
 
-def idle_load(client, is_on, seconds):
-    with health_check(client, is_on):
-        used = worker_seconds(client)
-        time.sleep(seconds)
-        return (worker_seconds(client) - used) / seconds
+def switch_timers(method, dask_worker):
+    for timer in dask_worker.periodic_callbacks.values():
+        getattr(timer, method)()
+
+
+def idle_load(client, seconds):
+    """The part of a core that the idle worker uses, without Dask's own timers."""
+    client.run(switch_timers, "stop")
+    used = on_worker(client, time.process_time)
+    time.sleep(seconds)
+    load = (on_worker(client, time.process_time) - used) / seconds
+    client.run(switch_timers, "start")
+    return load
 
 
 def median_with_error(values):
     """The median, and half the width of its 95% confidence interval."""
     ordered, middle = sorted(values), len(values) // 2
-    reach = min(math.ceil(0.98 * math.sqrt(len(values))), (len(values) - 1) // 2)
+    reach = math.ceil(0.98 * math.sqrt(len(values)))
     spread = ordered[middle + reach] - ordered[middle - reach]
     return statistics.median(ordered), spread / 2
 
 
 def main():
     options = start(__doc__, gpus=1)
-    busy_seconds, idle_seconds = (5, 1.5) if options.quick else (130, 10.5)
+    count, idle_seconds = (500, 2.5) if options.quick else (10_000, 10.5)
     with (
+        # The loop's profiler is a thread that would drown the periodic checks.
+        dask.config.set({"distributed.worker.profile.enabled": False}),
         LocalCluster(
             n_workers=1,
             threads_per_worker=1,
@@ -85,34 +112,35 @@ def main():
         ) as cluster,
         cluster.get_client() as client,
     ):
-        client.run(prepare_worker)
-        batch(client, True)
-        gc.freeze()
-        pairs, deadline = [], time.monotonic() + busy_seconds
-        while time.monotonic() < deadline or len(pairs) < 3:
-            order = (False, True) if len(pairs) % 2 else (True, False)
-            pairs.append({is_on: batch(client, is_on) for is_on in order})
-        off, on = (idle_load(client, is_on, idle_seconds) for is_on in (False, True))
+        client.run(prepare)
+        run(client, 100)
+        without, idle_without = run(client, count), idle_load(client, idle_seconds)
+        client.register_plugin(HealthCheck())
+        whole, idle_with = run(client, count), idle_load(client, idle_seconds)
+        client.run(alternate)
+        run(client, count // 2)
+        samples = on_worker(client, lambda dask_worker: dask_worker.samples)
 
-    peers = [
-        statistics.median(pair[False][i] for pair in pairs) * TASKS / BATCH
-        for i in (0, 1)
+    (past, past_error), (through, error) = map(median_with_error, samples)
+    periodic = max(0, idle_with - idle_without)
+    added = (through - past) * count / without + periodic
+    margin = math.hypot(past_error, error) * count / without
+    target = f"adds {added:.2%} ± {margin:.2%}; under 1%"
+    figures = [
+        Figure("`execute`, on the event loop", 1e6 * through, 1e6 * past, "µs"),
+        Figure("the idle worker", 100 * idle_with, 100 * idle_without, "% of a core"),
+        Figure(
+            "all tasks, from those",
+            without * (1 + added),
+            without,
+            "s",
+            target,
+            added < 0.01,
+        ),
+        Figure("all tasks, one run each (noisy)", whole, without, "s"),
     ]
-    periodic = max(0, on - off) * peers[0]
-    figures = []
-    for i, what in enumerate(["time", "the worker's processor time"]):
-        ratio, error = median_with_error([p[True][i] / p[False][i] for p in pairs])
-        ours = peers[i] * ratio + periodic
-        added = ours / peers[i] - 1
-        figure = Figure(what, ours, peers[i], "s", f"adds {added:.2%} ± {error:.2%}")
-        if what == "time":
-            figure.target, figure.met = f"{figure.target}; under 1%", added < 0.01
-        figures.append(figure)
-    note = (
-        f"{len(pairs)} pairs of {BATCH} tasks; ± is a 95% interval. "
-        f"The periodic checks take {max(0, on - off):.2%} of a core."
-    )
-    show(f"HealthCheck on {TASKS:,} trivial tasks", figures, options, "without", note)
+    title = f"HealthCheck on {count:,} trivial tasks"
+    show(title, figures, options, "without", "± is a 95% interval.")
 
 
 if __name__ == "__main__":
