@@ -1,15 +1,18 @@
-"""dask-jobqueue's clusters on Grid Engine, HTCondor, and a Slurm without GRES."""
+"""Job queue workers on Grid Engine, HTCondor, and a Slurm without GRES."""
 
 # ruff: noqa: F811 (the fixtures are imported)
 
+import subprocess
 from collections import defaultdict
+from pathlib import Path
 
 import pytest
-from distributed import Client
+import yaml
+from distributed import Client, LocalCluster
 
 from dask_gpusetup import deploy
 from dask_gpusetup.testing import SimulatedGPU
-from tests.harness import wait_until
+from tests.harness import LOOPBACK, wait_until
 from tests.managers.evidence import SETUP, check, gather
 from tests.servers.grid_engine import FREE_GPUS, grid_engine  # noqa: F401
 from tests.servers.htcondor import htcondor  # noqa: F401
@@ -72,7 +75,7 @@ def test_each_job_uses_the_gpus_that_grid_engine_gave(grid_engine, simulate_gpus
 def test_each_job_uses_the_gpus_that_htcondor_gave(htcondor, simulate_gpus):
     wanted, other = SimulatedGPU(name="Wanted"), SimulatedGPU(name="Other")
     uuids = simulate_gpus([other, wanted, wanted] * 2).uuids
-    directives = {"getenv": True, "output": "$(Cluster).log", "error": "$(output)"}
+    directives = {"output": "$(Cluster).log", "error": "$(output)"}
     own = {"gpu_type": "wanted", "disk": "1MB", "job_extra_directives": directives}
     found = htcondor.run(_run_jobs, "HTCondorCluster", 2, own)
     workers = check(found, [uuids[index] for index in (1, 2, 4, 5)])
@@ -87,3 +90,27 @@ def test_a_job_takes_the_gpus_of_a_whole_slurm_node(slurm_without_gres, simulato
     for worker in check(found, simulator.uuids[:2]):
         assert "SLURM_JOB_ID" in worker["env"]
         assert "SLURM_JOB_GPUS" not in worker["env"]
+
+
+def _submit_plan(server, system, submit):
+    Path("profile.yaml").write_text(yaml.safe_dump(SETUP.to_config()))
+    plan = f"dask gpusetup plan --for {system} --gpu-profile profile.yaml"
+    with LocalCluster(n_workers=0, **LOOPBACK) as cluster, Client(cluster) as client:
+        address = f"export DASK_SCHEDULER_ADDRESS={cluster.scheduler_address}"
+        command = f"{address}; {plan} --jobs 2 --walltime 1h | {submit}"
+        subprocess.run(command, shell=True, check=True)
+        return gather(client, 2)
+
+
+def test_grid_engine_takes_the_array_that_plan_prints(grid_engine, simulate_gpus):
+    uuids = simulate_gpus(6).uuids
+    found = grid_engine.run(_submit_plan, "sge", "qsub -o job.log")
+    for worker in check(found, [uuids[index] for index in FREE_GPUS[:2]]):
+        assert worker["uuid"] == uuids[int(worker["env"]["SGE_HGR_gpu"])]
+
+
+def test_htcondor_takes_the_jobs_that_plan_prints(htcondor, simulate_gpus):
+    uuids = simulate_gpus(2).uuids
+    submit = "condor_submit 'error=$(Process).log' -"
+    for worker in check(htcondor.run(_submit_plan, "htcondor", submit), uuids):
+        assert worker["uuid"][:12] == worker["env"]["_CONDOR_AssignedGPUs"]

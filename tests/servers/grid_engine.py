@@ -44,7 +44,7 @@ class GridEngine:
 def grid_engine(tmp_path):
     """A `Host` whose ``run(function)`` calls ``function(GridEngine)``.
 
-    Make a simulator with six GPUs first. Jobs get its variables with ``qsub -V``.
+    Make a simulator with six GPUs first. Jobs inherit its variables.
     """
     usr = host.need_unpacked("gridengine")
     host.need_package("dask_jobqueue", "dask-jobqueue")

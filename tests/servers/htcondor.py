@@ -32,6 +32,8 @@ use feature : GPUs
 use feature : PartitionableSlot
 NUM_CPUS = 32
 MEMORY = 64000
+DISK = 100000000
+JOB_INHERITS_STARTER_ENVIRONMENT = true
 RUNBENCHMARKS = false
 NEGOTIATOR_INTERVAL = 1
 NEGOTIATOR_MIN_INTERVAL = 1
@@ -42,17 +44,17 @@ UPDATE_INTERVAL = 2
 
 
 class HTCondor:
-    def jobs(self, *attributes):
-        """A line of these attributes for each job that is idle or running."""
+    def jobs(self):
+        """A line for each job that is idle or running."""
         query = ["condor_q", "-constraint", "JobStatus <= 2"]
-        return host.output(*query, "-af", "ClusterId", *attributes).splitlines()
+        return host.output(*query, "-af", "ClusterId").splitlines()
 
 
 @pytest.fixture
 def htcondor(tmp_path):
     """A `Host` whose ``run(function)`` calls ``function(HTCondor)``.
 
-    Make a simulator first. Jobs get its variables with ``getenv = true``.
+    Make a simulator first. Jobs inherit its variables from the node.
     """
     usr = host.need_unpacked("htcondor")
     host.need_package("dask_jobqueue", "dask-jobqueue")

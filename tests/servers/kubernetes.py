@@ -1,6 +1,7 @@
 """A real API server, controller manager and Dask operator, with a stand-in node."""
 
 import importlib.util
+import json
 import os
 import secrets
 import subprocess
@@ -73,7 +74,7 @@ def _running(directory, uuids):
     package = Path(importlib.util.find_spec("dask_kubernetes").origin).parent
     definitions = package / "operator/deployment/helm/dask-kubernetes-operator/crds"
     kubectl("create", "-f", definitions)
-    kubectl("wait", "--for=condition=Established", "--timeout=120s", "crd", "--all")
+    host.wait_for(_definitions_are_established, "the CRDs", server)
     # Only now, or its garbage collector takes half a minute to notice the CRDs.
     host.start(
         *("kube-controller-manager", "kube-controller-manager", "--secure-port=0"),
@@ -86,6 +87,17 @@ def _running(directory, uuids):
     )
     with node:
         yield Kubernetes(node)
+
+
+def _definitions_are_established():
+    # `kubectl wait` fails on a definition that has no status yet.
+    return all(
+        any(
+            (condition["type"], condition["status"]) == ("Established", "True")
+            for condition in definition.get("status", {}).get("conditions") or []
+        )
+        for definition in json.loads(kubectl("get", "crd", "-o=json"))["items"]
+    )
 
 
 def _configure(directory, token):
