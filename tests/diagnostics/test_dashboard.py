@@ -171,5 +171,8 @@ def test_the_page_in_chromium(simulate_gpus, cluster, browser, tmp_path):
     scheduler.process.send_signal(signal.SIGSTOP)
     [warning] = wait_until(lambda: shown("#updated.stale"))
     assert re.search(r"out of date: it was last updated at [0-9:]{8} UTC", warning)
+    below = browser.find_element("css selector", "#updated ~ div")
+    assert float(below.value_of_css_property("opacity")) < 1
+    browser.save_screenshot(str(tmp_path / "out-of-date.png"))
     scheduler.process.send_signal(signal.SIGCONT)
     wait_until(lambda: not shown(".stale"))
