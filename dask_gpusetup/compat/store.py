@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Hashable, Mapping, MutableMapping
+from collections.abc import Callable, Hashable, Mapping, MutableMapping
+from concurrent.futures import Executor
 from contextlib import AbstractContextManager
 from itertools import islice
 from types import SimpleNamespace
@@ -11,9 +12,10 @@ from typing import TYPE_CHECKING, Any
 
 from dask.system import CPU_COUNT
 from dask.typing import Key
-from distributed.metrics import context_meter
-from distributed.spill import SpillBuffer
+from distributed.metrics import context_meter, time
+from distributed.spill import SpillBuffer, SpilledSize
 from distributed.worker_memory import WorkerMemoryManager
+from distributed.worker_state_machine import RescheduleEvent
 
 from dask_gpusetup.compat import private
 
@@ -54,19 +56,24 @@ class WorkerSchedule:
     """
 
     def __init__(self, worker: Worker) -> None:
-        self._tasks = private(worker.state, "tasks")
-        self._executing = private(worker.state, "executing")
-        self._seceded = private(worker.state, "long_running")
+        self._state = state = worker.state
+        self._tasks = private(state, "tasks")
+        self._executing = private(state, "executing")
+        self._seceded = private(state, "long_running")
+        self._queues = private(state, "ready"), private(state, "constrained")
+        self._sorted_at = private(state, "generation")
+        #: Tasks that Dask takes to be executing, and that have not been let start.
+        self.waiting: set[Key] = set()
 
     def running(self) -> frozenset[Any]:
-        return frozenset(self._executing) | frozenset(self._seceded)
+        tasks = frozenset(self._executing) | frozenset(self._seceded)
+        if not self.waiting:
+            return tasks
+        return frozenset(task for task in tasks if task.key not in self.waiting)
 
     def executing_keys(self) -> set[Key]:
         """The running tasks, but for those that have seceded to wait for others."""
-        return {task.key for task in list(self._executing)}
-
-    def inputs(self, key: Key) -> list[Key]:
-        return [held.key for held in self._tasks[key].dependencies]
+        return {task.key for task in list(self._executing)} - self.waiting
 
     def in_use(self, key: Key) -> bool:
         held = self._tasks.get(key)
@@ -75,8 +82,67 @@ class WorkerSchedule:
     def next_use(self, key: Key) -> tuple[float, ...] | None:
         held = self._tasks.get(key)
         dependents = list(islice(held.dependents, _MOST_DEPENDENTS)) if held else ()
-        moments = (task.priority for task in dependents if task.state in _TO_COME)
-        return min(filter(None, moments), default=None)
+        to_come = (
+            t for t in dependents if t.state in _TO_COME or t.key in self.waiting
+        )
+        return min(filter(None, (task.priority for task in to_come)), default=None)
+
+    # The rest is for the event loop alone.
+
+    def name(self, key: Key) -> str:
+        return str(self._tasks[key].prefix)
+
+    def is_coroutine(self, key: Key) -> bool:
+        return bool(self._tasks[key].run_spec.is_coro)
+
+    def inputs(self, key: Key) -> list[Key]:
+        return [held.key for held in self._tasks[key].dependencies]
+
+    def has_inputs(self, key: Key) -> bool:
+        return all(held.state == "memory" for held in self._tasks[key].dependencies)
+
+    def upcoming_inputs(self, tasks: int, inputs: int) -> list[Key]:
+        """The inputs of the next tasks to start, in order, up to these numbers."""
+        found = [self._tasks[key] for key in self.waiting]
+        for queue in self._queues:
+            # `peekn` would sort the whole heap.
+            first = [queue.pop() for _ in range(min(tasks, len(queue)))]
+            for task in first:
+                queue.add(task)
+            found += first
+        found.sort(key=lambda task: task.priority)
+        keys = (held.key for task in found[:tasks] for held in task.dependencies)
+        return list(dict.fromkeys(islice(keys, inputs)))
+
+    def promote_siblings(self, key: Key, choose: Callable[[list[Key]], bool]) -> None:
+        """Have ready tasks run next, if they are chosen by their inputs.
+
+        Only tasks with the name, user's priority and graph of ``key`` are asked about,
+        and only once enough new tasks have come to pay for the search.
+        """
+        task, now = self._tasks[key], self._state.generation
+        if 4 * abs(self._sorted_at - now) < sum(map(len, self._queues)):
+            return
+        self._sorted_at = now
+        for queue in self._queues:
+            for other in list(queue):
+                is_sibling = other.prefix == task.prefix
+                is_sibling &= other.priority[:2] == task.priority[:2]
+                if is_sibling and choose(self.inputs(other.key)):
+                    queue.discard(other)
+                    other.priority = min(other.priority, task.priority + other.priority)
+                    queue.add(other)
+
+
+def reschedule(key: Key) -> RescheduleEvent:
+    """What `Worker.execute` returns for a task that is to be scheduled anew."""
+    return RescheduleEvent(key=key, stimulus_id=f"gpusetup-reschedule-{time()}")
+
+
+def thread_pools(worker: Worker) -> set[Executor]:
+    """The executors whose threads run the worker's tasks."""
+    pools = (v for k, v in worker.executors.items() if k not in ("actor", "offload"))
+    return {pool for pool in pools if "ThreadPoolExecutor" in str(type(pool))}
 
 
 class SpillBufferParts:
@@ -87,7 +153,13 @@ class SpillBufferParts:
         self.memory = private(store, "fast")
         self.in_memory: dict[Key, Any] = private(self.memory, "d")
         self._disk = private(store, "_slow_uncached")
-        self._weights = private(self._disk, "weight_by_key")
+        #: What each value on disk would weigh in memory, and what its file does.
+        self.sizes_on_disk: dict[Key, SpilledSize] = private(
+            self._disk, "weight_by_key"
+        )
+        private(self._disk, "total_weight")
+        for name in ("heavy", "order", "weights"):
+            private(self.memory, name)
         self._totals = private(store, "cumulative_metrics")
 
     @property
@@ -99,9 +171,8 @@ class SpillBufferParts:
     def files(self, files: Any) -> None:
         self._disk.d = files
 
-    def weight_from_disk(self, key: Key) -> int:
-        """What a value on disk would weigh in memory."""
-        return int(self._weights[key].memory)
+    def set_total(self, total: SpilledSize) -> None:
+        self._disk.total_weight = total
 
     def counting(self) -> AbstractContextManager[None]:
         """Add a block's disk traffic to the store's figures, as its own methods do."""

@@ -2,33 +2,42 @@
 
 from __future__ import annotations
 
+import asyncio
+import functools
+import gc
 import threading
-from collections.abc import Callable, Iterator, MutableMapping
+from collections.abc import Callable, Iterable, Iterator, MutableMapping, Sequence
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, TypeVar
 
 from dask.typing import Key
 from distributed.spill import SpillBuffer
 
-from dask_gpusetup.hardware.cuda import driver
+from dask_gpusetup.hardware.cuda import copies
+from dask_gpusetup.spill import captures, fences
+from dask_gpusetup.spill.background import Background
 from dask_gpusetup.spill.device_tier import DeviceTier
 from dask_gpusetup.spill.disk_tier import DiskBackedTier
 from dask_gpusetup.spill.eviction import Schedule, UnknownSchedule
+from dask_gpusetup.spill.evictor import Evictor
 from dask_gpusetup.spill.faults import FaultLog
 from dask_gpusetup.spill.host_buffers import HostBuffers
 from dask_gpusetup.spill.host_tier import HostTier
 from dask_gpusetup.spill.limits import Limit
-from dask_gpusetup.spill.spilled_value import SpilledValue
-from dask_gpusetup.spill.statistics import SpillStatistics
+from dask_gpusetup.spill.loader import Loader
+from dask_gpusetup.spill.lookahead import Lookahead
+from dask_gpusetup.spill.running_task import Result, RunningTask
+from dask_gpusetup.spill.statistics import SpillStatistics, Traffic
 from dask_gpusetup.spill.undecoded import UndecodedValue
 
+T = TypeVar("T")
 #: How long an unused host buffer is kept, in seconds.
 _KEEP_BUFFERS = 30.0
 
-#: Keys that are about to be read in order to be sent. The next read of each takes it
-#: out, and returns ``function(key)``, called under the store's lock.
-sending: ContextVar[dict[Key, Callable[[Key], Any]] | None]
-sending = ContextVar("sending", default=None)
+#: Keys that Dask is about to read on the event loop. The next read of each takes it
+#: out, and returns what its function does.
+intercepted: ContextVar[dict[Key, Callable[[], Any]] | None]
+intercepted = ContextVar("intercepted", default=None)
 
 
 class DeviceStore(MutableMapping[Key, Any]):
@@ -38,6 +47,9 @@ class DeviceStore(MutableMapping[Key, Any]):
     ``host``; all other values go straight there. Only reading a value moves it to the
     device. A failure to spill is logged, never raised, and loses nothing. All methods
     may be called from any thread.
+
+    Once it `serve`s an event loop, that thread leaves all moves to others, unless it
+    reads a spilled value by key. A worker's tasks and peers never make it do that.
 
     Parameters
     ----------
@@ -67,57 +79,92 @@ class DeviceStore(MutableMapping[Key, Any]):
         self.faults = faults = FaultLog()
         #: Called once `retire` has handed every value to ``host``.
         self.on_retired: Callable[[], None] | None = None
-        self._lock = threading.RLock()
-        buffers = HostBuffers(faults)
+        #: Called on a task's thread once its inputs are on the device.
+        self.before_task: Callable[[], None] | None = None
+        #: Called on the event loop with the error of a task that has failed.
+        self.on_failure: Callable[[str], None] | None = None
+        #: One object for each reply to a peer that may hold device memory.
+        self.sends: set[object] = set()
+        self._lock = lock = threading.RLock()
+        self._background = background = Background()
+        self.buffers = buffers = HostBuffers(faults, background)
         self._host = (
-            DiskBackedTier(host, buffers, faults)
+            DiskBackedTier(host, buffers, lock, background, faults)
             if type(host) is SpillBuffer
-            else HostTier(host, buffers)
+            else HostTier(host, buffers, lock)
         )
-        self._device = DeviceTier(
-            self._host, faults, schedule or UnknownSchedule(), self._lock
-        )
+        schedule = schedule or UnknownSchedule()
+        self.tier = tier = DeviceTier(self._host, faults, schedule, lock, background)
+        self._evictor = Evictor(tier)
+        self.loader = Loader(tier, self._evictor)
+        self._lookahead = Lookahead(tier, self._evictor, self.loader)
+        self._waits = Traffic("wait")
         self._keys: dict[Key, None] = dict.fromkeys(host)
         self._undecoded: set[Key] = set()
+        #: Results that Dask is about to store, unless their tasks have been cancelled.
+        self._results: dict[Key, Result] = {}
+        self._unclaimed: list[Key] = []
         self._is_retiring = False
         self.resume(limit, immutable=immutable, pinned_limit=pinned_limit)
 
     def __setitem__(self, key: Key, value: Any) -> None:
+        tier = self.tier
+        result = self._results.pop(key, None)
+        if result and result.identity == id(value):
+            _, contents, fence = result
+        else:
+            contents, fence = tier.examine(key, value), None
         with self._lock:
-            if key in self._keys:
+            if is_replaced := key in self._keys:
                 self._forget(key)
             try:
-                self._device.put(key, value)
+                size = tier.put(key, value, contents, fence)
             except BaseException:  # from a store of the user's own making
                 self._keys.pop(key, None)
                 raise
             self._keys[key] = None
             if type(value) is UndecodedValue:
                 self._undecoded.add(key)
+            if result:
+                self._lookahead.expected.pop(key, None)
+        if is_replaced:
+            self._background.empty_trash()
+        if not size:
+            self._host.trim()
+            return
+        self._lookahead.newest = key
+        # A task's own thread has measured the limit, and made room if it could.
+        if fence is None or self._is_over_limit():
+            self._background.off_loop("spill", self._evictor.enforce_after, key, size)
 
     def __getitem__(self, key: Key) -> Any:
-        with self._lock:
-            if key not in self._keys:
-                raise KeyError(key)
-            if (wanted := sending.get()) and key in wanted:
-                return wanted.pop(key)(key)
-            value = self._device.get(key)
-            if type(value) is not UndecodedValue:
-                return value
-            value = self.decode(value)
-            if self.has_gpu:
-                self[key] = value
-            return value
+        if (reads := intercepted.get()) and key in reads:
+            return reads.pop(key)()
+        tier = self.tier
+        while key in self._keys:
+            with self._lock:
+                entry = tier.entries.get(key)
+                if entry is not None and entry.is_whole:
+                    tier.note_use(entry, fences.upcoming())
+                    return tier.hand_out(key, entry)
+                if entry is None and self._is_plain(key) and self._host.in_memory(key):
+                    return self._host.get(key)
+            if entry is None:
+                return self._read_from_host(key)
+            if values := self.loader.read([key], to_change=True):
+                with self._lock:
+                    tier.note_use(entry, fences.upcoming())
+                return values[key]
+        raise KeyError(key)
 
     def __delitem__(self, key: Key) -> None:
         with self._lock:
             del self._keys[key]
             self._forget(key)
-            if self._is_retiring:
-                self._close_if_empty()
+        self._background.empty_trash()
+        if self._is_retiring:
+            self._close_if_empty()
 
-    # These take no lock: the event loop asks all the time, and must not wait for a
-    # thread that is spilling.
     def __contains__(self, key: object) -> bool:
         return key in self._keys
 
@@ -146,92 +193,170 @@ class DeviceStore(MutableMapping[Key, Any]):
     def fast(self) -> Any:
         """Truthy if `evict` has something to do. Missing if ``host`` has none."""
         memory = self.host.fast  # type: ignore[attr-defined]
-        if memory:
-            return memory
-        with self._lock:
-            return self._host.buffers.idle_bytes > 0 or memory
+        return memory or self.buffers.idle_bytes > 0 or memory
 
     def evict(self) -> int:
         """Free some host memory and return how much, or -1: Dask's manual eviction."""
-        with self._lock:
-            return self._host.buffers.shrink(1) or self._host.evict()
+        return self.buffers.shrink(1) or self._host.evict()
 
     def statistics(self) -> SpillStatistics:
         """A snapshot, in constant time and without waiting for a spill."""
-        ledger, host, limit = self._device.ledger, self._host, self._device.limit
-        spills, unspills = ledger.spills, ledger.unspills
+        tier, host = self.tier, self._host
+        spills, unspills = tier.moves.spills, tier.moves.unspills
         return SpillStatistics(
-            limit.nbytes,
-            ledger.device_bytes,
+            tier.limit.nbytes,
+            tier.ledger.device_bytes,
             max(0, host.part_bytes - host.disk_bytes),
             host.disk_bytes,
             host.buffers.pinned_bytes,
             *(spills.count, spills.nbytes, spills.seconds),
             *(unspills.count, unspills.nbytes, unspills.seconds),
+            self._waits.seconds,
+            self.faults.failed_spills,
+            self._evictor.failing or host.failing,
         )
+
+    def is_device_value(self, key: Key) -> bool:
+        """Whether device data has been found in the value of ``key``."""
+        return key in self.tier.entries
+
+    def is_spilled(self, key: Key) -> bool:
+        """Whether reading ``key`` would take device memory."""
+        entry = self.tier.entries.get(key)
+        if entry is None:
+            return key in self._undecoded
+        return not (entry.is_whole or entry.held)
+
+    @property
+    def has_spilled(self) -> bool:
+        return self._host.part_bytes > 0
+
+    def device_keys(self, keys: Iterable[Key]) -> list[Key]:
+        """Those of ``keys`` whose values need the GPU when a task reads them."""
+        entries, undecoded = self.tier.entries, self._undecoded
+        return [key for key in keys if key in entries or key in undecoded]
+
+    def holds_more_than(self, keys: Iterable[Key]) -> bool:
+        """Whether values other than these take device memory."""
+        with self._lock:
+            entries = filter(None, map(self.tier.entries.get, keys))
+            own = {allocation.span for entry in entries for allocation in entry.held}
+            return self.tier.ledger.device_bytes > sum(nbytes for _, nbytes in own)
+
+    def read_if_ready(self, keys: Sequence[Key]) -> dict[Key, Callable[[], Any]] | None:
+        """As `read`, if there is nothing to wait for. Otherwise return None."""
+        tier = self.tier
+        if not (keys or tier.entries):
+            return {}
+        with self._lock:
+            entries = [tier.entries.get(key) for key in keys]
+            if not all(entry and entry.is_whole for entry in entries):
+                return None
+            can_shrink = tier.moves.leaving_bytes or tier.ledger.loose or tier.order
+            if can_shrink and self._is_over_limit():
+                return None
+            return _as_reads(
+                {key: tier.hand_out(key, tier.entries[key]) for key in keys}
+            )
+
+    def read(self, keys: Sequence[Key], *, alone: bool) -> dict[Key, Callable[[], Any]]:
+        """Bring a task's inputs to the device, and return them for `intercepted`.
+
+        If it is to run ``alone``, everything else leaves the device first.
+        """
+        with self._waits.record(0):
+            if alone:
+                self._lookahead.stop()
+                gc.collect()
+                self._evictor.make_room(self.tier.ledger.device_bytes)
+            values = self.loader.read(keys, to_change=True)
+            for key in self._undecoded.intersection(keys):
+                values[key] = self._read_from_host(key)
+            if self._is_over_limit():
+                self._evictor.enforce()
+        return _as_reads(values)
+
+    def start_task(
+        self, key: Key, inputs: Sequence[Key], expected: int, upcoming: Sequence[Key]
+    ) -> RunningTask:
+        """``expected`` is the size of its result, and ``upcoming`` the next inputs."""
+        lookahead = self._lookahead
+        if expected and expected <= (self.tier.limit.nbytes or 0):
+            with self._lock:
+                lookahead.expected[key] = expected
+        if upcoming:
+            lookahead.plan(inputs, upcoming)
+        else:
+            lookahead.stop()
+        return RunningTask(
+            key, inputs, self.tier, self._evictor, lookahead, self._waits
+        )
+
+    def expect_result(self, key: Key, result: Result | None) -> None:
+        """Note what is known of a task's result; None if there is none to store."""
+        if result is not None:
+            self._results[key] = result
+        elif key in self._lookahead.expected:
+            with self._lock:
+                del self._lookahead.expected[key]
 
     def decode(self, value: UndecodedValue) -> Any:
         """Rebuild a value that has arrived, on the worker's own GPU if it has one."""
         if not self.has_gpu:
             return value.decode()
-        # A thread that has not used CUDA would allocate on the first GPU.
-        with driver.current_context():
-            return self._device.with_room(value.decode, value.__sizeof__())
+        self._evictor.enforce(value.__sizeof__())
+        captures.wait()  # libraries copy on the default stream
+        with copies.beside_tasks:
+            return self._evictor.with_room(value.decode, value.__sizeof__())
 
-    def read_as_stored(self, key: Key) -> Any:
-        """Read a value without decoding it, if it is an `UndecodedValue`."""
-        with self._lock:
-            return self._device.get(key)
+    def serve(self, schedule: Schedule) -> None:
+        """Work for the event loop that calls this, and the worker that it runs."""
+        self.tier.order.schedule = schedule
+        self._background.serve()
 
-    def spilled_form(self, key: Key) -> SpilledValue | None:
-        """Return the copy of a device value that is off the device, if there is one."""
-        entry = self._device.entries.get(key)
-        return entry.spilled if entry else None
+    def stop_serving(self) -> None:
+        self._background.close()
 
-    def is_device_value(self, key: Key) -> bool:
-        """Whether device data has been found in the value of ``key``."""
-        return key in self._device.entries
+    async def in_thread(self, function: Callable[..., T], *args: Any) -> T:
+        """Call a function that may wait for the GPU, the disk or a move."""
+        loop = asyncio.get_running_loop()
+        return await loop.run_in_executor(self._background.waiters, function, *args)
 
-    def take_buffer(self, nbytes: int) -> memoryview:
-        """Return host memory to copy into. It is used again once its views are gone."""
-        with self._lock:
-            return self._host.buffers.take(nbytes).view
-
-    def follow(self, schedule: Schedule) -> None:
-        """Set the schedule of a store that was made before its worker."""
-        self._device.order.schedule = schedule
+    def guarded(self, function: Callable[..., object], *args: Any) -> None:
+        """Call a function whose failure must not be a task's."""
+        try:
+            function(*args)
+        except Exception as error:
+            self.faults.report("A step of spilling around a task has failed", error)
 
     def spill_on_demand(self, nbytes: int) -> bool:
         """Make room after an allocation failed; say whether to try it again."""
-        return self._device.make_room(nbytes)
-
-    def is_spilled(self, key: Key) -> bool:
-        """Whether reading ``key`` would take device memory."""
-        entry = self._device.entries.get(key)
-        return key in self._undecoded if entry is None else entry.held is None
+        if self.is_entered():
+            return self._evictor.make_room(nbytes)
+        with self._waits.record(0):
+            return self._evictor.make_room(nbytes)
 
     def is_entered(self) -> bool:
         """Whether the calling thread is inside the store, holding others up."""
-        try:
-            threading.Condition(self._lock).notify()  # only the lock's holder may
-        except RuntimeError:
-            return False
-        return True
+        return self._evictor.thread.turns > 0
+
+    def is_prefetching(self) -> bool:
+        """Whether the calling thread is allocating what nobody needs yet."""
+        return self._evictor.thread.is_prefetching
 
     def maintain(self) -> None:
         """Give way to a neighbour, retry a disk, free old buffers. Call it often."""
-        if not self._lock.acquire(blocking=False):
-            return
-        try:
-            device = self._device
-            device.collect_garbage()
-            # What a running task holds would be taken for a shortage.
-            if device.ledger.device_bytes and not device.order.schedule.running():
-                device.enforce()
-            self._host.buffers.expire(_KEEP_BUFFERS)
-            self._host.trim()
-        finally:
-            self._lock.release()
+        for key in self._unclaimed:
+            if self._results.pop(key, None):
+                self.expect_result(key, None)
+        self._unclaimed = list(self._results)
+        if self.tier.ledger.device_bytes or self._evictor.has_garbage:
+            self._background.off_loop("spill", self._give_way)
+        self.buffers.expire(_KEEP_BUFFERS)
+        self._host.trim()
+        self._background.empty_trash()
+        if self._is_retiring:
+            self._close_if_empty()
 
     def resume(
         self, limit: Limit | None, *, immutable: bool, pinned_limit: int
@@ -249,10 +374,12 @@ class DeviceStore(MutableMapping[Key, Any]):
         """
         with self._lock:
             self._is_retiring = False
-            self._host.buffers.pinned_limit = pinned_limit
-            self._device.immutable = immutable
+            self.buffers.pinned_limit = pinned_limit
+            self.tier.immutable = immutable
             if limit is not None:
-                self._device.take_over(list(self._keys), limit)
+                self.tier.take_over(list(self._keys), limit)
+        if self.tier.ledger.device_bytes:
+            self._background.off_loop("spill", self._evictor.enforce)
 
     def retire(self) -> None:
         """Hand every value to ``host``, and call `on_retired` once it has them all.
@@ -262,16 +389,54 @@ class DeviceStore(MutableMapping[Key, Any]):
         """
         with self._lock:
             self._is_retiring = True
-            self._device.hand_back()
-            self._close_if_empty()
+            self.tier.hand_back()
+        self._close_if_empty()
+
+    def _is_plain(self, key: Key) -> bool:
+        return key not in self._undecoded and key not in self.tier.unseen
+
+    def _is_over_limit(self) -> bool:
+        limit = self.tier.limit.nbytes
+        return limit is not None and self.tier.ledger.device_bytes > limit
+
+    def _read_from_host(self, key: Key) -> Any:
+        if key in self._undecoded:
+            value = self._host.peek(key)
+            if type(value) is not UndecodedValue:  # another thread has decoded it
+                return self[key]
+            value = self.decode(value)
+            with self._lock:
+                if self.has_gpu and key in self._undecoded:
+                    self._forget(key)
+                    self.tier.put(key, value, self.tier.examine(key, value))
+            return value
+        value = self._host.get(key)
+        with self._lock:
+            size = self.tier.adopt(key, value) if key in self.tier.unseen else 0
+        if size:
+            self._background.off_loop("spill", self._evictor.enforce_after, key, size)
+        return value
+
+    def _give_way(self) -> None:
+        self._evictor.collect_garbage()
+        # What a running task holds would be taken for a shortage.
+        if self.tier.ledger.device_bytes and not self.tier.order.schedule.running():
+            self._evictor.enforce()
 
     def _forget(self, key: Key) -> None:
         self._undecoded.discard(key)
-        self._device.delete(key)
+        self.tier.delete(key)
 
     def _close_if_empty(self) -> None:
-        if not (self._device.entries or self._undecoded):
+        with self._lock:
+            is_moving = self.tier.ledger.allocations or self._host.is_busy
+            if self.tier.entries or self._undecoded or is_moving:
+                return
             self._is_retiring = False
-            self._host.close()
-            if self.on_retired is not None:
-                self.on_retired()
+        self._host.close()
+        if self.on_retired is not None:
+            self.on_retired()
+
+
+def _as_reads(values: dict[Key, Any]) -> dict[Key, Callable[[], Any]]:
+    return {key: functools.partial(values.pop, key) for key in values}

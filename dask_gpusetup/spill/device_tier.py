@@ -1,307 +1,233 @@
-"""The device values of a store: which are on the device, and moving them."""
+"""The device values of a store, and what is known of each."""
 
 from __future__ import annotations
 
-import gc
 import threading
-from collections.abc import Callable, Iterable
-from typing import Any
+from collections.abc import Iterable
+from typing import Any, NamedTuple
 
 from dask.typing import Key
 
-from dask_gpusetup.hardware.cuda import driver
-from dask_gpusetup.hardware.cuda.copies import CopyError
+from dask_gpusetup.spill import fences
+from dask_gpusetup.spill.array_interface import Span
+from dask_gpusetup.spill.background import Background
 from dask_gpusetup.spill.eviction import EvictionOrder, Schedule
-from dask_gpusetup.spill.faults import FaultLog, is_out_of_memory
+from dask_gpusetup.spill.faults import FaultLog
+from dask_gpusetup.spill.fences import Fence
 from dask_gpusetup.spill.host_tier import HostTier
 from dask_gpusetup.spill.ledger import Allocation, Ledger
 from dask_gpusetup.spill.limits import Limit
-from dask_gpusetup.spill.registry import release_caches
+from dask_gpusetup.spill.moves import Moves
 from dask_gpusetup.spill.search import Leaves, find, sample_for_device_values
 from dask_gpusetup.spill.spilled_value import SpilledValue
 
-_STAYS = "A value cannot be spilled, so it stays on the GPU"
-#: How long a failed allocation waits for the store, in seconds. Its thread may hold a
-#: library's lock that the thread inside the store needs.
-_LOCK_TIMEOUT = 120.0
+STAYS = "A value cannot be spilled, so it stays on the GPU"
 
 
 class StoredValue:
-    """One key's value: whole, taken apart, or both if values are immutable."""
+    """One key's value: whole, taken apart, or both until a task may change it."""
 
-    __slots__ = ("held", "spilled", "value")
+    __slots__ = ("held", "is_whole", "reads", "spilled", "value")
 
     def __init__(self, value: object, held: list[Allocation]) -> None:
         self.value = value
-        #: The allocations of the whole value; None while there is no whole value.
-        self.held: list[Allocation] | None = held
+        self.is_whole = True
+        #: Its allocations. A value that is not whole has some if it is prefetched.
+        self.held = held
         self.spilled: SpilledValue | None = None
+        #: Counts reads, so that a thread that is taking it apart can notice one.
+        self.reads = 0
+
+
+class Contents(NamedTuple):
+    """What a look into a value has found."""
+
+    #: Its allocations; None if it has no device data.
+    spans: set[Span] | None
+    #: Whether only a sample of it was looked at, which showed no device data.
+    is_sampled: bool = False
+
+
+_ON_HOST, _SAMPLED = Contents(None), Contents(None, True)
 
 
 class DeviceTier:
     """Keeps the values that hold device memory, and passes the others to ``host``.
 
-    Only `make_room` and `with_room` take ``lock`` themselves. The tier is re-entered
-    whenever an allocation of its own fails and causes spilling on demand.
+    This is bookkeeping, done under `lock` unless a method says otherwise. Nothing that
+    holds the lock waits for the GPU or the disk. `Evictor` and `Loader` move the data.
     """
 
     def __init__(
-        self, host: HostTier, faults: FaultLog, schedule: Schedule, lock: Any
+        self,
+        host: HostTier,
+        faults: FaultLog,
+        schedule: Schedule,
+        lock: threading.RLock,
+        background: Background,
     ) -> None:
+        self.host = host
+        self.faults = faults
+        self.lock = lock
+        self.background = background
         self.limit = Limit(None)
         self.immutable = False
         self.entries: dict[Key, StoredValue] = {}
-        self.ledger = Ledger(host)
+        self.ledger = Ledger(host, background)
+        self.moves = Moves(self.ledger, host, lock, background)
         self.order = EvictionOrder(schedule)
-        self._host = host
-        self._faults = faults
-        self._lock = lock
-        self._in_charge = False
+        self.is_in_charge = False
         #: Host values that were only sampled, and those not looked at at all.
         self._sampled: set[Key] = set()
-        self._unseen: set[Key] = set()
-        #: Whether a spilled value was cyclic, so that only a collection frees it.
-        self._has_garbage = False
-        self._thread = threading.local()
+        self.unseen: set[Key] = set()
 
-    def put(self, key: Key, value: object) -> None:
-        leaves = self._sample(key, value) if self._in_charge else []
-        if leaves:
-            if size := self._add(key, value, leaves):
-                self.enforce(size, newest=key)
-            return
-        self._host.put(key, value)
-        if leaves is None:
-            self._sampled.add(key)
-        self._host.trim()
-
-    def get(self, key: Key) -> Any:
-        entry = self.entries.get(key)
-        if entry is None:
-            value = self._host.get(key)
-            if key in self._unseen and (size := self._adopt(key, value)):
-                self.enforce(size, newest=key)
-            return value
-        if entry.held is None:
-            assert entry.spilled is not None
-            self._restore(entry, entry.spilled)
-        if entry.held:
-            self.order.touch(key)
-        return entry.value
-
-    def delete(self, key: Key) -> None:
-        entry = self.entries.pop(key, None)
-        if entry is None:
-            self._sampled.discard(key)
-            self._unseen.discard(key)
-            self._host.delete(key)
-            return
-        self.order.discard(key)
-        if entry.spilled is not None:
-            entry.spilled.discard()
-        self.ledger.release(entry.held or ())
-
-    def _sample(self, key: Key, value: object) -> Leaves | None:
+    def examine(self, key: Key, value: object) -> Contents:
+        """Look for device data in a value. This needs no lock."""
+        if not self.is_in_charge:
+            return _ON_HOST
         try:
-            return sample_for_device_values(value)
+            leaves = sample_for_device_values(value)
         except Exception as error:  # a class that cannot be hashed, say
-            self._faults.report("A value cannot be searched for arrays", error, key)
-            return []
+            self.faults.report("A value cannot be searched for arrays", error, key)
+            return _ON_HOST
+        if not leaves:
+            return _SAMPLED if leaves is None else _ON_HOST
+        return Contents(self.spans_of(leaves))
 
-    def take_over(self, keys: Iterable[Key], limit: Limit) -> None:
-        """Adopt the host's device values: those in memory now, the rest when read."""
-        self._in_charge, self.limit = True, limit
-        for key in keys:
-            if key not in self.entries:
-                self._unseen.add(key)
-                if self._host.in_memory(key):
-                    self._adopt(key, self._host.peek(key))
-        if self.ledger.device_bytes:
-            self.enforce()
-
-    def hand_back(self) -> None:
-        """Move whole values to the host tier. Spilled ones return one at a time."""
-        self._in_charge, self.limit = False, Limit(0)
-        self._sampled.clear()
-        self._unseen.clear()
-        for key, entry in list(self.entries.items()):
-            if entry.held is not None:
-                try:
-                    self._host.put(key, entry.value)
-                except Exception as error:
-                    self._faults.report("A value cannot be handed back", error, key)
-                else:
-                    self.delete(key)
-
-    def enforce(self, size: int = 0, *, newest: Key | None = None) -> None:
-        """Spill until there is room under the limit for ``size`` more bytes.
-
-        With ``newest``, those bytes are that key's, and are already counted.
-        """
-        ledger = self.ledger
-        try:
-            limit = self.limit.update(ledger.device_bytes, size, release_caches)
-        except Exception as error:
-            self._faults.report("Free GPU memory cannot be measured", error)
-            limit = self.limit.nbytes
-        if limit is None:
-            return
-        if newest is None:
-            self._spill_until(max(0, limit - size))
-        elif ledger.device_bytes > limit:
-            if size <= limit:
-                # The scheduler sends what depends on a result only once it knows of
-                # it, so the newest value looks unwanted, and is likely needed next.
-                self.order.discard(newest)
-                self._spill_until(limit)
-            self.order.touch(newest, first=size > limit)
-            self._spill_until(limit)
-
-    def make_room(self, nbytes: int) -> bool:
-        """Try to free ``nbytes``; say whether a failed allocation may now succeed."""
-        if not self._lock.acquire(timeout=_LOCK_TIMEOUT):
-            return False
-        try:
-            ledger, thread = self.ledger, self._thread
-            if not ledger.device_bytes:
-                self._search_host()
-            self._spill_until(max(0, ledger.device_bytes - max(1, nbytes)))
-            self.collect_garbage()
-            # This counts room that another thread made while this one waited, too.
-            has_freed = ledger.freed_bytes != getattr(thread, "freed", 0)
-            thread.freed = ledger.freed_bytes
-            release_caches()
-            return bool(has_freed)
-        finally:
-            self._lock.release()
-
-    def collect_garbage(self) -> None:
-        """Free cyclic values that their task still held when they were spilled."""
-        if self._has_garbage:
-            self._has_garbage = False
-            gc.collect()
-
-    def with_room(self, allocating: Callable[[], Any], nbytes: int) -> Any:
-        """Spill on demand for a call that allocates, whoever's allocator it uses."""
-        collected = False
-        while True:
-            try:
-                return allocating()
-            except Exception as error:
-                if not is_out_of_memory(error):
-                    raise
-                if self.make_room(nbytes):
-                    continue
-                if collected:
-                    raise
-            collected = True
-            gc.collect()
-            release_caches()
-
-    def _add(self, key: Key, value: object, leaves: Leaves) -> int:
-        """Keep a value, and return its size. Nothing is spilled."""
-        held = self._hold(leaves)
-        self.entries[key] = StoredValue(value, held)
-        if held:
-            self.order.touch(key)
-        return sum([allocation.span[1] for allocation in held])
-
-    def _hold(self, leaves: Leaves) -> list[Allocation]:
+    def spans_of(self, leaves: Leaves) -> set[Span]:
+        """The allocations of device values. This needs no lock."""
         spans = set()
         for kind, item in leaves:
             try:
                 spans.update(kind.allocations(item))
             except Exception as error:
-                self._faults.report(_STAYS, error)
-        return [self.ledger.hold(span) for span in spans]
+                self.faults.report(STAYS, error)
+        return spans
 
-    def _adopt(self, key: Key, value: object, *, search: bool = False) -> int:
-        """Move a value from the host tier to this one, if it belongs here."""
-        self._unseen.discard(key)
-        leaves = find(value) if search else self._sample(key, value)
-        if leaves is None:
-            self._sampled.add(key)
-        if not leaves:
+    def put(
+        self, key: Key, value: object, contents: Contents, fence: Fence | None = None
+    ) -> int:
+        """Keep a value that is ready at ``fence``; return its size on the device."""
+        if contents.spans is None or not self.is_in_charge:
+            self.host.put(key, value)
+            if contents.is_sampled:
+                self._sampled.add(key)
             return 0
-        self._host.delete(key)
-        return self._add(key, value, leaves)
-
-    def _search_host(self) -> bool:
-        """The last resort: look right through the values that were only sampled."""
-        found = 0
-        while self._sampled:
-            key = self._sampled.pop()
-            if self._host.in_memory(key):
-                try:
-                    found += self._adopt(key, self._host.peek(key), search=True)
-                except Exception as error:
-                    self._faults.report("A value cannot be searched", error, key)
-        return found > 0
-
-    def _spill_until(self, nbytes: int) -> None:
-        """Spill until at most ``nbytes`` are on the device, or nothing more can go."""
-        ledger = self.ledger
-        postponed = []
-        needs_collection = False
-        while ledger.device_bytes > nbytes:
-            if ledger.loose:
-                if not self._flush(next(iter(ledger.loose))):
-                    break
-            elif (key := self.order.pop()) is not None:
-                if not self._take_apart(key):
-                    postponed.append(key)
-                elif spilled := self.entries[key].spilled:
-                    needs_collection |= spilled.is_cyclic
-            elif not self._search_host():
-                break
-        for key in postponed:
+        fence = fence or fences.upcoming()
+        held = [self.ledger.hold(span, fence) for span in contents.spans]
+        self.entries[key] = StoredValue(value, held)
+        size = 0
+        for allocation in held:
+            size += allocation.span[1]
+            if allocation.holders > 1 or allocation.frames:
+                self._write(allocation, fence)
+        if held:
             self.order.touch(key)
-        if needs_collection:
-            self._has_garbage = True
-            gc.collect()
+        return size
 
-    def _take_apart(self, key: Key) -> bool:
-        """Return False if this should be tried again later for the same key."""
-        entry = self.entries[key]
-        if entry.spilled is None:
+    def delete(self, key: Key) -> None:
+        entry = self.entries.pop(key, None)
+        if entry is None:
+            self._sampled.discard(key)
+            self.unseen.discard(key)
+            self.host.delete(key)
+            return
+        self.order.discard(key)
+        self.drop_spilled(entry)
+        self.let_go(entry)
+
+    def hand_out(self, key: Key, entry: StoredValue) -> Any:
+        """Return a whole value to code that may change it. `note_use` must follow."""
+        entry.reads += 1
+        if not self.immutable:
+            if entry.spilled is not None:
+                self.drop_spilled(entry)
+            for allocation in entry.held:
+                self.ledger.expose(allocation)
+        if entry.held:
+            self.order.touch(key)
+        return entry.value
+
+    def note_use(self, entry: StoredValue, fence: Fence) -> None:
+        """Have later moves of a value wait for ``fence``."""
+        for allocation in entry.held:
+            if allocation.used.number < fence.number:
+                allocation.used = fence
+                if not self.immutable:
+                    allocation.written = fence
+
+    def let_go(self, entry: StoredValue) -> None:
+        """Drop the whole value, and the holds on its allocations."""
+        held, entry.held, entry.is_whole = entry.held, [], False
+        self.background.discard(entry.value)
+        entry.value = None
+        self.ledger.release(held)
+
+    def drop_spilled(self, entry: StoredValue) -> None:
+        spilled, entry.spilled = entry.spilled, None
+        if spilled is not None:
+            spilled.discard()
+
+    def take_over(self, keys: Iterable[Key], limit: Limit) -> None:
+        """Adopt the host's device values: those in memory now, the rest when read."""
+        self.is_in_charge, self.limit = True, limit
+        for key in keys:
+            if key not in self.entries:
+                self.unseen.add(key)
+                if self.host.in_memory(key):
+                    self.adopt(key, self.host.peek(key))
+
+    def hand_back(self) -> None:
+        """Move whole values to the host tier. Spilled ones return one at a time."""
+        self.is_in_charge, self.limit = False, Limit(0)
+        self._sampled.clear()
+        self.unseen.clear()
+        for key, entry in list(self.entries.items()):
+            if entry.is_whole:
+                try:
+                    self.host.put(key, entry.value)
+                except Exception as error:
+                    self.faults.report("A value cannot be handed back", error, key)
+                else:
+                    self.delete(key)
+
+    def adopt(self, key: Key, value: object, contents: Contents | None = None) -> int:
+        """Move a value from the host tier to this one, if it belongs here."""
+        self.unseen.discard(key)
+        contents = contents or self.examine(key, value)
+        if contents.spans is None:
+            if contents.is_sampled:
+                self._sampled.add(key)
+            return 0
+        self.host.delete(key)
+        return self.put(key, value, contents)
+
+    def search_host(self) -> bool:
+        """The last resort: look right through the values that were only sampled.
+
+        Return True if device memory was found. Call this without the lock.
+        """
+        found = 0
+        while True:
+            with self.lock:
+                if not self._sampled:
+                    return found > 0
+                key = self._sampled.pop()
+                if not self.host.in_memory(key):
+                    continue
+                value = self.host.peek(key)
             try:
-                with driver.current_context():
-                    entry.spilled = SpilledValue(entry.value, self.ledger, self._host)
+                leaves = find(value)
             except Exception as error:
-                self._faults.report(_STAYS, error, key)
-                return not (isinstance(error, OSError) or is_out_of_memory(error))
-        held, entry.held, entry.value = entry.held, None, None
-        self.ledger.release(held or ())
-        self._host.trim()
-        return True
+                self.faults.report("A value cannot be searched", error, key)
+                continue
+            with self.lock:
+                is_there = key not in self.entries and self.host.has(key, value)
+                if leaves and is_there and self.is_in_charge:
+                    found += self.adopt(key, value, Contents(self.spans_of(leaves)))
 
-    def _flush(self, allocation: Allocation) -> bool:
-        """Copy an allocation out. Return False if the host has no room for now."""
-        try:
-            self.ledger.flush(allocation)
-        except Exception as error:
-            self._faults.report(_STAYS, error)
-            if not isinstance(error, CopyError):
-                return False
-            del self.ledger.loose[allocation]
-        self._host.trim()
-        return True
-
-    def _restore(self, entry: StoredValue, spilled: SpilledValue) -> None:
-        """If this raises, the value is still spilled, and whole."""
-        ledger = self.ledger
-        frames = list(spilled.frames())
-        held = [ledger.hold(f.allocation.span) for f in frames if f.allocation]
-        try:
-            size = ledger.missing_bytes(frames) + spilled.unframed_bytes
-            self.enforce(size)
-            value = self.with_room(
-                lambda: spilled.load(held, keep=self.immutable), size
-            )
-            entry.value, entry.held = value, self._hold(find(value))
-            # A value that was rebuilt by copying would be on the device twice.
-            if not (self.immutable and set(held) <= set(entry.held)):
-                entry.spilled = None
-                spilled.discard()
-        finally:
-            ledger.release(held)
+    def _write(self, allocation: Allocation, fence: Fence) -> None:
+        if allocation.used.number < fence.number:
+            allocation.used = allocation.written = fence
+        if not self.immutable:
+            self.ledger.expose(allocation)

@@ -56,6 +56,9 @@ class EvictionOrder:
         self._busy: dict[Key, None] = {}
         self._running: frozenset[object] = frozenset()
 
+    def __bool__(self) -> bool:
+        return bool(self._recent or self._numbers or self._busy)
+
     def touch(self, key: Key, *, first: bool = False) -> None:
         """Add a key or note its use. With ``first``, it is the next to be tried."""
         self.discard(key)

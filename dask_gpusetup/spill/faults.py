@@ -10,13 +10,22 @@ class FaultLog:
 
     def __init__(self) -> None:
         self._seen: set[tuple[object, ...]] = set()
+        #: How many spills have failed, to the host or to disk.
+        self.failed_spills = 0
+
+    def report_spill(
+        self, consequence: str, error: BaseException, key: object = None
+    ) -> str:
+        """Report and count a spill that failed. Return its cause as text."""
+        self.failed_spills += 1
+        self.report(consequence, error, key)
+        root = _root(error)
+        return f"{consequence} ({type(root).__name__}: {root})"
 
     def report(
         self, consequence: str, error: BaseException, key: object = None
     ) -> None:
-        root = error
-        while root.__cause__ is not None:
-            root = root.__cause__
+        root = _root(error)
         cause = (consequence, type(root), getattr(root, "errno", None))
         if cause not in self._seen:
             self._seen.add(cause)
@@ -28,6 +37,12 @@ class FaultLog:
                 type(root).__name__,
                 str(root),
             )
+
+
+def _root(error: BaseException) -> BaseException:
+    while error.__cause__ is not None:
+        error = error.__cause__
+    return error
 
 
 def is_out_of_memory(error: BaseException) -> bool:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import mmap
 import pickle
+import threading
 import time
 import weakref
 from collections import OrderedDict, defaultdict, deque
@@ -13,25 +14,31 @@ from typing import Any, SupportsIndex
 
 from dask_gpusetup.hardware.cuda import copies
 from dask_gpusetup.hardware.cuda.copies import CopyError
+from dask_gpusetup.spill.background import Background
 from dask_gpusetup.spill.faults import FaultLog
 
 #: Below this size, pinning memory costs more than it saves.
 _SMALL = 64 * 1024
 #: The most to keep for later use, unless that is only a couple of buffers.
 _MOST_IDLE = 4 * 2**30
+#: The size of a chunk through which pageable memory is copied. From the pinned limit
+#: given here on, two chunks each way are kept out of it for that.
+_CHUNK = 4 * 2**20
+_RESERVES_CHUNKS = 64 * _CHUNK
 
 
 class HostBytes:
     """Bytes as the worker's own store holds them, weighed by the room they take."""
 
-    __slots__ = ("capacity", "view")
+    __slots__ = ("capacity", "is_pinned", "view")
 
-    def __init__(self, buffer: Any, capacity: int = 0) -> None:
+    def __init__(self, buffer: Any, capacity: int = 0, is_pinned: bool = False) -> None:
         view = memoryview(buffer)
         if not (view.c_contiguous and view.nbytes):
             view = memoryview(view.tobytes("A"))
         self.view = view.cast("B")
         self.capacity = capacity or view.nbytes
+        self.is_pinned = is_pinned
 
     def __sizeof__(self) -> int:
         return self.capacity
@@ -43,7 +50,7 @@ class HostBytes:
 
 
 class _Block:
-    __slots__ = ("address", "capacity", "memory", "pinned")
+    __slots__ = ("__weakref__", "address", "capacity", "memory", "pinned")
 
     def __init__(self, memory: object, address: int, capacity: int, pinned: bool):
         self.memory = memory
@@ -56,12 +63,14 @@ class HostBuffers:
     """Hands out host memory, pinned while `pinned_limit` allows, and uses it again.
 
     A buffer comes back when the last view of it dies, so one that is being sent or
-    written to disk is never handed out. Views may die in any thread; all methods are
-    called under the store's lock.
+    written to disk is never handed out. Any thread may call any method, but taking a
+    buffer may wait for the GPU. Freed buffers go to the background's trash.
     """
 
-    def __init__(self, faults: FaultLog) -> None:
+    def __init__(self, faults: FaultLog, background: Background) -> None:
         self._faults = faults
+        self._background = background
+        self._lock = threading.RLock()
         self.pinned_limit = 0
         self.pinned_bytes = 0
         self._idle_bytes = 0
@@ -70,60 +79,93 @@ class HostBuffers:
         self._idle: OrderedDict[_Block, float] = OrderedDict()
         self._shelves: defaultdict[tuple[int, bool], dict[_Block, None]]
         self._shelves = defaultdict(dict)
+        #: Pinned blocks that are still in the trash.
+        self._dying: weakref.WeakSet[_Block] = weakref.WeakSet()
 
     def take(self, nbytes: int) -> HostBytes:
         if nbytes < _SMALL:
             return HostBytes(bytearray(nbytes))
-        capacity = _round_up(nbytes)
-        block = self._reuse(capacity) or self._pin(capacity) or _map(capacity)
-        lease = (ctypes.c_ubyte * block.capacity).from_address(block.address)
-        weakref.finalize(lease, self._returned.append, block).atexit = False
-        return HostBytes(memoryview(lease).cast("B")[:nbytes], block.capacity)
+        capacity, limit = _round_up(nbytes), self.pinned_limit
+        if limit >= _RESERVES_CHUNKS:
+            limit -= 4 * _CHUNK
+        block = (
+            self._reuse(capacity, True)
+            or self._reuse(capacity, False)
+            or self._pin(capacity, limit)
+            or _map(capacity)
+        )
+        return HostBytes(self._lease(block)[:nbytes], block.capacity, block.pinned)
+
+    def take_chunks(self, nbytes: int) -> list[memoryview]:
+        """Two pinned buffers to copy ``nbytes`` through, or none if that is no gain."""
+        size = min(_CHUNK, 1 << (self.pinned_limit // 4).bit_length() >> 1)
+        chunks: list[memoryview] = []
+        while _SMALL <= size <= nbytes // 2 and len(chunks) < 2:
+            block = self._reuse(size, True) or self._pin(size, self.pinned_limit)
+            if block is None:
+                return []
+            chunks.append(self._lease(block)[:size])
+        return chunks
 
     @property
     def idle_bytes(self) -> int:
         """The memory that is held for later use."""
-        while self._returned:
-            block = self._returned.popleft()
-            self._idle[block] = time.monotonic()
-            self._shelves[block.capacity, block.pinned][block] = None
-            self._idle_bytes += block.capacity
-        while self._idle_bytes > _MOST_IDLE and len(self._idle) > 2:
-            self._free_oldest()
+        if self._returned:
+            with self._lock:
+                while self._returned:
+                    block = self._returned.popleft()
+                    self._idle[block] = time.monotonic()
+                    self._shelves[block.capacity, block.pinned][block] = None
+                    self._idle_bytes += block.capacity
+                while self._idle_bytes > _MOST_IDLE and len(self._idle) > 2:
+                    self._free_oldest()
         return self._idle_bytes
 
     def shrink(self, nbytes: float) -> int:
         """Free idle buffers of at least ``nbytes``, if there are; say how much."""
-        before = self.idle_bytes
-        while self._idle and before - self._idle_bytes < nbytes:
-            self._free_oldest()
-        return before - self._idle_bytes
+        with self._lock:
+            before = self.idle_bytes
+            while self._idle and before - self._idle_bytes < nbytes:
+                self._free_oldest()
+            freed = before - self._idle_bytes
+        self._background.empty_trash()
+        return freed
 
     def expire(self, seconds: float) -> None:
         """Free the buffers that have been idle for longer than ``seconds``."""
         now = time.monotonic()
-        while self.idle_bytes and now - next(iter(self._idle.values())) > seconds:
-            self._free_oldest()
+        with self._lock:
+            while self.idle_bytes and now - next(iter(self._idle.values())) > seconds:
+                self._free_oldest()
 
-    def _reuse(self, capacity: int) -> _Block | None:
-        if not self.idle_bytes:
-            return None
-        for pinned in (True, False):
-            for size in (capacity, _round_up(capacity + 1)):
+    def _lease(self, block: _Block) -> memoryview:
+        lease = (ctypes.c_ubyte * block.capacity).from_address(block.address)
+        weakref.finalize(lease, self._returned.append, block).atexit = False
+        return memoryview(lease).cast("B")
+
+    def _reuse(self, capacity: int, pinned: bool) -> _Block | None:
+        with self._lock:
+            for size in (capacity, _round_up(capacity + 1)) if self.idle_bytes else ():
                 if shelf := self._shelves.get((size, pinned)):
                     block = next(reversed(shelf))
                     self._unshelve(block)
                     return block
         return None
 
-    def _pin(self, capacity: int) -> _Block | None:
-        if capacity > self.pinned_limit:
+    def _pin(self, capacity: int, limit: int) -> _Block | None:
+        if capacity > limit:
             return None
-        # Idle buffers of sizes that are no longer asked for must not use the bound up.
-        while self.pinned_bytes + capacity > self.pinned_limit:
-            if not self._idle:
+        with self._lock:
+            # Idle buffers of sizes that nobody asks for must not use the bound up.
+            while self.pinned_bytes + capacity > limit and self._idle:
+                self._free_oldest()
+        if self._dying:
+            self._background.free_later()
+        with self._lock:
+            dying = sum(block.capacity for block in list(self._dying))
+            if self.pinned_bytes + dying + capacity > limit:
                 return None
-            self._free_oldest()
+            self.pinned_bytes += capacity
         try:
             memory = copies.allocate_pinned(capacity)
         except (MemoryError, CopyError) as error:
@@ -132,9 +174,10 @@ class HostBuffers:
                 "through pageable memory",
                 error,
             )
-            self.pinned_limit = self.pinned_bytes + capacity - 1
+            with self._lock:
+                self.pinned_limit = self.pinned_bytes - 1
+                self.pinned_bytes -= capacity
             return None
-        self.pinned_bytes += capacity
         return _Block(memory, memory.address, capacity, pinned=True)
 
     def _free_oldest(self) -> None:
@@ -142,6 +185,8 @@ class HostBuffers:
         self._unshelve(block)
         if block.pinned:
             self.pinned_bytes -= block.capacity
+            self._dying.add(block)
+        self._background.discard(block)
 
     def _unshelve(self, block: _Block) -> None:
         del self._idle[block]

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import itertools
+import threading
 import uuid
+from collections import Counter
 from collections.abc import MutableMapping
 from typing import Any
 
@@ -11,58 +13,111 @@ from dask.typing import Key
 
 from dask_gpusetup.spill.host_buffers import HostBuffers
 
+_PART = "gpusetup-spilled-"
+
+
+def is_part(key: Key) -> bool:
+    return isinstance(key, str) and key.startswith(_PART)
+
 
 class HostTier:
     """Any mapping. It holds the worker's host values under their own keys, and the
     *parts* of spilled device values under names that no task can have.
+
+    The mapping is used under ``lock``, which the device tier shares.
     """
 
-    def __init__(self, data: MutableMapping[Key, Any], buffers: HostBuffers) -> None:
+    def __init__(
+        self,
+        data: MutableMapping[Key, Any],
+        buffers: HostBuffers,
+        lock: threading.RLock,
+    ) -> None:
         self.data = data
         self.buffers = buffers
         #: The device data in all parts, and in those that are on disk.
         self.part_bytes = 0
         self.disk_bytes = 0
+        self._lock = lock
         self._parts: dict[Key, int] = {}
-        self._prefix = f"gpusetup-spilled-{uuid.uuid4().hex[:12]}"
+        #: How many more owners than one a part has.
+        self._shared: Counter[Key] = Counter()
+        self._prefix = f"{_PART}{uuid.uuid4().hex[:12]}"
         self._numbers = itertools.count()
+
+    @property
+    def failing(self) -> str | None:
+        """Why host memory stays above its target, if a fault keeps it there."""
+        return None
+
+    @property
+    def is_busy(self) -> bool:
+        """Whether the mapping cannot be used alone yet."""
+        return bool(self._parts)
 
     def put(self, key: Key, value: object) -> None:
         """Store a value, and leave the writing to disk to `trim`."""
-        self.data[key] = value
+        with self._lock:
+            self.data[key] = value
 
     def get(self, key: Key) -> Any:
-        return self.data[key]
+        with self._lock:
+            return self.data[key]
 
     def peek(self, key: Key) -> Any:
         """Read a value without moving it between memory and disk."""
-        return self.data[key]
+        return self.get(key)
 
     def delete(self, key: Key) -> None:
-        del self.data[key]
+        with self._lock:
+            del self.data[key]
 
     def in_memory(self, key: Key) -> bool:
         """Whether reading ``key`` is known to cost nothing."""
         return type(self.data) is dict
 
+    def has(self, key: Key, value: object) -> bool:
+        """Whether this very object is in memory under ``key``."""
+        return self.in_memory(key) and key in self.data and self.peek(key) is value
+
     def add_part(self, part: object, nbytes: int) -> Key:
-        """Store something that holds ``nbytes`` of device data, and return its name."""
+        """Store something that holds ``nbytes`` of device data, and return its name.
+
+        The caller owns it, and must `release` it.
+        """
         name = f"{self._prefix}-{next(self._numbers)}"
-        self.put(name, part)
-        self._parts[name] = nbytes
-        self.part_bytes += nbytes
+        with self._lock:
+            self.put(name, part)
+            self._parts[name] = nbytes
+            self.part_bytes += nbytes
         return name
 
-    def delete_part(self, name: Key) -> None:
-        self.part_bytes -= self._parts.pop(name)
+    def retain(self, name: Key) -> None:
+        """Under the lock, become one more owner of a part, to read it without."""
+        self._shared[name] += 1
+
+    def release(self, name: Key) -> None:
+        """Delete a part, unless it has another owner."""
+        with self._lock:
+            if name not in self._shared:
+                nbytes = self._parts.pop(name)
+                self.part_bytes -= nbytes
+                self._delete_part(name, nbytes)
+            elif self._shared[name] > 1:
+                self._shared[name] -= 1
+            else:
+                del self._shared[name]
+
+    def _delete_part(self, name: Key, nbytes: int) -> None:
         self.delete(name)
 
     def trim(self) -> None:
-        """Bring host memory down to its target. Never raises."""
+        """Bring host memory down to its target. Never raises. Hold no lock."""
 
     def evict(self) -> int:
         """Move one value to disk and return its size, or -1."""
-        return int(self.data.evict())  # type: ignore[attr-defined]
+        with self._lock:
+            return int(self.data.evict())  # type: ignore[attr-defined]
 
     def close(self) -> None:
         """Leave the mapping to be used alone."""

@@ -1,4 +1,4 @@
-"""Which device allocations the store keeps alive, and the moving of their bytes.
+"""Which device allocations the store keeps alive, and where their bytes are.
 
 Memory is freed an allocation at a time, and any number of values may share one. So a
 spilled value leaves its *frames* on their allocation, and they are copied only when no
@@ -8,26 +8,44 @@ value on the device *holds* it any more. Frames that overlap then go to the host
 
 from __future__ import annotations
 
-from collections import OrderedDict, defaultdict
-from collections.abc import Iterable, Iterator
-from typing import Any
+from collections import OrderedDict
+from collections.abc import Iterable
+from typing import Any, NamedTuple
 
 from dask.typing import Key
 
-from dask_gpusetup.hardware.cuda import copies, driver
-from dask_gpusetup.spill.array_interface import Span, hull, overlapping
+from dask_gpusetup.spill import fences
+from dask_gpusetup.spill.array_interface import Span, hull
+from dask_gpusetup.spill.background import Background
 from dask_gpusetup.spill.device_type import DeviceType
+from dask_gpusetup.spill.fences import Fence
 from dask_gpusetup.spill.host_tier import HostTier
-from dask_gpusetup.spill.statistics import Traffic
+
+
+class Source(NamedTuple):
+    """The bytes of a segment that are to be copied to ``address``."""
+
+    segment: Segment
+    start: int
+    stop: int
+    address: int
+    #: The library's object, without which the memory could be freed in mid-copy.
+    block: Any
 
 
 class Allocation:
-    __slots__ = ("frames", "holders", "span")
+    __slots__ = ("frames", "holders", "is_changed", "source", "span", "used", "written")
 
-    def __init__(self, span: Span) -> None:
+    def __init__(self, span: Span, fence: Fence) -> None:
         self.span = span
         self.holders = 0
         self.frames: dict[Frame, None] = {}
+        #: When the kernels that may write it have ended, and when those that read it.
+        self.written = self.used = fence
+        #: Set while it has been allocated for a segment, and has yet to be filled.
+        self.source: Source | None = None
+        #: Whether a task may have written to it since its spill began.
+        self.is_changed = False
 
 
 class Segment:
@@ -37,6 +55,11 @@ class Segment:
         self.name = name
         #: Where in the segment each frame starts.
         self.frames: dict[Frame, int] = {}
+
+    def missing(self) -> tuple[int, int, list[Frame]]:
+        """The frames that are not on the device, and the part that they lie in."""
+        frames = [frame for frame in self.frames if frame.allocation is None]
+        return *hull([(self.frames[f], f.nbytes) for f in frames]), frames
 
 
 class Frame:
@@ -54,23 +77,24 @@ class Frame:
 
 
 class Ledger:
-    """If a method raises, every frame still has its bytes in one place or the other."""
+    """Bookkeeping, under the store's lock. No method waits."""
 
-    def __init__(self, host: HostTier) -> None:
+    def __init__(self, host: HostTier, background: Background) -> None:
         self._host = host
-        self._allocations: dict[Span, Allocation] = {}
-        #: Allocations that only frames keep alive; `flush` frees them.
+        self._background = background
+        self.allocations: dict[Span, Allocation] = {}
+        #: Allocations that only frames keep alive, so that a spill would free them.
         self.loose: OrderedDict[Allocation, None] = OrderedDict()
         self.device_bytes = 0
         #: Grows whenever an allocation is let go.
         self.freed_bytes = 0
-        self.spills = Traffic("spill")
-        self.unspills = Traffic("unspill")
 
-    def hold(self, span: Span) -> Allocation:
-        allocation = self._allocations.get(span)
+    def hold(self, span: Span, fence: Fence | None = None) -> Allocation:
+        """Keep an allocation counted. ``fence`` is for one that is new here."""
+        allocation = self.allocations.get(span)
         if allocation is None:
-            allocation = self._allocations[span] = Allocation(span)
+            allocation = Allocation(span, fence or fences.upcoming())
+            self.allocations[span] = allocation
             self.device_bytes += span[1]
         elif not allocation.holders:
             self.loose.pop(allocation, None)
@@ -82,89 +106,40 @@ class Ledger:
             allocation.holders -= 1
             self._settle(allocation)
 
-    def add(self, owner: DeviceType, device: Any) -> Frame:
-        """Take charge of a library's frame."""
-        frame = Frame(owner, *owner.locate(device))
-        if frame.nbytes:
-            allocation = self.hold(owner.allocation(device))
-            self._attach(frame, device, allocation)
-            self.release([allocation])
-        return frame
+    def expose(self, allocation: Allocation) -> None:
+        """Forget the host's copies of an allocation that is about to be written to."""
+        allocation.is_changed = True
+        for frame in allocation.frames:
+            self._leave_segment(frame)
 
-    def drop(self, frame: Frame) -> None:
-        self._detach(frame)
-        self._leave_segment(frame)
+    def filled(self, allocation: Allocation) -> None:
+        self._background.discard(allocation.source)
+        allocation.source = None
 
-    def flush(self, allocation: Allocation) -> None:
-        """Move the frames of a loose allocation to the host, which frees it."""
-        uncopied = [frame for frame in allocation.frames if frame.segment is None]
-        # Also with nothing to copy: kernels may still read the memory that is freed.
-        copies.wait()
-        for frame in uncopied:
-            # cuDF moves a buffer that is written to while it is shared.
-            frame.address, _ = frame.owner.locate(frame.device)
-        for start, stop, frames in _overlapping(uncopied):
-            with self.spills.record(stop - start):
-                part = self._host.buffers.take(stop - start)
-                copies.to_host(part.view, start)
-            segment = Segment(self._host.add_part(part, stop - start))
-            for frame in frames:
-                frame.segment = segment
-                segment.frames[frame] = frame.address - start
-        for frame in list(allocation.frames):
-            self._detach(frame)
-
-    def missing_bytes(self, frames: Iterable[Frame]) -> int:
-        """The device memory that loading all of ``frames`` would take."""
-        segments = {f.segment for f in frames if f.segment and f.allocation is None}
-        spans = (_needed(segment)[:2] for segment in segments)
-        return sum(stop - start for start, stop in spans)
-
-    def load(self, segment: Segment, *, keep: bool) -> Allocation:
-        """Bring a segment's frames to the device, in an allocation that is held.
-
-        With ``keep`` the segment stays, so that flushing the frames again is free.
-        """
-        start, stop, frames = _needed(segment)
-        owner = frames[0].owner
-        with driver.current_context():
-            block = owner.allocate(stop - start)
-            address, _ = owner.locate(block)
-            views = []
-            for frame in frames:
-                offset = segment.frames[frame] - start
-                is_whole = frame.nbytes == stop - start
-                end = offset + frame.nbytes
-                views.append(block if is_whole else owner.view(block, offset, end))
-        with self.unspills.record(stop - start):
-            source = self._host.peek(segment.name).view
-            copies.to_device(address, source[start:stop])
-        allocation = self.hold(owner.allocation(block))
-        for frame, view in zip(frames, views, strict=True):
-            frame.address = address + segment.frames[frame] - start
-            self._attach(frame, view, allocation)
-            if not keep:
-                self._leave_segment(frame)
-        return allocation
-
-    def _attach(self, frame: Frame, device: Any, allocation: Allocation) -> None:
+    def attach(self, frame: Frame, device: Any, allocation: Allocation) -> None:
         frame.device = device
         frame.allocation = allocation
         allocation.frames[frame] = None
 
-    def _detach(self, frame: Frame) -> None:
-        allocation, frame.allocation, frame.device = frame.allocation, None, None
+    def detach(self, frame: Frame) -> None:
+        allocation, frame.allocation = frame.allocation, None
         if allocation is not None:
+            self._background.discard(frame.device)
+            frame.device = None
             del allocation.frames[frame]
             if not allocation.frames:
                 self._settle(allocation)
+
+    def drop(self, frame: Frame) -> None:
+        self.detach(frame)
+        self._leave_segment(frame)
 
     def _leave_segment(self, frame: Frame) -> None:
         segment, frame.segment = frame.segment, None
         if segment is not None:
             del segment.frames[frame]
             if not segment.frames:
-                self._host.delete_part(segment.name)
+                self._host.release(segment.name)
 
     def _settle(self, allocation: Allocation) -> None:
         if allocation.holders:
@@ -173,26 +148,18 @@ class Ledger:
             self.loose[allocation] = None
         else:
             self.loose.pop(allocation, None)
-            del self._allocations[allocation.span]
+            del self.allocations[allocation.span]
+            if allocation.source is not None:
+                self.filled(allocation)
             self.device_bytes -= allocation.span[1]
             self.freed_bytes += allocation.span[1]
 
 
-def _overlapping(frames: list[Frame]) -> Iterator[tuple[int, int, list[Frame]]]:
-    """Group frames that share bytes and an allocator, with each group's addresses."""
-    alike = defaultdict(list)
-    for frame in frames:
-        alike[frame.owner, frame.owner.has_views or _span(frame)].append(frame)
-    for candidates in alike.values():
-        for group in overlapping(candidates, _span):
-            yield *hull([_span(frame) for frame in group]), group
+def missing_segments(frames: Iterable[Frame]) -> list[Segment]:
+    """The segments that must return for all of ``frames`` to be on the device."""
+    return list({f.segment: None for f in frames if f.segment and not f.allocation})
 
 
-def _needed(segment: Segment) -> tuple[int, int, list[Frame]]:
-    """The frames of a segment that are not on the device, and the part they lie in."""
-    frames = [frame for frame in segment.frames if frame.allocation is None]
-    return *hull([(segment.frames[f], f.nbytes) for f in frames]), frames
-
-
-def _span(frame: Frame) -> Span:
-    return frame.address, frame.nbytes
+def missing_bytes(frames: Iterable[Frame]) -> int:
+    spans = (segment.missing() for segment in missing_segments(frames))
+    return sum(stop - start for start, stop, _ in spans)

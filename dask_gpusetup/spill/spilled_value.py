@@ -2,21 +2,33 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import threading
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 from dask.typing import Key
 
-from dask_gpusetup.hardware.cuda import copies, driver
+from dask_gpusetup.hardware.cuda import copies
+from dask_gpusetup.spill import captures
 from dask_gpusetup.spill.array_interface import Span, is_device_frame, overlapping
 from dask_gpusetup.spill.device_type import DeviceType, HostCopy, HostFrame
+from dask_gpusetup.spill.fences import Fence
 from dask_gpusetup.spill.host_buffers import HostBytes
 from dask_gpusetup.spill.host_tier import HostTier
-from dask_gpusetup.spill.ledger import Allocation, Frame, Ledger, Segment
+from dask_gpusetup.spill.ledger import Allocation, Frame, Ledger
+from dask_gpusetup.spill.libraries.rmm import RMMBuffer
+from dask_gpusetup.spill.libraries.torch import TorchTensor
 from dask_gpusetup.spill.outline import BARE, Outline, take_apart
 from dask_gpusetup.spill.registry import frame_type
-from dask_gpusetup.spill.search import find
+from dask_gpusetup.spill.search import Leaves, find
 from dask_gpusetup.spill.serialized_types import HostSerialized
+from dask_gpusetup.spill.strided_array import StridedArray
+
+
+def may_use_gpu(leaves: Leaves) -> bool:
+    """Whether splitting these may run kernels or copies of their own library's."""
+    plain = StridedArray, RMMBuffer
+    return not all(isinstance(k, plain) or type(k) is TorchTensor for k, _ in leaves)
 
 
 class _Leaf(NamedTuple):
@@ -53,49 +65,73 @@ class SpilledValue:
         "_kept",
         "_leaves",
         "_ledger",
+        "_lock",
         "_part",
         "has_pickling_hooks",
         "is_cyclic",
         "unframed_bytes",
     )
 
-    def __init__(self, value: object, ledger: Ledger, host: HostTier) -> None:
-        """Take ``value`` apart. If that fails, nothing has changed."""
+    def __init__(
+        self,
+        value: object,
+        written: Iterable[Fence],
+        ledger: Ledger,
+        host: HostTier,
+        lock: threading.RLock,
+    ) -> None:
+        """Take ``value`` apart, without ``lock``. If that fails, nothing has changed.
+
+        The other methods are called under the lock.
+        """
         #: The device data that the value's own serializers copied to the host.
         self.unframed_bytes = 0
         self._ledger = ledger
         self._host = host
+        self._lock = lock
         self._leaves: list[_Leaf] = []
         self._held: list[Allocation] = []
         self._part: Key | None = None
         try:
-            self._split(value)
+            self._split(value, written)
         except BaseException:
-            self.discard()
+            with lock:
+                self.discard()
             raise
 
-    def _split(self, value: object) -> None:
+    def _split(self, value: object, written: Iterable[Fence]) -> None:
         outline, found, self._kept = take_apart(value)
         self.is_cyclic = outline.is_cyclic
         self.has_pickling_hooks = outline.has_pickling_hooks
         staying = find(self._kept) if self._kept else ()
         kept = {span for kind, item in staying for span in kind.allocations(item)}
-        self._held = list(map(self._ledger.hold, kept))
         copied = [k.allocation(i) for k, i in found if isinstance(k, HostSerialized)]
-        if copied:
-            copies.wait()
-        # Serializers may allocate, and so cause a flush: add no frame before they end.
+        if may_use_gpu(found):
+            for fence in written:
+                fence.wait()
+            captures.wait()
+        # Serializers may allocate, and so cause a spill: add no frame before they end.
         pieces = [(kind, *kind.split(item)) for kind, item in found]
         host_frames: list[HostBytes] = []
+        on_device: list[tuple[Frame, Any, Span]] = []
         for kind, description, frames in pieces:
             leaf = _Leaf(kind, description, [])
             self._leaves.append(leaf)
-            for frame in frames:
-                if is_device_frame(frame):
-                    leaf.frames.append(self._ledger.add(frame_type(frame), frame))
-                else:
+            for data in frames:
+                if not is_device_frame(data):
                     leaf.frames.append(len(host_frames))
-                    host_frames.append(HostBytes(frame))
+                    host_frames.append(HostBytes(data))
+                    continue
+                owner = frame_type(data)
+                leaf.frames.append(frame := Frame(owner, *owner.locate(data)))
+                if frame.nbytes:
+                    on_device.append((frame, data, owner.allocation(data)))
+        with self._lock:
+            self._held = list(map(self._ledger.hold, kept))
+            for frame, data, span in on_device:
+                allocation = self._ledger.hold(span)
+                self._ledger.attach(frame, data, allocation)
+                self._ledger.release([allocation])
         if kept or len(found) > 1:
             self._refuse_foreign_views(kept, copied)
         if host_frames or outline is not BARE:
@@ -129,58 +165,98 @@ class SpilledValue:
     def has_host_form(self) -> bool:
         return any(leaf.type.has_host_form for leaf in self._leaves)
 
-    def load(self, held: list[Allocation], *, keep: bool) -> Any:
-        """Return the value, on the device. Each new allocation is held, in ``held``.
-
-        With ``keep``, the host's copy stays.
-        """
+    def snapshot(self, *, prefer_host: bool) -> Snapshot:
+        """Say where the bytes are now, so that they can be read without the lock."""
+        places: dict[Frame, Any] = {}
+        allocations = set(self._held)
         for frame in self.frames():
-            if frame.allocation is None and frame.segment is not None:
-                held.append(self._ledger.load(frame.segment, keep=keep))
-        part = self._read_part()
-
-        def whole(frame: Frame | int) -> Any:
-            if isinstance(frame, int):
-                return part.frames[frame].view
-            return frame.device if frame.nbytes else frame.owner.allocate(0)
-
-        with driver.current_context():
-            values = [
-                leaf.type.join(leaf.description, [whole(f) for f in leaf.frames])
-                for leaf in self._leaves
-            ]
-        return part.outline.build(values + self._kept)
-
-    def for_sending(self) -> tuple[Any, int]:
-        """Return the value with a `HostCopy` for each device value, and their bytes."""
-        part = self._read_part()
-        segments: dict[Segment, memoryview] = {}  # so that no file is read twice
-
-        def locate(frame: Frame | int) -> Any:
-            if isinstance(frame, int):
-                return part.frames[frame].view
-            if not frame.nbytes:
-                return HostFrame(frame.owner, memoryview(bytearray()), 0, 0)
-            if (segment := frame.segment) is None:  # another value holds its memory
-                return frame.device
-            if segment not in segments:
-                segments[segment] = self._host.peek(segment.name).view
-            start = segment.frames[frame]
-            return HostFrame(frame.owner, segments[segment], start, frame.nbytes)
-
-        content = [
-            HostCopy(leaf.type, leaf.description, list(map(locate, leaf.frames)))
-            for leaf in self._leaves
-        ]
-        nbytes = self.unframed_bytes + sum(frame.nbytes for frame in self.frames())
-        return part.outline.build(content + self._kept), nbytes
+            if frame.segment and (prefer_host or not frame.allocation):
+                places[frame] = _InPart(frame.segment.name, frame.segment.frames[frame])
+            elif frame.allocation:
+                places[frame] = frame.device
+                allocations.add(frame.allocation)
+        written = {allocation.span: allocation.written for allocation in allocations}
+        return Snapshot(self, places, written)
 
     def discard(self) -> None:
         for frame in self.frames():
             self._ledger.drop(frame)
         self._ledger.release(self._held)
         if self._part is not None:
-            self._host.delete_part(self._part)
+            self._host.release(self._part)
+
+
+class _InPart(NamedTuple):
+    name: Key
+    start: int
+
+
+class Snapshot:
+    """Keeps a spilled value readable, whatever becomes of it, until a block ends."""
+
+    def __init__(
+        self,
+        spilled: SpilledValue,
+        places: dict[Frame, Any],
+        written: dict[Span, Fence],
+    ) -> None:
+        self._spilled = spilled
+        self._places = places
+        #: When each allocation that it still has on the device is ready to be read.
+        self.written = written
+        self._names = {p.name for p in places.values() if type(p) is _InPart}
+        if spilled._part is not None:
+            self._names.add(spilled._part)
+        for name in self._names:
+            spilled._host.retain(name)
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, *exc_info: object) -> None:
+        for name in self._names:
+            self._spilled._host.release(name)
+
+    def join(self) -> Any:
+        """Return the value. All of its frames must have been on the device."""
+        spilled, part = self._spilled, self._read_part()
+
+        def whole(frame: Frame | int) -> Any:
+            if isinstance(frame, int):
+                return part.frames[frame].view
+            return self._places[frame] if frame.nbytes else frame.owner.allocate(0)
+
+        if may_use_gpu([(leaf.type, None) for leaf in spilled._leaves]):
+            captures.wait()
+        with copies.beside_tasks:
+            values = [
+                leaf.type.join(leaf.description, [whole(f) for f in leaf.frames])
+                for leaf in spilled._leaves
+            ]
+        return part.outline.build(values + spilled._kept)
+
+    def for_sending(self) -> Any:
+        """Return the value with a `HostCopy` for each device value."""
+        spilled, part = self._spilled, self._read_part()
+        views: dict[Key, memoryview] = {}  # so that no file is read twice
+
+        def locate(frame: Frame | int) -> Any:
+            if isinstance(frame, int):
+                return part.frames[frame].view
+            if not frame.nbytes:
+                return HostFrame(frame.owner, memoryview(bytearray()), 0, 0)
+            if type(place := self._places[frame]) is not _InPart:
+                return place  # another value holds its memory, or it is in flight
+            if place.name not in views:
+                views[place.name] = spilled._host.peek(place.name).view
+            return HostFrame(frame.owner, views[place.name], place.start, frame.nbytes)
+
+        content = [
+            HostCopy(leaf.type, leaf.description, list(map(locate, leaf.frames)))
+            for leaf in spilled._leaves
+        ]
+        return part.outline.build(content + spilled._kept)
 
     def _read_part(self) -> _HostPart:
-        return _BARE if self._part is None else self._host.peek(self._part)
+        name = self._spilled._part
+        return _BARE if name is None else self._spilled._host.peek(name)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
@@ -38,13 +39,14 @@ class SpillStatistics:
 
 
 class Traffic:
-    """Running totals of the copies in one direction, each shown as an NVTX range."""
+    """Running totals of copies one way, or of waits. Each is an NVTX range too."""
 
     def __init__(self, name: str) -> None:
         self.name = name
         self.count = 0
         self.nbytes = 0
         self.seconds = 0.0
+        self._lock = threading.Lock()
 
     @contextmanager
     def record(self, nbytes: int) -> Iterator[None]:
@@ -54,9 +56,10 @@ class Traffic:
             nvtx.annotate(self.name, domain="dask_gpusetup") if nvtx else nullcontext()
         ):
             yield
-        self.seconds += time.perf_counter() - start
-        self.count += 1
-        self.nbytes += nbytes
+        with self._lock:
+            self.seconds += time.perf_counter() - start
+            self.count += 1
+            self.nbytes += nbytes
 
 
 @functools.cache

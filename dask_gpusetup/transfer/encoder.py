@@ -11,8 +11,8 @@ import io
 import pickle
 import sys
 from collections import defaultdict
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -25,8 +25,9 @@ from distributed.utils import ensure_memoryview
 
 from dask_gpusetup.compat.remote import FunctionSource
 from dask_gpusetup.hardware.cuda import copies, driver
-from dask_gpusetup.spill import undecoded
+from dask_gpusetup.spill import captures, copy_engine, fences, undecoded
 from dask_gpusetup.spill.array_interface import (
+    Span,
     has_gaps_only,
     hull,
     is_device_frame,
@@ -34,9 +35,11 @@ from dask_gpusetup.spill.array_interface import (
 )
 from dask_gpusetup.spill.device_store import DeviceStore
 from dask_gpusetup.spill.device_type import DeviceType, HostCopy, HostFrame
+from dask_gpusetup.spill.fences import Fence
 from dask_gpusetup.spill.libraries.torch import TorchTensor
 from dask_gpusetup.spill.registry import device_type, frame_type
 from dask_gpusetup.spill.search import ATOMS, find
+from dask_gpusetup.spill.spilled_value import may_use_gpu
 from dask_gpusetup.spill.strided_array import StridedArray
 from dask_gpusetup.spill.undecoded import UndecodedValue
 from dask_gpusetup.transfer import decoder, torch_pickling
@@ -61,27 +64,46 @@ class Recipient:
 
 
 def encode(
-    value: Any, to: Recipient, store: DeviceStore, is_whole: bool
+    value: Any,
+    written: Mapping[Span, Fence],
+    to: Recipient,
+    store: DeviceStore,
+    is_whole: bool,
 ) -> UndecodedValue:
     """Return what the receiver decodes as ``value``, or as the reason why it cannot.
 
     Unless it ``is_whole``, the value has `HostCopy` objects for its spilled arrays.
+    ``written`` says when its allocations are ready. This blocks until they are.
     """
     families = [name for name in to.serializers if name != "cuda"]
     try:
-        try:
-            call = _Encoder(to, families, store, everywhere=False).encode(value)
-        except Exception:
-            # As Dask does when pickling fails, use its serializers at any depth.
-            call = _Encoder(to, families, store, everywhere=True).encode(value)
+        # A value that is all on the host can be sent even if the GPU has failed.
+        with copies.beside_tasks if wait_for(value, written) else nullcontext():
+            try:
+                call = _Encoder(to, families, store, False).encode(value, written)
+            except Exception:
+                # As Dask does when pickling fails, use its serializers at any depth.
+                call = _Encoder(to, families, store, True).encode(value, written)
         header, frames = serialize(call, ["pickle"], on_error="raise")
     except Exception as error:
+        if isinstance(error, copies.CopyError) and driver.context_fault():
+            raise
         if is_whole:
             store.faults.report(_LEFT_TO_DASK, error)
             header, frames = serialize(to_serialize(value), families)
         else:
             header, frames = failure(error)
     return UndecodedValue(pickle.dumps(header), list(map(ensure_memoryview, frames)))
+
+
+def wait_for(value: Any, written: Mapping[Span, Fence]) -> bool:
+    """Wait until a value's device data can be read. Return False if it has none."""
+    leaves = [leaf for leaf in find(value) if type(leaf[1]) is not HostCopy]
+    for fence in set(written.values()) or ([fences.upcoming()] if leaves else ()):
+        fence.wait()
+    if may_use_gpu(leaves):
+        captures.wait()
+    return bool(leaves or written)
 
 
 def failure(error: Exception) -> tuple[dict[str, Any], list[Any]]:
@@ -106,14 +128,11 @@ class _Encoder(cloudpickle.Pickler):  # type: ignore[misc]
         self._positions: dict[int, tuple[int, Any]] = {}
         self._parts: list[Call | tuple[HostCopy, Any]] = []
 
-    def encode(self, value: Any) -> Call:
-        if any(type(item) is not HostCopy for _, item in find(value)):
-            copies.wait()  # a type's own pickling may read the device
+    def encode(self, value: Any, written: Mapping[Span, Fence]) -> Call:
         self._find_host_parts(value)
-        with driver.current_context():
-            self.dump(value)
+        self.dump(value)
         leaves = [part for part in self._parts if isinstance(part, tuple)]
-        blocks = _Blocks([leaf for leaf, _ in leaves], self._store)
+        blocks = _Blocks([leaf for leaf, _ in leaves], written, self._store)
         parts = [blocks.call(*p) if isinstance(p, tuple) else p for p in self._parts]
         return _call(decoder.unpickle, self._file.getvalue(), self._buffers, parts)
 
@@ -180,12 +199,15 @@ class _Encoder(cloudpickle.Pickler):  # type: ignore[misc]
 class _Blocks:
     """The bytes of a value's device frames. Frames that overlap share one block."""
 
-    def __init__(self, leaves: list[HostCopy], store: DeviceStore) -> None:
+    def __init__(
+        self, leaves: list[HostCopy], written: Mapping[Span, Fence], store: DeviceStore
+    ) -> None:
         #: By the identity of each frame: the arguments of `decoder.Block.part`.
         self._places: dict[int, tuple[str | None, Call, int, int]] = {}
         #: The bytes of the frames that overlap no other.
         self._alone: dict[int, memoryview] = {}
         by_buffer: defaultdict[int, dict[int, HostFrame]] = defaultdict(dict)
+        is_new = False
         for frame in (frame for leaf in leaves for frame in leaf.frames):
             if type(frame) is HostFrame:
                 by_buffer[id(frame.buffer)][id(frame)] = frame
@@ -193,8 +215,11 @@ class _Blocks:
                 owner = frame_type(frame)
                 on_device = HostFrame(owner, _DEVICE, *owner.locate(frame))
                 by_buffer[id(_DEVICE)][id(frame)] = on_device
-        if id(_DEVICE) in by_buffer:
-            copies.wait()  # splitting may have queued work of its own
+                is_new |= (
+                    on_device.nbytes > 0 and owner.allocation(frame) not in written
+                )
+        if is_new:  # splitting has queued work of its own
+            fences.upcoming().wait()
         for frames in by_buffer.values():
             spans = {key: (f.start, f.nbytes) for key, f in frames.items()}
             groups = [[key] for key in frames if not frames[key].nbytes]
@@ -207,8 +232,10 @@ class _Blocks:
         key, first = next(iter(group.items()))
         if first.buffer is not _DEVICE:
             data = first.buffer[start:stop]
-        elif data := store.take_buffer(stop - start):
-            copies.to_host(data, start)
+        elif stop > start:
+            data = copy_engine.to_host(start, stop - start, store.buffers).view
+        else:
+            data = memoryview(bytearray())
         if len(group) == 1:
             self._alone[key] = data
         widest = (f.owner.module for f in group.values() if f.nbytes == len(data))

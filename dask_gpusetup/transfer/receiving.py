@@ -23,7 +23,6 @@ from distributed.utils import nbytes, offload
 from dask_gpusetup.compat.patch import patched
 from dask_gpusetup.compat.remote import FunctionSource
 from dask_gpusetup.hardware.cuda import driver
-from dask_gpusetup.spill.device_store import DeviceStore
 from dask_gpusetup.spill.undecoded import UndecodedValue, decode
 from dask_gpusetup.transfer.decoder import StockArray
 
@@ -36,7 +35,7 @@ _ARRAY_NAMES = tuple(_ARRAYS)
 
 
 @contextmanager
-def receiving_into(worker: Worker, store: DeviceStore) -> Iterator[None]:
+def receiving_into(worker: Worker) -> Iterator[None]:
     """Within a block, deserialize each value that the worker fetches by itself."""
 
     async def fetch(stock: Any, rpc: Any, *args: Any, **options: Any) -> Any:
@@ -47,9 +46,9 @@ def receiving_into(worker: Worker, store: DeviceStore) -> Iterator[None]:
         data = reply.get("data", {})
         frames = (f for v in data.values() if type(v) is Serialized for f in v.frames)
         if OFFLOAD_THRESHOLD and sum(map(nbytes, frames)) > OFFLOAD_THRESHOLD:
-            await offload(_decode_all, data, store)
+            await offload(_decode_all, data)
         else:
-            _decode_all(data, store)
+            _decode_all(data)
         return reply
 
     address = worker.address
@@ -97,23 +96,21 @@ class _Connection:
         return reply
 
 
-def _decode_all(data: dict[Any, Any], store: DeviceStore) -> None:
+def _decode_all(data: dict[Any, Any]) -> None:
     # Any thread uses the first GPU by default, which is right unless it is another's.
     with driver.current_context() if driver.own_ordinal() else nullcontext():
         for key, value in data.items():
             if type(value) is Serialized:
-                data[key] = _decode(value.header, value.frames, store)
+                data[key] = _decode(value.header, value.frames)
 
 
-def _decode(header: dict[str, Any], frames: list[Any], store: DeviceStore) -> Any:
+def _decode(header: dict[str, Any], frames: list[Any]) -> Any:
+    """A device value stays as it came until a task needs it, or it is sent on."""
     has_arrays = _redirect_arrays(header)
     value = UndecodedValue(pickle.dumps(header), frames)
     with suppress(Exception):  # it is raised again by each read
         if not has_arrays:
             value = decode(header, frames)
-        # Without a GPU a device value stays as it came, to be sent on unchanged.
-        if type(value) is UndecodedValue and store.has_gpu:
-            return store.decode(value)
     return value
 
 

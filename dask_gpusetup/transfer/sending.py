@@ -12,7 +12,7 @@ import pickle
 import sys
 import time
 import weakref
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import AbstractContextManager, suppress
 from typing import Any
 
@@ -20,19 +20,19 @@ from dask.typing import Key
 from distributed import Worker
 from distributed.comm import Comm
 from distributed.protocol import Serialized, msgpack, to_serialize
-from distributed.sizeof import safe_sizeof
 
 from dask_gpusetup.compat.patch import patched
 from dask_gpusetup.compat.remote import FunctionSource, run_remotely
-from dask_gpusetup.hardware.cuda import copies
-from dask_gpusetup.spill.array_interface import extent, overlapping
-from dask_gpusetup.spill.device_store import DeviceStore, sending
+from dask_gpusetup.runtime.worker_runtime import WorkerRuntime
+from dask_gpusetup.spill.array_interface import Span, extent, overlapping
+from dask_gpusetup.spill.device_store import DeviceStore, intercepted
 from dask_gpusetup.spill.device_type import DeviceType
+from dask_gpusetup.spill.fences import Fence
 from dask_gpusetup.spill.search import find, sample_for_device_values
 from dask_gpusetup.spill.strided_array import StridedArray
 from dask_gpusetup.spill.undecoded import UndecodedValue
 from dask_gpusetup.transfer import decoder, delivery
-from dask_gpusetup.transfer.encoder import Recipient, encode, failure
+from dask_gpusetup.transfer.encoder import Recipient, encode, failure, wait_for
 
 #: How long a peer has to say whether it has a GPU, and how soon one that did not say
 #: is asked again, in seconds.
@@ -80,67 +80,141 @@ def sending_from(worker: Worker, store: DeviceStore) -> AbstractContextManager[N
         if not is_ucx:
             families = [name for name in families if name != "cuda"]
         to = Recipient(who, gpu, gpu and "cuda" in families, families)
-        token = sending.set(dict.fromkeys(keys, functools.partial(outgoing, store, to)))
+        reply = _Reply(comm, store, to, WorkerRuntime.of(worker))
+        token = intercepted.set({k: functools.partial(reply.value_of, k) for k in keys})
         try:
-            return await stock(comm, keys=keys, **options)
+            return await stock(reply, keys=keys, **options)
         finally:
-            sending.reset(token)
+            intercepted.reset(token)
+            store.sends.discard(reply)
 
     return patched(
         worker.handlers, "get_data", get_data, expects="comm keys who serializers"
     )
 
 
-class OutgoingValue:
-    """Pickles as a value that its receiver rebuilds as well as it can.
+class _Reply:
+    """A connection, which puts device values into Dask's reply as that is written.
 
-    ``encode`` is called only then, which for a large value is off the event loop.
+    Dask reads the values on the event loop, so there it gets only placeholders.
     """
 
     def __init__(
-        self, encode: Callable[[], UndecodedValue], nbytes: int, who: str | None
+        self, comm: Comm, store: DeviceStore, to: Recipient, runtime: WorkerRuntime
     ) -> None:
-        self._encode = functools.cache(encode)  # Dask may pickle twice
-        self._nbytes = nbytes
+        self._comm = comm
+        self._runtime = runtime
+        self._store = store
+        self._to = to
+        self._postponed: list[Key] = []
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._comm, name)
+
+    def value_of(self, key: Key) -> Any:
+        store = self._store
+        if not store.device_keys([key]):
+            value = store[key]
+            if not (store.has_gpu and _has_device_data(value)):
+                return value
+        self._postponed.append(key)
+        return None
+
+    async def write(self, message: dict[str, Any], **options: Any) -> Any:
+        if self._postponed:
+            self._store.sends.add(self)
+            await self._store.in_thread(self._fill_in, message["data"])
+        return await self._comm.write(message, **options)
+
+    def _fill_in(self, data: dict[Key, Any]) -> None:
+        for key in self._postponed:
+            try:
+                data[key] = to_serialize(outgoing(self._store, self._to, key))
+            except Exception as error:
+                # A peer looks elsewhere for a key that a reply leaves out.
+                if key not in self._store:
+                    del data[key]
+                elif self._runtime.is_doomed():
+                    raise OSError("the worker's GPU context is dead") from error
+                else:  # raising would leave the tasks that wait for the value waiting
+                    data[key] = Serialized(*failure(error))
+
+
+class OutgoingValue:
+    """Pickles as a value that its receiver rebuilds as well as it can."""
+
+    def __init__(self, encoded: UndecodedValue, who: str | None) -> None:
+        self._encoded = encoded
         self._who = who
 
     def __sizeof__(self) -> int:
-        return self._nbytes
+        return self._encoded.__sizeof__()
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         code = pickle.dumps(FunctionSource(delivery.receive))
-        return delivery.delivery(code, self._who, self._encode(), protocol)
+        return delivery.delivery(code, self._who, self._encoded, protocol)
 
 
 def outgoing(store: DeviceStore, to: Recipient, key: Key) -> Any:
-    """Return what Dask is to serialize for ``key``. Call it under the store's lock."""
+    """Return what Dask is to serialize for ``key``. This waits for the GPU and disk."""
     takes_pickle = "pickle" in to.serializers
-    spilled = store.spilled_form(key)
-    can_send_spilled = spilled and takes_pickle and not spilled.has_pickling_hooks
-    if spilled and can_send_spilled:
-        is_direct = to.direct and not store.is_spilled(key)
-        if not (is_direct or (spilled.has_host_form and not to.has_gpu)):
-            return _encoded(store, to, *spilled.for_sending())
+    if takes_pickle and (ready := _from_spilled(store, to, key, is_last_resort=False)):
+        return ready
     try:
-        value = store.read_as_stored(key)
+        value, written = _whole(store, key)
         if type(value) is UndecodedValue and not takes_pickle:
             value = store.decode(value)
     except Exception as error:
-        if not store.is_spilled(key):
+        ready = _from_spilled(store, to, key, is_last_resort=True)
+        if not (takes_pickle and ready):
             raise
-        # Raising would leave the tasks that wait for the value waiting.
-        if not (spilled and can_send_spilled):
-            return Serialized(*failure(error))
         store.faults.report(_NO_HOST_FORM, error, key)
-        return _encoded(store, to, *spilled.for_sending())
+        return ready
     if type(value) is UndecodedValue:
-        return OutgoingValue(lambda: value, value.__sizeof__(), to.who)
-    if not store.has_gpu or not (store.is_device_value(key) or _has_device_data(value)):
+        return OutgoingValue(value, to.who)
+    is_device_value = written or store.is_device_value(key)
+    if not store.has_gpu or not (is_device_value or _has_device_data(value)):
         return value
     if to.direct or not takes_pickle:
+        wait_for(value, written)  # Dask waits for the default stream at most
         with suppress(Exception):
             return _for_dask(value, to.serializers)
-    return _encoded(store, to, value) if takes_pickle else value
+    if not takes_pickle:
+        return value
+    return OutgoingValue(encode(value, written, to, store, True), to.who)
+
+
+def _from_spilled(
+    store: DeviceStore, to: Recipient, key: Key, *, is_last_resort: bool
+) -> OutgoingValue | None:
+    """Encode a value from its host copy, if it has one that suits the receiver."""
+    with store.tier.lock:
+        entry = store.tier.entries.get(key)
+        if not (entry and entry.spilled) or entry.spilled.has_pickling_hooks:
+            return None
+        needs_whole = entry.spilled.has_host_form and not to.has_gpu
+        if (needs_whole or (to.direct and entry.is_whole)) and not is_last_resort:
+            return None
+        snapshot = entry.spilled.snapshot(prefer_host=True)
+    with snapshot:
+        value = snapshot.for_sending()
+    return OutgoingValue(encode(value, snapshot.written, to, store, False), to.who)
+
+
+def _whole(store: DeviceStore, key: Key) -> tuple[Any, Mapping[Span, Fence]]:
+    """Return a value as it is stored, and when each of its allocations is ready."""
+    tier = store.tier
+    while True:
+        values = store.loader.read([key], to_change=False)
+        with tier.lock:
+            entry = tier.entries.get(key)
+            if values:
+                held = entry.held if entry and entry.value is values[key] else []
+                return values[key], {a.span: a.written for a in held}
+            if entry is None and tier.host.in_memory(key):
+                return tier.host.peek(key), {}
+        if entry is None:
+            return tier.host.peek(key), {}
 
 
 def _has_device_data(value: object) -> bool:
@@ -150,19 +224,11 @@ def _has_device_data(value: object) -> bool:
     return False
 
 
-def _encoded(
-    store: DeviceStore, to: Recipient, value: Any, spilled_bytes: int | None = None
-) -> OutgoingValue:
-    work = functools.partial(encode, value, to, store, spilled_bytes is None)
-    return OutgoingValue(work, safe_sizeof(value) + (spilled_bytes or 0), to.who)
-
-
 def _for_dask(value: Any, serializers: Sequence[str]) -> Any:
     """Return ``value`` marked so that Dask serializes each device value by itself.
 
     Raise if that would lose a layout or an alias.
     """
-    copies.wait()  # Dask waits for the default stream at most
     leaves = find(value)
     arrays = [item for kind, item in leaves if isinstance(kind, StridedArray)]
     if len(overlapping(arrays, extent)) < len(arrays):

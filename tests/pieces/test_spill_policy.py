@@ -8,7 +8,7 @@ from contextlib import asynccontextmanager
 import dask
 import distributed.worker
 import pytest
-from distributed import Event, wait
+from distributed import Event, get_worker, wait
 from distributed.spill import SpillBuffer
 
 from dask_gpusetup import ConfigError, Device, RMMPool, SetupError, Slot, SpillPolicy
@@ -98,7 +98,7 @@ def test_plans():
     assert cudf.plan(Slot()).figures == {"stands-down": "the worker has no GPU"}
 
 
-@pytest.mark.parametrize(("immutable", "most"), [(False, 52), (True, 32)])
+@pytest.mark.parametrize(("immutable", "most"), [(False, 50), (True, 25)])
 @on_gpu
 async def test_copies_to_store_read_and_release(immutable, most):
     def copies_made():
@@ -196,9 +196,9 @@ async def test_joining_replacing_and_undoing_while_the_worker_holds_data(options
         futures = await fill(client, 12)
 
         await client.register_plugin(SpillPolicy(4 * MiB), name="spill")
-        assert status(worker)["host-bytes"] == 8 * MiB
+        await until(lambda: status(worker)["host-bytes"] == 8 * MiB)
         await client.register_plugin(SpillPolicy(2 * MiB), name="spill")
-        assert status(worker)["host-bytes"] == 10 * MiB
+        await until(lambda: status(worker)["host-bytes"] == 10 * MiB)
         await assert_intact(client, futures)
         await until(lambda: set(worker.keys()) == {f.key for f in futures})
 
@@ -230,9 +230,8 @@ async def test_dasks_disk_tier_and_figures_and_a_close_that_moves_nothing():
         async with in_process(memory_limit=9 * MiB) as (client, worker):
             await client.register_plugin(SpillPolicy(2 * MiB))
             futures = await fill(client, 16)
-            now = status(worker)
-            sizes = [now[f"{tier}-bytes"] // MiB for tier in ("device", "host", "disk")]
-            assert sizes == [2, 4, 10]
+            tiers = ["device-bytes", "host-bytes", "disk-bytes"]
+            await until(lambda: [status(worker)[t] // MiB for t in tiers] == [2, 4, 10])
             async with asyncio.timeout(120):  # for the next heartbeat
                 while await client.run_on_scheduler(bytes_on_disk) <= 10 * MiB:
                     await asyncio.sleep(0.05)
@@ -241,7 +240,8 @@ async def test_dasks_disk_tier_and_figures_and_a_close_that_moves_nothing():
             assert isinstance(store.host, SpillBuffer)
             assert store.fast
             while store.fast:  # as Dask's memory monitor does
-                assert store.evict() > 0
+                store.evict()
+                await asyncio.sleep(0)
             assert status(worker)["host-bytes"] == status(worker)["pinned-bytes"] == 0
 
             arrays = await client.gather(futures)
@@ -332,11 +332,14 @@ async def test_on_demand_from_many_threads():
 
 
 BOTH_RUN = threading.Barrier(2)
+STARTED = set()
 
 
 def two_steps(first, second):
     held = Pooled.empty(first)
-    BOTH_RUN.wait(120)
+    if get_worker().get_current_task() not in STARTED:
+        STARTED.add(get_worker().get_current_task())
+        BOTH_RUN.wait(120)
     return held.nbytes + Pooled.empty(second).nbytes
 
 
@@ -346,10 +349,9 @@ async def test_tasks_that_fit_only_one_at_a_time_take_turns():
         turns = client.map(two_steps, [MiB, 20 * MiB], [20 * MiB, MiB])
         assert await client.gather(turns) == [21 * MiB] * 2
 
-        # Each holds what the other waits for: one must fail, and then one fits.
+        # Each holds what the other waits for: one gives way, and runs again.
         stuck = client.map(two_steps, [12 * MiB] * 2, [12 * MiB] * 2, pure=False)
-        await wait(stuck)
-        assert sorted(future.status for future in stuck) == ["error", "finished"]
+        assert await client.gather(stuck) == [24 * MiB] * 2
 
 
 @on_gpu

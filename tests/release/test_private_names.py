@@ -19,11 +19,11 @@ from tests.release.test_layout import PACKAGE
 NAMES = {
     "worker": "_pending_plugins _protocol _comms",
     "worker.periodic_callbacks": "keep-alive",
-    "worker.state": "data tasks executing long_running",
+    "worker.state": "data tasks executing long_running ready constrained generation",
     "worker.memory_manager": "data",
     "worker.data": "fast _slow_uncached cumulative_metrics",
-    "worker.data.fast": "d",
-    "worker.data._slow_uncached": "d weight_by_key",
+    "worker.data.fast": "d heavy order weights",
+    "worker.data._slow_uncached": "d weight_by_key total_weight",
     "nanny": "_protocol",
     "nanny.process": "init_result_q Worker",
     "scheduler": """_replica_lock unrunnable queued running idle idle_task_count

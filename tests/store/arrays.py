@@ -7,7 +7,7 @@ from typing import ClassVar
 import numpy as np
 from distributed.protocol import cuda_deserialize, cuda_serialize
 
-from dask_gpusetup.hardware.cuda import copies
+from dask_gpusetup.hardware.cuda import copies, driver
 from dask_gpusetup.spill.array_interface import extent
 from dask_gpusetup.spill.registry import register_device_type
 
@@ -24,6 +24,11 @@ def numba_array(seed, nbytes=MiB):
     return cuda.to_device(pattern(seed, nbytes))
 
 
+def synchronize():
+    with driver.current_context():
+        driver.call("cuCtxSynchronize")
+
+
 def to_host(array):
     """A NumPy copy of anything with the CUDA array interface, whatever its strides."""
     if isinstance(array, np.ndarray):
@@ -34,7 +39,8 @@ def to_host(array):
     if not nbytes:
         return np.empty(interface["shape"], dtype)
     data = memoryview(bytearray(nbytes))
-    copies.to_host(data, address)
+    with driver.current_context():
+        driver.call("cuMemcpyDtoH", data, address, nbytes)
     first = interface["data"][0] - address
     return np.ndarray(interface["shape"], dtype, data, first, interface["strides"])
 
@@ -56,8 +62,14 @@ class Block:
     @classmethod
     def filled(cls, seed, nbytes=MiB):
         block = cls.empty(nbytes)
-        copies.to_device(block.memory.address, pattern(seed, nbytes).data)
+        block.fill(seed)
         return block
+
+    def fill(self, seed):
+        data = pattern(seed, self.nbytes)
+        with driver.current_context():
+            driver.call("cuMemcpyHtoD", self.memory.address, data, self.nbytes)
+            driver.call("cuStreamSynchronize", 0)
 
     @property
     def __cuda_array_interface__(self):

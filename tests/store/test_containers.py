@@ -10,11 +10,18 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from dask_gpusetup.hardware.cuda import copies, driver
+from dask_gpusetup.hardware.cuda import driver
 from dask_gpusetup.spill.device_store import DeviceStore
 from dask_gpusetup.spill.limits import Limit
 from dask_gpusetup.spill.registry import release_caches
-from tests.store.arrays import MiB, checksum, expected, numba_array, to_host
+from tests.store.arrays import (
+    MiB,
+    checksum,
+    expected,
+    numba_array,
+    synchronize,
+    to_host,
+)
 from tests.store.simulated import logged, on_gpu, round_trip, sent
 from tests.transfer import values
 
@@ -32,7 +39,7 @@ class WithHead:
 def assert_alias(whole, head):
     for byte in (1, 2):
         whole[:4].copy_to_device(np.full(4, byte, "u1"))
-        copies.wait()
+        synchronize()
         assert list(to_host(head)) == [byte] * 4
 
 

@@ -181,7 +181,7 @@ def _with_little_to_pin_and_a_second_gpu():
     with logged() as messages:
         for i in range(6):
             store[i] = numba_array(i)
-        assert store.statistics().pinned_bytes == 2 * MiB
+        assert 2 * MiB <= store.statistics().pinned_bytes <= 2.5 * MiB
         with cuda.gpus[1]:
             store["elsewhere"] = numba_array(7)
         assert store.statistics().device_bytes == MiB

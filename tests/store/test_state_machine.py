@@ -1,8 +1,14 @@
-"""The store against a plain dict, under random operations and faults."""
+"""The store against a plain dict, under random operations and faults.
+
+The test's thread plays the event loop, so moves run in the store's own threads. More
+threads read, send and spill, and copies can be held up in flight, or fail there.
+"""
 
 import os
 import threading
-from contextlib import ExitStack
+from collections import defaultdict
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
 
 import numpy as np
 import pytest
@@ -18,10 +24,13 @@ from hypothesis.stateful import (
 
 from dask_gpusetup.hardware.cuda import copies, driver
 from dask_gpusetup.spill.device_store import DeviceStore
+from dask_gpusetup.spill.eviction import UnknownSchedule
 from dask_gpusetup.spill.faults import is_out_of_memory
 from dask_gpusetup.spill.limits import Limit
 from dask_gpusetup.spill.registry import release_caches
+from tests.harness import wait_until
 from tests.store.arrays import Cached, Labelled, numba_array, pattern, to_host
+from tests.store.in_flight import copies_in_flight
 from tests.store.simulated import disk_store, failing_disk, logged, on_gpu, sent
 
 SIZE = 72 * 1024
@@ -50,6 +59,10 @@ def contents(value):
     return value
 
 
+def has_lock(*contents):
+    return any(isinstance(each, list) and each[0] is LOCK for each in contents)
+
+
 class StoreAgainstDict(RuleBasedStateMachine):
     immutable = False
 
@@ -58,24 +71,55 @@ class StoreAgainstDict(RuleBasedStateMachine):
         self.cleanup, self.disk_fault = ExitStack(), ExitStack()
         self.host, self.directory = self.cleanup.enter_context(disk_store(2 * SIZE))
         self.options = {"immutable": self.immutable, "pinned_limit": 3 * SIZE}
-        self.store = DeviceStore(self.host, Limit(2 * SIZE), **self.options)
+        self.flight = self.cleanup.enter_context(copies_in_flight())
+        self.threads = self.cleanup.enter_context(ThreadPoolExecutor(64))
+        self.pending = []
+        self.start(2 * SIZE)
         self.model = {}
+        #: The same object for keys that share their memory.
+        self.origin = {}
+        #: All that each key has been. A thread that races a change may read any of it.
+        self.history = defaultdict(list)
+
+    def start(self, limit):
+        self.store = DeviceStore(self.host, Limit(limit), **self.options)
+        self.store.serve(UnknownSchedule())
+        self.cleanup.callback(self.store.stop_serving)
+
+    @contextmanager
+    def waiting(self):
+        """For a step that needs moves to end. Others may still be under way."""
+        self.flight.resume()
+        with self.flight.sparing_this_thread():
+            yield
+
+    def in_thread(self, function, *args):
+        self.pending.append(self.threads.submit(function, *args))
+
+    def settle(self):
+        self.flight.resume()
+        while self.pending:
+            self.pending.pop().result(120)
 
     def held(self, data):
         return data.draw(st.sampled_from(list(self.model)))
 
     def put(self, key, value):
         self.model[key] = contents(value)
+        self.history[key].append(self.model[key])
         self.store[key] = value
 
     @rule(key=KEYS, kind=st.sampled_from(list(KINDS)), n=st.integers(0, 999))
     def store_new(self, key, kind, n):
         self.put(key, KINDS[kind](n))
+        self.origin[key] = object()
 
     @precondition(lambda self: self.model)
     @rule(data=st.data(), key=KEYS, start=st.integers(0, 99), step=st.integers(1, 3))
     def store_a_view_or_the_same(self, data, key, start, step):
-        value = self.store[self.held(data)]
+        with self.waiting():
+            value = self.store[source := self.held(data)]
+        self.origin[key] = self.origin[source]
         if hasattr(value, "gpu_data") and start and value.size > 200:
             value = value[start : value.size // 2 : step]
         self.put(key, value)
@@ -83,7 +127,8 @@ class StoreAgainstDict(RuleBasedStateMachine):
     @rule(key=KEYS)
     def read(self, key):
         if key in self.model:
-            assert contents(self.store[key]) == self.model[key]
+            with self.waiting():
+                assert contents(self.store[key]) == self.model[key]
         else:
             with pytest.raises(KeyError):
                 self.store[key]
@@ -92,10 +137,15 @@ class StoreAgainstDict(RuleBasedStateMachine):
     @rule(data=st.data(), free=st.integers(0, 2))
     def read_on_a_full_gpu(self, data, free):
         key = self.held(data)
+        self.settle()
         release_caches()
-        neighbour = copies.allocate_device(driver.free_memory() - free * SIZE)
         try:
-            assert contents(self.store[key]) == self.model[key]
+            neighbour = copies.allocate_device(driver.free_memory() - free * SIZE)
+        except MemoryError:  # a move in the background has allocated just now
+            return
+        try:
+            with self.waiting():
+                assert contents(self.store[key]) == self.model[key]
         except Exception as error:
             if not is_out_of_memory(error):
                 raise
@@ -106,9 +156,62 @@ class StoreAgainstDict(RuleBasedStateMachine):
     @rule(data=st.data())
     def send(self, data):
         key = self.held(data)
-        if isinstance(self.model[key], list) and self.model[key][0] is LOCK:
+        if has_lock(self.model[key]):
             return
-        assert contents(sent(self.store, key)) == self.model[key]
+        with self.waiting():
+            assert contents(sent(self.store, key)) == self.model[key]
+
+    @precondition(lambda self: self.model and not Labelled.broken)
+    @rule(data=st.data(), how=st.sampled_from(["read", "send", "spill"]))
+    def race(self, data, how):
+        key, store = self.held(data), self.store
+        if how == "spill":
+            self.in_thread(store.spill_on_demand, SIZE)
+        elif store.is_device_value(key) and not has_lock(self.model[key]):
+            self.in_thread(self.look, store, key, how)
+
+    def look(self, store, key, how):
+        try:
+            value = store[key] if how == "read" else sent(store, key)
+        except KeyError:
+            return
+        except Exception as error:
+            text = f"{error} {error.__cause__}"
+            if "injected" in text or "broken" in text or has_lock(*self.history[key]):
+                return
+            raise
+        assert contents(value) in self.history[key]
+
+    @precondition(lambda self: self.model)
+    @rule(data=st.data())
+    def prefetch(self, data):
+        upcoming = self.store.device_keys([self.held(data), self.held(data)])
+        task = self.store.start_task("task", [], SIZE, upcoming)
+        self.in_thread(task.begin)
+        self.store.expect_result("task", None)
+
+    @precondition(lambda self: self.model and not self.immutable)
+    @rule(data=st.data(), n=st.integers(0, 999))
+    def change_in_place(self, data, n):
+        key = self.held(data)
+        if self.model[key][0] != "Cached":  # others may be views of each other
+            return
+        self.settle()
+        with self.waiting():
+            block = self.store[key]
+        block.fill(n)
+        for other in self.model:
+            if other == key or self.origin.get(other) is self.origin[key]:
+                self.model[other] = contents(block)
+                self.history[other].append(self.model[other])
+
+    @rule(state=st.sampled_from(["held", "failing", "sound"]))
+    def disturb_copies(self, state):
+        if state == "held":
+            self.flight.hold()
+        else:
+            self.flight.fault = MemoryError("injected") if state == "failing" else None
+            self.flight.resume()
 
     @precondition(lambda self: self.model)
     @rule(data=st.data())
@@ -119,7 +222,8 @@ class StoreAgainstDict(RuleBasedStateMachine):
     @rule(how=st.sampled_from(["on demand", "evict", "maintain"]))
     def make_room(self, how):
         if how == "on demand":
-            self.store.spill_on_demand(SIZE)
+            with self.waiting():
+                self.store.spill_on_demand(SIZE)
         elif how == "evict":
             self.store.evict()
         else:
@@ -128,11 +232,12 @@ class StoreAgainstDict(RuleBasedStateMachine):
     @rule(limit=st.sampled_from([None, 0, SIZE, 5 * SIZE]))
     def replace_the_policy(self, limit):
         done = []
+        self.settle()
         self.store.on_retired = lambda: done.append(True)
         self.store.retire()
         if done:
             assert set(self.host) == set(self.model)
-            self.store = DeviceStore(self.host, Limit(limit), **self.options)
+            self.start(limit)
         else:
             self.store.resume(Limit(limit), **self.options)
 
@@ -153,13 +258,17 @@ class StoreAgainstDict(RuleBasedStateMachine):
 
     def teardown(self):
         with self.cleanup, self.disk_fault:
-            Labelled.broken = False
+            Labelled.broken, self.flight.fault = False, None
+            self.settle()
             assert {key: contents(self.store[key]) for key in self.store} == self.model
             self.store.clear()
-            now = self.store.statistics()
-            assert (now.device_bytes, now.host_bytes, now.disk_bytes) == (0, 0, 0)
-            assert (len(self.host), self.host.offset) == (0, 0)
-            assert not os.listdir(self.directory)
+            wait_until(self.is_empty, "the last moves")
+
+    def is_empty(self):
+        now = self.store.statistics()
+        sizes = now.device_bytes, now.host_bytes, now.disk_bytes, self.host.offset
+        files = os.listdir(self.directory), *self.host.spilled_total
+        return not any([*sizes, *files, len(self.host)])
 
 
 @pytest.mark.parametrize("immutable", [False, True])

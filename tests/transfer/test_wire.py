@@ -13,7 +13,14 @@ from dask_gpusetup.spill.device_store import DeviceStore
 from dask_gpusetup.spill.limits import Limit
 from tests.gpu.kernels import queue_kernel
 from tests.simulator.calls import side_stream
-from tests.store.arrays import MiB, checksum, expected, numba_array, pattern
+from tests.store.arrays import (
+    MiB,
+    checksum,
+    expected,
+    numba_array,
+    pattern,
+    synchronize,
+)
 from tests.store.simulated import gpu_process, on_gpu, on_the_wire, sent
 from tests.transfer.values import AttributeDict, Detached, Handle
 
@@ -152,13 +159,13 @@ def test_a_column_is_sent_without_its_matrix_and_a_broadcast_without_repeats():
     np.testing.assert_array_equal(back[9_999].copy_to_host(), matrix[0])
 
 
-@pytest.mark.parametrize(("limit", "waits"), [(None, 2), (0, 0)])
+@pytest.mark.parametrize(("limit", "waits"), [(None, 1), (0, 0)])
 @on_gpu
-def test_the_gpu_is_waited_for_twice_at_most_for_any_number_of_arrays(limit, waits):
+def test_the_gpu_is_waited_for_once_at_most_for_any_number_of_arrays(limit, waits):
     store = holding([numba_array(i, 64) for i in range(100)], limit)
-    calls, wait = [], copies.wait
+    calls, wait = [], copies.ContextEvent.wait
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(copies, "wait", lambda: calls.append(wait()))
+        patch.setattr(copies.ContextEvent, "wait", lambda e: calls.append(wait(e)))
         on_the_wire(store, "x")
     assert len(calls) == waits
 
@@ -166,7 +173,7 @@ def test_the_gpu_is_waited_for_twice_at_most_for_any_number_of_arrays(limit, wai
 @on_gpu
 def test_over_ucx_dense_arrays_go_from_the_device_once_their_stream_is_done():
     arrays = [numba_array(0) for _ in range(2)]
-    copies.wait()
+    synchronize()
     writes = {extent(array)[0]: pattern(i + 1) for i, array in enumerate(arrays)}
     queue_kernel(0.002, writes, stream=side_stream())
     store = holding({"n": 1, "a": [0, arrays[0]], "b": arrays[1]})

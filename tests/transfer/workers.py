@@ -1,5 +1,6 @@
 """A cluster of named workers, with and without a GPU, and without this package."""
 
+import asyncio
 from contextlib import contextmanager
 
 import pytest
@@ -41,11 +42,13 @@ class Workers:
     def spilled(self, function, *args, to_disk=False):
         """A future on `gpu` whose value has left the device."""
 
-        def spill(dask_worker):
-            store = dask_worker.data
+        def move(store):
             store.spill_on_demand(2**30)
             while to_disk and store.fast:
                 assert store.evict() >= 0
+
+        async def spill(dask_worker):  # the event loop would only start the writes
+            await asyncio.to_thread(move, dask_worker.data)
 
         future = self.submit("gpu", function, *args)
         wait(future)

@@ -2,16 +2,28 @@
 
 from __future__ import annotations
 
+import functools
+import threading
 import weakref
+from collections import defaultdict
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 from dask_gpusetup.errors import SetupError
 from dask_gpusetup.hardware.cuda import driver
 
+#: Events and streams that are not in use, by device. They are never destroyed.
+_idle_events: defaultdict[int, list[Any]] = defaultdict(list)
+_idle_streams: defaultdict[int, list[Any]] = defaultdict(list)
+
 
 class CopyError(RuntimeError):
     """The driver refused a call that moving data needs."""
+
+
+class CaptureError(CopyError):
+    """A stream is capturing a graph, and the call has voided that capture."""
 
 
 class Memory:
@@ -25,44 +37,110 @@ class Memory:
         weakref.finalize(self, free, *args).atexit = False
 
 
-def wait() -> None:
-    """Wait for the work on every stream of the GPU.
+class _BesideTasks(threading.local):
+    """`driver.current_context` for blocks that nest: only the outermost costs calls."""
+
+    _depth = 0
+
+    def __enter__(self) -> None:
+        if not self._depth:
+            self._context = driver.current_context()
+            try:
+                self._context.__enter__()
+            except SetupError as error:
+                raise CopyError(error.cause) from None
+        self._depth += 1
+
+    def __exit__(self, *exc_info: object) -> None:
+        self._depth -= 1
+        if not self._depth:
+            with suppress(SetupError):  # the block's own calls have said what is wrong
+                self._context.__exit__(None, None, None)
+
+
+beside_tasks = _BesideTasks()
+
+
+class ContextEvent:
+    """The end of all the work that the GPU has been given so far, on any stream.
 
     The stream that wrote a value cannot be learnt from the value: CuPy names the
     stream of the thread that asks, and PyTorch and cuDF name none.
     """
-    _call("cuCtxSynchronize")
+
+    __slots__ = ("_event", "_idle")
+
+    def __init__(self) -> None:
+        self._event: Any = None
+        self._idle = _idle_events[driver.own_ordinal()]
+        with beside_tasks:
+            if not _records_contexts():
+                _call("cuCtxSynchronize")
+                return
+            try:
+                self._event = self._idle.pop()
+            except IndexError:
+                flags = driver.api().CUevent_flags
+                (self._event,) = _call(
+                    "cuEventCreate",
+                    flags.CU_EVENT_BLOCKING_SYNC | flags.CU_EVENT_DISABLE_TIMING,
+                )
+            _call("cuCtxRecordEvent", driver.primary_context(), self._event)
+
+    def wait(self) -> None:
+        if self._event is not None:
+            _call("cuEventSynchronize", self._event)
+
+    def __del__(self) -> None:
+        if self._event is not None:
+            self._idle.append(self._event)
 
 
-def to_host(target: memoryview, address: int) -> None:
-    """Fill ``target`` from the device. Call `wait` first."""
-    _require_own(address)
-    _call("cuMemcpyDtoH", target, address, target.nbytes)
+class Stream:
+    """A non-blocking stream, borrowed for a block. Leaving it waits for the copies.
 
+    So they are ordered with no task's work, and no thread queues behind another.
+    """
 
-def to_device(address: int, source: memoryview) -> None:
-    """Copy to the device. On return the bytes are there for every stream."""
-    # A stream-ordered allocator hands out memory that queued work may still use.
-    wait()
-    _call("cuMemcpyHtoD", address, source, source.nbytes)
-    # From pageable memory the copy returns as soon as the bytes are staged.
-    _call("cuStreamSynchronize", 0)
+    __slots__ = ("_handle", "_idle")
+
+    def __enter__(self) -> Stream:
+        self._idle = _idle_streams[driver.own_ordinal()]
+        try:
+            self._handle = self._idle.pop()
+        except IndexError:
+            flag = driver.api().CUstream_flags.CU_STREAM_NON_BLOCKING
+            (self._handle,) = _call("cuStreamCreate", flag)
+        return self
+
+    def to_host(self, target: memoryview, address: int) -> None:
+        _call("cuMemcpyDtoHAsync", target, address, target.nbytes, self._handle)
+
+    def to_device(self, address: int, source: memoryview) -> None:
+        _call("cuMemcpyHtoDAsync", address, source, source.nbytes, self._handle)
+
+    def wait(self) -> None:
+        _call("cuStreamSynchronize", self._handle)
+
+    def __exit__(self, *exc_info: object) -> None:
+        self.wait()
+        self._idle.append(self._handle)
 
 
 def allocate_pinned(nbytes: int) -> Memory:
     """Page-locked host memory."""
     (address,) = _call("cuMemHostAlloc", nbytes, driver.api().CU_MEMHOSTALLOC_PORTABLE)
-    return Memory(int(address), _call, "cuMemFreeHost", address)
+    return Memory(int(address), _free, "cuMemFreeHost", address)
 
 
 def allocate_device(nbytes: int) -> Memory:
     """Device memory, straight from the driver."""
     (address,) = _call("cuMemAlloc", nbytes)
-    return Memory(int(address), _call, "cuMemFree", address)
+    return Memory(int(address), _free, "cuMemFree", address)
 
 
-def _require_own(address: int) -> None:
-    # It would come back on another GPU than the one that its user put it on.
+def require_own(address: int) -> None:
+    """Refuse memory of another GPU: it would come back on this one."""
     attribute = driver.api().CUpointer_attribute.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL
     (ordinal,) = _call("cuPointerGetAttribute", attribute, address)
     if ordinal != driver.own_ordinal():
@@ -72,14 +150,23 @@ def _require_own(address: int) -> None:
         )
 
 
+@functools.cache
+def _records_contexts() -> bool:
+    return int(driver.call("cuDriverGetVersion")) >= 12050
+
+
+def _free(function: str, address: Any) -> None:
+    # This fails only in a dead context, whose memory goes with the process.
+    with suppress(CopyError):
+        _call(function, address)
+
+
 def _call(function: str, *args: object) -> list[Any]:
-    try:
-        with driver.current_context():
-            status, *results = getattr(driver.api(), function)(*args)
-    except SetupError as error:
-        raise CopyError(error.cause) from None
+    with beside_tasks:
+        status, *results = getattr(driver.api(), function)(*args)
+    if not status:
+        return list(results)
     if status.name == "CUDA_ERROR_OUT_OF_MEMORY":
         raise MemoryError(f"{function} failed: out of memory")
-    if status:
-        raise CopyError(f"{function} failed with {status.name}")
-    return list(results)
+    kind = CaptureError if "STREAM_CAPTURE" in status.name else CopyError
+    raise kind(f"{function} failed with {status.name}")

@@ -10,14 +10,10 @@ import asyncio
 import gc
 import threading
 from collections.abc import Callable, Iterator
-from concurrent.futures import Executor
-from contextlib import contextmanager, suppress
-from typing import Any
+from contextlib import contextmanager
 
-from dask.typing import Key
 from distributed import Worker
 
-from dask_gpusetup.compat.patch import patched
 from dask_gpusetup.compat.store import WorkerSchedule
 from dask_gpusetup.hardware.cuda import driver
 from dask_gpusetup.runtime.device_memory import DeviceMemory
@@ -40,18 +36,18 @@ def allocator_upkeep(
 ) -> Iterator[None]:
     """Within a block, look after the allocators before tasks, and now and then."""
     upkeep = _Upkeep(worker, store, limit, memory)
-    with (
-        patched(worker, "execute", upkeep.execute, expects="key"),
-        periodically(worker, "allocators", upkeep.tick, _SECONDS),
-    ):
-        yield
+    store.before_task, store.on_failure = upkeep.before_task, upkeep.on_failure
+    try:
+        with periodically(worker, "allocators", upkeep.tick, _SECONDS):
+            yield
+    finally:
+        store.before_task = store.on_failure = None
 
 
 class _Upkeep:
     def __init__(
         self, worker: Worker, store: DeviceStore, limit: Limit, memory: DeviceMemory
     ) -> None:
-        self._worker = worker
         self._schedule = WorkerSchedule(worker)
         self._store = store
         self._limit = limit
@@ -64,16 +60,13 @@ class _Upkeep:
         self._last_seen: object = None
         self._ticking: asyncio.Future[None] | None = None
 
-    async def execute(self, stock: Any, key: Key, **options: Any) -> Any:
+    def before_task(self) -> None:
         if self._failure is not None or self._limit.is_tight:
-            # A thread of the tasks' pool has let go of its last task's error.
-            pool = self._worker.executor
-            is_threads = "ThreadPoolExecutor" in type(pool).__name__  # as Dask asks
-            await self._in_thread(pool if is_threads else None, self._before_task)
-        event = await stock(key, **options)
-        if (error := getattr(event, "exception_text", None)) and registry.is_in_use():
+            self._run(self._make_headroom)
+
+    def on_failure(self, error: str) -> None:
+        if registry.is_in_use():
             self._failure = (self._failure or "") + error
-        return event
 
     def tick(self) -> None:
         if self._ticking is not None and not self._ticking.done():
@@ -83,22 +76,18 @@ class _Upkeep:
         has_moved = seen != self._last_seen and (now.spill_count or now.device_bytes)
         self._last_seen = seen
         if has_moved or self._failure is not None:
-            trim = self._in_thread(None, lambda: self._trim(is_idle))
+            trim = self._store.in_thread(self._run, lambda: self._trim(is_idle))
             self._ticking = asyncio.ensure_future(trim)
 
-    async def _in_thread(self, pool: Executor | None, work: Callable[[], None]) -> None:
-        def run() -> None:
-            try:
-                with driver.current_context():
-                    self._collect()
-                    work()
-            except Exception as error:
-                self._store.faults.report("Free GPU memory cannot be measured", error)
+    def _run(self, work: Callable[[], None]) -> None:
+        try:
+            with driver.current_context():
+                self._collect()
+                work()
+        except Exception as error:
+            self._store.faults.report("Free GPU memory cannot be measured", error)
 
-        with suppress(RuntimeError):  # the worker is closing, and its pools with it
-            await asyncio.get_running_loop().run_in_executor(pool, run)
-
-    def _before_task(self) -> None:
+    def _make_headroom(self) -> None:
         """Spill until a task has room. Without a pool, its own failure cannot."""
         while missing := self._limit.shortfall(held := self._held()):
             self._store.spill_on_demand(missing)

@@ -10,8 +10,10 @@ from dask.typing import Key
 from distributed import Worker
 
 from dask_gpusetup.compat.store import WorkerSchedule, replace_store, stock_store
+from dask_gpusetup.pieces.spill_policy.admission import admitting
 from dask_gpusetup.runtime.periodic import periodically
 from dask_gpusetup.runtime.worker_runtime import WorkerRuntime
+from dask_gpusetup.spill import captures
 from dask_gpusetup.spill.device_store import DeviceStore
 from dask_gpusetup.transfer.receiving import receiving_into
 from dask_gpusetup.transfer.sending import sending_from
@@ -40,11 +42,16 @@ def bound_store(worker: Worker, has_gpu: bool) -> DeviceStore:
         store = DeviceStore(store, None)
     store.has_gpu = has_gpu
     if store.on_retired is None:
-        store.follow(WorkerSchedule(worker))
+        schedule = WorkerSchedule(worker)
         with ExitStack() as undo:
             undo.callback(setattr, store, "on_retired", None)
+            store.serve(schedule)
+            undo.callback(store.stop_serving)
+            if has_gpu:
+                undo.enter_context(captures.watching())
+                undo.enter_context(admitting(worker, store, schedule))
             undo.enter_context(sending_from(worker, store))
-            undo.enter_context(receiving_into(worker, store))
+            undo.enter_context(receiving_into(worker))
             undo.enter_context(
                 periodically(worker, "spill", store.maintain, _MAINTENANCE_SECONDS)
             )

@@ -2,21 +2,19 @@
 
 from __future__ import annotations
 
-import asyncio
 import gc
 import threading
 import time
-from typing import Any
+from typing import Any, cast
 
 from dask.typing import Key
 from distributed import Worker
 from distributed.utils import thread_state
 
 from dask_gpusetup.compat.store import WorkerSchedule
-from dask_gpusetup.pieces.spill_policy import spill_cudf
+from dask_gpusetup.pieces.spill_policy import admission, spill_cudf
 from dask_gpusetup.runtime.device_memory import DeviceMemory
 from dask_gpusetup.spill.device_store import DeviceStore
-from dask_gpusetup.spill.faults import is_out_of_memory
 from dask_gpusetup.spill.registry import release_caches
 
 #: How long a task waits for another to finish, in seconds. That one may be waiting
@@ -33,7 +31,7 @@ class OnDemand:
     ) -> None:
         self._loop = worker.loop
         self._loop_thread = threading.get_ident()
-        self._schedule = WorkerSchedule(worker)
+        self._schedule = cast(WorkerSchedule, store.tier.order.schedule)
         self._store = store
         self._memory = memory
         self._cudf = cudf
@@ -44,6 +42,9 @@ class OnDemand:
     def __call__(self, nbytes: int) -> bool:
         pool = self._memory.pool
         if pool and pool.maximum and nbytes > pool.maximum:
+            admission.give_up()
+            return False
+        if self._store.is_prefetching():
             return False
         before = self._schedule.executing_keys()
         return (
@@ -92,35 +93,12 @@ class OnDemand:
         self._loop.add_callback(stored.set)
         return stored.wait(_LONGEST_WAIT)
 
-    async def execute(self, stock: Any, key: Key, **options: Any) -> Any:
-        """Start a task once its inputs fit beside the others that run.
-
-        Dask reads the inputs on the event loop, where no allocation can wait.
-        """
-        while len(running := self._schedule.executing_keys()) > 1:
-            if self._inputs_fit(key):
-                break
-            deadline = time.monotonic() + _LONGEST_WAIT
-            while self._must_wait(key, running, deadline):
-                await asyncio.sleep(_POLL)
-            if running <= self._schedule.executing_keys():
-                break
-        return await stock(key, **options)
-
-    def _inputs_fit(self, key: Key) -> bool:
-        try:
-            for name in filter(self._store.is_spilled, self._schedule.inputs(key)):
-                self._store[name]
-        except Exception as error:  # Dask meets any other again, and fails the task
-            return not is_out_of_memory(error)
-        return True
-
     def _must_wait(self, key: Key, running: set[Key], deadline: float) -> bool:
         """Return True while all of ``running`` still run and one of them can end."""
         with self._lock:
             self._waiting.discard(key)
             now = self._schedule.executing_keys()
-            # If all are waiting, the last to come fails, and frees the rest.
+            # If all are waiting, the last to come gives way, and runs again later.
             is_stuck = now - {key} <= self._waiting or time.monotonic() > deadline
             if running <= now and not is_stuck:
                 self._waiting.add(key)

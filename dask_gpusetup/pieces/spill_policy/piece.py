@@ -11,7 +11,6 @@ from distributed import Worker
 from distributed.system import MEMORY_LIMIT
 
 from dask_gpusetup import values
-from dask_gpusetup.compat.patch import patched
 from dask_gpusetup.errors import ConfigError, SetupError, logger
 from dask_gpusetup.hardware.cuda import driver
 from dask_gpusetup.model.plan import Applied, Plan
@@ -126,11 +125,7 @@ class SpillPolicy(Piece):
             store.resume(limit, immutable=self.immutable, pinned_limit=pinned)
             if limit is not None:
                 undo.enter_context(allocator_upkeep(worker, store, limit, memory))
-                on_demand = OnDemand(worker, store, memory, self.cudf)
-                undo.enter_context(
-                    patched(worker, "execute", on_demand.execute, expects="key")
-                )
-                memory.on_out_of_memory = on_demand
+                memory.on_out_of_memory = OnDemand(worker, store, memory, self.cudf)
                 undo.callback(setattr, memory, "on_out_of_memory", None)
             return Applied(
                 undo=undo.pop_all().close,

@@ -1,0 +1,65 @@
+"""What earlier tasks of the same name tell of the next ones."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from dask.typing import Key
+
+from dask_gpusetup.compat.store import WorkerSchedule
+from dask_gpusetup.spill.device_store import DeviceStore
+from dask_gpusetup.spill.running_task import RunningTask
+
+#: How far ahead to look: this many ready tasks, and this many of their inputs.
+_MOST_TASKS = 8
+_MOST_INPUTS = 64
+_MOST_NAMES = 4096
+
+
+@dataclass
+class _Kind:
+    #: The device bytes that the last result added; None before there is one.
+    added_bytes: int | None = None
+    has_run_out: bool = False
+
+
+class TaskHistory:
+    """Decides what is copied beside a task. Nothing is, until its name is known."""
+
+    def __init__(self, store: DeviceStore, schedule: WorkerSchedule) -> None:
+        self._store = store
+        self._schedule = schedule
+        self._kinds: dict[str, _Kind] = {}
+
+    def start(self, key: Key, inputs: Sequence[Key]) -> RunningTask:
+        store, kind = self._store, self._kind(key)
+        upcoming: list[Key] = []
+        is_known = kind.added_bytes is not None and not kind.has_run_out
+        if is_known and store.has_spilled:
+            if kind.added_bytes == 0:
+                # Tasks that add nothing can run in any order without taking more
+                # memory. Those whose inputs are here go first, and so free the room
+                # that the others' inputs return to.
+                self._schedule.promote_siblings(key, self._is_resident)
+            ahead = self._schedule.upcoming_inputs(_MOST_TASKS, _MOST_INPUTS)
+            upcoming = [k for k in store.device_keys(ahead) if k not in inputs]
+        return store.start_task(key, inputs, kind.added_bytes or 0, upcoming)
+
+    def finish(self, key: Key, added_bytes: int) -> None:
+        self._kind(key).added_bytes = added_bytes
+
+    def ran_out_of_memory(self, key: Key) -> None:
+        self._kind(key).has_run_out = True
+
+    def _is_resident(self, inputs: list[Key]) -> bool:
+        on_device = self._store.device_keys(inputs)
+        return bool(on_device) and not any(map(self._store.is_spilled, on_device))
+
+    def _kind(self, key: Key) -> _Kind:
+        name = self._schedule.name(key)
+        if (kind := self._kinds.get(name)) is None:
+            if len(self._kinds) >= _MOST_NAMES:
+                self._kinds.clear()
+            kind = self._kinds[name] = _Kind()
+        return kind

@@ -1,0 +1,120 @@
+"""The threads that do a store's slow work, so that the event loop does none."""
+
+from __future__ import annotations
+
+import threading
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from typing import Any, Literal
+
+from dask_gpusetup.errors import logger
+from dask_gpusetup.hardware.cuda import copies
+from dask_gpusetup.spill import captures
+
+Lane = Literal["spill", "prefetch", "disk", "free"]
+
+
+def _waiters() -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(256, "GPUSetup-wait")
+
+
+class Background:
+    """One thread for each lane, started at its first job.
+
+    Until `serve` is called there is no event loop, and every caller does its own work.
+    """
+
+    def __init__(self) -> None:
+        self._loop_thread: int | None = None
+        self._lanes: dict[Lane, ThreadPoolExecutor] = {}
+        #: For work that the event loop awaits. No job queues behind another's wait.
+        self.waiters = _waiters()
+        self._queued: set[Callable[..., object]] = set()
+        self._trash: deque[object] = deque()
+        self._emptying = threading.RLock()
+
+    def serve(self) -> None:
+        """Take the calling thread for an event loop, which must not wait."""
+        self._loop_thread = threading.get_ident()
+
+    def may_wait(self) -> bool:
+        return threading.get_ident() != self._loop_thread
+
+    def submit(self, lane: Lane, job: Callable[..., object], *args: Any) -> None:
+        """Have a lane call ``job``. One without arguments is queued once at most."""
+        if not args:
+            if job in self._queued:
+                return
+            self._queued.add(job)
+        if lane not in self._lanes:
+            self._lanes.setdefault(lane, ThreadPoolExecutor(1, f"GPUSetup-{lane}"))
+        with suppress(KeyError, RuntimeError):  # the worker has closed
+            self._lanes[lane].submit(self._run, job, args)
+
+    def off_loop(self, lane: Lane, job: Callable[..., object], *args: Any) -> None:
+        """Call ``job`` now, unless this is the event loop."""
+        if self.may_wait():
+            job(*args)
+        else:
+            self.submit(lane, job, *args)
+
+    def later(self, lane: Lane, job: Callable[..., object], *args: Any) -> None:
+        """Call ``job`` in its lane, unless there is no event loop to keep free."""
+        if self._loop_thread is None:
+            job(*args)
+        else:
+            self.submit(lane, job, *args)
+
+    def discard(self, owner: object) -> None:
+        """Keep the owner of device or pinned memory alive until `empty_trash`.
+
+        Freeing such memory may wait for the whole GPU, so neither the event loop nor
+        the holder of a lock may drop its last reference.
+        """
+        self._trash.append(owner)
+
+    def empty_trash(self) -> None:
+        """Free what has been discarded, or start to. Hold no lock."""
+        if not self._trash:
+            return
+        is_quiet = self.may_wait() and not captures.is_open()
+        if is_quiet and self._emptying.acquire(blocking=False):
+            try:
+                self.free_now()
+            finally:
+                self._emptying.release()
+        else:
+            self.submit("free", self._free_after_captures)
+
+    def free_later(self) -> None:
+        """As `empty_trash`, for a thread of a worker that should not wait for it."""
+        self.later("free", self._free_after_captures)
+
+    def free_now(self) -> None:
+        """Return once all that was discarded is free, whichever thread frees it."""
+        with self._emptying:
+            if self._trash and self._loop_thread is not None:
+                with suppress(copies.CopyError), copies.beside_tasks:
+                    self._trash.clear()
+            self._trash.clear()
+
+    def close(self) -> None:
+        """Let each thread end after its last job."""
+        self._loop_thread = None
+        lanes, self._lanes = self._lanes, {}
+        for pool in (*lanes.values(), self.waiters):
+            pool.shutdown(wait=False)
+        self.waiters = _waiters()
+
+    def _free_after_captures(self) -> None:
+        captures.wait()  # RMM's pool uses the default stream to free
+        self.free_now()
+
+    def _run(self, job: Callable[..., object], args: tuple[Any, ...]) -> None:
+        self._queued.discard(job)
+        try:
+            job(*args)
+        except Exception:
+            logger.exception("A background step of spilling has failed")

@@ -1,0 +1,60 @@
+"""Copying a run of bytes between the device and a host buffer, at the pinned rate."""
+
+from __future__ import annotations
+
+import ctypes
+
+from dask_gpusetup.hardware.cuda import copies
+from dask_gpusetup.spill.host_buffers import HostBuffers, HostBytes
+
+
+def to_host(address: int, nbytes: int, buffers: HostBuffers) -> HostBytes:
+    """Return a copy of device memory. Wait for its fence first, and hold no lock."""
+    with copies.beside_tasks:
+        copies.require_own(address)
+        target = buffers.take(nbytes)
+        chunks = [] if target.is_pinned else buffers.take_chunks(nbytes)
+        if not chunks:
+            with copies.Stream() as stream:
+                stream.to_host(target.view, address)
+            return target
+        # While one chunk is filled from the device, the other is emptied.
+        size = chunks[0].nbytes
+        with copies.Stream() as even, copies.Stream() as odd:
+            streams = even, odd
+            even.to_host(chunks[0], address)
+            for n, start in enumerate(range(0, nbytes, size)):
+                if (left := nbytes - start - size) > 0:
+                    streams[1 - n % 2].to_host(
+                        chunks[1 - n % 2][:left], address + start + size
+                    )
+                streams[n % 2].wait()
+                _move(target.view[start : start + size], chunks[n % 2])
+        return target
+
+
+def to_device(
+    address: int, source: memoryview, is_pinned: bool, buffers: HostBuffers
+) -> None:
+    """Copy to the device. On return the bytes are there for every stream."""
+    is_direct = is_pinned or source.readonly
+    with copies.beside_tasks:
+        chunks = [] if is_direct else buffers.take_chunks(source.nbytes)
+        if not chunks:
+            with copies.Stream() as stream:
+                stream.to_device(address, source)
+            return
+        size = chunks[0].nbytes
+        with copies.Stream() as even, copies.Stream() as odd:
+            for n, start in enumerate(range(0, source.nbytes, size)):
+                stream, part = (even, odd)[n % 2], source[start : start + size]
+                chunk = chunks[n % 2][: part.nbytes]
+                stream.wait()
+                _move(chunk, part)
+                stream.to_device(address + start, chunk)
+
+
+def _move(target: memoryview, source: memoryview) -> None:
+    # Unlike assigning to a slice, this lets other threads run.
+    to, start = (ctypes.byref(ctypes.c_char.from_buffer(v)) for v in (target, source))
+    ctypes.memmove(to, start, target.nbytes)

@@ -1,0 +1,247 @@
+"""Making room on the device."""
+
+from __future__ import annotations
+
+import gc
+import threading
+from collections.abc import Callable, Container, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from dask.typing import Key
+
+from dask_gpusetup.hardware.cuda import copies
+from dask_gpusetup.hardware.cuda.copies import CaptureError, CopyError
+from dask_gpusetup.spill.device_tier import STAYS, DeviceTier
+from dask_gpusetup.spill.faults import is_out_of_memory
+from dask_gpusetup.spill.ledger import Allocation
+from dask_gpusetup.spill.moves import Uncopied
+from dask_gpusetup.spill.registry import release_caches
+from dask_gpusetup.spill.spilled_value import SpilledValue
+
+#: How long a thread waits for its turn to choose, in seconds. It may hold a library's
+#: lock that the thread which is choosing needs.
+_PATIENCE = 120.0
+
+
+class _ThreadState(threading.local):
+    #: How many turns it is inside.
+    turns = 0
+    #: Whether it is allocating for a prefetch, for which nothing may be evicted.
+    is_prefetching = False
+    freed = 0
+
+
+class Evictor:
+    """Spills values in the thread that calls it, which must not hold the tier's lock.
+
+    Several threads may be here at once. They take turns to choose a value and take it
+    apart, and then copy side by side. A thread re-enters when an allocation of the
+    store's own fails, so it never waits for another's turn to end, only for copies.
+    """
+
+    def __init__(self, tier: DeviceTier) -> None:
+        self._tier = tier
+        self._turn = threading.RLock()
+        self.thread = _ThreadState()
+        #: Whether a spilled value was cyclic, so that only a collection frees it.
+        self.has_garbage = False
+        self._failure: str | None = None
+
+    @property
+    def failing(self) -> str | None:
+        """Why the device stays above its limit, if a fault keeps it there."""
+        limit = self._tier.limit.nbytes
+        is_over = limit is not None and self._tier.ledger.device_bytes > limit
+        return self._failure if is_over else None
+
+    @contextmanager
+    def turn(self, patience: float = _PATIENCE) -> Iterator[bool]:
+        """Be the one thread that takes values apart or allocates; False if not."""
+        if not self._turn.acquire(timeout=patience):
+            yield False
+            return
+        self.thread.turns += 1
+        try:
+            yield True
+        finally:
+            self.thread.turns -= 1
+            self._turn.release()
+
+    def update_limit(self, size: int, uncounted: int = 0) -> int | None:
+        """The limit as ``size`` bytes arrive, of which ``uncounted`` exist already."""
+        tier = self._tier
+        try:
+            held = tier.ledger.device_bytes + uncounted
+            return tier.limit.update(held, size, release_caches)
+        except Exception as error:
+            tier.faults.report("Free GPU memory cannot be measured", error)
+            return tier.limit.nbytes
+
+    def enforce(self, size: int = 0) -> None:
+        """Spill until there is room under the limit for ``size`` more bytes."""
+        if (limit := self.update_limit(size)) is not None:
+            self.spill_until(limit - size)
+
+    def enforce_after(self, newest: Key, size: int) -> None:
+        """Spill down to the limit, now that a value of ``size`` bytes is stored."""
+        tier, limit = self._tier, self.update_limit(size)
+        if limit is None or tier.ledger.device_bytes <= limit:
+            return
+        if size <= limit:
+            # The scheduler sends what depends on a result only once it knows of it,
+            # so the newest value looks unwanted, and is likely needed next.
+            self.spill_until(limit, spare=[newest])
+        else:
+            with tier.lock:
+                if newest in tier.entries:
+                    tier.order.touch(newest, first=True)
+        self.spill_until(limit)
+
+    def make_room(self, nbytes: int) -> bool:
+        """Try to free ``nbytes``; say whether a failed allocation may now succeed."""
+        tier, thread = self._tier, self.thread
+        if thread.is_prefetching:
+            return False
+        if not tier.ledger.device_bytes:
+            tier.search_host()
+        self.spill_until(tier.ledger.device_bytes - max(1, nbytes))
+        # This counts room that another thread made while this one waited, too.
+        before, thread.freed = thread.freed, tier.ledger.freed_bytes
+        tier.background.free_now()
+        self.collect_garbage()
+        release_caches()
+        return thread.freed != before
+
+    def collect_garbage(self) -> None:
+        """Free cyclic values that their task still held when they were spilled."""
+        if self.has_garbage:
+            self.has_garbage = False
+            gc.collect()
+
+    def with_room(self, allocating: Callable[[], Any], nbytes: int) -> Any:
+        """Spill on demand for a call that allocates, whoever's allocator it uses."""
+        collected = False
+        while True:
+            try:
+                return allocating()
+            except Exception as error:
+                if not is_out_of_memory(error):
+                    raise
+                if self.make_room(nbytes):
+                    continue
+                if collected:
+                    raise
+            collected = True
+            gc.collect()
+            release_caches()
+
+    def spill_until(
+        self, target: int | Callable[[], int], spare: Container[Key] = ()
+    ) -> None:
+        """Return when at most ``target`` bytes are on the device, or no more can go.
+
+        A callable ``target`` is asked anew at each step, under the tier's lock.
+        """
+        tier = self._tier
+        most = target if callable(target) else lambda: target
+
+        def excess() -> int:
+            return tier.ledger.device_bytes - max(0, most())
+
+        with tier.lock:
+            if excess() <= 0:
+                return
+        postponed: list[Key] = []
+        had_garbage = self.has_garbage
+        try:
+            while self._step(excess, spare, postponed):
+                pass
+        finally:
+            with tier.lock:
+                for key in postponed:
+                    if key in tier.entries:
+                        tier.order.touch(key)
+        tier.background.empty_trash()
+        if self.has_garbage and not had_garbage:
+            gc.collect()
+        tier.host.trim()
+
+    def _step(
+        self, excess: Callable[[], int], spare: Container[Key], postponed: list[Key]
+    ) -> bool:
+        """Make one move, or wait for one. Return False if there is no more to do."""
+        tier, moves = self._tier, self._tier.moves
+        spill = None
+        with self.turn() as has_turn:
+            while has_turn:
+                with tier.lock:
+                    if excess() <= moves.leaving_bytes:
+                        break
+                    if tier.ledger.loose:
+                        allocation = next(iter(tier.ledger.loose))
+                        spill = allocation, moves.reserve_spill(allocation)
+                        break
+                    key = tier.order.pop()
+                if key is None:
+                    if not tier.search_host():
+                        break
+                elif key in spare or not self._take_apart(key):
+                    postponed.append(key)
+        if spill:
+            return self._spill(*spill)
+        with tier.lock:
+            if excess() <= 0 or not has_turn:
+                return False
+            # A value that was being prefetched can leave once its copy has ended.
+            if moves.leaving_bytes or (moves.filling and not spare):
+                return moves.ended.wait(_PATIENCE)
+            return bool(tier.ledger.loose)
+
+    def _take_apart(self, key: Key) -> bool:
+        """Return False if this should be tried again later for the same key."""
+        tier = self._tier
+        with tier.lock:
+            entry = tier.entries.get(key)
+            if entry is None or tier.order.schedule.in_use(key):
+                return False
+            if entry.spilled is not None:
+                tier.let_go(entry)
+                return True
+            value, reads = entry.value, entry.reads
+            written = {allocation.written for allocation in entry.held}
+        try:
+            with copies.beside_tasks:
+                spilled = SpilledValue(
+                    value, written, tier.ledger, tier.host, tier.lock
+                )
+        except Exception as error:
+            self._failure = tier.faults.report_spill(STAYS, error, key)
+            is_passing = isinstance(error, OSError | CaptureError)
+            return not (is_passing or is_out_of_memory(error))
+        finally:
+            tier.background.discard(value)
+            del value
+        with tier.lock:
+            if tier.entries.get(key) is not entry or entry.reads != reads:
+                spilled.discard()
+                return False
+            entry.spilled = spilled
+            tier.let_go(entry)
+        self.has_garbage |= spilled.is_cyclic
+        return True
+
+    def _spill(self, allocation: Allocation, uncopied: Uncopied) -> bool:
+        """Copy an allocation out. Return False if that cannot work for now."""
+        tier = self._tier
+        try:
+            tier.moves.spill(allocation, uncopied)
+        except Exception as error:
+            self._failure = tier.faults.report_spill(STAYS, error)
+            if type(error) is not CopyError:
+                return False
+            with tier.lock:
+                tier.ledger.loose.pop(allocation, None)
+        tier.background.empty_trash()
+        tier.host.trim()
+        return True

@@ -1,0 +1,87 @@
+"""Points in the GPU's work, so that a copy waits for no later kernel than it must."""
+
+from __future__ import annotations
+
+import itertools
+import time
+from contextlib import suppress
+
+from dask_gpusetup.errors import logger
+from dask_gpusetup.hardware.cuda.copies import CaptureError, ContextEvent, CopyError
+from dask_gpusetup.spill import captures
+
+_numbers = itertools.count()
+_upcoming: Fence | None = None
+#: Whether a fence has met a capture that `captures` knew nothing of.
+_has_hidden_captures = False
+
+
+class Fence:
+    """Covers all the work that was queued before `upcoming` returned it.
+
+    It is recorded as soon as that is safe, and at the latest when it is waited for.
+    The later that is, the more it covers that it need not.
+    """
+
+    __slots__ = ("_event", "_has_passed", "number")
+
+    def __init__(self) -> None:
+        #: A fence covers all that one with a lower number must.
+        self.number = next(_numbers)
+        self._event: ContextEvent | None = None
+        self._has_passed = False
+
+    def wait(self) -> None:
+        """Block until the work is done. Raises `CopyError` if the GPU has failed."""
+        if self._has_passed:
+            return
+        deadline = time.monotonic() + captures.PATIENCE
+        while self._event is None:
+            try:
+                with captures.excluded(captures.PATIENCE):
+                    self._record()
+            except CaptureError:
+                if captures.is_open() or time.monotonic() > deadline:
+                    raise
+                time.sleep(0.01)  # nothing tells when a hidden capture ends
+        self._event.wait()
+        self._has_passed = True
+
+    def _record(self) -> None:
+        global _upcoming, _has_hidden_captures
+        if self._event is not None:
+            return
+        if _upcoming is self:
+            _upcoming = None
+        try:
+            self._event = ContextEvent()
+        except CaptureError:
+            if not (_has_hidden_captures or captures.is_open()):
+                _has_hidden_captures = True
+                logger.warning(
+                    "Spilling has voided a graph capture that was begun in compiled "
+                    "code. It now avoids that where it can; one thread for each worker "
+                    "(--nthreads 1) rules it out."
+                )
+            raise
+
+
+def upcoming() -> Fence:
+    """The fence for all work queued until now. This makes no call to the driver."""
+    global _upcoming
+    fence = _upcoming
+    if fence is None:
+        fence = _upcoming = Fence()
+    return fence
+
+
+def record(*, is_alone: bool) -> None:
+    """Record the upcoming fence, if there is one and that voids no capture.
+
+    ``is_alone`` says that no task is running. An error is left for `Fence.wait`.
+    """
+    fence = _upcoming
+    if fence is not None and (is_alone or not _has_hidden_captures):
+        with suppress(CopyError, MemoryError), captures.excluded(0) as is_clear:
+            if is_clear:
+                fence._record()

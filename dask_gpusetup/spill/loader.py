@@ -1,0 +1,132 @@
+"""Bringing spilled values back to the device."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Collection
+from typing import Any
+
+from dask.typing import Key
+
+from dask_gpusetup.spill.device_tier import DeviceTier, StoredValue
+from dask_gpusetup.spill.evictor import Evictor
+from dask_gpusetup.spill.ledger import Allocation, missing_bytes, missing_segments
+from dask_gpusetup.spill.search import find
+from dask_gpusetup.spill.spilled_value import SpilledValue
+
+
+class Loader:
+    """Its methods block, and are called without the tier's lock, from any thread.
+
+    If one raises, each value is either whole or still spilled.
+    """
+
+    def __init__(self, tier: DeviceTier, evictor: Evictor) -> None:
+        self._tier = tier
+        self._evictor = evictor
+
+    def read(self, keys: Collection[Key], *, to_change: bool) -> dict[Key, Any]:
+        """Return the whole value of each key that is still in the tier.
+
+        All memory is allocated before any is copied: values that do not fit together
+        then cost no copy, and one fence serves them all.
+        """
+        tier = self._tier
+        values: dict[Key, Any] = {}
+        held: list[Allocation] = []
+        try:
+            while True:
+                with tier.lock:
+                    missing = self._collect(keys, values, held, to_change)
+                    frames = [f for _, _, spilled in missing for f in spilled.frames()]
+                    size = missing_bytes(frames)
+                if not missing:
+                    return values
+                unframed = sum(spilled.unframed_bytes for _, _, spilled in missing)
+                self._evictor.enforce(size + unframed)
+                for _, _, spilled in missing:
+                    allocate = functools.partial(self.allocate, spilled, held)
+                    self._evictor.with_room(allocate, size)
+                for allocation in held:
+                    tier.moves.fill(allocation)
+                for key, entry, spilled in missing:
+                    self._rebuild(key, entry, spilled, values, to_change)
+        finally:
+            with tier.lock:
+                tier.ledger.release(held)
+            tier.background.empty_trash()
+
+    def allocate(self, spilled: SpilledValue, held: list[Allocation]) -> None:
+        """Give all of a value's frames device memory, and hold that in ``held``."""
+        tier = self._tier
+        with self._evictor.turn() as has_turn:
+            if not has_turn:
+                raise TimeoutError("another thread has been spilling for two minutes")
+            with tier.lock:
+                self._hold_frames(spilled, held)
+                segments = missing_segments(spilled.frames())
+            for segment in segments:
+                if allocation := tier.moves.allocate(segment):
+                    held.append(allocation)
+
+    def _collect(
+        self,
+        keys: Collection[Key],
+        values: dict[Key, Any],
+        held: list[Allocation],
+        to_change: bool,
+    ) -> list[tuple[Key, StoredValue, SpilledValue]]:
+        """Put the values that are whole into ``values``, and return the others."""
+        tier, missing = self._tier, []
+        for key in keys:
+            if key in values or (entry := tier.entries.get(key)) is None:
+                continue
+            if entry.is_whole:
+                values[key] = tier.hand_out(key, entry) if to_change else entry.value
+                held += [tier.ledger.hold(a.span) for a in entry.held]
+            else:
+                assert entry.spilled is not None
+                self._hold_frames(entry.spilled, held)
+                missing.append((key, entry, entry.spilled))
+        return missing
+
+    def _hold_frames(self, spilled: SpilledValue, held: list[Allocation]) -> None:
+        on_device = {frame.allocation for frame in spilled.frames()}
+        held += [self._tier.ledger.hold(a.span) for a in on_device if a]
+
+    def _rebuild(
+        self,
+        key: Key,
+        entry: StoredValue,
+        spilled: SpilledValue,
+        values: dict[Key, Any],
+        to_change: bool,
+    ) -> None:
+        """Make a value whole, unless another thread has done so, or has deleted it."""
+        tier = self._tier
+
+        def is_current() -> bool:
+            return entry.spilled is spilled and not entry.is_whole
+
+        with tier.lock:
+            if not is_current():
+                return
+            snapshot = spilled.snapshot(prefer_host=False)
+        with snapshot:
+            value = self._evictor.with_room(snapshot.join, spilled.unframed_bytes)
+        spans = tier.spans_of(find(value))
+        with tier.lock:
+            if not is_current():
+                tier.background.discard(value)
+                return
+            prefetched, entry.held = entry.held, list(map(tier.ledger.hold, spans))
+            entry.value, entry.is_whole = value, True
+            # A value that was rebuilt by copying would be on the device twice.
+            if any(
+                f.nbytes and f.allocation not in entry.held for f in spilled.frames()
+            ):
+                tier.drop_spilled(entry)
+            tier.ledger.release(prefetched)
+            if entry.held:
+                tier.order.touch(key)
+            values[key] = tier.hand_out(key, entry) if to_change else value
