@@ -81,10 +81,13 @@ def _running(directory, uuids):
         *("--kubeconfig=kubeconfig", "--leader-elect=false"),
         "--controllers=deployment,replicaset,garbagecollector",
     )
-    host.start(
+    operator = host.start(
         *("operator", sys.executable, "-m", "kopf", "run", "--standalone"),
         *("--all-namespaces", "-m", "dask_kubernetes.operator.controller"),
     )
+    # KubeCluster gives the operator a fixed minute, which its start must not use up.
+    ready = "Initial authentication has finished"
+    host.wait_for(lambda: ready in operator.output, "the operator", operator)
     with node:
         yield Kubernetes(node)
 
