@@ -3,12 +3,12 @@
 import json
 import sys
 
-from distributed import Client, Event, LocalCluster
+from distributed import Client, Event, LocalCluster, wait
 
 from dask_gpusetup import report
-from dask_gpusetup.testing import queue_kernel
+from dask_gpusetup.testing import SimulatedGPU, queue_kernel
 from tests.diagnostics.commands import gpusetup
-from tests.diagnostics.test_metrics import scrape
+from tests.diagnostics.test_metrics import device_array, scrape
 from tests.harness import LOOPBACK, PRELOAD, MiB, wait_until
 from tests.on_worker import UPSTREAM, driver_backed
 from tests.simulator.calls import allocate, cu, error, ok, side_stream, use_gpu
@@ -205,3 +205,39 @@ def test_a_leak_and_a_displaced_pool(simulate_gpus, cluster):
     displaced = only(cluster, "displaced pool")
     assert "of worker w with a CallbackMemoryResource" in displaced.message
     wait_until(lambda: sim.used_memory(0) == 0)
+
+
+def test_spilling_that_takes_most_of_the_time(simulate_gpus, cluster):
+    simulate_gpus([SimulatedGPU(copy_rate="2MiB")])
+    cluster.worker(*PRELOAD, "--device-memory-limit", "5MiB", "--name", "w")
+    cluster.wait_for(1)
+    # Importing Numba in a task would count as work, for as long as this host takes.
+    run(cluster, lambda: len(device_array(0)))
+    arrays, last = cluster.client.map(device_array, range(2)), None
+    for array in arrays * 100:
+        last = cluster.client.submit(lambda a, _: len(a), array, last, pure=False)
+    assert "worker w has lately spent" in only(cluster, "mostly spilling").message
+
+
+def test_spilling_that_keeps_failing_and_a_reset_context(simulate_gpus, cluster):
+    simulate_gpus(1)
+    memory = "DASK_DISTRIBUTED__WORKER__MEMORY__"
+    cluster.worker(
+        *profile("device-assignment", "cuda-context", "spill-policy"),
+        *("--device-memory-limit", "5MiB", "--memory-limit", "8GiB", "--name", "w"),
+        env={f"{memory}TARGET": "0.001", f"{memory}MAX_SPILL": "1B"},
+    )
+    cluster.wait_for(1)
+    arrays = cluster.client.map(device_array, range(8))
+    wait(arrays)
+    failing = only(cluster, "spilling fails")
+    assert "on worker w, and still does" in failing.message
+    assert "max-spill" in failing.message
+    cluster.client.cancel(arrays)
+    becomes_healthy(cluster)
+
+    run(cluster, lambda: ok(cu.cuDevicePrimaryCtxReset(0)))
+    assert "has been reset" in only(cluster, "dead context").message
+    # A library makes a new context at its next call, but the data is gone all the same.
+    run(cluster, hold, MiB)
+    assert "reset" in only(cluster, "dead context").message
