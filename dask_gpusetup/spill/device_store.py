@@ -3,18 +3,15 @@
 from __future__ import annotations
 
 import asyncio
-import functools
-import gc
 import threading
-from collections.abc import Callable, Iterable, Iterator, MutableMapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, MutableMapping
 from contextvars import ContextVar
 from typing import Any, TypeVar
 
 from dask.typing import Key
 from distributed.spill import SpillBuffer
 
-from dask_gpusetup.hardware.cuda import copies
-from dask_gpusetup.spill import captures, fences
+from dask_gpusetup.spill import fences
 from dask_gpusetup.spill.background import Background
 from dask_gpusetup.spill.device_tier import DeviceTier
 from dask_gpusetup.spill.disk_tier import DiskBackedTier
@@ -25,10 +22,8 @@ from dask_gpusetup.spill.host_buffers import HostBuffers
 from dask_gpusetup.spill.host_tier import HostTier
 from dask_gpusetup.spill.limits import Limit
 from dask_gpusetup.spill.loader import Loader
-from dask_gpusetup.spill.lookahead import Lookahead
-from dask_gpusetup.spill.running_task import Result, RunningTask
-from dask_gpusetup.spill.statistics import SpillStatistics, Traffic
-from dask_gpusetup.spill.undecoded import UndecodedValue
+from dask_gpusetup.spill.statistics import SpillStatistics
+from dask_gpusetup.spill.tasks import Tasks
 
 T = TypeVar("T")
 #: How long an unused host buffer is kept, in seconds.
@@ -75,14 +70,9 @@ class DeviceStore(MutableMapping[Key, Any]):
         has_gpu: bool = True,
     ) -> None:
         self.host = host
-        self.has_gpu = has_gpu
         self.faults = faults = FaultLog()
         #: Called once `retire` has handed every value to ``host``.
         self.on_retired: Callable[[], None] | None = None
-        #: Called on a task's thread once its inputs are on the device.
-        self.before_task: Callable[[], None] | None = None
-        #: Called on the event loop with the error of a task that has failed.
-        self.on_failure: Callable[[str], None] | None = None
         #: One object for each reply to a peer that may hold device memory.
         self.sends: set[object] = set()
         self._lock = lock = threading.RLock()
@@ -96,45 +86,42 @@ class DeviceStore(MutableMapping[Key, Any]):
         schedule = schedule or UnknownSchedule()
         self.tier = tier = DeviceTier(self._host, faults, schedule, lock, background)
         self._evictor = Evictor(tier)
-        self.loader = Loader(tier, self._evictor)
-        self._lookahead = Lookahead(tier, self._evictor, self.loader)
-        self._waits = Traffic("wait")
+        self.loader = Loader(tier, self._evictor, has_gpu)
+        self.tasks = Tasks(tier, self._evictor, self.loader)
         self._keys: dict[Key, None] = dict.fromkeys(host)
-        self._undecoded: set[Key] = set()
-        #: Results that Dask is about to store, unless their tasks have been cancelled.
-        self._results: dict[Key, Result] = {}
-        self._unclaimed: list[Key] = []
         self._is_retiring = False
         self.resume(limit, immutable=immutable, pinned_limit=pinned_limit)
 
+    @property
+    def has_gpu(self) -> bool:
+        return self.loader.has_gpu
+
     def __setitem__(self, key: Key, value: Any) -> None:
         tier = self.tier
-        result = self._results.pop(key, None)
+        result = self.tasks.results.pop(key, None)
         if result and result.identity == id(value):
             _, contents, fence = result
         else:
             contents, fence = tier.examine(key, value), None
         with self._lock:
             if is_replaced := key in self._keys:
-                self._forget(key)
+                self.tier.delete(key)
             try:
                 size = tier.put(key, value, contents, fence)
             except BaseException:  # from a store of the user's own making
                 self._keys.pop(key, None)
                 raise
             self._keys[key] = None
-            if type(value) is UndecodedValue:
-                self._undecoded.add(key)
             if result:
-                self._lookahead.expected.pop(key, None)
+                self.tasks.lookahead.expected.pop(key, None)
         if is_replaced:
             self._background.empty_trash()
         if not size:
             self._host.trim()
             return
-        self._lookahead.newest = key
+        self.tasks.lookahead.newest = key
         # A task's own thread has measured the limit, and made room if it could.
-        if fence is None or self._is_over_limit():
+        if fence is None or tier.is_over_limit():
             self._background.off_loop("spill", self._evictor.enforce_after, key, size)
 
     def __getitem__(self, key: Key) -> Any:
@@ -160,7 +147,7 @@ class DeviceStore(MutableMapping[Key, Any]):
     def __delitem__(self, key: Key) -> None:
         with self._lock:
             del self._keys[key]
-            self._forget(key)
+            self.tier.delete(key)
         self._background.empty_trash()
         if self._is_retiring:
             self._close_if_empty()
@@ -211,7 +198,7 @@ class DeviceStore(MutableMapping[Key, Any]):
             host.buffers.pinned_bytes,
             *(spills.count, spills.nbytes, spills.seconds),
             *(unspills.count, unspills.nbytes, unspills.seconds),
-            self._waits.seconds,
+            self.tasks.waits.seconds,
             self.faults.failed_spills,
             self._evictor.failing or host.failing,
         )
@@ -224,7 +211,7 @@ class DeviceStore(MutableMapping[Key, Any]):
         """Whether reading ``key`` would take device memory."""
         entry = self.tier.entries.get(key)
         if entry is None:
-            return key in self._undecoded
+            return key in self.tier.undecoded
         return not (entry.is_whole or entry.held)
 
     @property
@@ -233,81 +220,8 @@ class DeviceStore(MutableMapping[Key, Any]):
 
     def device_keys(self, keys: Iterable[Key]) -> list[Key]:
         """Those of ``keys`` whose values need the GPU when a task reads them."""
-        entries, undecoded = self.tier.entries, self._undecoded
+        entries, undecoded = self.tier.entries, self.tier.undecoded
         return [key for key in keys if key in entries or key in undecoded]
-
-    def holds_more_than(self, keys: Iterable[Key]) -> bool:
-        """Whether values other than these take device memory."""
-        with self._lock:
-            entries = filter(None, map(self.tier.entries.get, keys))
-            own = {allocation.span for entry in entries for allocation in entry.held}
-            return self.tier.ledger.device_bytes > sum(nbytes for _, nbytes in own)
-
-    def read_if_ready(self, keys: Sequence[Key]) -> dict[Key, Callable[[], Any]] | None:
-        """As `read`, if there is nothing to wait for. Otherwise return None."""
-        tier = self.tier
-        if not (keys or tier.entries):
-            return {}
-        with self._lock:
-            entries = [tier.entries.get(key) for key in keys]
-            if not all(entry and entry.is_whole for entry in entries):
-                return None
-            can_shrink = tier.moves.leaving_bytes or tier.ledger.loose or tier.order
-            if can_shrink and self._is_over_limit():
-                return None
-            return _as_reads(
-                {key: tier.hand_out(key, tier.entries[key]) for key in keys}
-            )
-
-    def read(self, keys: Sequence[Key], *, alone: bool) -> dict[Key, Callable[[], Any]]:
-        """Bring a task's inputs to the device, and return them for `intercepted`.
-
-        If it is to run ``alone``, everything else leaves the device first.
-        """
-        with self._waits.record(0):
-            if alone:
-                self._lookahead.stop()
-                gc.collect()
-                self._evictor.make_room(self.tier.ledger.device_bytes)
-            values = self.loader.read(keys, to_change=True)
-            for key in self._undecoded.intersection(keys):
-                values[key] = self._read_from_host(key)
-            if self._is_over_limit():
-                self._evictor.enforce()
-        return _as_reads(values)
-
-    def start_task(
-        self, key: Key, inputs: Sequence[Key], expected: int, upcoming: Sequence[Key]
-    ) -> RunningTask:
-        """``expected`` is the size of its result, and ``upcoming`` the next inputs."""
-        lookahead = self._lookahead
-        if expected and expected <= (self.tier.limit.nbytes or 0):
-            with self._lock:
-                lookahead.expected[key] = expected
-        if upcoming:
-            lookahead.plan(inputs, upcoming)
-        else:
-            lookahead.stop()
-        return RunningTask(
-            key, inputs, self.tier, self._evictor, lookahead, self._waits
-        )
-
-    def expect_result(self, key: Key, result: Result | None) -> None:
-        """Note what is known of a task's result; None if there is none to store."""
-        if result is not None:
-            self._results[key] = result
-        elif key in self._lookahead.expected:
-            with self._lock:
-                del self._lookahead.expected[key]
-
-    def decode(self, value: UndecodedValue) -> Any:
-        """Rebuild a value that has arrived, on the worker's own GPU if it has one."""
-        if not self.has_gpu:
-            return value.decode()
-        self._evictor.enforce(value.__sizeof__())
-        captures.wait()  # libraries copy on the default stream
-        with copies.beside_tasks:
-            return self._evictor.with_room(value.decode, value.__sizeof__())
 
     def serve(self, schedule: Schedule) -> None:
         """Work for the event loop that calls this, and the worker that it runs."""
@@ -322,18 +236,11 @@ class DeviceStore(MutableMapping[Key, Any]):
         loop = asyncio.get_running_loop()
         return await loop.run_in_executor(self._background.waiters, function, *args)
 
-    def guarded(self, function: Callable[..., object], *args: Any) -> None:
-        """Call a function whose failure must not be a task's."""
-        try:
-            function(*args)
-        except Exception as error:
-            self.faults.report("A step of spilling around a task has failed", error)
-
     def spill_on_demand(self, nbytes: int) -> bool:
         """Make room after an allocation failed; say whether to try it again."""
         if self.is_entered():
             return self._evictor.make_room(nbytes)
-        with self._waits.record(0):
+        with self.tasks.waits.record(0):
             return self._evictor.make_room(nbytes)
 
     def is_entered(self) -> bool:
@@ -346,10 +253,7 @@ class DeviceStore(MutableMapping[Key, Any]):
 
     def maintain(self) -> None:
         """Give way to a neighbour, retry a disk, free old buffers. Call it often."""
-        for key in self._unclaimed:
-            if self._results.pop(key, None):
-                self.expect_result(key, None)
-        self._unclaimed = list(self._results)
+        self.tasks.forget_unclaimed()
         if self.tier.ledger.device_bytes or self._evictor.has_garbage:
             self._background.off_loop("spill", self._give_way)
         self.buffers.expire(_KEEP_BUFFERS)
@@ -393,23 +297,11 @@ class DeviceStore(MutableMapping[Key, Any]):
         self._close_if_empty()
 
     def _is_plain(self, key: Key) -> bool:
-        return key not in self._undecoded and key not in self.tier.unseen
-
-    def _is_over_limit(self) -> bool:
-        limit = self.tier.limit.nbytes
-        return limit is not None and self.tier.ledger.device_bytes > limit
+        return key not in self.tier.undecoded and key not in self.tier.unseen
 
     def _read_from_host(self, key: Key) -> Any:
-        if key in self._undecoded:
-            value = self._host.peek(key)
-            if type(value) is not UndecodedValue:  # another thread has decoded it
-                return self[key]
-            value = self.decode(value)
-            with self._lock:
-                if self.has_gpu and key in self._undecoded:
-                    self._forget(key)
-                    self.tier.put(key, value, self.tier.examine(key, value))
-            return value
+        if key in self.tier.undecoded:
+            return self.loader.read_undecoded(key)
         value = self._host.get(key)
         with self._lock:
             size = self.tier.adopt(key, value) if key in self.tier.unseen else 0
@@ -423,20 +315,12 @@ class DeviceStore(MutableMapping[Key, Any]):
         if self.tier.ledger.device_bytes and not self.tier.order.schedule.running():
             self._evictor.enforce()
 
-    def _forget(self, key: Key) -> None:
-        self._undecoded.discard(key)
-        self.tier.delete(key)
-
     def _close_if_empty(self) -> None:
         with self._lock:
             is_moving = self.tier.ledger.allocations or self._host.is_busy
-            if self.tier.entries or self._undecoded or is_moving:
+            if self.tier.entries or self.tier.undecoded or is_moving:
                 return
             self._is_retiring = False
         self._host.close()
         if self.on_retired is not None:
             self.on_retired()
-
-
-def _as_reads(values: dict[Key, Any]) -> dict[Key, Callable[[], Any]]:
-    return {key: functools.partial(values.pop, key) for key in values}

@@ -20,6 +20,7 @@ from dask_gpusetup.spill.limits import Limit
 from dask_gpusetup.spill.moves import Moves
 from dask_gpusetup.spill.search import Leaves, find, sample_for_device_values
 from dask_gpusetup.spill.spilled_value import SpilledValue
+from dask_gpusetup.spill.undecoded import UndecodedValue
 
 STAYS = "A value cannot be spilled, so it stays on the GPU"
 
@@ -80,6 +81,12 @@ class DeviceTier:
         #: Host values that were only sampled, and those not looked at at all.
         self._sampled: set[Key] = set()
         self.unseen: set[Key] = set()
+        #: Host values that are device values as they arrived from a peer.
+        self.undecoded: set[Key] = set()
+
+    def is_over_limit(self) -> bool:
+        limit = self.limit.nbytes
+        return limit is not None and self.ledger.device_bytes > limit
 
     def examine(self, key: Key, value: object) -> Contents:
         """Look for device data in a value. This needs no lock."""
@@ -112,6 +119,8 @@ class DeviceTier:
             self.host.put(key, value)
             if contents.is_sampled:
                 self._sampled.add(key)
+            elif type(value) is UndecodedValue:
+                self.undecoded.add(key)
             return 0
         fence = fence or fences.upcoming()
         held = [self.ledger.hold(span, fence) for span in contents.spans]
@@ -130,6 +139,7 @@ class DeviceTier:
         if entry is None:
             self._sampled.discard(key)
             self.unseen.discard(key)
+            self.undecoded.discard(key)
             self.host.delete(key)
             return
         self.order.discard(key)

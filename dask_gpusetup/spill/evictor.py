@@ -51,9 +51,7 @@ class Evictor:
     @property
     def failing(self) -> str | None:
         """Why the device stays above its limit, if a fault keeps it there."""
-        limit = self._tier.limit.nbytes
-        is_over = limit is not None and self._tier.ledger.device_bytes > limit
-        return self._failure if is_over else None
+        return self._failure if self._tier.is_over_limit() else None
 
     @contextmanager
     def turn(self, patience: float = _PATIENCE) -> Iterator[bool]:

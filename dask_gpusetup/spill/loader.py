@@ -8,11 +8,14 @@ from typing import Any
 
 from dask.typing import Key
 
+from dask_gpusetup.hardware.cuda import copies
+from dask_gpusetup.spill import captures
 from dask_gpusetup.spill.device_tier import DeviceTier, StoredValue
 from dask_gpusetup.spill.evictor import Evictor
 from dask_gpusetup.spill.ledger import Allocation, missing_bytes, missing_segments
 from dask_gpusetup.spill.search import find
 from dask_gpusetup.spill.spilled_value import SpilledValue
+from dask_gpusetup.spill.undecoded import UndecodedValue
 
 
 class Loader:
@@ -21,7 +24,8 @@ class Loader:
     If one raises, each value is either whole or still spilled.
     """
 
-    def __init__(self, tier: DeviceTier, evictor: Evictor) -> None:
+    def __init__(self, tier: DeviceTier, evictor: Evictor, has_gpu: bool) -> None:
+        self.has_gpu = has_gpu
         self._tier = tier
         self._evictor = evictor
 
@@ -55,6 +59,31 @@ class Loader:
             with tier.lock:
                 tier.ledger.release(held)
             tier.background.empty_trash()
+
+    def decode(self, value: UndecodedValue) -> Any:
+        """Rebuild a value that has arrived, on the worker's own GPU if it has one."""
+        if not self.has_gpu:
+            return value.decode()
+        self._evictor.enforce(value.__sizeof__())
+        captures.wait()  # libraries copy on the default stream
+        with copies.beside_tasks:
+            return self._evictor.with_room(value.decode, value.__sizeof__())
+
+    def read_undecoded(self, key: Key) -> Any:
+        """Decode a stored value that has arrived. With a GPU it is then kept so."""
+        tier = self._tier
+        try:
+            value = tier.host.peek(key)
+        except (KeyError, FileNotFoundError):  # another thread has decoded it, perhaps
+            return self.read([key], to_change=True)[key]
+        if type(value) is UndecodedValue:
+            value = self.decode(value)
+            contents = tier.examine(key, value)
+            with tier.lock:
+                if self.has_gpu and key in tier.undecoded:
+                    tier.delete(key)
+                    tier.put(key, value, contents)
+        return value
 
     def allocate(self, spilled: SpilledValue, held: list[Allocation]) -> None:
         """Give all of a value's frames device memory, and hold that in ``held``."""

@@ -163,7 +163,7 @@ def outgoing(store: DeviceStore, to: Recipient, key: Key) -> Any:
     try:
         value, written = _whole(store, key)
         if type(value) is UndecodedValue and not takes_pickle:
-            value = store.decode(value)
+            value = store.loader.decode(value)
     except Exception as error:
         ready = _from_spilled(store, to, key, is_last_resort=True)
         if not (takes_pickle and ready):

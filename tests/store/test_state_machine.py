@@ -186,9 +186,9 @@ class StoreAgainstDict(RuleBasedStateMachine):
     @rule(data=st.data())
     def prefetch(self, data):
         upcoming = self.store.device_keys([self.held(data), self.held(data)])
-        task = self.store.start_task("task", [], SIZE, upcoming)
+        task = self.store.tasks.start("task", [], SIZE, upcoming)
         self.in_thread(task.begin)
-        self.store.expect_result("task", None)
+        self.store.tasks.expect_result("task", None)
 
     @precondition(lambda self: self.model and not self.immutable)
     @rule(data=st.data(), n=st.integers(0, 999))

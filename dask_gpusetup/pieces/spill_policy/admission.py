@@ -92,7 +92,7 @@ class _Admission:
             needed = self._schedule.inputs(key)
             attempt = _Attempt(key, store.device_keys(needed), is_alone)
             is_clear = not (is_alone or self._queue or self._alone is not None)
-            reads = store.read_if_ready(attempt.inputs) if is_clear else None
+            reads = store.tasks.read_if_ready(attempt.inputs) if is_clear else None
             try:
                 if reads is None:
                     reads = await self._admit(attempt)
@@ -126,11 +126,15 @@ class _Admission:
             del self._running[key]
             attempt.task.close()
         has_result = hasattr(event, "value")
-        self._store.expect_result(key, attempt.task.result if has_result else None)
+        self._store.tasks.expect_result(
+            key, attempt.task.result if has_result else None
+        )
         if has_result:
             self._history.finish(key, attempt.task.added_bytes)
-        elif self._store.on_failure and (error := getattr(event, "exception_text", "")):
-            self._store.on_failure(error)
+        elif self._store.tasks.on_failure and (
+            error := getattr(event, "exception_text", "")
+        ):
+            self._store.tasks.on_failure(error)
         return event
 
     async def _admit(self, attempt: _Attempt) -> dict[Key, Any]:
@@ -165,7 +169,7 @@ class _Admission:
     def _load(self, attempt: _Attempt) -> tuple[dict[Key, Any], bool]:
         """Also return whether the inputs failed for want of memory."""
         try:
-            return self._store.read(attempt.inputs, alone=attempt.is_alone), False
+            return self._store.tasks.read(attempt.inputs, alone=attempt.is_alone), False
         except Exception as error:
             traceback.clear_frames(error.__traceback__)  # they hold the other inputs
             failure = functools.partial(_raise, error)
@@ -209,14 +213,14 @@ class _Admission:
 
     def _in_task_thread(self, attempt: _Attempt) -> Any:
         assert attempt.call is not None
-        if before_task := self._store.before_task:
+        if before_task := self._store.tasks.before_each:
             before_task()
-        self._store.guarded(attempt.task.begin)
+        self._guarded(attempt.task.begin)
         try:
             outcome = attempt.call()
         finally:
             attempt.call = None  # lets go of the inputs before the next task starts
-        self._store.guarded(attempt.task.end, outcome.get("result"))
+        self._guarded(attempt.task.end, outcome.get("result"))
         error = outcome.get("actual_exception")
         if error is None or not self._is_worth_again(attempt, outcome):
             return outcome
@@ -230,12 +234,23 @@ class _Admission:
         traceback.clear_frames(error.__traceback__)
         return {**outcome, "actual_exception": Reschedule()}
 
+    def _guarded(self, function: Callable[..., object], *args: Any) -> None:
+        """Call a function whose failure must not be a task's."""
+        try:
+            function(*args)
+        except Exception as error:
+            self._store.faults.report(
+                "A step of spilling around a task has failed", error
+            )
+
     def _is_worth_again(self, attempt: _Attempt, outcome: dict[str, Any]) -> bool:
         if attempt.is_alone or attempt.can_never_fit:
             return False
         if not _OUT_OF_DEVICE_MEMORY.search(outcome.get("exception_text", "")):
             return False
-        return attempt.had_neighbours or self._store.holds_more_than(attempt.inputs)
+        return attempt.had_neighbours or self._store.tasks.holds_more_than(
+            attempt.inputs
+        )
 
 
 def _raise(error: Exception) -> None:

@@ -36,12 +36,15 @@ def allocator_upkeep(
 ) -> Iterator[None]:
     """Within a block, look after the allocators before tasks, and now and then."""
     upkeep = _Upkeep(worker, store, limit, memory)
-    store.before_task, store.on_failure = upkeep.before_task, upkeep.on_failure
+    store.tasks.before_each, store.tasks.on_failure = (
+        upkeep.before_task,
+        upkeep.on_failure,
+    )
     try:
         with periodically(worker, "allocators", upkeep.tick, _SECONDS):
             yield
     finally:
-        store.before_task = store.on_failure = None
+        store.tasks.before_each = store.tasks.on_failure = None
 
 
 class _Upkeep:

@@ -40,7 +40,7 @@ def bound_store(worker: Worker, has_gpu: bool) -> DeviceStore:
     store = worker.data
     if not isinstance(store, DeviceStore):
         store = DeviceStore(store, None)
-    store.has_gpu = has_gpu
+    store.loader.has_gpu = has_gpu
     if store.on_retired is None:
         schedule = WorkerSchedule(worker)
         with ExitStack() as undo:

@@ -44,7 +44,7 @@ class TaskHistory:
                 self._schedule.promote_siblings(key, self._is_resident)
             ahead = self._schedule.upcoming_inputs(_MOST_TASKS, _MOST_INPUTS)
             upcoming = [k for k in store.device_keys(ahead) if k not in inputs]
-        return store.start_task(key, inputs, kind.added_bytes or 0, upcoming)
+        return store.tasks.start(key, inputs, kind.added_bytes or 0, upcoming)
 
     def finish(self, key: Key, added_bytes: int) -> None:
         self._kind(key).added_bytes = added_bytes
