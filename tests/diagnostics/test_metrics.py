@@ -51,6 +51,9 @@ def test_the_log_metrics_and_nvtx_follow_a_worker_that_spills(simulator, cluster
     cluster.client.run(note_nvtx_ranges)
     arrays = cluster.client.map(device_array, range(5))
     wait_until(lambda: all(array.status == "finished" for array in arrays))
+    # Spills end in the background, after their tasks.
+    settled = {"device": 8 * MiB, "host": 12 * MiB, "disk": 0}
+    wait_until(lambda: report(cluster.client, 120).workers[0]["memory"] == settled)
 
     found = scrape(cluster, address)
     assert "dask_worker_tasks" in found
@@ -60,7 +63,7 @@ def test_the_log_metrics_and_nvtx_follow_a_worker_that_spills(simulator, cluster
     assert found["dask_gpusetup_slot_bytes"] == [({}, 1024 * MiB)]
     assert found["dask_gpusetup_device_limit_bytes"] == [({}, 9 * MiB)]
     tiers = {labels["tier"]: n for labels, n in found["dask_gpusetup_data_bytes"]}
-    assert tiers == {"device": 8 * MiB, "host": 12 * MiB, "disk": 0}
+    assert tiers == settled
     assert ({"direction": "spill"}, 3) in found["dask_gpusetup_spill_copies_total"]
     assert ({"direction": "spill"}, 12 * MiB) in found[
         "dask_gpusetup_spill_bytes_total"
