@@ -10,6 +10,7 @@ from distributed.core import Status
 from dask_gpusetup import GPUSetup, WorkerGroup, worker_groups
 from dask_gpusetup.scheduling.groups import scaler
 from dask_gpusetup.scheduling.plugin import NAME
+from dask_gpusetup.scheduling.plugin.messages import Retired
 from tests.groups.work import GPU, QUICKLY, decisions, group_name, hold, jobs
 from tests.harness import wait_until
 
@@ -56,6 +57,31 @@ def test_a_draining_worker_hands_back_what_it_has_not_begun(threads, client):
     groups.add(WorkerGroup("other", count=1, resources=GPU))
     gpu.scale(0)
     assert (behind.result(timeout=PATIENCE), held.status) == ("other", "pending")
+
+
+def test_a_worker_for_which_a_task_is_being_stolen_is_not_idle(
+    threads, client, monkeypatch
+):
+    scheduler, groups = threads.scheduler, worker_groups(threads)
+    scheduler.periodic_callbacks["stealing"].stop()  # It might ask for the held task.
+    groups.add(WorkerGroup("busy", count=1, resources=GPU))
+    held = client.submit(hold, resources=GPU)
+    wait_until(lambda: _is_executing(scheduler))
+    behind = client.submit(group_name, resources=GPU)
+    wait_until(lambda: sum(map(len, client.processing().values())) == 2)
+    confirm, replies = scheduler.stream_handlers["steal-response"], []
+    monkeypatch.setitem(
+        scheduler.stream_handlers, "steal-response", lambda **r: replies.append(r)
+    )
+    thief = groups.add(WorkerGroup("thief", count=1, resources=GPU))
+    wait_until(lambda: any(reply["key"] == behind.key for reply in replies))
+
+    request = {"jobs": list(thief._scaler.jobs), "most": 1, "drain": False}
+    retire = threads.scheduler_comm.gpusetup_retire
+    assert not Retired(*threads.sync(retire, **request, seconds=60)).jobs
+    for reply in replies:
+        threads.loop.add_callback(confirm, **reply)
+    assert (behind.result(timeout=PATIENCE), held.status) == ("thief", "pending")
 
 
 def test_a_drain_holds_up_no_other_step_of_its_group(threads, client):

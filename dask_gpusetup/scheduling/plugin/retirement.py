@@ -104,12 +104,14 @@ class Retirement:
 
     def _able(self, jobs: Jobs, busy_too: bool = False) -> Jobs:
         """Return the jobs that could go now, results apart."""
+        # Dask hands a stolen task to its thief even if that is being retired by then.
+        stealing = self._scheduler.extensions.get("stealing")
+        promised = stealing.in_flight_tasks if stealing else {}
 
         def is_able(worker: WorkerState) -> bool:
             is_up = worker.status in (Status.running, Status.paused)
-            return (is_up or worker in self.drains) and (
-                busy_too or not worker.processing
-            )
+            is_busy = worker.processing or promised.get(worker)
+            return (is_up or worker in self.drains) and (busy_too or not is_busy)
 
         if self._restarts:
             return {}
