@@ -14,6 +14,7 @@ from dask_gpusetup.errors import ConfigError
 from dask_gpusetup.hardware import inventory
 from dask_gpusetup.model.piece import is_inactive, plan_for
 from dask_gpusetup.model.slot import Slot
+from dask_gpusetup.model.slot_request import candidates, why_no_gpu
 from dask_gpusetup.pieces.cpu_affinity import CPUAffinity
 from dask_gpusetup.routes.setup import GPUSetup
 from dask_gpusetup.settings import sources
@@ -27,11 +28,11 @@ def dry_run(flags: Mapping[str, Any]) -> dict[str, Any]:
     setup = GPUSetup._from_layers(layers)
     slots = setup.slots()
     warnings: list[str] = []
-    if setup._assignment.devices != ():
+    if (request := setup._assignment).devices != ():
         host = inventory.read_host()
-        visible, warnings = inventory.inherited(host)
-        if not visible:
-            warnings.append(f"no GPU is visible: {inventory.why_hidden(host)}")
+        devices, warnings = candidates(request, host)
+        if not devices:
+            warnings.append(f"no GPU is visible: {why_no_gpu(request, host)}")
     return {
         "workers": [_worker(setup, slot) for slot in slots],
         "settings": settings_with_sources(layers),

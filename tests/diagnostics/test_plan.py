@@ -71,6 +71,21 @@ def test_a_host_without_a_gpu_and_a_pool_that_cannot_fit(simulator):
     assert "asked for 2.00 GiB" in line
 
 
+def _warnings_with(*flags):
+    from dask_gpusetup.diagnostics.plan import dry_run
+
+    return [dry_run(given)["warnings"] for given in flags]
+
+
+def test_its_warnings_go_by_the_gpus_that_the_workers_would_get(simulator):
+    flags = [{}, {"devices": "0,1"}, {"devices": "0", "exclude_devices": "0"}]
+    env = {"SLURM_JOB_ID": "1"}
+    [unnamed], named, [excluded] = simulator.run(_warnings_with, *flags, env=env)
+    assert "this Slurm job was given no GPU" in unnamed
+    assert named == []
+    assert "leaves none" in excluded
+
+
 def test_for_a_cluster_manager():
     done = gpusetup(
         "plan", "--for", "slurm", "--gpus", 2, "--cores", 2, "--memory", "8GB"
