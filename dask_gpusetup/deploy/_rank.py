@@ -17,6 +17,8 @@ from dask_gpusetup.deploy._job_shape import (
     gpu_worker_sizes,
     requiring_gpu,
 )
+from dask_gpusetup.hardware.grants import find_grant
+from dask_gpusetup.hardware.inventory import VISIBLE
 from dask_gpusetup.routes.make_worker import make_worker
 from dask_gpusetup.routes.setup import GPUSetup
 from dask_gpusetup.settings import travel
@@ -25,10 +27,16 @@ from dask_gpusetup.settings import travel
 _LOCAL_SIZE = ("OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS", "SLURM_TASKS_PER_NODE")
 # Slurm sets these only on a node where the job has asked for GPUs.
 _GRANTED = ("SLURM_STEP_GPUS", "SLURM_JOB_GPUS")
+# In a job of PBS, LSF, HTCondor or Flux, the visible list is the grant.
+_IN_JOB = ("PBS_JOBID", "LSB_JOBID", "_CONDOR_JOB_AD", "FLUX_JOB_ID")
+# What they write there for a job without GPUs. HTCondor writes 10000.
+_NO_GPUS = ("", "-1", "NoDevFiles", "10000")
 
 
 def options(setup: GPUSetup, own: Mapping[str, Any]) -> dict[str, Any]:
     """``own``, with the ``worker_class`` and ``worker_options`` that runners take."""
+    if _was_granted_gpus():  # Ask now: guarding the monitor may empty the visible list.
+        setup = requiring_gpu(setup)
     worker_options = {
         **(own.get("worker_options") or {}),
         "gpusetup_settings": travel.encode(checked_setup(setup)),
@@ -51,7 +59,7 @@ def worker(
     # Set the variable only here, so that the client's rank does not get it.
     os.environ[travel.SETTINGS_VARIABLE] = gpusetup_settings
     setup = GPUSetup.from_config()
-    if any(map(os.environ.get, _GRANTED)):
+    if _was_granted_gpus():
         setup = requiring_gpu(setup)
         os.environ[travel.SETTINGS_VARIABLE] = travel.encode(setup)
     slots = setup.slots()
@@ -64,6 +72,13 @@ def worker(
         guard_gpu_monitor()
         return worker_class(*args, **setup.worker_options(**options))
     return make_worker(*args, worker_class=worker_class, **options)
+
+
+def _was_granted_gpus() -> bool:
+    env, grant = os.environ, find_grant(os.environ)
+    if any(map(env.get, _GRANTED)) or (grant and grant.entries):
+        return True
+    return any(map(env.get, _IN_JOB)) and env.get(VISIBLE, "").strip() not in _NO_GPUS
 
 
 def _ranks_on_this_node() -> int:

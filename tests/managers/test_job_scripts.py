@@ -188,13 +188,32 @@ def test_the_submitters_variables_do_not_add_to_the_setup(run_job, monkeypatch):
     assert found["DASK_GPUSETUP__CLAIMS_DIRECTORY"] == "/own"
 
 
-def test_a_rank_that_was_granted_gpus_and_sees_none_fails(monkeypatch):
-    options = deploy.jobqueue.runner_options(SETUP)["worker_options"]
-    monkeypatch.setenv("SLURM_STEP_GPUS", "0")
-    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
-    monkeypatch.setenv("GPUSETUP_SETTINGS", "")  # The rank sets it.
-    with pytest.raises(SetupError, match="a GPU is required"):
-        _rank.worker("tcp://127.0.0.1:1", **options)
+def _ranks_that_fail(jobs):
+    _rank.make_worker = lambda *args, **options: None
+    failed = []
+    for job, visible in jobs:
+        env = {**job, "CUDA_VISIBLE_DEVICES": visible, "GPUSETUP_SETTINGS": ""}
+        monitor = {"distributed.diagnostics.nvml": True}
+        with pytest.MonkeyPatch.context() as patch, dask.config.set(monitor):
+            for name, value in env.items():
+                patch.setenv(name, value)
+            options = deploy.mpi.options(SETUP)["worker_options"]
+            try:
+                _rank.worker("tcp://127.0.0.1:1", **options)
+            except SetupError as error:
+                if "a GPU is required" not in str(error):
+                    raise
+                failed.append((job, visible))
+    return failed
+
+
+def test_a_rank_that_sees_no_gpu_fails_if_it_was_granted_some(simulator):
+    gone = "GPU-ffffffff-0000-0000-0000-000000000000"
+    granted = [({"SLURM_STEP_GPUS": "0"}, ""), ({"SGE_HGR_gpu": "1 3"}, "")]
+    granted += [({job: "1"}, gone) for job in ("PBS_JOBID", "_CONDOR_JOB_AD")]
+    others = [({"SLURM_JOB_ID": "1"}, ""), ({"PBS_JOBID": "1"}, ""), ({}, gone)]
+    others += [({"_CONDOR_JOB_AD": "1"}, "10000")]
+    assert simulator.run(_ranks_that_fail, granted + others) == granted
 
 
 @pytest.mark.parametrize(("tasks", "ranks"), [("6", 6), ("2(x10),4", 4), ("", 1)])
