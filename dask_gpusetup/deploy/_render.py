@@ -43,7 +43,8 @@ def render(setup: GPUSetup, manager: str, flags: Given) -> str:
             )
     if "cpu_queue" in flags and "cpu_jobs" not in flags:
         raise ConfigError("--cpu-queue is for CPU jobs. Add --cpu-jobs, or drop it.")
-    given = {**flags, "gpus": size_job(setup, flags.get("gpus")).gpus}
+    shape = size_job(setup, flags.get("gpus"), _requested_gpus(manager, flags))
+    given = {**flags, "gpus": shape.gpus}
     if "cpu_jobs" in flags:
         if not given["gpus"]:
             raise ConfigError("With no GPUs, all jobs are CPU jobs. Use --jobs alone.")
@@ -54,6 +55,14 @@ def render(setup: GPUSetup, manager: str, flags: Given) -> str:
         both: Given = {**(tags.extra or {}), **extra}  # The piece parses the numbers.
         setup |= dataclasses.replace(tags, extra=both)
     return _with_comments(write(setup, {**given, "manager": manager}).rstrip("\n"))
+
+
+def _requested_gpus(manager: str, flags: Given) -> int | None:
+    """How many GPUs the user's own directives or limits ask for."""
+    given = {**flags, "manager": manager, "gpus": 1}
+    if manager in _render_jobs.SYSTEMS:
+        return _render_jobs.requested_gpus(given)
+    return _render_pods.requested_gpus(given) if "limit" in flags else None
 
 
 def flag_name(keyword: str) -> str:

@@ -7,13 +7,14 @@ import re
 import shlex
 import sys
 from contextlib import suppress
+from pathlib import PurePosixPath
 from typing import Any, NamedTuple
 
 import dask
 
 from dask_gpusetup import values
 from dask_gpusetup.compat.launch import is_ucx
-from dask_gpusetup.deploy import _protocols, jobqueue
+from dask_gpusetup.deploy import _protocols, _worker_flags, jobqueue
 from dask_gpusetup.deploy._batch_systems import DIRECTIVES
 from dask_gpusetup.deploy._job_shape import manager_module, word
 from dask_gpusetup.deploy._render_shared import Given, memory, pick
@@ -64,10 +65,18 @@ def job_scripts(setup: GPUSetup, given: Given) -> str:
     return "\n".join([f"{heading}\nset -e\n", *blocks])
 
 
-def _script(setup: GPUSetup, given: Given, system: _System) -> str:
-    manager = given["manager"]
+def requested_gpus(given: Given) -> int | None:
+    system = SYSTEMS[given["manager"]]
+    return jobqueue._JobOptions(_cluster(system), _options(given, system)).requested()
+
+
+def _cluster(system: _System) -> Any:
     module = manager_module("dask_jobqueue", "dask-jobqueue")
-    cluster_class = getattr(module, system.cluster_class)
+    return getattr(module, system.cluster_class)
+
+
+def _script(setup: GPUSetup, given: Given, system: _System) -> str:
+    manager, cluster_class = given["manager"], _cluster(system)
     own = _options(given, system)
     if not given["gpus"] and "cpu_jobs" in given:
         own = jobqueue._without_setup(cluster_class, own)
@@ -85,6 +94,11 @@ def _script(setup: GPUSetup, given: Given, system: _System) -> str:
         directives.setdefault("getenv", "DASK_SCHEDULER_ADDRESS")
     elif "scheduler" not in given and manager in ("pbs", "sge"):
         directives.append("-v DASK_SCHEDULER_ADDRESS")
+    # Grid Engine ignores the #! line by default, and may run csh, which has no export.
+    if manager == "sge" and _worker_flags.value_of("-S", directives) is None:
+        shebang = dask.config.get("jobqueue.sge.shebang") or ""
+        if shell := re.search(r"[\w./-]*sh\b", shebang):
+            directives.append(f"-S {PurePosixPath('/bin', shell[0])}")
     if jobs > 1 and system.array:
         directives.append(system.array.format(jobs))
     # With this, Dask takes our flags. It would replace the configured preloads.

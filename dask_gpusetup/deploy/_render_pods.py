@@ -8,7 +8,7 @@ import warnings
 from dask_gpusetup.deploy import helm, kubernetes
 from dask_gpusetup.deploy._gpu_selector import HINT
 from dask_gpusetup.deploy._job_shape import manager_module, mebibytes
-from dask_gpusetup.deploy._pods import checked_name
+from dask_gpusetup.deploy._pods import checked_name, requested
 from dask_gpusetup.deploy._render_shared import (
     Given,
     as_yaml,
@@ -62,6 +62,10 @@ def chart_values(setup: GPUSetup, given: Given) -> str:
         "# The scheduler's image needs `dask-scheduler`, which distributed 2026.6 "
         f"dropped.\n{as_yaml(values)}"
     )
+
+
+def requested_gpus(given: Given) -> int | None:
+    return requested({"resources": _resources(given)})
 
 
 def _kind(given: Given) -> Given:

@@ -62,7 +62,7 @@ def options(
     ... )
     """
     job = _JobOptions(cluster_class, own)
-    requested = job.system.requested(job.options) if job.system else None
+    requested = job.requested()
     shape = size_job(setup, gpus, requested)
     if gpu_type is not None:
         word("gpu_type", gpu_type, "a100")
@@ -136,6 +136,9 @@ class _JobOptions:
         )
         if had_one:
             self.options[_ARGS] = _worker_flags.without_setup(self.options[_ARGS])
+
+    def requested(self) -> int | None:
+        return self.system.requested(self.options) if self.system else None
 
     def size(self, shape: JobShape) -> None:
         if self.options.get("memory") is None:

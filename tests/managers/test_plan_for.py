@@ -1,11 +1,13 @@
 """``dask gpusetup plan --for``, on this host, which needs no GPU for it."""
 
+import importlib
 import os
 import re
 import shlex
 import subprocess
 import sys
 
+import dask
 import pytest
 import yaml
 from click.testing import CliRunner
@@ -289,3 +291,36 @@ def test_bad_flags_are_refused(arguments, message):
     done = plan(*shlex.split(arguments))
     assert (done.exit_code, done.stdout) == (1, "")
     assert message in done.output
+
+
+@pytest.mark.parametrize(
+    ("manager", "flag"),
+    [
+        ("slurm", "--directive=--gres=gpu:2"),
+        ("sge", "--directive=-l gpu_card=2"),
+        ("htcondor", "--directive=request_gpus=2"),
+        ("kubernetes", "--limit=nvidia.com/gpu=2"),
+        ("helm", "--limit=nvidia.com/gpu=2"),
+    ],
+)
+def test_an_own_request_for_gpus_sizes_the_job(manager, flag):
+    done = plan(manager, flag)
+    assert done.exit_code == 0, done.output
+    assert "--nworkers=2" in done.stdout
+    assert done.stdout == plan(manager, flag, "--gpus=2").stdout
+    assert "contradicts the 2" in plan(manager, flag, "--gpus=1").stderr
+
+
+@pytest.mark.parametrize(
+    ("shebang", "flags", "shell"),
+    [
+        ("#!/usr/bin/env bash", [], "/bin/bash"),
+        ("#!/shared/bin/zsh -l", [], "/shared/bin/zsh"),
+        ("#!/usr/bin/env bash", ["--directive=-S /bin/ksh"], "/bin/ksh"),
+    ],
+)
+def test_grid_engine_is_told_the_scripts_shell(shebang, flags, shell):
+    need_package("dask_jobqueue", "dask-jobqueue")
+    importlib.import_module("dask_jobqueue")  # Its defaults must outlast the block.
+    with dask.config.set({"jobqueue.sge.shebang": shebang}):
+        assert re.findall(r"#\$ -S (.*)", plan("sge", *flags).stdout) == [shell]
