@@ -88,10 +88,11 @@ def gpu_worker_sizes(workers: int, memory: int | None = None) -> dict[str, Any]:
     return {"nthreads": 1, "memory_limit": memory // workers if memory else 1 / workers}
 
 
-def host_memory(label: str, size: str | int) -> int:
+def host_memory(label: str, size: str | int, may_be_zero: bool = False) -> int:
     """``size`` in bytes. ``label`` goes before it in the error."""
     with suppress(ValueError, TypeError, AttributeError, OverflowError):
-        if 2**20 <= (found := parse_bytes(size)) <= 2**50:
+        found = parse_bytes(size)
+        if 2**20 <= found <= 2**50 or (may_be_zero and not found):
             return found
     raise ConfigError(
         f"{label}{size!r} is not a size from 1 MiB to 1 PiB. Write one like '32GiB'."

@@ -122,8 +122,10 @@ def all_memory(flags: Sequence[str]) -> float:
 def check_protocol(setup: GPUSetup, container: Spec, flags: Sequence[str]) -> None:
     """Refuse UCX transports, unless the Pod names UCX or may learn of it elsewhere."""
     env = {own.get("name"): own.get("value") for own in listed(container, "env")}
+    from_elsewhere = [f"$({name})" for name, value in env.items() if value is None]
     if not (
         "envFrom" in container
+        or any(reference in str(flags) for reference in from_elsewhere)
         or env.get("DASK_SCHEDULER_ADDRESS", "") is None
         or _worker_flags.value_of("--scheduler-file", flags)
     ):

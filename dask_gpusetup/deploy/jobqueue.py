@@ -146,7 +146,7 @@ class _JobOptions:
                 "The job has no memory. Give that of all its workers together, like "
                 f"memory='64GB', or set jobqueue.{self._section}.memory."
             )
-        host_memory("memory=", self.options["memory"])
+        host_memory("memory=", self.options["memory"], may_be_zero=True)  # No limit.
         if self.options.get("processes") is None and shape.gpus:
             self.options["processes"] = shape.workers
         workers = count("processes", self._get("processes") or 1, least=1)

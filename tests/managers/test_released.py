@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from dask_gpusetup import GPUSetup, RMMPool, deploy
+from dask_gpusetup import ConfigError, GPUSetup, RMMPool, UCXConfig, deploy
 from tests.managers import rendering
 from tests.managers.evidence import SETUP, check, gather
 from tests.servers.host import add_name, start
@@ -63,3 +63,28 @@ def test_stored_scripts_and_manifests_start_their_workers(host, simulator):
     scripts = {name: STORED[name] for name in ("slurm", "htcondor")}
     pods = _containers(*(yaml.safe_load(STORED[n]) for n in ("kubernetes", "helm")))
     check(host.run(_run, scripts, pods, list(simulator.uuids)), simulator.uuids)
+
+
+@pytest.mark.parametrize("memory", [0, "0"])
+def test_a_job_may_still_have_no_memory_limit(memory):
+    slurm = rendering.cluster_class("slurm")
+    options = deploy.jobqueue.options(SETUP, slurm, memory=memory, job_mem="0")
+    assert (options["memory"], options["job_mem"]) == (memory, "0")
+
+
+def test_a_pod_may_still_read_its_ucx_address_from_a_config_map():
+    source = {"configMapKeyRef": {"name": "dask", "key": "address"}}
+    container = {
+        "args": ["dask", "worker", "$(ADDRESS)"],
+        "env": [{"name": "ADDRESS", "valueFrom": source}],
+        "resources": {"limits": {"memory": "8Gi"}},
+    }
+    setup, worker = (
+        SETUP | UCXConfig(nvlink=True),
+        {"spec": {"containers": [container]}},
+    )
+    [made] = deploy.kubernetes.worker_spec(setup, worker)["spec"]["containers"]
+    assert rendering.setup_in(made["env"][1:]) == rendering.on_gpus(setup)
+    container["args"].pop()
+    with pytest.raises(ConfigError, match="the protocol is tcp"):
+        deploy.kubernetes.worker_spec(setup, worker)
