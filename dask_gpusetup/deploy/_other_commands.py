@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from difflib import get_close_matches
 from pathlib import PurePosixPath
 from typing import NamedTuple
 
 import click
+from distributed.cli.dask_worker import main as stock_worker
 
 from dask_gpusetup.deploy._job_shape import checked_setup
 from dask_gpusetup.deploy._worker_flags import respelled
@@ -71,15 +73,31 @@ def convert(setup: GPUSetup, words: Sequence[str]) -> Converted:
         raise ConfigError(f"In the worker command: {error.format_message()}") from None
     given = {name: value for name, value in parsed.params.items() if value is not None}
     rest = parsed.args
-    for word in rest:
-        if word.startswith("--"):
-            refuse_dropped(word.partition("=")[0])
+    _check_flags(rest, parser)
+    if flags.PROFILE in given:
+        raise ConfigError(
+            "The worker command has --gpu-profile, which would replace the set-up. "
+            f"Drop it, and pass GPUSetup.from_profile({given[flags.PROFILE]!r})."
+        )
     # To these commands "auto" is an equal share, which is what is written without one.
     if (limit := given.pop("memory_limit")) != "auto":
         rest += ["--memory-limit", limit]
     method = given.pop("multiprocessing_method", None)
     env = {_START_METHOD: method} if method else {}
     return Converted(command, rest, take_setup(checked_setup(setup), given), env)
+
+
+def _check_flags(words: Sequence[str], parser: click.Command) -> None:
+    """Refuse a flag that ``dask worker`` would, unless a preload may take it."""
+    parameters = (*parser.params, *stock_worker.params)
+    known = {name for p in parameters for name in (*p.opts, *p.secondary_opts)}
+    given = [word.partition("=")[0] for word in words if word.startswith("--")]
+    for flag in given:
+        refuse_dropped(flag)
+        if flag not in known and "--preload" not in given:
+            close = get_close_matches(flag, known, n=1)
+            fix = f"Did you mean {close[0]!r}?" if close else "Remove it."
+            raise ConfigError(f"The worker command has an unknown flag {flag!r}. {fix}")
 
 
 def not_a_worker(command: object) -> ConfigError:

@@ -265,3 +265,21 @@ print(*{name.partition(".")[0] for name in sys.modules})
     managers = {"jobqueue", "kubernetes", "cloudprovider", "gateway_server", "mpi"}
     assert "dask_gpusetup" in imported
     assert not {"skein", "asyncssh", *(f"dask_{m}" for m in managers)} & {*imported}
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--rmm-pool-siz 1GB", "'--rmm-pool-siz'.*Did you mean '--rmm-pool-size'"),
+        ("--gpu-profile pool", "--gpu-profile.*from_profile"),
+    ],
+)
+def test_a_converted_command_with_which_no_worker_could_start(flags, message):
+    with pytest.raises(ConfigError, match=message):
+        deploy.gateway.options(SETUP, worker_cmd=f"dask gpusetup worker {flags}")
+
+
+def test_a_converted_command_keeps_the_flags_of_dask_and_of_a_preload():
+    for flags in ("--no-dashboard --pid-file=p", "--preload own --own-flag"):
+        made = deploy.gateway.options(SETUP, worker_cmd=f"dask cuda worker {flags}")
+        assert made["worker_cmd"][:-1] == ["dask", "worker", *flags.split()]
