@@ -1,5 +1,7 @@
 """One task kills its worker's context, and only that task fails."""
 
+import os
+
 import dask
 import numpy as np
 import pytest
@@ -130,6 +132,35 @@ def test_restarts_are_bounded_and_a_reset_counts(simulate_gpus, cluster):
     note = assert_guilty(cluster.client.submit(work.reset_and_fail), cause="been reset")
     assert "has left the cluster" in note
     assert "max_restarts=1 is used up" in command.failure()
+
+
+@pytest.mark.parametrize(
+    "nanny", [False, pytest.param(True, marks=pytest.mark.slow)], ids=["alone", "nanny"]
+)
+def test_a_task_that_resets_the_context_fails_though_it_returns(
+    simulate_gpus, cluster, nanny
+):
+    simulate_gpus(2)
+    client = cluster.client
+    for _ in "ab":
+        cluster.worker(*PRELOAD, nanny=nanny)
+    cluster.wait_for(2)
+    assert_guilty(client.submit(work.reset), RuntimeError, "been reset")
+    assert all(client.gather(client.map(work.healthy, range(10))))
+
+
+@pytest.mark.slow
+def test_a_reset_between_tasks_is_blamed_on_none(simulate_gpus, cluster):
+    simulate_gpus(2)
+    client = cluster.client
+    command = cluster.worker(*PRELOAD)
+    (victim,) = cluster.wait_for(1)
+    peer = cluster.worker(*PRELOAD)
+    cluster.wait_for(2)
+    client.run(work.reset, workers=[victim])
+    task = client.submit(os.getpid, workers=[victim], allow_other_workers=True)
+    assert task.result(timeout=60) == peer.process.pid
+    assert "has been reset" in command.failure()
 
 
 def test_without_a_nanny_the_command_fails_and_costs_no_second_worker(

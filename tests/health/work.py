@@ -45,8 +45,12 @@ def poison_and_carry_on():
         threading.Event().wait()
 
 
-def reset_and_fail():
+def reset():
     ok(cu.cuDevicePrimaryCtxReset(0))
+
+
+def reset_and_fail():
+    reset()
     use_gpu()
     raise KernelError("after the reset")
 

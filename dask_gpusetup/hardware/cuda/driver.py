@@ -16,13 +16,14 @@ from dask_gpusetup.hardware.cuda.fixes import fix_for
 
 # The process's own device comes first in its visible list, unless `move_to` is called.
 _own_ordinal = 0
-# What the driver called the primary context at first. A reset gives it a new ID.
-_context_id: int | None = None
+# Set with the primary context, to which a reset gives a new ID.
+_is_reset: Callable[[], bool] | None = None
 # These say nothing of a context's health.
 _HARMLESS = ("OUT_OF_MEMORY", "NOT_SUPPORTED", "DEINITIALIZED", "CAPTURE")
 
 #: What `context_fault` returns for a context that has been reset.
 RESET = "CUDA_ERROR_CONTEXT_IS_DESTROYED"
+_GONE = (RESET, "CUDA_ERROR_INVALID_CONTEXT")
 
 
 def api() -> Any:
@@ -86,8 +87,9 @@ def move_to(bare_uuid: str) -> Callable[[], None]:
     ordinal = _own_ordinal = (started_on() or []).index(bare_uuid)
 
     def move_back() -> None:
-        global _own_ordinal
+        global _own_ordinal, _is_reset
         call("cuCtxSetCurrent", api().CUcontext(0))
+        _is_reset = None
         primary_context.cache_clear()
         # A library that has used the context has retained it too, and keeps it.
         call("cuDevicePrimaryCtxRelease", call("cuDeviceGet", ordinal))
@@ -119,19 +121,31 @@ def primary_context() -> Any:
 
     It is not released: that would free memory that others may still point to.
     """
-    global _context_id
+    global _is_reset
     call("cuInit", 0)
     context = call("cuDevicePrimaryCtxRetain", call("cuDeviceGet", _own_ordinal))
-    _context_id = _id_of(context)
+    _is_reset = _reset_check(context)
     return context
 
 
-def _id_of(context: Any) -> int | None:
-    try:
-        status, found = api().cuCtxGetId(context)
-    except RuntimeError:  # A driver older than CUDA 12 lacks the function.
+def _reset_check(context: Any) -> Callable[[], bool] | None:
+    """Return a function that compares the context's ID with its present one.
+
+    It runs around every task, so it avoids the bindings, which cost several times more.
+    """
+    get_id = getattr(ctypes.CDLL("libcuda.so.1"), "cuCtxGetId", None)  # CUDA 12 has it
+    handle, first = ctypes.c_void_p(int(context)), ctypes.c_ulonglong()
+    if get_id is None or get_id(handle, ctypes.byref(first)):
         return None
-    return None if status else int(found)
+    now = ctypes.c_ulonglong(first.value)
+    to_now = ctypes.byref(now)
+    gone = [int(getattr(api().CUresult, name)) for name in _GONE]
+    return lambda: get_id(handle, to_now) in gone or now.value != first.value
+
+
+def was_reset() -> bool:
+    """Whether the context has been reset. This only reads its ID, and so is cheap."""
+    return _is_reset is not None and _is_reset()
 
 
 def context_fault(*, wait: bool = False) -> str | None:
@@ -144,14 +158,14 @@ def context_fault(*, wait: bool = False) -> str | None:
     try:
         if not primary_context.cache_info().currsize and not _has_context():
             return None
-        if _id_of(primary_context()) not in (_context_id, None):
+        if was_reset():
             return RESET
         with current_context():
             call("cuCtxSynchronize" if wait else "cuMemGetInfo")
     except SetupError as error:
         name = error.cause.rpartition(" ")[2]  # as `call` has written it
         if not any(harmless in name for harmless in _HARMLESS):
-            return RESET if name == "CUDA_ERROR_INVALID_CONTEXT" else name
+            return RESET if name in _GONE else name
     return None
 
 

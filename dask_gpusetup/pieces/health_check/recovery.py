@@ -15,6 +15,7 @@ from distributed.worker_state_machine import ExecuteFailureEvent
 from dask_gpusetup.compat.remote import run_remotely
 from dask_gpusetup.compat.suspects import mark_suspects
 from dask_gpusetup.errors import SetupError, logger
+from dask_gpusetup.hardware.cuda import driver
 from dask_gpusetup.hardware.device import Device
 from dask_gpusetup.pieces.health_check import replacement, results, verdict
 from dask_gpusetup.pieces.health_check.tasks import POLL_SECONDS, Tasks
@@ -114,8 +115,11 @@ class Recovery:
             await _until(lambda: self._on_trial in self._ended)
         elif len(running) == 1 and not is_replaced:
             await _until(lambda: bool(self._ended))
-        failed = [key for key in running if self._ended.get(key)]
-        earlier = [] if self._on_trial is not None else list(dict.fromkeys(tasks.ended))
+        # A reset raises no error, and is noticed as soon as its task ends.
+        is_reset, ended = driver.was_reset(), self._ended
+        failed = [key for key in running if key in ended and (is_reset or ended[key])]
+        is_recent = is_reset or self._on_trial is not None
+        earlier = [] if is_recent else list(dict.fromkeys(tasks.ended))
         evidence = verdict.Evidence(
             running,
             failed,
@@ -162,12 +166,13 @@ async def _until(condition: Callable[[], bool]) -> None:
 
 
 def _note(worker: Worker, problem: Problem, evidence: verdict.Evidence) -> str:
-    deed = "This task killed its worker"
+    deed, doubt = "This task killed its worker", ""
     if evidence.on_trial is None:
         deed = "This task has most likely killed its worker"
+        doubt = "It was not run again alone, so the cause may be an earlier task. "
     fate = "is replaced" if evidence.is_replaced else "has left the cluster"
     return (
         f"{deed} {worker.address}: {problem.cause}. The worker {fate}, and the results "
-        "that it had on the GPU are computed again. To find a faulty kernel, run the "
-        "task under compute-sanitizer, or with CUDA_LAUNCH_BLOCKING=1."
+        f"that it had on the GPU are computed again. {doubt}To find a faulty kernel, "
+        "run the task under compute-sanitizer, or with CUDA_LAUNCH_BLOCKING=1."
     )

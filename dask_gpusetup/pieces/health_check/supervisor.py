@@ -36,8 +36,9 @@ from dask_gpusetup.runtime.worker_runtime import WorkerRuntime
 class Supervisor:
     """Runs on the event loop, and asks the driver and NVML in other threads.
 
-    The context is examined once a second, and after a task has failed. A task that
-    succeeds and is no suspect causes no call to the driver.
+    The context is examined once a second, and after a task has failed. Around any other
+    task only the context's ID is read, here on the loop: after a reset no call need
+    fail, and a task would compute with whatever now lies at its inputs' addresses.
     """
 
     def __init__(self, runtime: WorkerRuntime, device: Device, limits: Limits) -> None:
@@ -82,6 +83,8 @@ class Supervisor:
         tasks = self._tasks
         if tasks.strikes(key):
             return await self._try_suspect(partial(stock, key, **options), key)
+        if driver.was_reset():
+            await self._look_at_context()
         while (
             self._renewal.attempt or tasks.awaiting_trial or tasks.on_trial is not None
         ):
@@ -94,7 +97,7 @@ class Supervisor:
         tasks.running.add(key)
         try:
             event = await stock(key, **options)
-            if type(event) is ExecuteFailureEvent:
+            if type(event) is ExecuteFailureEvent or driver.was_reset():
                 await self._look_at_context()
             if self._recovery:
                 return await self._recovery.outcome(key, event)

@@ -26,7 +26,7 @@ class Evidence:
 
     #: The tasks that were running, each with the number of times it was a suspect.
     running: Mapping[Key, int]
-    #: Those of them that have failed.
+    #: Those of them that have failed, or have ended on a context that was reset.
     failed: Collection[Key] = ()
     #: The task that was running alone, on trial.
     on_trial: Key | None = None
