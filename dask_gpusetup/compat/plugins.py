@@ -56,7 +56,6 @@ async def abandon_start(worker: Worker, error: BaseException, undo: ExitStack) -
         await worker.scheduler.unregister(
             address=worker.contact_address,
             expected=True,
-            close=False,
             stimulus_id=f"gpusetup-failed-{worker.id}",
         )
 
