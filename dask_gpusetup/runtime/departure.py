@@ -24,6 +24,8 @@ from dask_gpusetup.runtime.exit_status import fail_command
 #: The topic under which ``client.get_events`` lists why workers have left.
 TOPIC = "gpusetup-health"
 STIMULUS = "gpusetup-health"
+# Tells the scheduler's plugin that a worker like the one that leaves will join.
+_RESTART = "gpusetup-restart"
 _POLL_SECONDS = 0.02
 _PATIENCE_SECONDS = 30
 
@@ -54,7 +56,7 @@ async def restart(worker: Worker, reason: str) -> None:
     """Close the worker, and leave its nanny to start another."""
     # A heartbeat that finds the worker gone from the scheduler would close the nanny.
     nanny, worker.nanny = worker.rpc(str(worker.nanny)), None
-    await _unregister(worker)
+    await _unregister(worker, _RESTART)
     with suppress(OSError):
         await run_remotely(nanny.run, expect_exit, reason)
     await worker.close(executor_wait=False, reason=reason)
@@ -69,17 +71,17 @@ async def leave_for_good(worker: Worker, error: SetupError, reason: str) -> None
             await worker.rpc(str(worker.nanny)).run(
                 function=pickle.dumps(fail_command), args=pickle.dumps((error,))
             )
-    await _unregister(worker)
+    await _unregister(worker, STIMULUS)
     await worker.close(executor_wait=False, reason=reason)
 
 
-async def _unregister(worker: Worker) -> None:
+async def _unregister(worker: Worker, stimulus_id: str) -> None:
     worker.periodic_callbacks["heartbeat"].stop()
     # The scheduler answers with an order to close, which would wait for running tasks.
     worker.stream_handlers["close"] = lambda **_: None
     try:
         await worker.scheduler.unregister(
-            address=worker.contact_address, expected=True, stimulus_id=STIMULUS
+            address=worker.contact_address, expected=True, stimulus_id=stimulus_id
         )
     except OSError as error:
         logger.warning("The scheduler was not told that this worker leaves: %s", error)

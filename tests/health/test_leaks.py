@@ -71,15 +71,23 @@ def test_a_leaking_worker_is_replaced_once_a_peer_can_take_its_results(
     assert (tmp_path / "calls-0").read_text() == "."
 
 
-def test_a_worker_is_replaced_after_its_tasks(simulate_gpus, cluster):
+def test_a_worker_is_replaced_after_its_tasks(
+    simulate_gpus, cluster, tmp_path, recwarn
+):
+    # The replacement takes longer to start than a task waits without a warning.
+    (tmp_path / "slow_start.py").write_text(
+        "import os, time\nif 'GPUSETUP_PREVIOUS_GPU' in os.environ: time.sleep(3.5)"
+    )
     simulate_gpus(2)
     client, env = cluster.client, {"DASK_GPUSETUP__HEALTH_CHECK__MAX_TASKS": "3"}
-    cluster.worker(*PRELOAD, "--resources", "A=1", nanny=True, env=env)
+    flags = "--resources", "A=1", "--preload", tmp_path / "slow_start.py"
+    cluster.worker(*PRELOAD, *flags, nanny=True, env=env)
     cluster.worker(*PRELOAD)
     cluster.wait_for(2)
     tasks = [client.submit(os.getpid, resources={"A": 1}, pure=False) for _ in range(5)]
     pids = client.gather(tasks)
     assert sorted(map(pids.count, set(pids))) == [2, 3]
+    assert not [w.message for w in recwarn if "waits for" in str(w.message)]
 
 
 @pytest.mark.parametrize(

@@ -185,6 +185,8 @@ class ResourcePlugin(SchedulerPlugin):
         self._reservation.forget(worker)
         self._grouping.release()
         self._starts.names.pop(worker, None)
+        if kwargs.get("stimulus_id") == "gpusetup-restart":  # from HealthCheck
+            self._warner.expect_worker()
         # Tasks may have been waiting for this worker while it was paused or closing.
         self._warner.recheck_all()
 

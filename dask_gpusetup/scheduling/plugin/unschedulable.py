@@ -33,11 +33,16 @@ class UnschedulableWarner:
         self._recheck_since: float | None = None
         self._newest_seen = -math.inf
         self._first_queued: Any = None
+        self._quiet_until = -math.inf
 
     def recheck_all(self) -> None:
         """Look at every waiting task again soon, since some supply has gone."""
         self._recheck_since = self._recheck_since or time.monotonic()
         self._first_queued = None
+
+    def expect_worker(self) -> None:
+        """Warn of nothing for a while, since a nanny is replacing its worker."""
+        self._quiet_until = time.monotonic() + _PATIENCE_WITHOUT_WORKERS_SECONDS
 
     def forget(self, client: str) -> None:
         self._warned.pop(client, None)
@@ -63,6 +68,8 @@ class UnschedulableWarner:
         self._first_queued = first
 
     def check(self) -> None:
+        if time.monotonic() < self._quiet_until:
+            return
         self._add_new_tasks()
         scheduler, pending, since = self._scheduler, self._pending, self._recheck_since
         anyone = scheduler.workers or self._demand.supplies
