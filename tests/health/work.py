@@ -47,6 +47,7 @@ def poison_and_carry_on():
 
 def reset():
     ok(cu.cuDevicePrimaryCtxReset(0))
+    time.sleep(0.05)  # as a real driver takes its time, and the simulator does not
 
 
 def reset_and_fail():

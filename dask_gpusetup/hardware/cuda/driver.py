@@ -16,8 +16,8 @@ from dask_gpusetup.hardware.cuda.fixes import fix_for
 
 # The process's own device comes first in its visible list, unless `move_to` is called.
 _own_ordinal = 0
-# Set with the primary context, to which a reset gives a new ID.
-_is_reset: Callable[[], bool] | None = None
+# What the driver called the primary context at first. A reset gives it a new ID.
+_context_id: int | None = None
 # These say nothing of a context's health.
 _HARMLESS = ("OUT_OF_MEMORY", "NOT_SUPPORTED", "DEINITIALIZED", "CAPTURE")
 
@@ -87,9 +87,9 @@ def move_to(bare_uuid: str) -> Callable[[], None]:
     ordinal = _own_ordinal = (started_on() or []).index(bare_uuid)
 
     def move_back() -> None:
-        global _own_ordinal, _is_reset
+        global _own_ordinal, _context_id
         call("cuCtxSetCurrent", api().CUcontext(0))
-        _is_reset = None
+        _context_id = None
         primary_context.cache_clear()
         # A library that has used the context has retained it too, and keeps it.
         call("cuDevicePrimaryCtxRelease", call("cuDeviceGet", ordinal))
@@ -121,31 +121,27 @@ def primary_context() -> Any:
 
     It is not released: that would free memory that others may still point to.
     """
-    global _is_reset
+    global _context_id
     call("cuInit", 0)
     context = call("cuDevicePrimaryCtxRetain", call("cuDeviceGet", _own_ordinal))
-    _is_reset = _reset_check(context)
+    _context_id = _id_of(context)
     return context
 
 
-def _reset_check(context: Any) -> Callable[[], bool] | None:
-    """Return a function that compares the context's ID with its present one.
-
-    It runs around every task, so it avoids the bindings, which cost several times more.
-    """
-    get_id = getattr(ctypes.CDLL("libcuda.so.1"), "cuCtxGetId", None)  # CUDA 12 has it
-    handle, first = ctypes.c_void_p(int(context)), ctypes.c_ulonglong()
-    if get_id is None or get_id(handle, ctypes.byref(first)):
+def _id_of(context: Any) -> int | None:
+    try:
+        status, found = api().cuCtxGetId(context)
+    except RuntimeError:  # A driver older than CUDA 12 lacks the function.
         return None
-    now = ctypes.c_ulonglong(first.value)
-    to_now = ctypes.byref(now)
-    gone = [int(getattr(api().CUresult, name)) for name in _GONE]
-    return lambda: get_id(handle, to_now) in gone or now.value != first.value
+    return None if status else int(found)
 
 
 def was_reset() -> bool:
-    """Whether the context has been reset. This only reads its ID, and so is cheap."""
-    return _is_reset is not None and _is_reset()
+    """Whether the context has been reset. This only reads its ID."""
+    if _context_id is None:
+        return False
+    status, found = api().cuCtxGetId(primary_context())
+    return status.name in _GONE if status else int(found) != _context_id
 
 
 def context_fault(*, wait: bool = False) -> str | None:

@@ -6,6 +6,7 @@ import asyncio
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
+from time import monotonic
 from typing import Any
 
 from dask.typing import Key
@@ -32,6 +33,10 @@ from dask_gpusetup.runtime.gpu_watch import (
 )
 from dask_gpusetup.runtime.worker_runtime import WorkerRuntime
 
+#: Tearing a context down is taken to last longer than this, so its ID is read no more
+#: often. Two reads for each trivial task would add 1% to it.
+_RESET_SECONDS = 0.02
+
 
 class Supervisor:
     """Runs on the event loop, and asks the driver and NVML in other threads.
@@ -54,6 +59,7 @@ class Supervisor:
         self._renewal = Renewal(worker, device, self._tasks)
         self._recovery: Recovery | None = None
         self._tasks_left = limits.max_tasks or float("inf")
+        self._next_id_read = 0.0
 
     @contextmanager
     def running(self) -> Iterator[None]:
@@ -83,8 +89,8 @@ class Supervisor:
         tasks = self._tasks
         if tasks.strikes(key):
             return await self._try_suspect(partial(stock, key, **options), key)
-        if driver.was_reset():
-            await self._look_at_context()
+        if monotonic() > self._next_id_read:
+            await self._look_for_reset()
         while (
             self._renewal.attempt or tasks.awaiting_trial or tasks.on_trial is not None
         ):
@@ -97,8 +103,10 @@ class Supervisor:
         tasks.running.add(key)
         try:
             event = await stock(key, **options)
-            if type(event) is ExecuteFailureEvent or driver.was_reset():
+            if type(event) is ExecuteFailureEvent:
                 await self._look_at_context()
+            elif monotonic() > self._next_id_read:
+                await self._look_for_reset()
             if self._recovery:
                 return await self._recovery.outcome(key, event)
         finally:
@@ -162,6 +170,12 @@ class Supervisor:
             await self._found(problem)
         else:
             self._tasks.ended.clear()
+
+    async def _look_for_reset(self) -> None:
+        if driver.was_reset():
+            await self._look_at_context()
+        else:
+            self._next_id_read = monotonic() + _RESET_SECONDS
 
     async def _look_at_context(self) -> None:
         if not self._recovery:
