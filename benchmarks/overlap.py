@@ -21,7 +21,7 @@ from harness import Figure, require, show, start
 from dask_gpusetup.testing import SimulatedGPU
 
 require("dask_cuda", "numba")
-options = start(__doc__, gpus=[SimulatedGPU("2GiB", copy_rate="320MiB")])
+options = start(__doc__, gpus=[SimulatedGPU("2GiB", copy_rate="160MiB")])
 
 import dask
 from dask_cuda.device_host_file import DeviceHostFile
@@ -132,7 +132,8 @@ def moves(client):
 
 def passes(client, seconds):
     """Seconds to produce, to read, and to read with no compute; and the copies."""
-    found = {"produce": [], "read": [], "copy": [], "copies": []}
+    found = {"produce": [], "read": [], "copy": []}
+    copied = []
     for _ in range(ROUNDS + 1):  # the first round pins memory, and later ones reuse it
         took, arrays = timed(
             lambda: client.map(make, range(COUNT), seconds=seconds, pure=False)
@@ -143,10 +144,13 @@ def passes(client, seconds):
             took, _ = timed(lambda: client.map(read, arrays, seconds=each, pure=False))  # noqa: B023
             found[name].append(took)
             if before:
-                found["copies"].append(sum(moves(client)) - sum(before))
+                copied.append(
+                    [b - a for a, b in zip(before, moves(client), strict=True)]
+                )
         release(client, arrays)
-    medians = {k: statistics.median(v[1:]) for k, v in found.items() if v}
-    return medians | {"copies": max(found["copies"][2:], default=0)}
+    medians = {k: statistics.median(v[1:]) for k, v in found.items()}
+    most = max(map(sum, copied[2:]), default=0)
+    return medians | {"copies": most, "one way": min(map(max, copied[2:]), default=0)}
 
 
 async def longest_stall(seconds):
@@ -237,12 +241,12 @@ def show_overlap():
         target = (f"{most} or less", own <= most) if most else ()
         return Figure(what, own, theirs[name] / over, unit, *target)
 
-    alone, least = COUNT * seconds, (COUNT - ROOM) * bare
+    alone = COUNT * seconds
     rows = [
         row("a repeated read pass, over its compute time alone", "read", alone, 1.15),
         row(
-            f"the same with no compute, over {COUNT - ROOM} bare pinned copies",
-            *("copy", least, 1.15),
+            f"the same with no compute, over {ours['one way']} bare copies one way",
+            *("copy", ours["one way"] * bare, 1.15),
         ),
         row("producing the arrays, over its compute time", "produce", alone, 1.1),
         row(

@@ -98,6 +98,9 @@ class WorkerSchedule:
     def inputs(self, key: Key) -> list[Key]:
         return [held.key for held in self._tasks[key].dependencies]
 
+    def is_cancelled(self, key: Key) -> bool:
+        return self._tasks[key].state in ("cancelled", "resumed")
+
     def has_inputs(self, key: Key) -> bool:
         return all(held.state == "memory" for held in self._tasks[key].dependencies)
 

@@ -34,6 +34,7 @@ class Background:
         self._queued: set[Callable[..., object]] = set()
         self._trash: deque[object] = deque()
         self._emptying = threading.RLock()
+        self._is_emptying = False
 
     def serve(self) -> None:
         """Take the calling thread for an event loop, which must not wait."""
@@ -75,6 +76,10 @@ class Background:
         """
         self._trash.append(owner)
 
+    @property
+    def is_freeing(self) -> bool:
+        return bool(self._trash) or self._is_emptying
+
     def empty_trash(self) -> None:
         """Free what has been discarded, or start to. Hold no lock."""
         if not self._trash:
@@ -95,10 +100,12 @@ class Background:
     def free_now(self) -> None:
         """Return once all that was discarded is free, whichever thread frees it."""
         with self._emptying:
+            self._is_emptying = True
             if self._trash and self._loop_thread is not None:
                 with suppress(copies.CopyError), copies.beside_tasks:
                     self._trash.clear()
             self._trash.clear()
+            self._is_emptying = False
 
     def close(self) -> None:
         """Let each thread end after its last job."""

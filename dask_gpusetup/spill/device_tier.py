@@ -28,7 +28,7 @@ STAYS = "A value cannot be spilled, so it stays on the GPU"
 class StoredValue:
     """One key's value: whole, taken apart, or both until a task may change it."""
 
-    __slots__ = ("held", "is_whole", "reads", "spilled", "value")
+    __slots__ = ("held", "is_unfenced", "is_whole", "reads", "spilled", "value")
 
     def __init__(self, value: object, held: list[Allocation]) -> None:
         self.value = value
@@ -38,6 +38,8 @@ class StoredValue:
         self.spilled: SpilledValue | None = None
         #: Counts reads, so that a thread that is taking it apart can notice one.
         self.reads = 0
+        #: Whether a task that will not fence it has it, or has had it.
+        self.is_unfenced = False
 
 
 class Contents(NamedTuple):
@@ -210,7 +212,17 @@ class DeviceTier:
                 self._sampled.add(key)
             return 0
         self.host.delete(key)
-        return self.put(key, value, contents)
+        size = self.put(key, value, contents)
+        if entry := self.entries.get(key):
+            entry.is_unfenced = self.order.schedule.in_use(key)
+        return size
+
+    def written(self, key: Key, entry: StoredValue) -> dict[Span, Fence]:
+        """When each allocation of a whole value is ready to be copied."""
+        if entry.is_unfenced:
+            entry.is_unfenced = self.order.schedule.in_use(key)
+            self.note_use(entry, fences.upcoming())
+        return {allocation.span: allocation.written for allocation in entry.held}
 
     def search_host(self) -> bool:
         """The last resort: look right through the values that were only sampled.

@@ -20,6 +20,7 @@ from dask_gpusetup.spill.background import Background
 from dask_gpusetup.spill.faults import FaultLog
 from dask_gpusetup.spill.host_buffers import HostBuffers
 from dask_gpusetup.spill.host_tier import HostTier, is_part
+from dask_gpusetup.spill.undecoded import UndecodedValue
 
 #: How long a disk that failed is left alone, in seconds.
 _RETRY_AFTER = 1.0
@@ -38,7 +39,7 @@ class DiskBackedTier(HostTier):
     value that cannot be pickled blocks all others. So its evictions are run from here.
 
     No file is read or written under the lock. The event loop writes host values itself,
-    as on stock Dask, and leaves the parts of device values to the background.
+    as on stock Dask, and leaves device data to the background.
     """
 
     def __init__(
@@ -137,7 +138,9 @@ class DiskBackedTier(HostTier):
                 key = next((k for k in in_turn if k not in self._leaving), None)
                 if key is None:
                     return -1
-                is_queued = key in self._parts and not self._background.may_wait()
+                value = self._layers.in_memory[key]
+                is_device_data = key in self._parts or type(value) is UndecodedValue
+                is_queued = is_device_data and not self._background.may_wait()
                 if is_queued and self._is_queue_full():
                     return -1
                 weight = self._leaving[key] = memory.weights[key]

@@ -27,7 +27,7 @@ _PATIENCE = 120.0
 class _ThreadState(threading.local):
     #: How many turns it is inside.
     turns = 0
-    #: Whether it is allocating for a prefetch, for which nothing may be evicted.
+    #: Whether it is allocating ahead of need, for which nothing may be evicted.
     is_prefetching = False
     freed = 0
 
@@ -65,6 +65,15 @@ class Evictor:
         finally:
             self.thread.turns -= 1
             self._turn.release()
+
+    @contextmanager
+    def evicting_nothing(self) -> Iterator[None]:
+        """Within a block, let this thread's allocations fail rather than spill."""
+        self.thread.is_prefetching = True
+        try:
+            yield
+        finally:
+            self.thread.is_prefetching = False
 
     def update_limit(self, size: int, uncounted: int = 0) -> int | None:
         """The limit as ``size`` bytes arrive, of which ``uncounted`` exist already."""
@@ -135,7 +144,10 @@ class Evictor:
             release_caches()
 
     def spill_until(
-        self, target: int | Callable[[], int], spare: Container[Key] = ()
+        self,
+        target: int | Callable[[], int],
+        spare: Container[Key] = (),
+        after_each: Callable[[], None] = lambda: None,
     ) -> None:
         """Return when at most ``target`` bytes are on the device, or no more can go.
 
@@ -154,12 +166,9 @@ class Evictor:
         had_garbage = self.has_garbage
         try:
             while self._step(excess, spare, postponed):
-                pass
+                after_each()
         finally:
-            with tier.lock:
-                for key in postponed:
-                    if key in tier.entries:
-                        tier.order.touch(key)
+            self._put_back(postponed)
         tier.background.empty_trash()
         if self.has_garbage and not had_garbage:
             gc.collect()
@@ -170,7 +179,7 @@ class Evictor:
     ) -> bool:
         """Make one move, or wait for one. Return False if there is no more to do."""
         tier, moves = self._tier, self._tier.moves
-        spill = None
+        spill, spared = None, []
         with self.turn() as has_turn:
             while has_turn:
                 with tier.lock:
@@ -184,8 +193,11 @@ class Evictor:
                 if key is None:
                     if not tier.search_host():
                         break
-                elif key in spare or not self._take_apart(key):
+                elif key in spare:
+                    spared.append(key)
+                elif not self._take_apart(key):
                     postponed.append(key)
+            self._put_back(spared)  # at once: another thread may need their room
         if spill:
             return self._spill(*spill)
         with tier.lock:
@@ -195,6 +207,11 @@ class Evictor:
             if moves.leaving_bytes or (moves.filling and not spare):
                 return moves.ended.wait(_PATIENCE)
             return bool(tier.ledger.loose)
+
+    def _put_back(self, keys: list[Key]) -> None:
+        with self._tier.lock:
+            for key in filter(self._tier.entries.__contains__, keys):
+                self._tier.order.touch(key)
 
     def _take_apart(self, key: Key) -> bool:
         """Return False if this should be tried again later for the same key."""
@@ -207,11 +224,12 @@ class Evictor:
                 tier.let_go(entry)
                 return True
             value, reads = entry.value, entry.reads
-            written = {allocation.written for allocation in entry.held}
+            written = set(tier.written(key, entry).values())
+            shared = {a.span for a in entry.held if a.holders > 1}
         try:
             with copies.beside_tasks:
                 spilled = SpilledValue(
-                    value, written, tier.ledger, tier.host, tier.lock
+                    value, written, shared, tier.ledger, tier.host, tier.lock
                 )
         except Exception as error:
             self._failure = tier.faults.report_spill(STAYS, error, key)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import threading
 import time
 from contextlib import suppress
 
@@ -11,6 +12,7 @@ from dask_gpusetup.hardware.cuda.copies import CaptureError, ContextEvent, CopyE
 from dask_gpusetup.spill import captures
 
 _numbers = itertools.count()
+_creating = threading.Lock()
 _upcoming: Fence | None = None
 #: Whether a fence has met a capture that `captures` knew nothing of.
 _has_hidden_captures = False
@@ -60,8 +62,8 @@ class Fence:
                 _has_hidden_captures = True
                 logger.warning(
                     "Spilling has voided a graph capture that was begun in compiled "
-                    "code. It now avoids that where it can; one thread for each worker "
-                    "(--nthreads 1) rules it out."
+                    "code. It now avoids that where it can, and best with one thread "
+                    "for each worker (--nthreads 1)."
                 )
             raise
 
@@ -71,7 +73,8 @@ def upcoming() -> Fence:
     global _upcoming
     fence = _upcoming
     if fence is None:
-        fence = _upcoming = Fence()
+        with _creating:  # so that numbers only ever rise
+            fence = _upcoming = _upcoming or Fence()
     return fence
 
 

@@ -4,18 +4,22 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Collection
+from contextlib import suppress
 from typing import Any
 
 from dask.typing import Key
 
 from dask_gpusetup.hardware.cuda import copies
-from dask_gpusetup.spill import captures
+from dask_gpusetup.spill import captures, fences
 from dask_gpusetup.spill.device_tier import DeviceTier, StoredValue
 from dask_gpusetup.spill.evictor import Evictor
 from dask_gpusetup.spill.ledger import Allocation, missing_bytes, missing_segments
 from dask_gpusetup.spill.search import find
 from dask_gpusetup.spill.spilled_value import SpilledValue
 from dask_gpusetup.spill.undecoded import UndecodedValue
+
+#: How far above the limit a task's inputs may go, until others have left.
+_BORROWED = 0.25
 
 
 class Loader:
@@ -29,11 +33,16 @@ class Loader:
         self._tier = tier
         self._evictor = evictor
 
-    def read(self, keys: Collection[Key], *, to_change: bool) -> dict[Key, Any]:
+    def read(
+        self, keys: Collection[Key], *, to_change: bool, is_only_task: bool = False
+    ) -> dict[Key, Any]:
         """Return the whole value of each key that is still in the tier.
 
         All memory is allocated before any is copied: values that do not fit together
         then cost no copy, and one fence serves them all.
+
+        For what ``is_only_task``, values may leave while these return. The caller must
+        then wait for the store to be back under its limit.
         """
         tier = self._tier
         values: dict[Key, Any] = {}
@@ -47,7 +56,10 @@ class Loader:
                 if not missing:
                     return values
                 unframed = sum(spilled.unframed_bytes for _, _, spilled in missing)
-                self._evictor.enforce(size + unframed)
+                if unframed or not (is_only_task and self._swap(missing, held, size)):
+                    with tier.lock:
+                        size = missing_bytes(frames)
+                    self._evictor.enforce(size + unframed)
                 for _, _, spilled in missing:
                     allocate = functools.partial(self.allocate, spilled, held)
                     self._evictor.with_room(allocate, size)
@@ -88,15 +100,34 @@ class Loader:
     def allocate(self, spilled: SpilledValue, held: list[Allocation]) -> None:
         """Give all of a value's frames device memory, and hold that in ``held``."""
         tier = self._tier
-        with self._evictor.turn() as has_turn:
-            if not has_turn:
-                raise TimeoutError("another thread has been spilling for two minutes")
+        with self._evictor.turn(patience=-1):
             with tier.lock:
                 self._hold_frames(spilled, held)
                 segments = missing_segments(spilled.frames())
             for segment in segments:
                 if allocation := tier.moves.allocate(segment):
                     held.append(allocation)
+
+    def _swap(
+        self,
+        missing: list[tuple[Key, StoredValue, SpilledValue]],
+        held: list[Allocation],
+        size: int,
+    ) -> bool:
+        """Allocate in the room that the limit leaves for tasks, while none is running,
+        and start to spill. Return False if there is no such room, or no need.
+        """
+        tier, limit = self._tier, self._evictor.update_limit(size)
+        if not limit or size > limit * _BORROWED or tier.is_over_limit():
+            return False
+        with self._evictor.evicting_nothing(), suppress(Exception):
+            for _, _, spilled in missing:
+                self.allocate(spilled, held)
+            fences.record(is_alone=True)  # first, or it would cover the spill
+            if tier.is_over_limit():
+                tier.background.later("spill", self._evictor.enforce)
+            return True
+        return False
 
     def _collect(
         self,

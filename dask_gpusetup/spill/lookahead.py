@@ -7,13 +7,14 @@ from contextlib import suppress
 
 from dask.typing import Key
 
+from dask_gpusetup.spill import fences
 from dask_gpusetup.spill.device_tier import DeviceTier
 from dask_gpusetup.spill.evictor import Evictor
 from dask_gpusetup.spill.ledger import Allocation, missing_bytes
 from dask_gpusetup.spill.loader import Loader
 
-#: The part of the limit that the next tasks' inputs may take. The rest is for running
-#: tasks and for values on their way out.
+#: The part of the limit that may be fetched ahead. More would evict values that
+#: are needed soon, for no more overlap.
 _SHARE = 0.5
 #: How long a starting task waits for its turn to allocate, in seconds.
 _PATIENCE = 0.01
@@ -31,6 +32,8 @@ class Lookahead:
         self._loader = loader
         #: The device bytes that each running task is expected to add.
         self.expected: dict[Key, int] = {}
+        #: The tasks that have been let start, and have not ended.
+        self.executing: set[Key] = set()
         self.newest: Key | None = None
         #: The inputs of the next tasks that there is room for, the first needed first.
         self._wanted: list[Key] = []
@@ -41,9 +44,12 @@ class Lookahead:
         with tier.lock:
             limit = tier.limit.nbytes or 0
             taken = sum(map(self._size, inputs)) + sum(self.expected.values())
-            room = min(limit * _SHARE, limit - taken)
+            room, ahead = limit - taken, limit * _SHARE
             for key in upcoming:
-                if (room := room - self._size(key)) < 0:
+                entry, size = tier.entries.get(key), self._size(key)
+                room -= size
+                ahead -= 0 if entry and entry.is_whole else size
+                if min(room, ahead) < 0:
                     break
                 wanted.append(key)
             self._wanted = wanted
@@ -57,34 +63,49 @@ class Lookahead:
         This is done between tasks: there it races with no task's own allocations, and
         the fence that the memory needs covers no later kernel.
         """
-        tier, thread, keys = self._tier, self._evictor.thread, []
+        keys: list[Key] = []
         if not self._wanted:
-            return []
-        with self._evictor.turn(_PATIENCE) as has_turn, suppress(Exception):
-            thread.is_prefetching = True
-            try:
-                for key in self._wanted if has_turn else ():
-                    with tier.lock:
-                        size, entry = self._missing(key), tier.entries.get(key)
-                        spilled = entry.spilled if entry else None
-                        if tier.ledger.device_bytes + size > self._most():
-                            break
-                    if not (entry and spilled and size):
-                        continue
-                    held: list[Allocation] = []
-                    try:
-                        self._loader.allocate(spilled, held)
-                        with tier.lock:
-                            if entry.spilled is spilled and not entry.is_whole:
-                                held, entry.held = entry.held, held
-                                tier.order.touch(key)
-                                keys.append(key)
-                    finally:
-                        with tier.lock:
-                            tier.ledger.release(held)
-            finally:
-                thread.is_prefetching = False
+            return keys
+        with (
+            self._evictor.turn(_PATIENCE) as has_turn,
+            self._evictor.evicting_nothing(),
+            suppress(Exception),
+        ):
+            for key in self._wanted if has_turn else ():
+                with self._tier.lock:
+                    size = self._missing(key)
+                if size:
+                    if not self._has_room(size):
+                        break
+                    self._allocate(key)
+                    keys.append(key)
         return keys
+
+    def _has_room(self, size: int) -> bool:
+        tier = self._tier
+        with tier.lock:
+            if tier.ledger.device_bytes + size > self._most():
+                return False
+        self._evictor.update_limit(size)
+        with tier.lock:
+            fits = tier.ledger.device_bytes + size <= self._most()
+        return fits and not tier.limit.is_tight
+
+    def _allocate(self, key: Key) -> None:
+        tier = self._tier
+        entry = tier.entries.get(key)
+        if entry is None or (spilled := entry.spilled) is None:
+            return
+        held: list[Allocation] = []
+        try:
+            self._loader.allocate(spilled, held)
+            with tier.lock:
+                if entry.spilled is spilled and not entry.is_whole:
+                    held, entry.held = entry.held, held
+                    tier.order.touch(key)
+        finally:
+            with tier.lock:
+                tier.ledger.release(held)
 
     def start(self, allocated: list[Key]) -> None:
         """Start the copies in the background, once their fence has been recorded."""
@@ -113,7 +134,16 @@ class Lookahead:
         tier.background.empty_trash()
 
     def _spill(self) -> None:
-        self._evictor.spill_until(self._target, spare=self)
+        self._evictor.spill_until(self._target, self, self._fetch_between_tasks)
+
+    def _fetch_between_tasks(self) -> None:
+        """Use the room that a spill has just made, while tasks only wait for copies.
+
+        A fence that is recorded now does not cover the next spill; a later one would.
+        """
+        if not self.executing and (allocated := self.allocate()):
+            fences.record(is_alone=not self.executing)
+            self._tier.background.later("prefetch", self._fill, allocated)
 
     def __contains__(self, key: object) -> bool:
         """Whether ``key`` is about to be needed, and so must not leave early."""

@@ -116,7 +116,8 @@ class Moves:
             ]
         with self._lock:
             # A cache hands out memory that queued kernels may still use, hence a fence.
-            allocation = self._ledger.hold(span, fences.upcoming())
+            allocation = self._ledger.hold(span)
+            allocation.used = allocation.written = fences.upcoming()
             allocation.source = Source(segment, start, stop, address, block)
             for frame, offset, view in zip(frames, offsets, views, strict=True):
                 if frame.segment is segment:

@@ -48,6 +48,9 @@ class RunningTask:
         self.result: Result | None = None
         #: The device bytes that its result adds to the store's, once it has ended.
         self.added_bytes = 0
+        lookahead.executing.add(key)
+        entries = (tier.entries.get(name) for name in inputs)
+        self._values = [entry.value for entry in entries if entry]
 
     def begin(self) -> None:
         """Start the copies that are to run beside the task."""
@@ -81,7 +84,12 @@ class RunningTask:
             with self._waits.record(0):
                 self._evictor.spill_until(limit - size)
 
-    def close(self) -> None:
+    def close(self, *unwanted: object) -> None:
+        """Of a cancelled task, pass what it returned. Its inputs may be gone too."""
+        if unwanted:
+            self._tier.background.discard((unwanted, self._values))
+        self._values = []
+        self._lookahead.executing.discard(self._key)
         if self._inputs:
             self._note_use()
 

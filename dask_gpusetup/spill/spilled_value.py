@@ -76,12 +76,14 @@ class SpilledValue:
         self,
         value: object,
         written: Iterable[Fence],
+        shared: set[Span],
         ledger: Ledger,
         host: HostTier,
         lock: threading.RLock,
     ) -> None:
         """Take ``value`` apart, without ``lock``. If that fails, nothing has changed.
 
+        ``shared`` are its allocations that other values hold too.
         The other methods are called under the lock.
         """
         #: The device data that the value's own serializers copied to the host.
@@ -93,14 +95,23 @@ class SpilledValue:
         self._held: list[Allocation] = []
         self._part: Key | None = None
         try:
-            self._split(value, written)
+            self._split(value, written, shared)
         except BaseException:
             with lock:
                 self.discard()
             raise
 
-    def _split(self, value: object, written: Iterable[Fence]) -> None:
+    def _split(
+        self, value: object, written: Iterable[Fence], shared: set[Span]
+    ) -> None:
         outline, found, self._kept = take_apart(value)
+        for kind, item in found if shared else ():
+            is_trained = isinstance(kind, TorchTensor) and item.requires_grad
+            if is_trained and kind.allocation(item) in shared:
+                raise TypeError(
+                    "another value has its parameters, and would no longer see their "
+                    "gradients; keep a model and its optimizer in one value"
+                )
         self.is_cyclic = outline.is_cyclic
         self.has_pickling_hooks = outline.has_pickling_hooks
         staying = find(self._kept) if self._kept else ()

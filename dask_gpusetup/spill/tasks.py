@@ -35,7 +35,11 @@ class Tasks:
         self._unclaimed: dict[Key, Result] = {}
 
     def holds_more_than(self, keys: Iterable[Key]) -> bool:
-        """Whether values other than these take device memory."""
+        """Whether values other than these take device memory, or are being freed."""
+        if self._tier.background.is_freeing:
+            return True
+        if not self._tier.ledger.device_bytes:
+            return False
         with self._tier.lock:
             entries = filter(None, map(self._tier.entries.get, keys))
             own = {allocation.span for entry in entries for allocation in entry.held}
@@ -67,7 +71,8 @@ class Tasks:
                 self.lookahead.stop()
                 gc.collect()
                 self._evictor.make_room(self._tier.ledger.device_bytes)
-            values = self._loader.read(keys, to_change=True)
+            is_only = len(self._tier.order.schedule.running()) == 1
+            values = self._loader.read(keys, to_change=True, is_only_task=is_only)
             for key in self._tier.undecoded.intersection(keys):
                 values[key] = self._loader.read_undecoded(key)
             if self._tier.is_over_limit():

@@ -48,6 +48,7 @@ from dask_gpusetup.transfer.delivery import Call
 _COLLECTIONS = (dict, list, set, tuple)
 #: In a `HostFrame`, this buffer means that the bytes are still on the device.
 _DEVICE = memoryview(b"")
+_NEEDS_GPU = "gpusetup-needs-gpu"
 _LEFT_TO_DASK = "A device value is left to Dask's own serializers"
 
 
@@ -85,6 +86,11 @@ def encode(
                 # As Dask does when pickling fails, use its serializers at any depth.
                 call = _Encoder(to, families, store, True).encode(value, written)
         header, frames = serialize(call, ["pickle"], on_error="raise")
+        if to.has_gpu:
+            kinds = (
+                item.type if type(item) is HostCopy else k for k, item in find(value)
+            )
+            header[_NEEDS_GPU] = any(kind.has_host_form for kind in kinds)
     except Exception as error:
         if isinstance(error, copies.CopyError) and driver.context_fault():
             raise
@@ -94,6 +100,11 @@ def encode(
         else:
             header, frames = failure(error)
     return UndecodedValue(pickle.dumps(header), list(map(ensure_memoryview, frames)))
+
+
+def needs_gpu(value: UndecodedValue) -> bool:
+    """Whether it was encoded for a GPU, and so without the host form that it has."""
+    return bool(pickle.loads(value.header).get(_NEEDS_GPU))
 
 
 def wait_for(value: Any, written: Mapping[Span, Fence]) -> bool:

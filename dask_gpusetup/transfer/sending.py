@@ -32,7 +32,13 @@ from dask_gpusetup.spill.search import find, sample_for_device_values
 from dask_gpusetup.spill.strided_array import StridedArray
 from dask_gpusetup.spill.undecoded import UndecodedValue
 from dask_gpusetup.transfer import decoder, delivery
-from dask_gpusetup.transfer.encoder import Recipient, encode, failure, wait_for
+from dask_gpusetup.transfer.encoder import (
+    Recipient,
+    encode,
+    failure,
+    needs_gpu,
+    wait_for,
+)
 
 #: How long a peer has to say whether it has a GPU, and how soon one that did not say
 #: is asked again, in seconds.
@@ -162,8 +168,10 @@ def outgoing(store: DeviceStore, to: Recipient, key: Key) -> Any:
         return ready
     try:
         value, written = _whole(store, key)
-        if type(value) is UndecodedValue and not takes_pickle:
-            value = store.loader.decode(value)
+        if type(value) is UndecodedValue:
+            lacks_form = store.has_gpu and not to.has_gpu and needs_gpu(value)
+            if lacks_form or not takes_pickle:
+                value = store.loader.decode(value)
     except Exception as error:
         ready = _from_spilled(store, to, key, is_last_resort=True)
         if not (takes_pickle and ready):
@@ -209,12 +217,18 @@ def _whole(store: DeviceStore, key: Key) -> tuple[Any, Mapping[Span, Fence]]:
         with tier.lock:
             entry = tier.entries.get(key)
             if values:
-                held = entry.held if entry and entry.value is values[key] else []
-                return values[key], {a.span: a.written for a in held}
+                is_same = entry is not None and entry.value is values[key]
+                return values[key], tier.written(
+                    key, entry
+                ) if entry and is_same else {}
             if entry is None and tier.host.in_memory(key):
                 return tier.host.peek(key), {}
         if entry is None:
-            return tier.host.peek(key), {}
+            try:
+                return tier.host.peek(key), {}
+            except (KeyError, FileNotFoundError):
+                if key not in tier.entries:  # or else a task has decoded it meanwhile
+                    raise
 
 
 def _has_device_data(value: object) -> bool:

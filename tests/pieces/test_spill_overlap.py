@@ -95,7 +95,7 @@ async def test_without_a_pool_a_task_that_fits_alone_runs_again_alone():
 
 def host_memory_error():
     RUNS["host"] += 1
-    raise MemoryError("Unable to allocate 8.00 TiB")
+    raise MemoryError("std::bad_alloc: out of memory")
 
 
 @on_gpu

@@ -8,6 +8,7 @@ from types import SimpleNamespace
 
 import numpy as np
 from distributed import protocol
+from distributed.protocol import cuda_deserialize
 from distributed.spill import SpillBuffer
 
 from dask_gpusetup.hardware.cuda import copies, driver
@@ -20,9 +21,18 @@ from dask_gpusetup.spill.registry import (
 )
 from dask_gpusetup.testing import SimulatedGPU
 from dask_gpusetup.testing._call import call_in_process
+from dask_gpusetup.transfer.encoder import Recipient
+from dask_gpusetup.transfer.sending import outgoing
 from tests.harness import missing, wait_until
 from tests.store.arrays import Labelled, MiB, checksum, expected, numba_array, pattern
 from tests.store.simulated import disk_store, failing_disk, logged, on_gpu, on_the_wire
+
+
+class Converted(Labelled):
+    """Given a host form by one test, as cuDF's tables have."""
+
+
+cuda_deserialize.register(Converted, lambda _, frames: Converted("a", frames[1]))
 
 
 def fill(store, keys):
@@ -172,6 +182,20 @@ def test_a_value_that_cannot_return_to_be_converted_is_sent_as_it_is():
     del neighbour
     assert "cannot return to the GPU" in messages[0]
     assert checksum(protocol.loads(frames)[0].array) == expected(1, 8 * MiB)
+
+
+@on_gpu
+def test_a_replica_that_came_for_a_gpu_is_sent_on_with_its_host_form():
+    register_device_type(Converted)
+    kind = device_type(Converted("a", None))
+    made = []
+    kind.has_host_form, kind.host_form = True, lambda value: made.append(value.label)
+    first, second = DeviceStore({}, Limit(None)), DeviceStore({}, Limit(None))
+    first["x"] = Converted("a", numba_array(1))
+    second["x"] = outgoing(first, Recipient(has_gpu=True), "x")._encoded
+    assert made == []
+    on_the_wire(second, "x")
+    assert made == ["a"]
 
 
 def _with_little_to_pin_and_a_second_gpu():

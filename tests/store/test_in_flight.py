@@ -10,6 +10,7 @@ from dask_gpusetup.hardware.cuda import copies
 from dask_gpusetup.spill.device_store import DeviceStore
 from dask_gpusetup.spill.eviction import UnknownSchedule
 from dask_gpusetup.spill.limits import Limit
+from dask_gpusetup.spill.undecoded import UndecodedValue
 from tests.harness import wait_until
 from tests.store.arrays import MiB, checksum, expected, numba_array, pattern
 from tests.store.in_flight import copies_in_flight
@@ -128,4 +129,17 @@ def test_the_event_loop_neither_writes_device_data_nor_waits_for_a_write():
         wait_until(lambda: not store.tier.host._leaving)
         assert threading.get_ident() not in threads
         assert (len(host.disk), host.spilled_total) == (0, (0, 0))
+        store.stop_serving()
+
+
+@on_gpu
+def test_the_event_loop_does_not_write_a_device_value_that_has_arrived():
+    with disk_store(target=1) as (host, _):
+        threads, dump = [], host.slow.data.dump
+        host.slow.data.dump = lambda v: threads.append(threading.get_ident()) or dump(v)
+        store = DeviceStore(host, Limit(0))
+        store.serve(UnknownSchedule())
+        store["x"] = UndecodedValue(b"", [bytearray(MiB)])
+        wait_until(lambda: store.spilled_total.disk)
+        assert threading.get_ident() not in threads
         store.stop_serving()

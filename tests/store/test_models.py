@@ -105,3 +105,16 @@ def test_a_module_stays_if_a_copy_would_not_be_the_one_that_is_used():
         assert store["x"] is model
         assert "stays on the GPU" in messages[0]
     del result
+
+
+@on_gpu
+def test_a_model_and_an_optimizer_under_two_keys_keep_their_parameters():
+    import torch
+
+    model = torch.nn.Linear(2, 2).cuda()
+    store = DeviceStore({}, Limit(None))
+    store["model"], store["optimizer"] = model, torch.optim.SGD(model.parameters())
+    with logged() as messages:
+        store.spill_on_demand(2**20)
+    assert store["optimizer"].param_groups[0]["params"][0] is store["model"].weight
+    assert "in one value" in messages[0]

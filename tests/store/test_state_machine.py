@@ -188,6 +188,7 @@ class StoreAgainstDict(RuleBasedStateMachine):
         upcoming = self.store.device_keys([self.held(data), self.held(data)])
         task = self.store.tasks.start("task", [], SIZE, upcoming)
         self.in_thread(task.begin)
+        task.close()
         self.store.tasks.expect_result("task", None)
 
     @precondition(lambda self: self.model and not self.immutable)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import functools
+import itertools
 import re
 import time
 import traceback
@@ -24,21 +25,26 @@ from dask_gpusetup.spill.device_store import DeviceStore, intercepted
 from dask_gpusetup.spill.faults import is_out_of_memory
 from dask_gpusetup.spill.running_task import RunningTask
 
-#: How long a task that waits for room holds later ones back, in seconds. A running task
-#: may be waiting for one of those.
+#: How long a task that waits for room, or runs alone, holds later ones back, in
+#: seconds. A running task may be waiting for one of those.
 _PATIENCE = 60.0
 _POLL = 0.005
-#: How GPU allocators word a failure. NumPy's and Python's own words differ.
-_OUT_OF_DEVICE_MEMORY = re.compile(r"out.of.memory|bad_alloc", re.IGNORECASE)
+#: How often a task is run at most. A run alone is repeated only if others got in.
+_MOST_RUNS = 3
+#: A failure of a GPU's allocator has both in its class or its text.
+_OUT_OF_MEMORY = re.compile(r"out.?of.?memory|bad_alloc", re.IGNORECASE)
+_ON_GPU = re.compile(r"cuda|cumem|cupy|rmm|resource_exhausted", re.IGNORECASE)
 
 
 class _Attempt:
-    def __init__(self, key: Key, inputs: list[Key], is_alone: bool) -> None:
+    def __init__(self, key: Key, inputs: list[Key], number: int) -> None:
         self.key = key
         self.inputs = inputs
         #: Whether it has the GPU to itself, after a first attempt ran out of memory.
-        self.is_alone = is_alone
-        self.had_neighbours = False
+        self.is_alone = number > 1
+        self.is_last = number == _MOST_RUNS
+        #: Whether other tasks ran beside it, and whether other values took memory.
+        self.had_neighbours = self.shared_memory = False
         self.can_never_fit = False
         self.must_run_again = False
         self.task: RunningTask
@@ -82,22 +88,23 @@ class _Admission:
         self._history = TaskHistory(store, schedule)
         self._running: dict[Key, _Attempt] = {}
         self._alone: Key | None = None
+        self._alone_since = 0.0
         #: The tasks that wait for room, first come first, and since when.
         self._queue: dict[Key, float] = {}
         self._loading = asyncio.Lock()
 
     async def execute(self, stock: Any, key: Key, **options: Any) -> Any:
-        store, is_alone = self._store, False
-        while True:
+        store = self._store
+        for number in itertools.count(1):
             needed = self._schedule.inputs(key)
-            attempt = _Attempt(key, store.device_keys(needed), is_alone)
-            is_clear = not (is_alone or self._queue or self._alone is not None)
+            attempt = _Attempt(key, store.device_keys(needed), number)
+            is_clear = not (number > 1 or self._queue or self._alone is not None)
             reads = store.tasks.read_if_ready(attempt.inputs) if is_clear else None
             try:
                 if reads is None:
                     reads = await self._admit(attempt)
                     # It was cancelled meanwhile, though it may be wanted again by now.
-                    if not self._schedule.has_inputs(key):
+                    if reads is None or not self._schedule.has_inputs(key):
                         return reschedule(key)
                 event = await self._run(attempt, reads, stock, options)
             finally:
@@ -105,7 +112,6 @@ class _Admission:
                     self._alone = None
             if not attempt.must_run_again:
                 return event
-            is_alone = True
 
     async def _run(
         self, attempt: _Attempt, reads: dict[Key, Any], stock: Any, options: Any
@@ -115,16 +121,21 @@ class _Admission:
             for each in (attempt, *self._running.values()):
                 each.had_neighbours = True
         self._running[key] = attempt
+        attempt.shared_memory = self._store.tasks.holds_more_than(attempt.inputs)
         attempt.task = self._history.start(key, attempt.inputs)
         attempt.awaits_thread = not self._schedule.is_coroutine(key)
         tokens = _attempt.set(attempt), intercepted.set(reads)
+        event = None
         try:
             event = await stock(key, **options)
         finally:
             _attempt.reset(tokens[0])
             intercepted.reset(tokens[1])
             del self._running[key]
-            attempt.task.close()
+            if self._schedule.is_cancelled(key):
+                attempt.task.close(getattr(event, "value", None))
+            else:
+                attempt.task.close()
         has_result = hasattr(event, "value")
         self._store.tasks.expect_result(
             key, attempt.task.result if has_result else None
@@ -137,14 +148,19 @@ class _Admission:
             self._store.tasks.on_failure(error)
         return event
 
-    async def _admit(self, attempt: _Attempt) -> dict[Key, Any]:
-        """Return how to read each input: as its value, or as why that cannot be had."""
+    async def _admit(self, attempt: _Attempt) -> dict[Key, Any] | None:
+        """Return how to read each input: as its value, or as why that cannot be had.
+
+        Return None if the task is cancelled while it waits.
+        """
         key, store, waiting = attempt.key, self._store, self._schedule.waiting
         try:
             while True:
                 waiting.add(key)
                 while self._is_held_back(key):
                     await asyncio.sleep(_POLL)
+                if self._schedule.is_cancelled(key):
+                    return None
                 async with self._loading:
                     if self._is_held_back(key):
                         continue
@@ -152,7 +168,7 @@ class _Admission:
                     if not (attempt.is_alone and others):
                         waiting.discard(key)
                         if attempt.is_alone:
-                            self._alone = key
+                            self._alone, self._alone_since = key, time.monotonic()
                         reads, is_short = await store.in_thread(self._load, attempt)
                         others |= self._others(key)
                         if not (is_short and others):
@@ -177,7 +193,7 @@ class _Admission:
 
     def _is_held_back(self, key: Key) -> bool:
         if self._alone not in (None, key) and self._alone in self._others(key):
-            return True
+            return time.monotonic() < self._alone_since + _PATIENCE
         for first, since in self._queue.items():
             if first == key:
                 break
@@ -191,7 +207,7 @@ class _Admission:
 
     async def _wait_for_one_of(self, key: Key, others: set[object]) -> None:
         warn_at = time.monotonic() + _PATIENCE
-        while others <= self._others(key):
+        while others <= self._others(key) and not self._schedule.is_cancelled(key):
             await asyncio.sleep(_POLL)
             if time.monotonic() > warn_at:
                 warn_at = float("inf")
@@ -244,13 +260,17 @@ class _Admission:
             )
 
     def _is_worth_again(self, attempt: _Attempt, outcome: dict[str, Any]) -> bool:
-        if attempt.is_alone or attempt.can_never_fit:
+        text = f"{type(outcome['actual_exception'])} {outcome.get('exception_text')}"
+        if not (_OUT_OF_MEMORY.search(text) and _ON_GPU.search(text)):
             return False
-        if not _OUT_OF_DEVICE_MEMORY.search(outcome.get("exception_text", "")):
+        # A task that has seceded is likely passing on the error of one that it awaited.
+        has_seceded = attempt.key not in self._schedule.executing_keys()
+        if attempt.is_last or attempt.can_never_fit or has_seceded:
             return False
-        return attempt.had_neighbours or self._store.tasks.holds_more_than(
-            attempt.inputs
-        )
+        if attempt.had_neighbours or attempt.is_alone:
+            return attempt.had_neighbours
+        tasks = self._store.tasks
+        return attempt.shared_memory or tasks.holds_more_than(attempt.inputs)
 
 
 def _raise(error: Exception) -> None:
