@@ -143,7 +143,7 @@ def report_as_text(report: Report, width: int | None = None) -> str:
         f"{p.level.title()}: {printable(p.message)}.\n  Fix: {p.fix}."
         for p in report.problems
     ]
-    return "\n\n".join([*parts, "\n".join(problems) or "No problems found."])
+    return "\n\n".join([*parts, "\n".join(problems) or _all_is_well(report)])
 
 
 def problems_as_html(report: Report) -> str:
@@ -152,4 +152,13 @@ def problems_as_html(report: Report) -> str:
         f"<br><i>Fix:</i> {prose_as_html(p.fix)}.</li>"
         for p in report.problems
     )
-    return f"<ul>{items}</ul>" if items else "<p>No problems found.</p>"
+    return f"<ul>{items}</ul>" if items else f"<p>{_all_is_well(report)}</p>"
+
+
+def _all_is_well(report: Report) -> str:
+    # An adaptive cluster is often empty, so that is no problem, and no health either.
+    if not report.workers:
+        return (
+            "There are no workers, so no task can run. Start some, or see their logs."
+        )
+    return "No problems found."

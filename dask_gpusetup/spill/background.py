@@ -56,7 +56,7 @@ class Background:
 
     def off_loop(self, lane: Lane, job: Callable[..., object], *args: Any) -> None:
         """Call ``job`` now, unless this is the event loop."""
-        if self.may_wait():
+        if threading.get_ident() != self._loop_thread:
             job(*args)
         else:
             self.submit(lane, job, *args)
@@ -83,6 +83,9 @@ class Background:
     def empty_trash(self) -> None:
         """Free what has been discarded, or start to. Hold no lock."""
         if not self._trash:
+            return
+        if self._loop_thread is None:
+            self.free_now()
             return
         is_quiet = self.may_wait() and not captures.is_open()
         if is_quiet and self._emptying.acquire(blocking=False):

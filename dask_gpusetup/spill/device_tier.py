@@ -125,11 +125,12 @@ class DeviceTier:
                 self.undecoded.add(key)
             return 0
         fence = fence or fences.upcoming()
-        held = [self.ledger.hold(span, fence) for span in contents.spans]
+        held: list[Allocation] = []
         self.entries[key] = StoredValue(value, held)
         size = 0
-        for allocation in held:
-            size += allocation.span[1]
+        for span in contents.spans:
+            held.append(allocation := self.ledger.hold(span, fence))
+            size += span[1]
             if allocation.holders > 1 or allocation.frames:
                 self._write(allocation, fence)
         if held:
@@ -145,7 +146,8 @@ class DeviceTier:
             self.host.delete(key)
             return
         self.order.discard(key)
-        self.drop_spilled(entry)
+        if entry.spilled is not None:
+            self.drop_spilled(entry)
         self.let_go(entry)
 
     def hand_out(self, key: Key, entry: StoredValue) -> Any:

@@ -61,10 +61,10 @@ class EvictionOrder:
 
     def touch(self, key: Key, *, first: bool = False) -> None:
         """Add a key or note its use. With ``first``, it is the next to be tried."""
-        self.discard(key)
+        if self._busy or self._numbers:
+            self.discard(key)
         self._recent[key] = None
-        if first:
-            self._recent.move_to_end(key, last=False)
+        self._recent.move_to_end(key, last=not first)
 
     def discard(self, key: Key) -> None:
         self._recent.pop(key, None)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import gc
 import threading
 from collections.abc import Callable, Container, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 from dask.typing import Key
@@ -164,11 +164,15 @@ class Evictor:
                 return
         postponed: list[Key] = []
         had_garbage = self.has_garbage
-        try:
+        with ExitStack() as stack:
+            stack.callback(self._put_back, postponed)
+            with suppress(CopyError):  # each step then reports it
+                stack.enter_context(copies.beside_tasks)  # once for all steps
             while self._step(excess, spare, postponed):
                 after_each()
-        finally:
-            self._put_back(postponed)
+                with tier.lock:
+                    if excess() <= 0:
+                        break
         tier.background.empty_trash()
         if self.has_garbage and not had_garbage:
             gc.collect()
@@ -209,6 +213,8 @@ class Evictor:
             return bool(tier.ledger.loose)
 
     def _put_back(self, keys: list[Key]) -> None:
+        if not keys:
+            return
         with self._tier.lock:
             for key in filter(self._tier.entries.__contains__, keys):
                 self._tier.order.touch(key)

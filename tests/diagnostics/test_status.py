@@ -6,6 +6,7 @@ import pytest
 from click.testing import CliRunner
 from distributed import LocalCluster, Security
 
+from dask_gpusetup import report
 from dask_gpusetup.cli.status import status
 from tests.diagnostics.commands import (
     AWKWARD,
@@ -29,6 +30,7 @@ def test_it_prints_tables_and_watches_until_interrupted(simulator, cluster):
         return {len(json.loads(line)["workers"]) for line in lines}
 
     wait_until(counts)
+    assert str(report(cluster.client)).endswith("see their logs.")
     cluster.worker(*PRELOAD, "--name", AWKWARD)
     wait_until(lambda: counts() == {0, 1})
     watching.process.send_signal(signal.SIGINT)

@@ -26,6 +26,7 @@ RESET = "CUDA_ERROR_CONTEXT_IS_DESTROYED"
 _GONE = (RESET, "CUDA_ERROR_INVALID_CONTEXT")
 
 
+@functools.cache
 def api() -> Any:
     """The ``cuda.bindings.driver`` module, which is slow to import and Linux only."""
     from cuda.bindings import driver
