@@ -188,4 +188,5 @@ def test_a_set_up_pickled_by_the_first_release_opens():
     code = "import pickle, sys; print(pickle.loads(sys.stdin.buffer.read()))"
     found = subprocess.check_output([sys.executable, "-c", code], input=pickled)
     expected = GPUSetup.from_profile("ucx") | PreImport("a") | ResourceTags({"A": 1})
-    assert found.decode().strip() == repr(expected)
+    # The profile has gained a piece since, which a stored set-up does not get.
+    assert found.decode().strip() == repr(expected).replace(" HealthCheck(),", "")
