@@ -132,7 +132,10 @@ class SlotLease:
         host = inventory.read_host()
         devices = self._candidates(request, host)
         if not devices:
-            why_none = why_no_gpu(request, host, self._inherited)
+            if self._given is None:
+                why_none = why_no_gpu(request, host, self._inherited)
+            else:  # the request's `devices` were for the launcher to read
+                why_none = inventory.why_hidden(host, self._inherited)
             # A launcher gives no GPU to the workers for which it has no slot left.
             if not (self._given == [] and request.when_full == "cpu"):
                 check_gpu_not_required(request, why_none)

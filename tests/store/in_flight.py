@@ -12,6 +12,7 @@ class Flight:
     def __init__(self):
         #: Raised by each copy, once its bytes have landed.
         self.fault = None
+        self.failures = 0
         #: Set when a copy is being held up.
         self.is_reached = threading.Event()
         self._may_end = threading.Event()
@@ -37,8 +38,9 @@ class Flight:
         if threading.get_ident() != self._spared:
             self.is_reached.set()
             assert self._may_end.wait(120)
-            if self.fault:
-                raise type(self.fault)(*self.fault.args)
+            if fault := self.fault:
+                self.failures += 1
+                raise type(fault)(*fault.args)
 
 
 @contextmanager

@@ -97,9 +97,14 @@ class StoreAgainstDict(RuleBasedStateMachine):
         self.pending.append(self.threads.submit(function, *args))
 
     def settle(self):
+        """End all moves. Nothing tells the store of a change made outside a task."""
         self.flight.resume()
         while self.pending:
             self.pending.pop().result(120)
+        lanes = self.store.tier.background._lanes
+        for name in ("spill", "prefetch", "spill", "disk", "free"):
+            if name in lanes:
+                lanes[name].submit(int).result(120)
 
     def held(self, data):
         return data.draw(st.sampled_from(list(self.model)))
@@ -171,13 +176,14 @@ class StoreAgainstDict(RuleBasedStateMachine):
             self.in_thread(self.look, store, key, how)
 
     def look(self, store, key, how):
+        failures = self.flight.failures
         try:
             value = store[key] if how == "read" else sent(store, key)
         except KeyError:
             return
         except Exception as error:
-            text = f"{error} {error.__cause__}"
-            if "injected" in text or "broken" in text or has_lock(*self.history[key]):
+            is_expected = self.flight.failures > failures or "broken" in repr(error)
+            if is_expected or has_lock(*self.history[key]):
                 return
             raise
         assert contents(value) in self.history[key]

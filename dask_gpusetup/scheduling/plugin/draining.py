@@ -50,13 +50,20 @@ class Drains:
         """Leave the worker's status to the caller from now on."""
         self._drains.pop(worker, None)
 
+    def on_status_change(self, address: str) -> None:
+        """Overrule a report of "running" that has crossed our message.
+
+        Dask logs the change before it acts on it, so the worker is given no task.
+        """
+        worker = self._scheduler.workers.get(address)
+        if worker in self._drains and worker.status is Status.running:
+            worker.status = Status.closing_gracefully
+
     def check(self) -> None:
         """End lapsed drains, and take back the tasks that workers will not begin."""
         for worker, drain in list(self._drains.items()):
             if worker.status is Status.closed or time.monotonic() > drain.lapses_at:
                 self.call_off(worker)
-            elif worker.status is Status.running:  # Its own report crossed our message.
-                self._withhold_tasks(worker)
             elif worker.last_seen != drain.last_beat:
                 self._take_back(worker, drain)
 

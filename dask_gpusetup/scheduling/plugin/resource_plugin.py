@@ -131,12 +131,16 @@ class ResourcePlugin(SchedulerPlugin):
         """Add the hooks and the patch that only groups need."""
         undo = self._for_groups
         undo.callback(self._retirement.drains.call_off_all)
-        hooks = {"transition": self._transition, "log_event": self._starts.log_event}
+        hooks = {"transition": self._transition, "log_event": self._log_event}
         for name, hook in hooks.items():
             vars(self)[name] = hook
             undo.callback(vars(self).pop, name)
         for owner in (self.scheduler, self.scheduler.handlers):
             undo.enter_context(patched(owner, "restart_workers", self._restart_workers))
+
+    def _log_event(self, topic: str, msg: Any) -> None:
+        self._starts.log_event(topic, msg)
+        self._retirement.drains.on_status_change(topic)
 
     def _transition(self, key: Any, start: str, finish: str, **kwargs: Any) -> None:
         self.demand.transition(key, finish)
