@@ -59,6 +59,23 @@ def test_a_draining_worker_hands_back_what_it_has_not_begun(threads, client):
     assert (behind.result(timeout=PATIENCE), held.status) == ("other", "pending")
 
 
+def test_a_draining_worker_that_reports_in_as_running_gets_no_task(threads, client):
+    scheduler = threads.scheduler
+    gpu = worker_groups(threads).add(WorkerGroup("gpu", count=1, resources=GPU))
+    (address,), held = gpu.workers, client.submit(hold, resources=GPU)
+    wait_until(lambda: _is_executing(scheduler))
+    gpu.scale(0)
+    wait_until(lambda: not scheduler.running)
+    later = client.submit(group_name, resources=HALF)
+    wait_until(lambda: later.key in scheduler.tasks)
+
+    async def report_in():
+        scheduler.handle_worker_status_change("running", address, "crossed")
+        return scheduler.tasks[later.key].state
+
+    assert (threads.sync(report_in), held.status) == ("no-worker", "pending")
+
+
 def test_a_worker_for_which_a_task_is_being_stolen_is_not_idle(
     threads, client, monkeypatch
 ):
