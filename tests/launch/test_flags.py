@@ -77,7 +77,10 @@ def test_what_turns_spilling_on_and_off():
         ({"rmm_pool_size": np.float32(0.5)}, {"rmm_pool_size": 0.5}),
         ({"rmm_pool_size": np.int64(2**30)}, {"rmm_pool_size": "1GiB"}),
         ({"device_memory_limit": False}, {"device_memory_limit": None}),
-        ({"pre_import": {"os", "abc"}}, {"pre_import": "abc,os"}),
+        # The text of a set differs between processes, which must agree on each id.
+        pytest.param(
+            {"pre_import": {"os", "abc"}}, {"pre_import": "abc,os"}, id="a set"
+        ),
         ({"pre_import": {"os": 1}.keys()}, {"pre_import": "os"}),
         ({"devices": np.arange(2.0)}, {"devices": "0,1"}),
         ({"exclude_devices": np.int8(1)}, {"exclude_devices": "1"}),
