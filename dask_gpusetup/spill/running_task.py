@@ -72,7 +72,8 @@ class RunningTask:
             fences.record(is_alone=self._is_alone())
         self.result = Result(id(value), contents, fence)
         with tier.lock:
-            new = (contents.spans or set()) - tier.ledger.allocations.keys()
+            known = tier.ledger.allocations
+            new = [span for span in contents.spans or () if span not in known]
             size = self.added_bytes = sum(nbytes for _, nbytes in new)
             if size:
                 self._lookahead.expected[self._key] = size
@@ -85,7 +86,10 @@ class RunningTask:
                 self._evictor.spill_until(limit - size)
 
     def close(self, *unwanted: object) -> None:
-        """Of a cancelled task, pass what it returned. Its inputs may be gone too."""
+        """End the attempt. For a cancelled task, ``unwanted`` is its result.
+
+        That and its inputs are then freed in the background, not on the event loop.
+        """
         if unwanted:
             self._tier.background.discard((unwanted, self._values))
         self._values = []
