@@ -29,6 +29,7 @@ from dask_gpusetup.pieces.spill_policy.piece import SpillPolicy as SpillPolicy
 from dask_gpusetup.pieces.ucx_config.piece import UCXConfig as UCXConfig
 from dask_gpusetup.routes.make_worker import make_worker as make_worker
 from dask_gpusetup.routes.setup import GPUSetup as GPUSetup
+from dask_gpusetup.runtime.current_slot import current_slot as current_slot
 from dask_gpusetup.runtime.import_hook import on_import as on_import
 from dask_gpusetup.runtime.plugin import Piece as Piece
 from dask_gpusetup.scheduling.groups import WorkerGroup as WorkerGroup

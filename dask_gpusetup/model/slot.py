@@ -9,27 +9,36 @@ from dask_gpusetup.hardware.device import Device
 
 @dataclass(frozen=True)
 class Slot:
-    """A device, the peers that its worker can see, and the worker's share of it.
+    """A worker's own GPUs, the peers that it can see, and its share of the memory.
 
     ``Slot()``, with no device, makes a CPU worker.
     """
 
+    #: The worker's GPU, or the first of its `devices`.
     device: Device | None = None
     peers: tuple[Device, ...] = field(default=(), repr=False)
     #: Which of the device's slots this is, from 0.
     index: int = 0
     workers_per_gpu: int = 1
-    #: The device's nearest CPUs, among those that the process may use.
+    #: The devices' nearest CPUs, among those that the process may use.
     cpus: tuple[int, ...] = field(default=(), repr=False)
     #: Whether ``CUDA_VISIBLE_DEVICES`` must name devices by UUID, not by index.
     by_uuid: bool = field(default=False, repr=False)
+    #: The rest of `devices`, for a worker with several GPUs.
+    other_devices: tuple[Device, ...] = field(default=(), repr=False)
+
+    @property
+    def devices(self) -> tuple[Device, ...]:
+        """All of the worker's own GPUs, which are its devices 0 to N-1."""
+        return (self.device, *self.other_devices) if self.device else ()
 
     @property
     def memory(self) -> int:
-        """The worker's share in bytes. Every fraction is a fraction of this."""
-        return self.device.total_memory // self.workers_per_gpu if self.device else 0
+        """The worker's bytes on each of its GPUs. Every fraction is one of this."""
+        smallest = min((device.total_memory for device in self.devices), default=0)
+        return smallest // self.workers_per_gpu
 
     @property
     def visible(self) -> tuple[Device, ...]:
-        """What the worker's CUDA sees, its own device first."""
-        return (self.device, *self.peers) if self.device else ()
+        """What the worker's CUDA sees, its own devices first."""
+        return (*self.devices, *self.peers) if self.device else ()

@@ -29,6 +29,11 @@ class SlotRequest:
     hide_peers: bool = False
     require_gpu: bool = False
     exclude: Sequence[int | str] | int | str | None = None
+    gpus_per_worker: int = 1
+
+
+class SlotsFull(SetupError):
+    """No slot is free just now, and the request says to wait for one."""
 
 
 def request_among(pieces: Iterable[BasePiece]) -> SlotRequest | None:
@@ -112,20 +117,22 @@ def check_gpu_not_required(request: SlotRequest, why_none: str) -> None:
 def make_slot(
     request: SlotRequest,
     devices: Sequence[Device],
-    device: Device,
+    own: Sequence[Device],
     index: int,
     by_uuid: bool,
 ) -> Slot:
-    position = devices.index(device)
-    peers = (*devices[position + 1 :], *devices[:position])
+    position = devices.index(own[0])
+    peers = (*devices[position:], *devices[:position])
     # One instance per process is the only use of MIG that every driver allows.
-    alone = request.hide_peers or device.is_mig
+    alone = request.hide_peers or own[0].is_mig
+    near = {cpu for device in own for cpu in device.cpus}
     return Slot(
-        device=device,
-        peers=() if alone else tuple(peer for peer in peers if not peer.is_mig),
+        device=own[0],
+        other_devices=tuple(own[1:]),
+        peers=() if alone else tuple(p for p in peers if not (p.is_mig or p in own)),
         index=index,
         workers_per_gpu=request.workers_per_gpu,
-        cpus=tuple(sorted(os.sched_getaffinity(0).intersection(device.cpus))),
+        cpus=tuple(sorted(os.sched_getaffinity(0) & near)),
         by_uuid=by_uuid,
     )
 
@@ -141,7 +148,7 @@ def list_slots(request: SlotRequest) -> list[Slot]:
         return [Slot()]
     by_uuid = inventory.needs_uuids(host)
     return [
-        make_slot(request, devices, device, index, by_uuid)
+        make_slot(request, devices, [device], index, by_uuid)
         for index in range(request.workers_per_gpu)
         for device in devices
     ]

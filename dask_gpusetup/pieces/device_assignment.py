@@ -32,13 +32,15 @@ class DeviceAssignment(SlotRequest, Piece):
         How many slots each GPU is divided into.
     when_full
         What a worker does when every slot is claimed: ``"share"`` a GPU, become a
-        ``"cpu"`` worker, or raise an ``"error"``.
+        ``"cpu"`` worker, ``"wait"`` for a slot, or raise an ``"error"``.
     hide_peers
         Show the worker its own GPU only. This rules out NVLink and CUDA IPC.
     require_gpu
         Fail rather than become a CPU worker when no GPU is visible.
     exclude
         GPUs to leave alone, named as in ``devices``. Workers neither take nor see them.
+    gpus_per_worker
+        How many whole GPUs the worker takes, as its devices 0 to N-1.
     """
 
     stage = Stage.DEVICE
@@ -48,10 +50,11 @@ class DeviceAssignment(SlotRequest, Piece):
         self.normalise(
             devices=_device_list,
             workers_per_gpu=values.whole_number(1, 1024),
-            when_full=values.choice("share", "cpu", "error"),
+            when_full=values.choice("share", "cpu", "wait", "error"),
             hide_peers=values.boolean,
             require_gpu=values.boolean,
             exclude=_exclusions,
+            gpus_per_worker=values.whole_number(1, 1024),
         )
         if self.require_gpu and self.devices == ():
             raise ConfigError(

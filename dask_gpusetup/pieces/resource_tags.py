@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import re
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -45,9 +46,10 @@ class ResourceTags(Piece):
     def plan(self, slot: Slot) -> Plan:
         tags: dict[str, float] = {}
         if slot.device:
-            tags = {"GPU": 1, "GPU-MEMORY": slot.memory}
-            if model := _model(slot.device.name):
-                tags[f"GPU-{model}"] = 1
+            count = len(slot.devices)
+            tags = {"GPU": count, "GPU-MEMORY": count * slot.memory}
+            models = Counter(_model(device.name) for device in slot.devices)
+            tags |= {f"GPU-{model}": n for model, n in models.items() if model}
         return Plan(resources={**tags, **(self.extra or {})})
 
 

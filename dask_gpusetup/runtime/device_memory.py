@@ -20,9 +20,11 @@ class Pool(Protocol):
 
 @dataclass
 class DeviceMemory:
-    """One for each worker. Either side may come, go or be replaced at any time."""
+    """One for each GPU of a worker. Either side may come, go or change at any time."""
 
     pool: Pool | None = None
+    #: The most that the worker may allocate here, if that is less than its slot.
+    share: int | None = None
     #: Called in the allocating thread with the bytes that the pool could not give.
     #: It returns whether it freed any, so that trying again is worth while.
     on_out_of_memory: Callable[[int], bool] | None = None

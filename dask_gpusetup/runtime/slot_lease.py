@@ -16,6 +16,7 @@ from dask_gpusetup.model.piece import attribute_errors_to
 from dask_gpusetup.model.slot import Slot
 from dask_gpusetup.model.slot_request import (
     SlotRequest,
+    SlotsFull,
     candidates,
     check_gpu_not_required,
     make_slot,
@@ -169,7 +170,7 @@ class SlotLease:
             return Slot()
         by_uuid = inventory.needs_uuids(host, self._inherited)
         devices = [device for device in devices if device not in self._faulty]
-        return make_slot(request, devices, held.device, held.index, by_uuid)
+        return make_slot(request, devices, [held.device], held.index, by_uuid)
 
     def _candidates(self, request: SlotRequest, host: Host) -> list[Device]:
         if self._given is None or self._names_other_devices(request):
@@ -213,6 +214,8 @@ def _may_share(request: SlotRequest, gpus: int, device: Device) -> bool:
     fix = "Start fewer workers, or divide each GPU with --workers-per-gpu"
     if request.when_full == "error":
         raise SetupError(full, fix)
+    if request.when_full == "wait":
+        raise SlotsFull(full, fix)
     if request.when_full == "cpu":
         logger.info("This is a CPU worker: %s", full)
         return False

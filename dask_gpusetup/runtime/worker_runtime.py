@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import asdict, replace
@@ -51,7 +52,8 @@ class WorkerRuntime:
     ) -> None:
         self.worker = worker
         self.lease = lease
-        self.memory = DeviceMemory()
+        #: By the GPU's ordinal in this process.
+        self.memories: defaultdict[int, DeviceMemory] = defaultdict(DeviceMemory)
         self.watches = Watches()
         #: After a failed use of the GPU, in any thread: whether the worker is leaving
         #: for that, so that its results and tasks will be had from others.
@@ -90,6 +92,11 @@ class WorkerRuntime:
     @property
     def slot(self) -> Slot | None:
         return self.lease.slot if self.lease else None
+
+    @property
+    def memory(self) -> DeviceMemory:
+        """That of the worker's first GPU."""
+        return self.memories[driver.own_ordinal()]
 
     async def change(
         self,
@@ -198,6 +205,8 @@ class WorkerRuntime:
         if device and rebinds:
             on_error.callback(driver.move_to(bare_uuid(device.uuid)))
         lease.check_in_time(is_first)
+        on_error.callback(driver.set_own_count, len(driver.own_ordinals()))
+        driver.set_own_count(len(lease.slot.devices))
 
         before = self.active.plans
         for old in self.active.stale(steps):

@@ -16,8 +16,9 @@ from dask_gpusetup.hardware.cuda.fixes import fix_for
 
 # The process's own device comes first in its visible list, unless `move_to` is called.
 _own_ordinal = 0
-# What the driver called the primary context at first. A reset gives it a new ID.
-_context_id: int | None = None
+_own_count = 1
+# Each retained primary context by ordinal, and its first ID. A reset changes the ID.
+_contexts: dict[int, tuple[Any, int | None]] = {}
 # These say nothing of a context's health.
 _HARMLESS = ("OUT_OF_MEMORY", "NOT_SUPPORTED", "DEINITIALIZED", "CAPTURE")
 
@@ -73,6 +74,17 @@ def own_ordinal() -> int:
     return _own_ordinal
 
 
+def own_ordinals() -> range:
+    """The ordinals of all of the process's own GPUs, from `own_ordinal` on."""
+    return range(_own_ordinal, _own_ordinal + _own_count)
+
+
+def set_own_count(count: int) -> None:
+    """Make this many of the visible GPUs the process's own."""
+    global _own_count
+    _own_count = max(1, count)
+
+
 def is_unused() -> bool:
     """Whether CUDA, which has started, has no context on any device yet."""
     devices = (call("cuDeviceGet", i) for i in range(call("cuDeviceGetCount")))
@@ -88,10 +100,9 @@ def move_to(bare_uuid: str) -> Callable[[], None]:
     ordinal = _own_ordinal = (started_on() or []).index(bare_uuid)
 
     def move_back() -> None:
-        global _own_ordinal, _context_id
+        global _own_ordinal
         call("cuCtxSetCurrent", api().CUcontext(0))
-        _context_id = None
-        primary_context.cache_clear()
+        _contexts.clear()
         # A library that has used the context has retained it too, and keeps it.
         call("cuDevicePrimaryCtxRelease", call("cuDeviceGet", ordinal))
         _own_ordinal = 0
@@ -116,17 +127,18 @@ def _uuid(device: Any) -> str:
     return str(uuid.UUID(bytes=bytes(found.bytes)))
 
 
-@functools.cache
-def primary_context() -> Any:
-    """Start CUDA, and return the context that libraries share on our own device.
+def primary_context(ordinal: int | None = None) -> Any:
+    """Start CUDA, and return the context that libraries share on a GPU.
 
-    It is not released: that would free memory that others may still point to.
+    Here and below, an ``ordinal`` of None means the process's first own GPU.
+    The context is not released: that would free memory that others may point to.
     """
-    global _context_id
-    call("cuInit", 0)
-    context = call("cuDevicePrimaryCtxRetain", call("cuDeviceGet", _own_ordinal))
-    _context_id = _id_of(context)
-    return context
+    ordinal = _own_ordinal if ordinal is None else ordinal
+    if ordinal not in _contexts:
+        call("cuInit", 0)
+        context = call("cuDevicePrimaryCtxRetain", call("cuDeviceGet", ordinal))
+        _contexts[ordinal] = context, _id_of(context)
+    return _contexts[ordinal][0]
 
 
 def _id_of(context: Any) -> int | None:
@@ -138,50 +150,53 @@ def _id_of(context: Any) -> int | None:
 
 
 def was_reset() -> bool:
-    """Whether the context has been reset. This only reads its ID."""
-    if _context_id is None:
-        return False
-    status, found = api().cuCtxGetId(primary_context())
-    return status.name in _GONE if status else int(found) != _context_id
+    """Whether one of the contexts has been reset. This only reads their IDs."""
+    for context, first_id in list(_contexts.values()):
+        if first_id is not None:
+            status, found = api().cuCtxGetId(context)
+            if status.name in _GONE if status else int(found) != first_id:
+                return True
+    return False
 
 
 def context_fault(*, wait: bool = False) -> str | None:
-    """Return the error that has made the context useless for good, or ``None``.
+    """Return the error that has made an own GPU's context useless, or ``None``.
 
     This creates no context, waits for no kernel and disturbs no graph capture, so it
     may miss a fault that no call has met yet. With ``wait`` it misses none, but lasts
     as long as all queued work, and voids a capture in any thread.
     """
-    try:
-        if not primary_context.cache_info().currsize and not _has_context():
-            return None
-        if was_reset():
-            return RESET
-        with current_context():
-            call("cuCtxSynchronize" if wait else "cuMemGetInfo")
-    except SetupError as error:
-        name = error.cause.rpartition(" ")[2]  # as `call` has written it
-        if not any(harmless in name for harmless in _HARMLESS):
-            return RESET if name in _GONE else name
+    for ordinal in own_ordinals():
+        try:
+            if not _has_context(ordinal):
+                continue
+            if was_reset():
+                return RESET
+            with current_context(ordinal):
+                call("cuCtxSynchronize" if wait else "cuMemGetInfo")
+        except SetupError as error:
+            name = error.cause.rpartition(" ")[2]  # as `call` has written it
+            if not any(harmless in name for harmless in _HARMLESS):
+                return RESET if name in _GONE else name
     return None
 
 
-def _has_context() -> bool:
+def _has_context(ordinal: int) -> bool:
+    if ordinal in _contexts:
+        return True
     if not started_on():
         return False
-    return bool(
-        call("cuDevicePrimaryCtxGetState", call("cuDeviceGet", _own_ordinal))[1]
-    )
+    return bool(call("cuDevicePrimaryCtxGetState", call("cuDeviceGet", ordinal))[1])
 
 
 @contextmanager
-def current_context() -> Iterator[None]:
-    """Make the primary context current in this thread for a block.
+def current_context(ordinal: int | None = None) -> Iterator[None]:
+    """Make a GPU's primary context current in this thread for a block.
 
     The thread's capture mode is relaxed meanwhile. Otherwise an allocation or a query
     here would void a graph capture in another thread.
     """
-    call("cuCtxPushCurrent", primary_context())
+    call("cuCtxPushCurrent", primary_context(ordinal))
     # The result is not checked: in a dead context, the block's own calls say so.
     exchange = api().cuThreadExchangeStreamCaptureMode
     failed, mode = exchange(api().CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED)
@@ -193,15 +208,15 @@ def current_context() -> Iterator[None]:
         call("cuCtxPopCurrent")
 
 
-def context_uuid() -> str:
-    """The bare UUID of the device that the primary context is really on."""
-    with current_context():
+def context_uuid(ordinal: int | None = None) -> str:
+    """The bare UUID of the device that a primary context is really on."""
+    with current_context(ordinal):
         return _uuid(call("cuCtxGetDevice"))
 
 
-def free_memory() -> int:
-    """Bytes that can still be allocated on this process's device."""
-    with current_context():
+def free_memory(ordinal: int | None = None) -> int:
+    """Bytes that can still be allocated on a GPU."""
+    with current_context(ordinal):
         free, _total = call("cuMemGetInfo")
     return int(free)
 

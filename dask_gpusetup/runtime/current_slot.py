@@ -1,0 +1,31 @@
+"""How a task learns its worker's slot."""
+
+from __future__ import annotations
+
+from distributed import get_worker
+
+from dask_gpusetup.errors import SetupError
+from dask_gpusetup.model.slot import Slot
+from dask_gpusetup.runtime.worker_runtime import WorkerRuntime
+
+
+def current_slot() -> Slot:
+    """Inside a task: its worker's `Slot`, with its ``devices`` and its ``memory``.
+
+    On a CPU worker ``devices`` is empty. Raises `SetupError` outside a task, and on a
+    worker that has no set-up.
+    """
+    try:
+        worker = get_worker()
+    except ValueError:
+        raise SetupError(
+            "current_slot() was called outside a task",
+            "Call it in a task, as in client.submit(current_slot)",
+        ) from None
+    runtime = WorkerRuntime.find(worker)
+    if runtime is None or runtime.slot is None:
+        raise SetupError(
+            f"worker {worker.name} has no slot, since it has no GPU set-up",
+            "Start it with --preload dask_gpusetup, or register GPUSetup()",
+        )
+    return runtime.slot
