@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from xml.etree import ElementTree
 
 from scripts import Benchmark
-from stages import GPU_BENCHMARK
+from stages import GPU_BENCHMARKS
 from suite import Case, unfinished
 
 _OUTCOMES = ("passed", "failed", "skipped", "unfinished")
@@ -44,8 +44,9 @@ class Results:
             found.append(f"Time ran out for {counts['unfinished']} tests.")
         elif not counts["passed"] + counts["failed"]:
             found.append("No test ran. See tests.log.")
-        if GPU_BENCHMARK in self.unfinished_benchmarks():
-            found.append(f"Time ran out for benchmark {GPU_BENCHMARK}.")
+        for name in self.unfinished_benchmarks():
+            if name in GPU_BENCHMARKS:
+                found.append(f"Time ran out for benchmark {name}.")
         return found
 
     def unfinished_benchmarks(self):
@@ -113,7 +114,7 @@ def _benchmarks(benchmarks):
     yield "## Benchmarks"
     missed = sum(benchmark.output.count("MISSED") for benchmark in benchmarks.values())
     yield f"Targets missed: {missed}."
-    for name in sorted(benchmarks, key=lambda name: name != GPU_BENCHMARK):
+    for name in sorted(benchmarks, key=lambda name: name not in GPU_BENCHMARKS):
         benchmark = benchmarks[name]
         outcome = benchmark.outcome
         yield f"### {name}" + ("" if outcome == "passed" else f": {outcome.upper()}")

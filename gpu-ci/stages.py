@@ -10,12 +10,15 @@ from pathlib import Path
 from scripts import run_benchmark
 from suite import collect, run_tests
 
-#: The one benchmark that measures the GPU. The others measure the host.
-GPU_BENCHMARK = "spilling"
+#: The benchmarks that measure the GPU, and the part of the time limit by which each
+#: ends. The others measure the host.
+GPU_BENCHMARKS = {"spilling": 0.8, "overlap": 0.9}
 # What a test that shares the GPU may take, with its workers and their contexts.
 _MEMORY_FOR_A_TEST = 8 * 2**30
 _CORES_FOR_A_TEST = 2
 _SECONDS_FOR_A_TEST = 1000
+# Modules that use arrays, but whose subject is something else.
+_LATER = "rmm|recipes/"
 
 
 @dataclass
@@ -51,7 +54,7 @@ def _is_driver_fact(case):
 
 def _uses_arrays(case):
     words = " ".join([case.name, *case.marks])
-    return bool(re.search("cupy|torch", words)) and "rmm" not in case.module
+    return bool(re.search("cupy|torch", words)) and not re.search(_LATER, case.module)
 
 
 def run_stages(setting, results, expression):
@@ -72,8 +75,9 @@ def run_stages(setting, results, expression):
     until = stage(f"CuPy and PyTorch, up to {jobs} at once", 0.65)
     run_tests(setting, filter(_uses_arrays, sharing), until, jobs)
     run_tests(setting, filter(_uses_arrays, alone), until)
-    if first := benchmarks.pop(GPU_BENCHMARK, None):
-        run_benchmark(setting, first, stage(f"benchmark {GPU_BENCHMARK}", 0.85))
+    for name, share in GPU_BENCHMARKS.items():
+        if early := benchmarks.pop(name, None):
+            run_benchmark(setting, early, stage(f"benchmark {name}", share))
     run_tests(setting, sharing, stage(f"other tests, {jobs} at once"), jobs)
     run_tests(setting, alone, stage("tests that need the whole GPU"))
     for name, benchmark in benchmarks.items():

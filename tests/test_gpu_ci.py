@@ -127,7 +127,7 @@ def test_every_benchmark_is_found(monkeypatch):
     import stages
 
     found = scripts.find_benchmarks(ROOT)
-    assert stages.GPU_BENCHMARK in found
+    assert set(stages.GPU_BENCHMARKS) < set(found)
     assert {path.stem for path in ROOT.glob("benchmarks/*.py")} == {*found, "harness"}
 
 
@@ -246,17 +246,19 @@ def test_the_report_and_the_status_tell_what_happened(simulator, project, tmp_pa
 def test_the_order_and_what_runs_side_by_side(simulate_gpus, project):
     simulate_gpus([SimulatedGPU("80GiB")])
     (project / "tests/test_marked.py").write_text(SIDE_BY_SIDE)
-    (project / "benchmarks/spilling.py").write_text(
-        "print('spilling', file=open('notes', 'a')); print('Done.')"
-    )
+    benchmarks = ["of_the_host", "overlap", "spilling"]
+    for name in benchmarks:
+        (project / f"benchmarks/{name}.py").write_text(
+            f"print('{name}', file=open('notes', 'a')); print('Done.')"
+        )
     with_16_cores = "import os, sys, run; os.sched_getaffinity = lambda _: range(16)"
     command = [sys.executable, "-c", f"{with_16_cores}; sys.exit(run.main())"]
-    command += [*SIMULATED, "--benchmarks", "spilling"]
+    command += [*SIMULATED, "--benchmarks", *benchmarks]
     subprocess.run(command, cwd=project / "gpu-ci", check=True)
     notes = (project / "notes").read_text().splitlines()
-    assert notes[:3] == ["start test_torch", "end test_torch", "spilling"]
-    assert sorted(notes[3:5]) == ["start test_one", "start test_other"]
-    assert notes[7:] == ["start test_watching", "end test_watching"]
+    assert notes[:4] == ["start test_torch", "end test_torch", "spilling", "overlap"]
+    assert sorted(notes[4:6]) == ["start test_one", "start test_other"]
+    assert notes[8:] == ["start test_watching", "end test_watching", "of_the_host"]
 
 
 def wait_until_ended(pid):
