@@ -1,8 +1,7 @@
 """Host-wide claims, by which workers that know nothing of each other spread out.
 
-Each device has a lock file. Its first `_WHOLE` bytes stand for the device, and slot
-*i* of *n* locks that part of them, so launches with different *n* cannot overcommit
-it. Slots past the *n*-th are for workers that share a full device.
+No mutex is needed, which a stopped process could hold for ever. Nobody waits while it
+holds a lock: rivals try for the same bytes, and the losers let go and look again.
 """
 
 from __future__ import annotations
@@ -11,19 +10,20 @@ import itertools
 import os
 import random
 import time
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import ExitStack, closing, contextmanager, suppress
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 from typing import NamedTuple
 
 import dask
 
-from dask_gpusetup.errors import SetupError
+from dask_gpusetup.hardware import claim_files
+from dask_gpusetup.hardware.claim_files import IN_SET, TENTATIVE, WHOLE, is_of_set
 from dask_gpusetup.hardware.device import Device
-from dask_gpusetup.hardware.lock_file import LockFile, locks_on_host, share_directory
+from dask_gpusetup.hardware.lock_file import LockFile, share_directory
 
-# Workers of different releases meet in these files, so this number never changes.
-_WHOLE = 720720 * 1024
+# How long a rival may take over the GPUs of its set before they count as claimed.
+_PATIENCE_SECONDS = 5
 # Not $TMPDIR, which differs between the jobs that must meet here.
 _DEFAULT_DIRECTORY = "/tmp/dask-gpusetup-claims"
 
@@ -68,11 +68,13 @@ class Claim:
         """Hold one of ``slots`` slots instead. The device never looks unclaimed."""
         if slots == self._slots:
             return
-        with _explained(self._file.path.parent):
+        with claim_files.explained(self._file.path.parent):
             while True:
-                (listed,) = _listed_spans([self._file.path])
-                others = listed - {self._opening.span}
-                opening = _first_opening(self._file, others, slots)
+                (listed,) = claim_files.listed_spans([self._file.path])
+                held = claim_files.with_listed(
+                    self._file, listed - {self._opening.span}
+                )
+                opening = _first_opening(held, slots)
                 if self._file.try_lock(opening.span):
                     break
             self._file.unlock_all_but(opening.span)
@@ -101,67 +103,80 @@ def claim(
     slots: int,
     directory: Path,
     preferred: str | None = None,
-) -> Claim:
+    *,
+    may_share: bool = True,
+    pack: bool = False,
+) -> Claim | None:
     """Take one of ``slots`` slots on the least claimed device; the first, of equals.
 
     The device with the UUID ``preferred`` comes before all, if it has a free slot.
-    If every device is full, the claim says that it `overcommits`.
+    With ``pack``, the most claimed device that has one comes next.
+
+    If every device is full, the claim says that it `overcommits`. There is none if it
+    may not share, or if every device is in another worker's set.
     """
+
+    def rank(device: Device) -> tuple[object, ...]:
+        overcommits, claimed = openings[device][:2]
+        if overcommits:
+            return True, claimed
+        return False, device.uuid != preferred, -claimed if pack else claimed
+
+    for is_patient in _attempts(directory):
+        with claim_files.opened(directory, devices) as files:
+            held = claim_files.held_spans(files)
+            openings = {
+                device: _first_opening(spans, slots)
+                for device, spans in held.items()
+                if not any(map(is_of_set, spans))
+            }
+            best = min(openings, key=rank, default=None)
+            is_full = best is None or openings[best].overcommits
+            if is_full and is_patient and any(TENTATIVE in s for s in held.values()):
+                continue
+            if best is None or (is_full and not may_share):
+                break
+            file, span = files[best], openings[best].span
+            if file.try_lock(span) and claim_files.are_alone([file], span):
+                return Claim(best, slots, files.pop(best), openings[best])
+    return None
+
+
+def claim_set(
+    devices: Sequence[Device],
+    choose: Callable[[list[Device]], Sequence[Device] | None],
+    directory: Path,
+) -> list[Claim]:
+    """Take all the devices that ``choose`` picks among the unclaimed ones, or none."""
+    for is_patient in _attempts(directory):
+        with claim_files.opened(directory, devices) as files:
+            held = claim_files.held_spans(files)
+            if is_patient and any(TENTATIVE in spans for spans in held.values()):
+                continue
+            if not (chosen := choose([d for d in devices if not held[d]])):
+                break
+            # In one order for all, so that of two rivals one gets through.
+            own = [files[device] for device in sorted(chosen, key=lambda d: d.uuid)]
+            if (
+                all(file.try_lock(TENTATIVE) for file in own)
+                and claim_files.are_alone(own, TENTATIVE)
+                and all(file.try_lock(IN_SET) for file in own)
+            ):
+                opening = _Opening(False, 0, 0, IN_SET)
+                return [Claim(d, 1, files.pop(d), opening) for d in chosen]
+    return []
+
+
+def _attempts(directory: Path) -> Iterator[bool]:
+    """Yield for each attempt whether a rival's unfinished set is worth waiting for."""
     if directory == Path(_DEFAULT_DIRECTORY):
         share_directory(directory)  # A job's script may have made it under a umask.
-    pause = 0.01
-    # No mutex is needed, which a stopped process could hold for ever: rivals that
-    # choose one device try for the same slot, and the losers look again.
+    start, pause = time.monotonic(), 0.001
     while True:
-        with _explained(directory), ExitStack() as stack:
-            files: list[LockFile] = []
-            stack.callback(_close_all, files)
-            files.extend(_lock_file(directory, device) for device in devices)
-            listed = _listed_spans(file.path for file in files)
-            openings = [
-                _first_opening(file, spans, slots)
-                for file, spans in zip(files, listed, strict=True)
-            ]
-            best = _best(devices, openings, preferred)
-            if not files[best].try_lock(openings[best].span):
-                continue
-            if _is_alone(files[best], openings[best].span):
-                return Claim(devices[best], slots, files.pop(best), openings[best])
-        # Rivals with a file each may both have let go, so they come back apart.
+        yield time.monotonic() - start < _PATIENCE_SECONDS
+        # Rivals may both have let go, so they come back apart.
         pause = min(2 * pause, 1)
         time.sleep(random.SystemRandom().uniform(0, pause))
-
-
-def _best(
-    devices: Sequence[Device], openings: Sequence[_Opening], preferred: str | None
-) -> int:
-    for position, device in enumerate(devices):
-        if device.uuid == preferred and not openings[position].overcommits:
-            return position
-    return min(range(len(devices)), key=lambda position: openings[position][:2])
-
-
-def _is_alone(file: LockFile, span: range) -> bool:
-    """Whether nobody has locked ``span`` in another file of the same path.
-
-    Every claimant locks before it looks, so of two rivals at least one sees the other.
-    """
-    listed = locks_on_host([file.path])[file.path]
-    holders = {lock.file for lock in listed if _overlap(lock.span, span)}
-    return len(holders) <= 1 and file.is_current()
-
-
-def _listed_spans(paths: Iterable[Path]) -> list[set[range]]:
-    return [{lock.span for lock in locks} for locks in locks_on_host(paths).values()]
-
-
-def _overlap(one: range, other: range) -> bool:
-    return one.start < other.stop and other.start < one.stop
-
-
-def _close_all(files: list[LockFile]) -> None:
-    for file in files:
-        file.close()
 
 
 def claimed_shares(device: Device, directory: Path) -> list[float]:
@@ -173,48 +188,25 @@ def shares_by_device(
     devices: Iterable[Device], directory: Path
 ) -> dict[Device, list[float]]:
     """`claimed_shares` for several devices, at the cost of one. Nothing is created."""
-    paths = {device: directory / _file_name(device) for device in devices}
+    paths = {device: directory / claim_files.file_name(device) for device in devices}
     shares = {}
-    with _explained(directory):
-        for device, spans in zip(paths, _listed_spans(paths.values()), strict=True):
-            if paths[device].exists():
-                with closing(_lock_file(directory, device)) as file:
+    with claim_files.explained(directory):
+        listed = claim_files.listed_spans(paths.values())
+        for (device, path), spans in zip(paths.items(), listed, strict=True):
+            if path.exists():
+                with closing(LockFile(directory, path.name)) as file:
                     spans.update(file.locked_by_others())
-            shares[device] = [len(span) / _WHOLE for span in spans]
+            shares[device] = [1.0 if is_of_set(s) else len(s) / WHOLE for s in spans]
     return shares
 
 
-def _file_name(device: Device) -> str:
-    return device.uuid.replace("/", "-") + ".lock"
-
-
-def _lock_file(directory: Path, device: Device) -> LockFile:
-    return LockFile(directory, _file_name(device))
-
-
-def _first_opening(file: LockFile, listed: set[range], slots: int) -> _Opening:
-    held = listed.union(file.locked_by_others())
+def _first_opening(held: set[range], slots: int) -> _Opening:
     claimed = sum(map(len, held))
-    # For a moment in `Claim.divide`, one holder has two slots, which may touch.
-    if any(len(span) > 2 * _WHOLE for span in held):
-        raise OSError(f"another program has locked {file.path}")
-    width = _WHOLE // slots
+    width = WHOLE // slots
     for index in itertools.count():
         layer, place = divmod(index, slots)
-        start = layer * _WHOLE + place * width
+        start = layer * WHOLE + place * width
         span = range(start, start + width)
-        if not any(_overlap(span, other) for other in held):
+        if not any(claim_files.overlap(span, other) for other in held):
             break
-    return _Opening(layer > 0 or claimed + width > _WHOLE, claimed, index, span)
-
-
-@contextmanager
-def _explained(directory: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise SetupError(
-            f"GPUs cannot be claimed in {str(directory)!r} ({error})",
-            "Remove what is in the way, or set gpusetup.claims-directory to a local "
-            "directory, not a link, that all workers of this host can write to",
-        ) from None
+    return _Opening(layer > 0 or claimed + width > WHOLE, claimed, index, span)

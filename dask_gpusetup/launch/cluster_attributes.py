@@ -42,9 +42,10 @@ class ClusterAttributes:
     def _set_attributes(self, host: HostOptions, given: Mapping[str, Any]) -> None:
         setup, first = host.setup, host.slots[0]
         self.cuda_visible_devices = [
-            slot.device.uuid if slot.by_uuid else slot.device.index
+            device.uuid if slot.by_uuid else device.index
             for slot in host.slots
-            if slot.device and slot.index == 0
+            for device in slot.devices
+            if slot.index == 0
         ]
         self.memory_limit = host.options["memory_limit"]
         self.processes = True

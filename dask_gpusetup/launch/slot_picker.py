@@ -25,6 +25,8 @@ class SlotPicker:
             if device := slot.device:
                 gpu = device.uuid if slot.by_uuid else device.index
                 name = gpu if slot.workers_per_gpu == 1 else f"{gpu}-{slot.index}"
+                if slot.other_devices:
+                    name = "+".join(str(device.index) for device in slot.devices)
                 self.slots[name], self._devices[name] = slot, device
         self._takes_cpus = not self.slots or when_full == "cpu"
         self._faults: dict[Device, Fault] = {}

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from dask_gpusetup.errors import SetupError, logger
 from dask_gpusetup.hardware import inventory
+from dask_gpusetup.hardware.cuda.links import read_topology
 from dask_gpusetup.hardware.device import Device, Host
 from dask_gpusetup.hardware.faults import find_faults
 from dask_gpusetup.hardware.visibility import Selection
@@ -76,14 +77,37 @@ def _named(
     return chosen
 
 
-def without_faulty(devices: Sequence[Device]) -> list[Device]:
+def without_faulty(
+    devices: Sequence[Device], warn: Callable[[str], None] = logger.warning
+) -> list[Device]:
     """Leave out faulty devices, with a warning. If all are faulty, raise."""
     faults = find_faults(devices) if devices else {}
     if faults and len(faults) == len(devices):
         raise faults[devices[0]].error()
     for fault in faults.values():
-        logger.warning("A faulty GPU is left out: %s", fault.error())
+        warn(f"A faulty GPU is left out: {fault.error()}")
     return [device for device in devices if device not in faults]
+
+
+def whole_gpus(request: SlotRequest, devices: Sequence[Device]) -> list[Device]:
+    """The devices that can be in a set. Raise if they are too few for one."""
+    whole = [device for device in devices if not device.is_mig]
+    count = request.gpus_per_worker
+    if len(whole) >= count:
+        return whole
+    if len(whole) < len(devices):
+        raise SetupError(
+            f"gpus_per_worker={count} needs whole GPUs, but of the {len(devices)} "
+            f"devices here {len(devices) - len(whole)} are MIG instances, which a "
+            "process cannot combine",
+            "Drop --gpus-per-worker, or use GPUs that are not in MIG mode",
+        )
+    raise SetupError(
+        f"gpus_per_worker={count} is more than the {len(whole)} that this worker can "
+        f"use (GPU {', '.join(str(device.index) for device in whole)})",
+        "Lower --gpus-per-worker, or give the worker more GPUs: "
+        "`dask gpusetup devices --all` lists the hidden and faulty ones too",
+    )
 
 
 def why_no_gpu(
@@ -147,6 +171,10 @@ def list_slots(request: SlotRequest) -> list[Slot]:
         check_gpu_not_required(request, why_no_gpu(request, host))
         return [Slot()]
     by_uuid = inventory.needs_uuids(host)
+    if request.gpus_per_worker > 1:
+        topology = read_topology(whole_gpus(request, devices))
+        sets = topology.partition(request.gpus_per_worker)
+        return [make_slot(request, devices, own, 0, by_uuid) for own in sets]
     return [
         make_slot(request, devices, [device], index, by_uuid)
         for index in range(request.workers_per_gpu)

@@ -32,15 +32,17 @@ class DeviceAssignment(SlotRequest, Piece):
         How many slots each GPU is divided into.
     when_full
         What a worker does when every slot is claimed: ``"share"`` a GPU, become a
-        ``"cpu"`` worker, ``"wait"`` for a slot, or raise an ``"error"``.
+        ``"cpu"`` worker, ``"wait"`` for a slot, or raise an ``"error"``. A worker with
+        several GPUs shares none: where it would take that, ``"share"`` is an error.
     hide_peers
-        Show the worker its own GPU only. This rules out NVLink and CUDA IPC.
+        Show the worker its own GPUs only. This rules out NVLink and CUDA IPC to others.
     require_gpu
         Fail rather than become a CPU worker when no GPU is visible.
     exclude
         GPUs to leave alone, named as in ``devices``. Workers neither take nor see them.
     gpus_per_worker
-        How many whole GPUs the worker takes, as its devices 0 to N-1.
+        How many whole GPUs the worker takes, as its devices 0 to N-1. It gets the
+        best-connected ones that are free.
     """
 
     stage = Stage.DEVICE
@@ -60,6 +62,26 @@ class DeviceAssignment(SlotRequest, Piece):
             raise ConfigError(
                 f"{self!r} both requires a GPU and asks for workers without one. "
                 "Drop one of the two."
+            )
+        if self.gpus_per_worker > 1:
+            self._check_set()
+
+    def _check_set(self) -> None:
+        count, named = self.gpus_per_worker, values.entries(self.devices or ())
+        if self.workers_per_gpu > 1:
+            raise ConfigError(
+                f"{self!r} both gives a worker {count} whole GPUs and divides each "
+                f"among {self.workers_per_gpu} workers. Leave one of the two at 1."
+            )
+        if any(name.startswith("MIG-") for name in named):
+            raise ConfigError(
+                f"{self!r} names MIG instances, which a process cannot combine. "
+                "Name whole GPUs, or drop gpus_per_worker."
+            )
+        if 0 < len(named) < count:
+            raise ConfigError(
+                f"{self!r} gives a worker {count} GPUs, but devices names only "
+                f"{len(named)}. Name more, or lower gpus_per_worker."
             )
 
     def plan(self, slot: Slot) -> Plan:

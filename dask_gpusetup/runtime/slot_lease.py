@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Sequence
-from contextlib import ExitStack, nullcontext
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext
+from functools import cache
 from typing import TYPE_CHECKING
 
 from dask_gpusetup.errors import SetupError, logger
 from dask_gpusetup.hardware import inventory
 from dask_gpusetup.hardware.cuda import driver
+from dask_gpusetup.hardware.cuda.links import read_topology
 from dask_gpusetup.hardware.cuda.occupancy import read_occupancy
 from dask_gpusetup.hardware.device import Device, Host, bare_uuid
 from dask_gpusetup.model.piece import attribute_errors_to
@@ -21,6 +23,7 @@ from dask_gpusetup.model.slot_request import (
     check_gpu_not_required,
     make_slot,
     names_devices,
+    whole_gpus,
     why_no_gpu,
     without_faulty,
 )
@@ -28,7 +31,9 @@ from dask_gpusetup.model.slot_request import (
 if TYPE_CHECKING:
     from dask_gpusetup.hardware.claims import Claim
 
-#: The UUID of the GPU that a restarted worker had, and takes again if it can.
+Warn = Callable[[str], None]
+
+#: The UUIDs of the GPUs that a restarted worker had, and takes again if it can.
 PREVIOUS_GPU = "GPUSETUP_PREVIOUS_GPU"
 _CHOOSE_EARLIER = (
     "Choose the GPU earlier, with --preload dask_gpusetup, --preload-nanny "
@@ -36,6 +41,10 @@ _CHOOSE_EARLIER = (
     "task or --pre-import (`dask gpusetup doctor --script` finds it)"
 )
 _START_ANEW = "Start new workers with this assignment"
+_FREE_SOME = (
+    "Start fewer workers, or use --when-full wait or cpu. "
+    "`dask gpusetup devices` shows the claims"
+)
 
 
 class SlotLease:
@@ -45,7 +54,7 @@ class SlotLease:
     can be given back if the pieces cannot work with it.
 
     ``given`` lists the UUIDs of a slot that has been chosen already, by a launcher or
-    by code that has started to use a GPU. The worker's own comes first.
+    by code that has started to use a GPU. The worker's own come first.
     ``can_rebind`` says that the worker can still leave the GPU that CUDA started on.
     """
 
@@ -57,7 +66,7 @@ class SlotLease:
         self.slot = Slot()
         self._given = given
         self._can_rebind = can_rebind
-        self._claim: Claim | None = None
+        self._claims: list[Claim] = []
         # As they were when the slot was claimed: its peers must not change later.
         self._faulty: set[Device] = set()
         self._first_request = SlotRequest()
@@ -75,8 +84,9 @@ class SlotLease:
             # The default request is no piece, so there is none to name in an error.
             is_default = type(request) is SlotRequest
             with nullcontext() if is_default else attribute_errors_to(request):
-                slot = self._choose(request)
-                if self.request and slot.device != self.slot.device:
+                with _warnings_unless_waiting() as warn:
+                    slot = self._choose(request, warn)
+                if self.request and slot.devices != self.slot.devices:
                     raise self._cannot_move()
             on_error.pop_all()
         self.request, self.slot = request, slot
@@ -87,9 +97,9 @@ class SlotLease:
     def restore(self, request: SlotRequest | None, slot: Slot) -> None:
         """Go back to an earlier value of `request` and `slot`."""
         self.request, self.slot = request, slot
-        if self._claim and slot.device:
-            self._claim.divide(slot.workers_per_gpu)
-        else:
+        for held in self._claims if slot.device else ():
+            held.divide(slot.workers_per_gpu)
+        if not slot.device:
             self.release()
 
     def check_in_time(self, is_new: bool) -> None:
@@ -99,6 +109,14 @@ class SlotLease:
             return
         fix = _CHOOSE_EARLIER if is_new else _START_ANEW
         piece = None if type(self.request) is SlotRequest else repr(self.request)
+        own = [bare_uuid(each.uuid) for each in self.slot.devices]
+        if len(own) > 1 and (driver.own_ordinal() or own != started[: len(own)]):
+            raise SetupError(
+                f"CUDA has already started with the GPUs in another order, so "
+                f"{_listed(self.slot)} cannot become devices 0 to {len(own) - 1}",
+                fix,
+                piece,
+            )
         if device is None or bare_uuid(device.uuid) != started[0]:
             raise SetupError(
                 f"CUDA has already started on {inventory.current_device()}, "
@@ -106,32 +124,31 @@ class SlotLease:
                 fix,
                 piece,
             )
-        if self.request.hide_peers and len(started) > 1:
+        if self.request.hide_peers and len(started) > len(own):
             raise SetupError(
                 f"CUDA has already started with {len(started)} GPUs in view", fix, piece
             )
 
     def refresh(self) -> None:
-        if self._claim:
-            self._claim.refresh()
+        for held in self._claims:
+            held.refresh()
 
     def release(self) -> None:
-        if self._claim:
-            self._claim.release()
-            self._claim = None
+        while self._claims:
+            self._claims.pop().release()
 
     def _cannot_move(self) -> SetupError:
         return SetupError(
-            f"this worker has {self.slot.device or 'no GPU'}, "
+            f"this worker has {_listed(self.slot)}, "
             "and cannot change GPUs while it runs",
             _START_ANEW,
         )
 
-    def _choose(self, request: SlotRequest) -> Slot:
+    def _choose(self, request: SlotRequest, warn: Warn) -> Slot:
         if request.devices == ():
             return Slot()
         host = inventory.read_host()
-        devices = self._candidates(request, host)
+        devices = self._candidates(request, host, warn)
         if not devices:
             if self._given is None:
                 why_none = why_no_gpu(request, host, self._inherited)
@@ -141,42 +158,79 @@ class SlotLease:
             if not (self._given == [] and request.when_full == "cpu"):
                 check_gpu_not_required(request, why_none)
             if not self.request and self._given is None:
-                logger.warning("This is a CPU worker: %s", why_none)
+                warn(f"This is a CPU worker: {why_none}")
             return Slot()
 
-        if self.slot.device and self._claim:
-            if self.slot.device not in devices:
+        count = request.gpus_per_worker
+        if self.slot.device and self._claims:
+            choices = list(self.slot.devices)
+            if count != len(choices) or not set(choices) <= set(devices):
                 raise self._cannot_move()
-            choices = [self.slot.device]
             # If it let go first, a worker that is starting could take the GPU.
-            self._claim.divide(request.workers_per_gpu)
+            self._claims[0].divide(request.workers_per_gpu)
         else:
-            # Not at the top: it is for Linux, and a CPU worker may be elsewhere.
-            from dask_gpusetup.hardware.claims import claim, claims_directory
-
-            if self._given:
-                without_faulty(devices[:1])  # The worker may have no other.
-            self._faulty = set(devices).difference(without_faulty(devices))
-            healthy = [device for device in devices if device not in self._faulty]
-            choices = healthy[:1] if self._given else self._best_first(healthy)
-            self._claim = claim(
-                choices,
-                request.workers_per_gpu,
-                claims_directory(),
-                self._inherited.get(PREVIOUS_GPU),
-            )
-        held = self._claim
-        if held.overcommits and not _may_share(request, len(choices), held.device):
-            return Slot()
+            for device in devices[:count] if self._given else ():
+                without_faulty([device])  # The worker may have no other.
+            self._faulty = set(devices).difference(without_faulty(devices, warn))
+            choices = [device for device in devices if device not in self._faulty]
+            choices = choices[:count] if self._given else choices
+            if count > 1:
+                choices = whole_gpus(request, choices)
+            take = self._claim_set if count > 1 else self._claim_one
+            self._claims = take(request, choices)
+        if not self._claims or self._claims[0].overcommits:
+            shared = self._claims[0].device if self._claims else None
+            if not _may_share(request, choices, shared):
+                return Slot()
         by_uuid = inventory.needs_uuids(host, self._inherited)
         devices = [device for device in devices if device not in self._faulty]
-        return make_slot(request, devices, [held.device], held.index, by_uuid)
+        own = [held.device for held in self._claims]
+        return make_slot(request, devices, own, self._claims[0].index, by_uuid)
 
-    def _candidates(self, request: SlotRequest, host: Host) -> list[Device]:
+    def _claim_one(self, request: SlotRequest, devices: list[Device]) -> list[Claim]:
+        # Not at the top: it is for Linux, and a CPU worker may be elsewhere.
+        from dask_gpusetup.hardware.claims import claim, claims_directory
+
+        held = claim(
+            self._best_first(devices),
+            request.workers_per_gpu,
+            claims_directory(),
+            self._inherited.get(PREVIOUS_GPU),
+            may_share=request.when_full == "share",
+            # Workers that take turns leave whole GPUs to those that need them.
+            pack=request.when_full == "wait",
+        )
+        return [held] if held else []
+
+    def _claim_set(self, request: SlotRequest, devices: list[Device]) -> list[Claim]:
+        from dask_gpusetup.hardware.claims import claim_set, claims_directory
+
+        count = request.gpus_per_worker
+        known = {bare_uuid(device.uuid): device for device in devices}
+        previous = self._inherited.get(PREVIOUS_GPU, "").split(",")
+        # Once CUDA has started, no other set can be devices 0 to N-1.
+        uuids = (driver.started_on() or list(map(bare_uuid, previous)))[:count]
+        preferred = [known[uuid] for uuid in uuids if uuid in known]
+        if self._given or (len(devices) == count and len(preferred) < count):
+            preferred = devices
+        # Read when first needed: a worker that waits for its turn asks again and again.
+        topology = cache(lambda: read_topology(devices))
+        occupancy = cache(lambda: read_occupancy(devices))
+
+        def choose(free: list[Device]) -> Sequence[Device] | None:
+            if len(free) < count:
+                return None
+            if len(preferred) == count and set(preferred) <= set(free):
+                return preferred
+            return topology().best_set(count, free, lambda d: occupancy()[d].rank)
+
+        return claim_set(devices, choose, claims_directory())
+
+    def _candidates(self, request: SlotRequest, host: Host, warn: Warn) -> list[Device]:
         if self._given is None or self._names_other_devices(request):
             devices, problems = candidates(request, host, self._inherited)
             for problem in problems:
-                logger.warning("%s", problem)
+                warn(problem)
             return devices
         known = {bare_uuid(device.uuid): device for device in host.devices}
         uuids = [bare_uuid(uuid) for uuid in self._given]
@@ -209,15 +263,47 @@ class SlotLease:
         return sorted(devices, key=rank)
 
 
-def _may_share(request: SlotRequest, gpus: int, device: Device) -> bool:
-    full = f"every slot is claimed ({request.workers_per_gpu} on each of {gpus} GPUs)"
+@contextmanager
+def _warnings_unless_waiting() -> Iterator[Warn]:
+    """Log warnings at the end. A worker that waits would repeat them at each try."""
+    warnings: list[str] = []
+    try:
+        yield warnings.append
+    except SlotsFull:
+        warnings.clear()
+        raise
+    finally:
+        for warning in warnings:
+            logger.warning("%s", warning)
+
+
+def _listed(slot: Slot) -> str:
+    return " and ".join(map(str, slot.devices)) or "no GPU"
+
+
+def _may_share(
+    request: SlotRequest, devices: Sequence[Device], shared: Device | None
+) -> bool:
+    """With no slot free: True to go on with ``shared``, False for no GPU, or raise."""
+    count, gpus = request.workers_per_gpu, len(devices)
+    full = f"every slot is claimed ({count} on each of {gpus} GPUs)"
     fix = "Start fewer workers, or divide each GPU with --workers-per-gpu"
-    if request.when_full == "error":
-        raise SetupError(full, fix)
+    if request.gpus_per_worker > 1:
+        among = ", ".join(str(device.index) for device in devices)
+        full = (
+            f"no set of {request.gpus_per_worker} is free among GPUs {among} (a set "
+            "shares no GPU, and does not leave an NVLink island that could hold it)"
+        )
+        fix = _FREE_SOME
+    elif request.when_full == "share" and not shared:
+        full = "every GPU belongs to a worker with several, which shares none"
+        fix = _FREE_SOME
     if request.when_full == "wait":
         raise SlotsFull(full, fix)
     if request.when_full == "cpu":
         logger.info("This is a CPU worker: %s", full)
         return False
-    logger.warning("This worker shares %s, since %s. %s.", device, full, fix)
+    if request.when_full == "error" or not shared:
+        raise SetupError(full, fix)
+    logger.warning("This worker shares %s, since %s. %s.", shared, full, fix)
     return True

@@ -96,9 +96,15 @@ FLAGS = (
         "How many workers divide one GPU.",
     ),
     Flag(
+        "--gpus-per-worker",
+        "device-assignment.gpus-per-worker",
+        "N",
+        "How many whole GPUs each worker takes.",
+    ),
+    Flag(
         "--when-full",
         "device-assignment.when-full",
-        "share|cpu|error",
+        "share|cpu|wait|error",
         "What a worker does when every GPU is claimed.",
     ),
     Flag(

@@ -1,0 +1,109 @@
+"""What the lock files of claims say.
+
+Each device has one. Its first `WHOLE` bytes stand for the device, and slot *i* of *n*
+locks that part of them, so launches with different *n* cannot overcommit it. Slots past
+the *n*-th are for workers that share a full device.
+
+A worker with several GPUs locks a little less than `WHOLE` on each. That bars every
+slot, in every release, and its length says that the GPU is not to be shared.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from dask_gpusetup.errors import SetupError
+from dask_gpusetup.hardware.device import Device
+from dask_gpusetup.hardware.lock_file import LockFile, locks_on_host
+
+# Workers of different releases meet in these files, so these numbers never change.
+WHOLE = 720720 * 1024
+#: On each GPU of a set. No run of slots has this length, or the next.
+IN_SET = range(WHOLE - 1024)
+#: On a GPU of a set whose other GPUs are still to be locked. It may be given up.
+TENTATIVE = range(WHOLE - 1025)
+
+
+def file_name(device: Device) -> str:
+    return device.uuid.replace("/", "-") + ".lock"
+
+
+@contextmanager
+def opened(
+    directory: Path, devices: Iterable[Device]
+) -> Iterator[dict[Device, LockFile]]:
+    """The devices' files. Those left in the mapping are closed at the end."""
+    files: dict[Device, LockFile] = {}
+    with explained(directory):
+        try:
+            for device in devices:
+                files[device] = LockFile(directory, file_name(device))
+            yield files
+        finally:
+            for file in files.values():
+                file.close()
+
+
+def listed_spans(paths: Iterable[Path]) -> list[set[range]]:
+    """What is locked in every file that has had each path, by this process too."""
+    return [{lock.span for lock in locks} for locks in locks_on_host(paths).values()]
+
+
+def held_spans(files: dict[Device, LockFile]) -> dict[Device, set[range]]:
+    """What others hold of each device, by files that hold nothing themselves."""
+    listed = listed_spans(file.path for file in files.values())
+    return {
+        device: with_listed(file, spans)
+        for (device, file), spans in zip(files.items(), listed, strict=True)
+    }
+
+
+def with_listed(file: LockFile, listed: set[range]) -> set[range]:
+    held = listed.union(file.locked_by_others())
+    # For a moment in `Claim.divide`, one holder has two slots, which may touch.
+    if any(len(span) > 2 * WHOLE for span in held):
+        raise OSError(f"another program has locked {file.path}")
+    return held
+
+
+def is_of_set(span: range) -> bool:
+    return span in (IN_SET, TENTATIVE)
+
+
+def overlap(one: range, other: range) -> bool:
+    return one.start < other.stop and other.start < one.stop
+
+
+def are_alone(files: Iterable[LockFile], span: range) -> bool:
+    """Whether nobody holds what rules out ``span``, which each of ``files`` has locked.
+
+    The kernel does not keep a set from a slot for sharing, nor apart the locks in
+    several files of one path. But every claimant locks before it looks, so of two
+    rivals at least one sees the other.
+    """
+    by_path = {file.path: file for file in files}
+
+    def rules_out(other: range) -> bool:
+        return is_of_set(span) or is_of_set(other) or overlap(span, other)
+
+    for path, listed in locks_on_host(by_path).items():
+        file = by_path[path]
+        holders = {lock.file for lock in listed if rules_out(lock.span)}
+        rivals = {lock.span for lock in listed} - {span} | {*file.locked_by_others()}
+        if len(holders) > 1 or any(map(rules_out, rivals)) or not file.is_current():
+            return False
+    return True
+
+
+@contextmanager
+def explained(directory: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise SetupError(
+            f"GPUs cannot be claimed in {str(directory)!r} ({error})",
+            "Remove what is in the way, or set gpusetup.claims-directory to a local "
+            "directory, not a link, that all workers of this host can write to",
+        ) from None
