@@ -22,6 +22,7 @@ from dask_gpusetup.pieces.device_assignment import (
     DeviceAssignment as DeviceAssignment,
 )
 from dask_gpusetup.pieces.health_check.piece import HealthCheck as HealthCheck
+from dask_gpusetup.pieces.memory_share.piece import MemoryShare as MemoryShare
 from dask_gpusetup.pieces.pre_import import PreImport as PreImport
 from dask_gpusetup.pieces.resource_tags import ResourceTags as ResourceTags
 from dask_gpusetup.pieces.rmm_pool.piece import RMMPool as RMMPool

@@ -13,6 +13,7 @@ from dask_gpusetup import (
     DeviceAssignment,
     GPUSetup,
     HealthCheck,
+    MemoryShare,
     PreImport,
     ResourceTags,
     RMMPool,
@@ -46,6 +47,7 @@ def test_the_built_in_profiles():
         "no-spill": NO_SPILL,
         "pool": DEFAULT | RMMPool(0.8),
         "ucx": DEFAULT | RMMPool(0.8) | UCXConfig(),
+        "deep-learning": DEFAULT | DeviceAssignment(hide_peers=True) | MemoryShare(),
         "cpu": GPUSetup(DeviceAssignment([]), ResourceTags(), SpillPolicy()),
         "scheduler": GPUSetup(),
     }

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -10,6 +11,8 @@ from typing import Protocol
 class Pool(Protocol):
     #: The most bytes that it will hand out; ``None`` for no limit.
     maximum: int | None
+    #: Whether its memory is managed, and so can move to the host.
+    managed: bool
 
     def allocated(self) -> int:
         """Bytes handed out and not yet returned."""
@@ -28,6 +31,22 @@ class DeviceMemory:
     #: Called in the allocating thread with the bytes that the pool could not give.
     #: It returns whether it freed any, so that trying again is worth while.
     on_out_of_memory: Callable[[int], bool] | None = None
+    #: Returns the bytes of the share that libraries hold outside the pool.
+    held_outside_pool: Callable[[], int] = lambda: 0
+    #: Sets the libraries' caps anew. Call it when the pool or a cache has changed.
+    adjust_caps: Callable[[], object] = lambda: None
+
+    @contextmanager
+    def shared(
+        self, share: int, held: Callable[[], int], adjust: Callable[[], object]
+    ) -> Iterator[None]:
+        """Set `share`, `held_outside_pool` and `adjust_caps` for a block."""
+        before = self.share, self.held_outside_pool, self.adjust_caps
+        self.share, self.held_outside_pool, self.adjust_caps = share, held, adjust
+        try:
+            yield
+        finally:
+            self.share, self.held_outside_pool, self.adjust_caps = before
 
     def make_room(self, nbytes: int) -> bool:
         handler = self.on_out_of_memory

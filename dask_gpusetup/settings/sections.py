@@ -11,6 +11,7 @@ from dask_gpusetup.pieces.cpu_affinity import CPUAffinity
 from dask_gpusetup.pieces.cuda_context.piece import CUDAContext
 from dask_gpusetup.pieces.device_assignment import DeviceAssignment
 from dask_gpusetup.pieces.health_check.piece import HealthCheck
+from dask_gpusetup.pieces.memory_share.piece import MemoryShare
 from dask_gpusetup.pieces.pre_import import PreImport
 from dask_gpusetup.pieces.resource_tags import ResourceTags
 from dask_gpusetup.pieces.rmm_pool.piece import RMMPool
@@ -28,6 +29,7 @@ BUILT_IN: dict[str, type[Piece]] = {
         CPUAffinity,
         UCXConfig,
         CUDAContext,
+        MemoryShare,
         RMMPool,
         SpillPolicy,
         PreImport,

@@ -52,12 +52,11 @@ class _Counter(mr.LimitingResourceAdaptor):
 class Stack:
     """A built stack, of which `top` is what libraries allocate from."""
 
-    def __init__(
-        self, top: mr.DeviceMemoryResource, size: int, maximum: int | None
-    ) -> None:
+    def __init__(self, top: mr.DeviceMemoryResource, pool: PoolSpec) -> None:
         self.top: mr.DeviceMemoryResource | None = top
-        self.maximum = maximum
-        self._size = size
+        self.maximum = pool.maximum
+        self.managed = pool.managed
+        self._size = pool.size
         self._counter = weakref.ref(next(x for x in layers(top) if type(x) is _Counter))
         *_, base = layers(top)
         is_async = isinstance(base, mr.CudaAsyncMemoryResource)
@@ -130,7 +129,7 @@ def build(
         top = mr.TrackingResourceAdaptor(top)
     if pool.statistics:  # rmm.statistics looks only at the top.
         top = mr.StatisticsResourceAdaptor(top)
-    return Stack(top, size, maximum)
+    return Stack(top, pool)
 
 
 def _check_runtime_works(pool: PoolSpec) -> None:

@@ -1,0 +1,245 @@
+"""Divide a worker's share of its GPUs among its pool and its libraries."""
+
+from __future__ import annotations
+
+import concurrent.futures
+import functools
+import sys
+import threading
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
+from typing import Any
+
+from dask.utils import format_bytes
+from distributed import Worker, threadpoolexecutor
+
+from dask_gpusetup.compat.patch import patched
+from dask_gpusetup.errors import SetupError, logger
+from dask_gpusetup.pieces.memory_share.caching import CuPy, PyTorch
+from dask_gpusetup.pieces.memory_share.library import Held, Library
+from dask_gpusetup.pieces.memory_share.preallocating import JAX, TensorFlow
+from dask_gpusetup.pieces.memory_share.sizing import GPU
+from dask_gpusetup.runtime.import_hook import on_import
+from dask_gpusetup.spill import registry
+
+LIBRARIES = (PyTorch, CuPy, JAX, TensorFlow)
+_THREAD_POOLS = (
+    concurrent.futures.ThreadPoolExecutor,
+    threadpoolexecutor.ThreadPoolExecutor,
+)
+# To some libraries a cap of zero is no cap.
+_LEAST_CAP = 512
+# A part of the share that is worth emptying a cache for, or too little to work in.
+_SMALL = 1 / 8
+
+
+class Budget:
+    """Caps each library at the share, less the pool's maximum and what others hold.
+
+    No library knows of another's cap, so the caps are set anew before each task. Any
+    thread may call the methods.
+    """
+
+    def __init__(self, gpus: Mapping[int, GPU]) -> None:
+        self._gpus = gpus
+        totals = {ordinal: gpu.total for ordinal, gpu in gpus.items()}
+        self._libraries = [kind(totals) for kind in LIBRARIES]
+        #: The libraries that are imported and can take a cap.
+        self._ready: list[Library] = []
+        #: By library, why its cap could not be set.
+        self._errors: dict[Library, str] = {}
+        self._lock = threading.RLock()
+        self._is_over = False
+
+    @contextmanager
+    def enforced(self, worker: Worker) -> Iterator[None]:
+        """Cap within a block. If it is too late, raise `SetupError` and do nothing."""
+        self._check_in_time()
+        with ExitStack() as undo:
+            undo.callback(self._lift)
+            for ordinal, gpu in self._gpus.items():
+                held = functools.partial(self._held_outside_pool, ordinal)
+                undo.enter_context(gpu.memory.shared(gpu.share, held, self.adjust))
+            for library in self._libraries:
+                # Its own stack, since an import adds to it long after this line.
+                attached = undo.enter_context(ExitStack())
+                attach = functools.partial(self._attach, library, attached)
+                undo.enter_context(on_import(library.module, attach))
+            # The executor "offload" belongs to the process, and runs no task.
+            for pool in {v for k, v in worker.executors.items() if k != "offload"}:
+                if isinstance(pool, _THREAD_POOLS):
+                    undo.enter_context(patched(pool, "submit", self._submit))
+            yield
+
+    def _check_in_time(self) -> None:
+        for gpu in self._gpus.values():
+            pool = gpu.memory.pool
+            if pool and not pool.managed and (pool.maximum or gpu.total) > gpu.share:
+                raise SetupError(
+                    f"the worker's RMM pool may grow to "
+                    f"{format_bytes(pool.maximum or gpu.total)}, which is more than "
+                    f"the share of {format_bytes(gpu.share)}",
+                    "Unregister the pool and register both together, or give the "
+                    "pool a maximum within the share",
+                )
+        for library in self._libraries:
+            reason = None
+            if library.module in sys.modules:
+                with self._reporting(library):
+                    reason = self._why_too_late(library)
+            if reason:
+                raise SetupError(
+                    f"it comes too late: {library.title} {reason}",
+                    "Give it to the workers as they start, or register "
+                    "setup.nanny_plugin()",
+                )
+
+    def _why_too_late(self, library: Library) -> str | None:
+        if not library.has_started() or library.uses_other_allocator():
+            return None
+        for ordinal in self._gpus:
+            if library.is_users(ordinal):
+                continue
+            if library.reads_cap_once:
+                return "has started on the GPU, and takes a cap only before that"
+            room = self._room(ordinal)
+            if library.held(ordinal).reserved > room:
+                registry.release_caches()
+            if (held := library.held(ordinal).reserved) > room:
+                return (
+                    f"holds {format_bytes(held)} already, and would be capped at "
+                    f"{format_bytes(room)}"
+                )
+        return None
+
+    def _attach(self, library: Library, undo: ExitStack) -> None:
+        with self._reporting(library):
+            library.attach(functools.partial(self._on_ready, library), undo)
+
+    def _on_ready(self, library: Library) -> None:
+        with self._lock:
+            if self._is_over:  # PyTorch's queue of calls cannot be withdrawn from.
+                return
+            self._ready.append(library)
+        self._make_room()
+        for ordinal, cap in library.caps.copy().items():
+            share = self._gpus[ordinal].share
+            if library.reads_cap_once and cap < share * _SMALL:
+                logger.warning(
+                    "%s would get only %s of this worker's share of %s. Lower "
+                    "RMMPool's maximum, or cap the other libraries in the worker.",
+                    *(library.title, format_bytes(cap), format_bytes(share)),
+                )
+                break
+
+    def _submit(self, submit: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        return submit(self._run_task, *args, **kwargs)
+
+    def _run_task(self, task: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        self._make_room()
+        return task(*args, **kwargs)
+
+    def _make_room(self) -> None:
+        """Adjust the caps, and empty the caches if one crowds another library out."""
+        # Outside the lock, since freeing may wait for the GPU.
+        if self.adjust():
+            registry.release_caches()
+            self.adjust()
+
+    def adjust(self) -> bool:
+        """Set every cap. Return True if idle cached bytes hold one of them down."""
+        with self._lock:
+            # A library on its own is capped at all of the room, whatever it holds.
+            rivals = self._ready if len(self._ready) > 1 else []
+            held: dict[Library, dict[int, Held]] = {}
+            started = set()
+            for library in rivals:
+                with self._reporting(library):
+                    held[library] = {gpu: library.held(gpu) for gpu in self._gpus}
+                    if library.has_started():
+                        started.add(library)
+            for library in self._ready:
+                others = [held[other] for other in held if other is not library]
+                # CuPy is often imported and never used. Until it is, the others keep
+                # their caches, and its first allocation must not fail for them.
+                counts_idle = library in started or library.reads_cap_once
+                with self._reporting(library):
+                    self._cap(library, others, counts_idle)
+                    self._errors.pop(library, None)
+            return len(started) > 1 and any(
+                reserved - used > self._gpus[ordinal].share * _SMALL
+                for figures in held.values()
+                for ordinal, (used, reserved) in figures.items()
+            )
+
+    def _cap(
+        self, library: Library, others: list[dict[int, Held]], counts_idle: bool
+    ) -> None:
+        caps = {}
+        for ordinal in self._gpus:
+            figures = [other[ordinal] for other in others]
+            taken = sum(f.reserved if counts_idle else f.used for f in figures)
+            caps[ordinal] = max(self._room(ordinal) - taken, _LEAST_CAP)
+        library.cap(caps)
+
+    def _room(self, ordinal: int) -> int:
+        """Return the part of the share that the pool can never take."""
+        gpu = self._gpus[ordinal]
+        pool = gpu.memory.pool
+        # Managed memory moves to the host when others need the GPU's.
+        return gpu.share - (0 if pool is None or pool.managed else pool.maximum or 0)
+
+    def _held_outside_pool(self, ordinal: int) -> int:
+        nbytes = 0
+        for library in self._ready.copy():
+            with self._reporting(library):
+                nbytes += library.held(ordinal).reserved
+        return nbytes
+
+    @contextmanager
+    def _reporting(self, library: Library) -> Iterator[None]:
+        """Log a library's error once. The user's import or task must not fail by it."""
+        try:
+            yield
+        except Exception as error:
+            if library not in self._errors:
+                logger.warning("%s cannot be capped: %r", library.title, error)
+            self._errors[library] = repr(error)
+
+    def _lift(self) -> None:
+        with self._lock:
+            self._is_over = True
+            while self._ready:
+                with self._reporting(library := self._ready.pop()):
+                    library.uncap()
+
+    def obstacle(self) -> str | None:
+        for library in self._ready.copy():
+            with self._reporting(library):
+                if library.reads_cap_once and library.caps and library.has_started():
+                    return f"{library.title} keeps its cap until the process ends"
+        return None
+
+    def status(self) -> dict[str, Any]:
+        """Return the figures for each GPU, or the tightest of them. It never waits."""
+        known = {*self._ready, *self._errors}
+        return {
+            "share": min(gpu.share for gpu in self._gpus.values()),
+            "context": max(gpu.context for gpu in self._gpus.values()),
+            "libraries": {
+                library.module: self._describe(library)
+                for library in self._libraries
+                if library in known
+            },
+        }
+
+    def _describe(self, library: Library) -> dict[str, Any]:
+        cap = min(library.caps.copy().values(), default=None)
+        state = "user" if cap is None else "capped"
+        if error := self._errors.get(library):
+            state = "failed"
+        else:
+            with suppress(Exception):
+                if library.uses_other_allocator():
+                    cap, state = None, "other allocator"
+        return {"state": state, "cap": cap, "error": error}

@@ -1,0 +1,72 @@
+"""Hold the libraries in a worker to its share of each GPU."""
+
+from __future__ import annotations
+
+import asyncio
+import importlib
+import sys
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass
+
+from dask.utils import format_bytes
+from distributed import Worker
+
+from dask_gpusetup.errors import SetupError
+from dask_gpusetup.model.plan import Applied, Plan
+from dask_gpusetup.model.sizes import Size, parse_size, to_bytes
+from dask_gpusetup.model.slot import Slot
+from dask_gpusetup.model.stage import Stage
+from dask_gpusetup.runtime.plugin import Piece
+
+
+@dataclass(frozen=True, repr=False)
+class MemoryShare(Piece):
+    """Cap PyTorch, JAX, TensorFlow and CuPy at the worker's share of each of its GPUs.
+
+    None of them is imported: each is capped if and when other code imports it. A cap
+    of the user's own is left alone. An `RMMPool` and the spill limit fit into the same
+    share, and JAX and TensorFlow are kept off the GPUs of other workers.
+
+    Parameters
+    ----------
+    size
+        The most that the worker may allocate on each GPU. By default, and at most,
+        the slot less the CUDA context.
+    """
+
+    size: Size = None
+
+    stage = Stage.POOL - 5
+
+    def __post_init__(self) -> None:
+        self.normalise(size=parse_size)
+
+    def plan(self, slot: Slot) -> Plan:
+        size = self._bytes(slot)
+        if size > slot.memory:
+            raise SetupError(
+                f"the size, {format_bytes(size)}, is above the "
+                f"{format_bytes(slot.memory)} of this worker's slot on {slot.device}",
+                "Lower it (--memory-share), or give it as a fraction like 0.8",
+            )
+        return Plan(figures={"size": size})
+
+    def _bytes(self, slot: Slot) -> int:
+        size = to_bytes(self.size, slot.memory)
+        return slot.memory if size is None else max(size, 1)
+
+    async def _wait_until_ready(self, worker: Worker, slot: Slot) -> None:
+        from dask_gpusetup.pieces.memory_share.budget import LIBRARIES
+
+        # A task may be importing one. Importing it again waits until it is whole.
+        for module in (kind.module for kind in LIBRARIES if kind.module in sys.modules):
+            with suppress(Exception):
+                await asyncio.to_thread(importlib.import_module, module)
+
+    def apply(self, worker: Worker, slot: Slot) -> Applied:
+        from dask_gpusetup.pieces.memory_share import budget, sizing
+
+        gpus = sizing.measure(worker, slot, self._bytes(slot))
+        caps, undo = budget.Budget(gpus), ExitStack()
+        undo.enter_context(caps.enforced(worker))
+        return Applied(undo.close, caps.obstacle, caps.status)
