@@ -57,14 +57,19 @@ class _Caching(Library):
 class PyTorch(_Caching):
     module = "torch"
     title = "PyTorch"
+    _is_starting = False
 
     def attach(self, ready: Callable[[], None], undo: ExitStack) -> None:
+        def on_start() -> None:
+            self._is_starting = True
+            ready()
+
         # Setting a cap now would start PyTorch's allocator, after which neither RMM
         # nor the user could choose another. This runs before its first allocation.
-        self.api.cuda._lazy_call(ready)
+        self.api.cuda._lazy_call(on_start)
 
     def has_started(self) -> bool:
-        return bool(self.caps or self.api.cuda.is_initialized())
+        return self._is_starting or bool(self.api.cuda.is_initialized())
 
     def uses_other_allocator(self) -> bool:
         backend = self.api.cuda.get_allocator_backend()
