@@ -115,16 +115,20 @@ class GPUSelector:
         given = next((number for number in stated if number is not None), None)
         if not shape.gpus:
             return shape
+        shape.check_whole_gpus(has_mig(pod, container), "the Pod's MIG instances")
+        asked = f"{[*labels.values(), *_pods.gpu_resources(container)]}".lower()
+        is_shared = any(sign in asked for sign in ("shared'", "'time-s", "'mps'"))
+        pods = 1 if given is None else count("pods_per_gpu", given, least=1)
+        is_unstated = is_shared and given is None
+        shape.check_whole_gpus(is_unstated or pods > 1, "GPUs that other Pods share")
+        if is_unstated:
+            warnings.warn(
+                "The Pod shares its GPU with others, but its workers would take "
+                "all of the memory. Give pods_per_gpu (--pods-per-gpu).",
+                stacklevel=3,
+            )
         if given is None:
-            asked = f"{[*labels.values(), *_pods.gpu_resources(container)]}".lower()
-            if any(sign in asked for sign in ("shared'", "'time-s", "'mps'")):
-                warnings.warn(
-                    "The Pod shares its GPU with others, but its workers would take "
-                    "all of the memory. Give pods_per_gpu (--pods-per-gpu).",
-                    stacklevel=3,
-                )
             return shape
-        pods = count("pods_per_gpu", given, least=1)
         if pods > 1 and shape.gpus > 1:
             raise ConfigError(
                 f"gpus={shape.gpus} on GPUs that {pods} Pods share may all be one GPU. "

@@ -26,6 +26,29 @@ class JobShape:
     #: One for each slot, or one CPU worker.
     workers: int
 
+    @property
+    def gpus_per_worker(self) -> int:
+        return self.setup._assignment.gpus_per_worker
+
+    def check_whole_gpus(self, is_divided: bool, what: str) -> None:
+        """Refuse parts of GPUs, which ``what`` names, for a worker with several."""
+        if is_divided and self.gpus_per_worker > 1:
+            raise ConfigError(
+                f"gpus_per_worker={self.gpus_per_worker} needs whole GPUs, not {what}. "
+                "Ask for whole GPUs, or drop gpus_per_worker."
+            )
+
+    def checked_workers(self, workers: int) -> int:
+        """The user's own number of workers, unless some could never have their GPUs."""
+        each, when_full = self.gpus_per_worker, self.setup._assignment.when_full
+        if each > 1 and workers > self.workers and when_full in ("share", "error"):
+            raise ConfigError(
+                f"{workers} workers with gpus_per_worker={each} need {workers * each} "
+                f"GPUs, and get {self.workers * each}. Ask for more GPUs, or leave out "
+                "the number of workers."
+            )
+        return workers
+
     def env(self, quoted: bool = False) -> dict[str, str]:
         """The set-up. ``quoted`` if the manager keeps spaces and double quotes."""
         return variables.to_variables(self.setup, quoted)
@@ -39,13 +62,14 @@ def size_job(
 ) -> JobShape:
     """Decide the number of GPUs. ``requested`` is what the user's own options ask for.
 
-    If neither is given, it is the number of the set-up's ``devices``, or else one.
+    If neither is given, it is the number of the set-up's ``devices``, or else what
+    one worker takes.
     """
     assignment = checked_setup(setup)._assignment
-    devices = assignment.devices
+    devices, each = assignment.devices, assignment.gpus_per_worker
     named = None if devices is None else len(values.entries(devices))
     if gpus is None:
-        gpus = next(n for n in (requested, named, 1) if n is not None)
+        gpus = next(n for n in (requested, named, each) if n is not None)
     gpus = count("gpus", gpus)
     if requested not in (None, gpus):
         raise ConfigError(
@@ -58,7 +82,8 @@ def size_job(
                 f"gpus=0 contradicts {assignment!r}. Drop one of the two."
             )
         # A job that asked for no GPU may still see those of its neighbours.
-        return JobShape(setup | dataclasses.replace(assignment, devices=()), 0, 1)
+        none = dataclasses.replace(assignment, devices=(), gpus_per_worker=1)
+        return JobShape(setup | none, 0, 1)
     if named is not None and not 0 < named <= gpus:
         raise ConfigError(
             f"gpus={gpus} contradicts {assignment!r}, which names {named} GPUs. "
@@ -66,9 +91,21 @@ def size_job(
         )
     usable = set(values.entries(range(gpus) if devices is None else devices))
     usable -= set(values.entries(assignment.exclude or ()))
+    if not usable or len(usable) % each:
+        check_multiple(named or gpus, each, "The job")
     # Keep one: a job's only GPU need not be the host's GPU 0.
-    workers = max(len(usable), 1) * assignment.workers_per_gpu
+    workers = max(len(usable) // each, 1) * assignment.workers_per_gpu
     return JobShape(requiring_gpu(setup) if must_see_gpu else setup, gpus, workers)
+
+
+def check_multiple(gpus: int, gpus_per_worker: int, owner: str) -> None:
+    """Refuse GPUs that workers cannot divide among them, since all are paid for."""
+    if over := gpus % gpus_per_worker:
+        raise ConfigError(
+            f"{owner} has {gpus} GPU{'s' * (gpus > 1)}, which is not a multiple of "
+            f"gpus_per_worker={gpus_per_worker}. Ask for "
+            f"{gpus - over + gpus_per_worker}, or change gpus_per_worker."
+        )
 
 
 def requiring_gpu(setup: GPUSetup) -> GPUSetup:

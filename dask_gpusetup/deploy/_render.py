@@ -84,16 +84,19 @@ def _gateway(setup: GPUSetup, given: Given) -> str:
     own = {"worker_cores": given["cores"]} if "cores" in given else {}
     if "memory" in given:
         own["worker_memory"] = memory(given)
-    if given["gpus"] > 1:
+    gpus, each = given["gpus"], setup._assignment.gpus_per_worker
+    if gpus > each:
+        on = "one GPU" if each == 1 else f"{each} GPUs"
         warnings.warn(
-            "A gateway's job runs one worker, on one GPU. Scale the cluster to "
-            f"{given['gpus']} to use that many.",
+            f"A gateway's job runs one worker, on {on}. Scale the cluster to "
+            f"{gpus // each} to use {gpus}.",
             stacklevel=1,
         )
-    options = gateway.options(setup, gpus=min(given["gpus"], 1), **own)
+    options = gateway.options(setup, gpus=min(gpus, each), **own)
     environment = [f"    {k!r}: {v!r}," for k, v in options.pop("environment").items()]
     lines = [f"c.ClusterConfig.{name} = {value!r}" for name, value in options.items()]
-    heading = "# For dask_gateway_config.py. Ask for the GPU in the backend's settings."
+    what = f"{each} GPUs" if gpus and each > 1 else "the GPU"
+    heading = f"# For dask_gateway_config.py. Ask for {what} in the backend's settings."
     return "\n".join(
         [heading, *lines, "c.ClusterConfig.environment = {", *environment, "}"]
     )
@@ -125,10 +128,14 @@ def _gcp(setup: GPUSetup, given: Given) -> str:
 
 
 def _ec2(setup: GPUSetup, given: Given) -> str:
-    instance_type = given.get("machine_type") or _INSTANCE_TYPES.get(given["gpus"])
+    gpus = given["gpus"]
+    if gpus == setup._assignment.gpus_per_worker:
+        # No type may be as small as one worker: take the first that workers fill.
+        gpus = next((n for n in _INSTANCE_TYPES if n % gpus == 0), gpus)
+    instance_type = given.get("machine_type") or _INSTANCE_TYPES.get(gpus)
     if not instance_type:
         raise ConfigError(
-            f"There is no default instance type with {given['gpus']} GPUs. "
+            f"There is no default instance type with {gpus} GPUs. "
             "Name one with --machine-type."
         )
     options = cloudprovider.ec2_options(

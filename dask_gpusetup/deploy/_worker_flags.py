@@ -54,7 +54,9 @@ def with_setup(
 
 def worker_count(own: Sequence[str], shape: JobShape) -> int:
     given = value_of("--nworkers", own)
-    return max(int(given), 1) if given and given.isdecimal() else shape.workers
+    if given and given.isdecimal():
+        return shape.checked_workers(max(int(given), 1))
+    return shape.workers
 
 
 def threads(shape: JobShape, threads_per_worker: int | None) -> int | None:

@@ -14,7 +14,13 @@ from typing import Any
 import dask
 
 from dask_gpusetup.deploy import _ec2_user_data, _nanny_options, _protocols
-from dask_gpusetup.deploy._job_shape import count, requiring_gpu, size_job
+from dask_gpusetup.deploy._job_shape import (
+    check_multiple,
+    checked_setup,
+    count,
+    requiring_gpu,
+    size_job,
+)
 from dask_gpusetup.errors import ConfigError
 from dask_gpusetup.routes.setup import GPUSetup
 from dask_gpusetup.settings import variables
@@ -24,6 +30,9 @@ __all__ = ["ec2_options", "gcp_options"]
 # All machines run the same commands, so each checks whether it has a GPU.
 _HAS_NVIDIA_CARD = "grep -qsx 0x10de /sys/bus/pci/devices/*/vendor"
 _GPUS_IF_ANY = "$(nvidia-smi -L >/dev/null 2>&1 && echo --gpus=all)"
+# The GPUs in each size of the families g4dn, g5, g6 and g6e.
+_EC2_GPUS = {"xlarge": 1, "12xlarge": 4, "24xlarge": 4, "48xlarge": 8, "metal": 8}
+_EC2_GPUS |= {f"{size}xlarge": 1 for size in (2, 4, 8, 16)}
 # Ubuntu 22.04: on later ones, dask-cloudprovider finds no NVIDIA packages for Docker.
 _IMAGES = {
     "gcp": {
@@ -92,6 +101,10 @@ def ec2_options(setup: GPUSetup, /, **own: Any) -> dict[str, Any]:
         raise ConfigError(
             f"worker_instance_type={worker!r} has no GPU. Pass one like 'g5.12xlarge'."
         )
+    family, _, size = str(worker).partition(".")
+    if family in ("g4dn", "g5", "g6", "g6e") and size in _EC2_GPUS:
+        each = checked_setup(setup)._assignment.gpus_per_worker
+        check_multiple(_EC2_GPUS[size], each, f"The instance type {worker}")
     if not _has_gpu(scheduler):
         _warn_of_scheduler("scheduler_instance_type='g4dn.xlarge'")
     # EC2Cluster goes by instance_type alone in giving machines a driver and GPUs, and

@@ -21,18 +21,19 @@ def options(
     """Values of ``c.ClusterConfig``, or what a ``cluster_options`` handler returns.
 
     A gateway knows its workers by name, so each of its jobs or Pods runs one worker.
-    ``gpus`` is 1, or 0 for CPU workers. Ask for the GPU in your backend's own settings,
-    among ``own``; ``worker_cmd`` and ``environment`` there are added to.
+    ``gpus`` is that worker's, or 0 for CPU workers. Ask for them in your backend's own
+    settings, among ``own``; ``worker_cmd`` and ``environment`` there are added to.
     """
     command, flags, setup, env = _other_commands.convert(
         setup, _command(own.get("worker_cmd"), "worker")
     )
     shape = size_job(setup, gpus)
     _protocols.check_command(setup, ["tls"])  # A gateway has no other protocol.
-    if shape.gpus > 1:
+    if shape.gpus > shape.gpus_per_worker:
         raise ConfigError(
             f"A gateway's job runs one worker, which cannot use {shape.gpus} GPUs. "
-            "Pass gpus=1, and scale the cluster to the number of GPUs."
+            f"Pass gpus={shape.gpus_per_worker} and scale the cluster, or set "
+            f"gpus_per_worker={shape.gpus}."
         )
     worker = [*command, *flags]
     environment = own.get("environment") or {}

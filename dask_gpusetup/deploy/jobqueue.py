@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -20,6 +21,8 @@ _ARGS = "worker_extra_args"
 _PROLOGUE = "job_script_prologue"
 # dask-jobqueue reads the old name only while the new one is empty.
 _OLD_NAMES = {_ARGS: "extra", _PROLOGUE: "env_extra", DIRECTIVES: "job_extra"}
+# Sites name MIG instances after their profile, as in a100_3g.20gb.
+_MIG_PROFILE = re.compile(r"\d+g\.\d+gb")
 
 
 def options(
@@ -41,8 +44,8 @@ def options(
         ``SLURMCluster``, ``PBSCluster``, ``LSFCluster``, ``SGECluster`` or
         ``HTCondorCluster``.
     gpus
-        For each job. By default what your own directives ask for, or else one.
-        ``0`` makes CPU workers.
+        For each job. By default what your own directives ask for, or else what one
+        worker takes. ``0`` makes CPU workers.
     gpu_type
         The model, as Slurm, LSF or HTCondor names it.
     threads_per_worker
@@ -71,6 +74,8 @@ def options(
                 f"gpu_type={gpu_type!r} would be lost, since no request for GPUs is "
                 "added here. Drop it, or name the model in your own directive."
             )
+    mig = _MIG_PROFILE.search(f"{gpu_type} {job.requests()}")
+    shape.check_whole_gpus(bool(mig), f"MIG instances ({mig and mig[0]})")
     job.size(shape)
     if request_gpus and shape.gpus and requested is None:
         job.ask(shape.gpus, gpu_type)
@@ -81,7 +86,7 @@ def options(
 
 
 def runner_options(setup: GPUSetup, /, **own: Any) -> dict[str, Any]:
-    """Keyword arguments for ``SLURMRunner``: each worker rank takes a GPU of its node.
+    """Keyword arguments for ``SLURMRunner``: each worker rank takes a slot of its node.
 
     Your own ``worker_class`` and ``worker_options`` are kept. Ask for the GPUs in the
     ``srun`` or ``sbatch`` command.
@@ -140,6 +145,10 @@ class _JobOptions:
     def requested(self) -> int | None:
         return self.system.requested(self.options) if self.system else None
 
+    def requests(self) -> str:
+        """The user's own directives and resources, as one text."""
+        return f"{self.options[DIRECTIVES]} {self.options.get(SPEC)}"
+
     def size(self, shape: JobShape) -> None:
         if self.options.get("memory") is None:
             raise ConfigError(
@@ -150,7 +159,8 @@ class _JobOptions:
         if self.options.get("processes") is None and shape.gpus:
             self.options["processes"] = shape.workers
         workers = count("processes", self._get("processes") or 1, least=1)
-        cores = count("cores", self.options.get("cores") or workers, least=1)
+        default = shape.checked_workers(workers) * shape.gpus_per_worker
+        cores = count("cores", self.options.get("cores") or default, least=1)
         if cores < workers:
             raise ConfigError(
                 f"cores={cores} is too few for the job's {workers} workers. "

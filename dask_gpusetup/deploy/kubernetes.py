@@ -76,7 +76,7 @@ def worker_spec(
         gpusetup worker`` in it becomes ``dask worker``, and its flags join the set-up.
     gpus
         For each Pod, which runs a worker for each slot. By default what ``worker``
-        asks for, or else one. ``0`` makes CPU workers.
+        asks for, or else what one worker takes. ``0`` makes CPU workers.
     mig
         Ask for MIG instances of this profile, like ``"1g.10gb"``, not whole GPUs.
     gpu_type

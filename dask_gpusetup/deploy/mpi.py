@@ -11,7 +11,7 @@ __all__ = ["options"]
 
 
 def options(setup: GPUSetup, /, **own: Any) -> dict[str, Any]:
-    """Keyword arguments for ``dask_mpi.initialize``: each worker rank takes a GPU.
+    """Keyword arguments for ``dask_mpi.initialize``: each worker rank takes a slot.
 
     Your own ``worker_class`` and ``worker_options`` are kept. The scheduler's rank and
     the client's take no GPU, so start two more ranks than there are slots.

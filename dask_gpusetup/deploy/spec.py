@@ -9,7 +9,7 @@ from distributed import Nanny
 
 from dask_gpusetup.compat.monitor import guard_gpu_monitor
 from dask_gpusetup.deploy import _nanny_options, _protocols
-from dask_gpusetup.deploy._job_shape import checked_setup, size_job
+from dask_gpusetup.deploy._job_shape import JobShape, checked_setup, size_job
 from dask_gpusetup.errors import ConfigError
 from dask_gpusetup.routes.setup import GPUSetup
 
@@ -34,12 +34,12 @@ def options(
     --------
     >>> SpecCluster(**options(setup))  # doctest: +SKIP
     """
-    must_see_gpu = gpus is not None
-    if gpus is None:
-        gpus = len({slot.device for slot in checked_setup(setup).slots()} - {None})
+    slots = checked_setup(setup).slots() if gpus is None else []
+    if devices := {device for slot in slots for device in slot.devices}:
+        shape = JobShape(setup, len(devices), len(slots))
+    else:
         # A host without a GPU gets one worker, which says why it has none.
-        gpus = gpus or None
-    shape = size_job(setup, gpus, must_see_gpu=must_see_gpu)
+        shape = size_job(setup, gpus, must_see_gpu=gpus is not None)
     scheduler = (own.get("scheduler") or {}).get("options")
     _protocols.check_options(setup, {"scheduler_options": scheduler})
     template = {"cls": Nanny, **(worker or {})}

@@ -32,7 +32,7 @@ def options(
     worker = {"n_workers": shape.workers, **(own.get("worker_options") or {})}
     # A host that is named twice has its memory divided among all of its workers.
     hosts = list(own.get("hosts") or [])[1:]
-    workers = count("n_workers", worker["n_workers"], least=1)
+    workers = shape.checked_workers(count("n_workers", worker["n_workers"], least=1))
     workers *= max(map(hosts.count, hosts), default=1)
     if (own_class := own.get("worker_class")) not in (None, _NANNY):
         _nanny_options.check_is_nanny(own_class)

@@ -92,7 +92,8 @@ def application(
         The application's other fields, such as ``queue``, or more ``services``.
     """
     shape = size_job(setup, gpus)
-    cores = count("cores", shape.workers if cores is None else cores, least=1)
+    default_cores = shape.workers * shape.gpus_per_worker
+    cores = count("cores", default_cores if cores is None else cores, least=1)
     if threads_per_worker is None and not shape.gpus:
         threads_per_worker = cores
     size = host_memory("memory=", memory)
