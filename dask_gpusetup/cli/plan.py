@@ -22,7 +22,7 @@ _COUNT = click.IntRange(1, 100_000)
 #: The flags that describe a job, by keyword: type, placeholder and help. A `list` may
 #: be repeated.
 _JOB_FLAGS: dict[str, tuple[Any, str, str]] = {
-    "gpus": (click.IntRange(0), "N", "GPUs for each job, Pod or machine. Default: 1."),
+    "gpus": (click.IntRange(0), "N", "GPUs for each job or Pod. Default: a worker's."),
     "gpu_type": (str, "MODEL", "The GPUs' model, in the manager's words."),
     "mig": (str, "PROFILE", "MIG instances, like 1g.10gb, in place of whole GPUs."),
     "cores": (_COUNT, "N", "CPU cores for each job or Pod."),
@@ -120,10 +120,12 @@ def _print(found: dict[str, Any]) -> None:
 
 
 def _row(worker: dict[str, Any]) -> list[str]:
-    gpu = worker["gpu"]
+    gpus = worker["gpus"]
     return [
         worker["name"],
-        *([gpu_label(gpu), gpu["name"], gpu["uuid"]] if gpu else ["none", "-", "-"]),
+        ",".join(map(gpu_label, gpus)) or "none",
+        ", ".join(dict.fromkeys(gpu["name"] for gpu in gpus)) or "-",
+        " ".join(gpu["uuid"] for gpu in gpus) or "-",
         as_text(worker["cpus"], "cpus"),
         worker["env"].get(VISIBLE) or "-",
     ]

@@ -44,6 +44,7 @@ def _worker(setup: GPUSetup, slot: Slot) -> dict[str, Any]:
     plans = {piece: plan_for(piece, slot) for piece in setup}
     return {
         "gpu": asdict(slot.device) if slot.device else None,
+        "gpus": list(map(asdict, slot.devices)),
         "slot": slot.index,
         "memory": slot.memory,
         "cpus": list(slot.cpus) if setup.get(CPUAffinity) else [],

@@ -83,12 +83,14 @@ class Examination:
         slots = setup.slots()
         assignment = setup._assignment
         if firsts := [slot for slot in slots if slot.device and slot.index == 0]:
-            devices = [slot.device for slot in firsts if slot.device]
+            devices = [device for slot in firsts for device in slot.devices]
             nworkers = self.nworkers or len(slots)
             yield from host_checks.check_compute_mode(devices, assignment, nworkers)
             yield from host_checks.check_cpus(devices)
             yield from host_checks.check_claims(devices, assignment, nworkers)
-            yield host_checks.check_threads(self.nthreads, nworkers)
+            yield host_checks.check_threads(
+                self.nthreads, nworkers, assignment.gpus_per_worker
+            )
         for slot in slots:
             for piece in setup:
                 plan_for(piece, slot)

@@ -31,6 +31,12 @@ from dask_gpusetup.pieces.device_assignment import DeviceAssignment
 
 _MPS_CONTROL = "nvidia-cuda-mps"
 _NO_MONITOR = "DASK_DISTRIBUTED__DIAGNOSTICS__NVML=False"
+_WHEN_FULL = {
+    "share": "share a GPU",
+    "cpu": "get no GPU",
+    "wait": "wait for a slot",
+    "error": "fail",
+}
 
 
 def named(devices: Sequence[Device]) -> str:
@@ -122,7 +128,8 @@ def check_compute_mode(
         fix = "Set `nvidia-smi -c DEFAULT` as root, or leave it out with --devices"
         yield Finding("fault", topic, f"{named(prohibited)} admits no process", fix)
     if exclusive := having(pynvml.NVML_COMPUTEMODE_EXCLUSIVE_PROCESS):
-        each = math.ceil(nworkers / len(devices))
+        wanted = nworkers * assignment.gpus_per_worker
+        each = math.ceil(wanted / len(devices))
         if assignment.when_full != "share":
             each = min(each, assignment.workers_per_gpu)
         message = f"{named(exclusive)} admits one process"
@@ -131,7 +138,7 @@ def check_compute_mode(
         if taken and not _mps_is_running():
             pids = some([str(p.pid) for d in taken for p in occupancy[d].processes])
             yield Finding(
-                "fault" if nworkers > len(devices) - len(taken) else "warning",
+                "fault" if wanted > len(devices) - len(taken) else "warning",
                 topic,
                 f"{named(taken)} admits one process, and has one already (PID {pids})",
                 "Stop that process, or leave the GPU out with --exclude-devices",
@@ -185,7 +192,7 @@ def check_claims(
     devices: Sequence[Device], assignment: DeviceAssignment, nworkers: int
 ) -> Iterator[Finding]:
     # Imported here, since it works only on Linux.
-    from dask_gpusetup.hardware.claims import claimed_shares, claims_directory
+    from dask_gpusetup.hardware.claims import claims_directory, shares_by_device
 
     directory = claims_directory()
     if obstacle := _why_unusable(directory):
@@ -193,7 +200,7 @@ def check_claims(
         yield Finding("fault", "claims", f"{str(directory)!r} {obstacle}", fix)
         return
     try:
-        shares = {device: claimed_shares(device, directory) for device in devices}
+        shares = shares_by_device(devices, directory)
     except SetupError as error:
         yield from_error("claims", error)
         return
@@ -209,14 +216,17 @@ def check_claims(
         max(0, math.floor((1 - sum(parts)) * assignment.workers_per_gpu + 1e-9))
         for parts in shares.values()
     )
+    free //= assignment.gpus_per_worker
     if nworkers > free:
-        fate = {"share": "share a GPU", "cpu": "get no GPU", "error": "fail"}
+        lever = "raise --workers-per-gpu for all"
+        if assignment.gpus_per_worker > 1:
+            lever = "lower --gpus-per-worker"
         yield Finding(
             "fault" if assignment.when_full == "error" else "warning",
             "claims",
             f"{free} slots are free, so {nworkers - free} of {nworkers} new workers "
-            f"would {fate[assignment.when_full]}",
-            "Start fewer (--nworkers), stop others, or raise --workers-per-gpu for all",
+            f"would {_WHEN_FULL[assignment.when_full]}",
+            f"Start fewer (--nworkers), stop others, or {lever}",
         )
 
 
@@ -229,11 +239,11 @@ def _why_unusable(directory: Path) -> str | None:
     return None if os.access(nearest, os.W_OK | os.X_OK) else "cannot be written to"
 
 
-def check_threads(nthreads: int | None, nworkers: int) -> Finding:
+def check_threads(nthreads: int | None, nworkers: int, gpus_each: int) -> Finding:
     threads = nthreads or max(CPU_COUNT // nworkers, 1)
     message = f"each worker would run {threads} task(s) at once"
     if not nthreads:
         message = f"without --nthreads, {message}"
-    if threads > MOST_THREADS:
+    if threads > MOST_THREADS * gpus_each:
         return Finding("warning", "threads", message, FEWER_THREADS)
     return Finding("ok", "threads", message)

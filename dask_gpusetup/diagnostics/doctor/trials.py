@@ -6,6 +6,7 @@ import pickle
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack
+from dataclasses import replace
 from importlib.util import find_spec
 from typing import Any
 
@@ -15,6 +16,7 @@ from dask_gpusetup.diagnostics.doctor.child import Child, started
 from dask_gpusetup.diagnostics.doctor.host_checks import named
 from dask_gpusetup.diagnostics.finding import Finding
 from dask_gpusetup.hardware.cuda.nvml import REPAIR_DRIVER
+from dask_gpusetup.hardware.device import Device
 from dask_gpusetup.hardware.inventory import VISIBLE
 from dask_gpusetup.model.slot import Slot
 from dask_gpusetup.pieces.rmm_pool.piece import RMMPool
@@ -33,21 +35,29 @@ _UCX_FIX = (
 def run_trials(
     setup: GPUSetup, slots: Sequence[Slot], timeout: float
 ) -> Iterator[Finding]:
-    """``slots`` has one for each GPU, or else that of a CPU worker."""
-    free: dict[Slot, int] = {}
-    yield from _contexts([slot for slot in slots if slot.device], timeout, free)
+    """``slots`` has each GPU once, or else is that of a CPU worker."""
+    free: dict[Device, int] = {}
+    yield from _contexts(slots, timeout, free)
+    working = [s for s in slots if s.device and free.keys() >= set(s.devices)]
     # One after the other, since a GPU may admit only one process.
-    if slot := next(iter(free), None):
+    if slot := next(iter(working), None):
         pool = setup.get(RMMPool)
         if pool or find_spec("rmm"):
-            with _start("pool", slot, timeout, pool or RMMPool()) as child:
+            first = _on(slot, slot.devices[0])
+            with _start("pool", first, timeout, pool or RMMPool()) as child:
                 yield from _findings_of("pool", child.result(), pool, _POOL_FIX)
         if pool and not pool.managed:
-            yield from _check_room(pool, free)
+            yield from _check_room(pool, working, free)
     ucx = setup.get(UCXConfig)
     if ucx or find_spec("distributed_ucxx") or find_spec("ucp"):
         with _start("UCX", slot or Slot(), timeout, ucx or UCXConfig()) as child:
             yield from _findings_of("UCX", child.result(), ucx, _UCX_FIX)
+
+
+def _on(slot: Slot, device: Device) -> Slot:
+    """A slot that sees the same GPUs, and has only ``device`` for its own."""
+    peers = tuple(other for other in slot.visible if other != device)
+    return replace(slot, device=device, other_devices=(), peers=peers)
 
 
 def _start(
@@ -60,22 +70,25 @@ def _start(
 
 
 def _contexts(
-    slots: Sequence[Slot], timeout: float, free: dict[Slot, int]
+    slots: Sequence[Slot], timeout: float, free: dict[Device, int]
 ) -> Iterator[Finding]:
     """Try every GPU, and note in ``free`` the bytes left on each one that works."""
     with ExitStack() as stack:
-        children = [stack.enter_context(_start("context", s, timeout)) for s in slots]
-        results = [child.result() for child in children]
+        children = {
+            device: stack.enter_context(_start("context", _on(slot, device), timeout))
+            for slot in slots
+            for device in slot.devices
+        }
+        results = {device: child.result() for device, child in children.items()}
     failures = defaultdict(list)
-    for slot, result in zip(slots, results, strict=True):
-        assert slot.device is not None
+    for device, result in results.items():
         if "error" in result:
-            failures[result["error"], _fix(result, REPAIR_DRIVER)].append(slot.device)
+            failures[result["error"], _fix(result, REPAIR_DRIVER)].append(device)
         else:
-            free[slot] = result["free"]
+            free[device] = result["free"]
     for (error, fix), devices in failures.items():
         yield Finding("fault", "context", f"on {named(devices)}, {error}", fix)
-    if working := [slot.device for slot in free if slot.device]:
+    if working := list(free):
         yield Finding("ok", "context", f"bytes went to {named(working)} and back")
 
 
@@ -98,16 +111,17 @@ def _findings_of(
         yield Finding("warning", topic, message, _fix(result, fix))
 
 
-def _check_room(pool: RMMPool, free: dict[Slot, int]) -> Iterator[Finding]:
+def _check_room(
+    pool: RMMPool, slots: Sequence[Slot], free: dict[Device, int]
+) -> Iterator[Finding]:
     """The trial's own pool is small, so as to take nothing from running workers."""
-    for slot, nbytes in free.items():
-        assert slot.device is not None
-        size = pool.plan(slot).figures["size"]
-        if size * slot.workers_per_gpu > nbytes and not slot.device.unified_memory:
+    for slot, device in ((s, d) for s in slots for d in s.devices):
+        size, nbytes = pool.plan(slot).figures["size"], free[device]
+        if size * slot.workers_per_gpu > nbytes and not device.unified_memory:
             yield Finding(
                 "fault" if size > nbytes else "warning",
                 "pool",
-                f"{named([slot.device])} has {format_bytes(nbytes)} free, too little "
+                f"{named([device])} has {format_bytes(nbytes)} free, too little "
                 f"for {slot.workers_per_gpu} new pool(s) of {format_bytes(size)}",
                 "Lower --rmm-pool-size, or free the GPU: `nvidia-smi` shows who has it",
             )

@@ -54,7 +54,10 @@ def _why_no_nvlink(slot: Slot, active: list[str]) -> str | None:
     if "cuda_ipc" not in active:
         return "UCX has no cuda_ipc transport here"
     if not slot.peers:
-        return "this worker sees no other GPU"
-    if slot.device and nvml.has_active_link(slot.device) is False:
-        return f"{slot.device} has no active link, so its peers are reached over PCIe"
+        return "this worker sees no other GPU" + " than its own" * bool(
+            slot.other_devices
+        )
+    for device in slot.devices:
+        if nvml.has_active_link(device) is False:
+            return f"{device} has no active link, so its peers are reached over PCIe"
     return None
