@@ -34,12 +34,19 @@ from dask_gpusetup import (
 from dask_gpusetup.hardware.claims import claim, claimed_shares, claims_directory
 from dask_gpusetup.hardware.cuda import driver
 from dask_gpusetup.hardware.inventory import list_devices
+from dask_gpusetup.testing import SimulatedGPU
 from tests.harness import LOOPBACK, MiB, in_process
 from tests.on_worker import UPSTREAM, current_uuid
 
 
 def run(simulator, main):
     return simulator.run(lambda: asyncio.run(main()))
+
+
+@pytest.fixture
+def one_gpu(simulate_gpus):
+    """For two workers in one process, which cannot start CUDA on different GPUs."""
+    return simulate_gpus([SimulatedGPU()])
 
 
 @dataclass(frozen=True)
@@ -189,7 +196,7 @@ def test_a_refused_plugin_does_not_move_the_worker(simulator, refused):
     assert run(simulator, main) == ((first, first), (second, second))
 
 
-def test_a_scheduler_that_cannot_take_tags_refuses_them_cleanly(simulator):
+def test_a_scheduler_that_cannot_take_tags_refuses_them_cleanly(one_gpu):
     async def main():
         quiet = {"dashboard": False, **LOOPBACK}
         async with (
@@ -207,7 +214,7 @@ def test_a_scheduler_that_cannot_take_tags_refuses_them_cleanly(simulator):
             async with Worker(scheduler.address, **quiet) as later:
                 assert later.status == Status.running
 
-    run(simulator, main)
+    run(one_gpu, main)
 
 
 def test_a_registration_that_fails_at_its_last_step_is_taken_back(simulator):
@@ -312,7 +319,7 @@ class RefusedByOne(Piece):
             raise OSError("not here")
 
 
-def test_a_withdrawal_reaches_a_worker_that_is_still_adding_the_plugin(simulator):
+def test_a_withdrawal_reaches_a_worker_that_is_still_adding_the_plugin(one_gpu):
     async def main():
         quiet = {"dashboard": False, **LOOPBACK}
         async with (
@@ -339,7 +346,7 @@ def test_a_withdrawal_reaches_a_worker_that_is_still_adding_the_plugin(simulator
             await client.register_plugin(First("a"))  # Changes are made in order.
             return scheduler.workers[slow.address].resources
 
-    assert run(simulator, main) == {}
+    assert run(one_gpu, main) == {}
 
 
 class Wrapper(WorkerPlugin):
