@@ -32,10 +32,13 @@ class DeviceBytes:
         if nbytes == 0:
             return cls(None, (0, 0), 0, 0)
         rmm = sys.modules.get("rmm.mr")
-        resource = rmm.get_per_device_resource(driver.own_ordinal()) if rmm else None
+        ordinal = driver.current_ordinal()
+        resource = rmm.get_per_device_resource(ordinal) if rmm else None
         if rmm and resource and not isinstance(resource, rmm.CudaMemoryResource):
             address = resource.allocate(nbytes)
-            memory = Memory(address, resource.deallocate, address, nbytes)
+            memory = Memory(
+                address, copies.free_on, ordinal, resource.deallocate, address, nbytes
+            )
         else:
             memory = copies.allocate_device(nbytes)
         return cls(memory, (memory.address, nbytes), memory.address, nbytes)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import threading
-from collections.abc import Callable, Iterable, Iterator, MutableMapping
+from collections.abc import Callable, Iterable, Iterator, MutableMapping, Sequence
 from contextvars import ContextVar
 from typing import Any, TypeVar
 
@@ -22,7 +22,7 @@ from dask_gpusetup.spill.host_buffers import HostBuffers
 from dask_gpusetup.spill.host_tier import HostTier
 from dask_gpusetup.spill.limits import Limit
 from dask_gpusetup.spill.loader import Loader
-from dask_gpusetup.spill.statistics import SpillStatistics
+from dask_gpusetup.spill.statistics import OnDevice, SpillStatistics
 from dask_gpusetup.spill.tasks import Tasks
 
 T = TypeVar("T")
@@ -62,7 +62,7 @@ class DeviceStore(MutableMapping[Key, Any]):
     def __init__(
         self,
         host: MutableMapping[Key, Any],
-        limit: Limit | None,
+        limit: Limit | Sequence[Limit] | None,
         *,
         immutable: bool = False,
         pinned_limit: int = 2**30,
@@ -107,7 +107,7 @@ class DeviceStore(MutableMapping[Key, Any]):
             if is_replaced := key in self._keys:
                 self.tier.delete(key)
             try:
-                size = tier.put(key, value, contents, fence)
+                sizes = tier.put(key, value, contents, fence)
             except BaseException:  # from a store of the user's own making
                 self._keys.pop(key, None)
                 raise
@@ -116,13 +116,13 @@ class DeviceStore(MutableMapping[Key, Any]):
                 self.tasks.lookahead.expected.pop(key, None)
         if is_replaced:
             self._background.empty_trash()
-        if not size:
+        if not sizes:
             self._host.trim()
             return
         self.tasks.lookahead.newest = key
         # A task's own thread has measured the limit, and made room if it could.
         if fence is None or tier.is_over_limit():
-            self._background.off_loop("spill", self._evictor.enforce_after, key, size)
+            self._background.off_loop("spill", self._evictor.enforce_after, key, sizes)
 
     def __getitem__(self, key: Key) -> Any:
         if (reads := intercepted.get()) and key in reads:
@@ -190,8 +190,10 @@ class DeviceStore(MutableMapping[Key, Any]):
         """A snapshot, in constant time and without waiting for a spill."""
         tier, host = self.tier, self._host
         spills, unspills = tier.moves.spills, tier.moves.unspills
+        each = tuple(OnDevice(a.nbytes, a.limit.nbytes) for a in tier.accounts)
+        limits = [gpu.limit for gpu in each if gpu.limit is not None]
         return SpillStatistics(
-            tier.limit.nbytes,
+            sum(limits) if limits else None,
             tier.ledger.device_bytes,
             max(0, host.part_bytes - host.disk_bytes),
             host.disk_bytes,
@@ -201,6 +203,7 @@ class DeviceStore(MutableMapping[Key, Any]):
             self.tasks.waits.seconds,
             self.faults.failed_spills,
             self._evictor.failing or host.failing,
+            each,
         )
 
     def is_device_value(self, key: Key) -> bool:
@@ -225,7 +228,7 @@ class DeviceStore(MutableMapping[Key, Any]):
 
     def serve(self, schedule: Schedule) -> None:
         """Work for the event loop that calls this, and the worker that it runs."""
-        self.tier.order.schedule = schedule
+        self.tier.follow(schedule)
         self._background.serve()
 
     def stop_serving(self) -> None:
@@ -236,12 +239,13 @@ class DeviceStore(MutableMapping[Key, Any]):
         loop = asyncio.get_running_loop()
         return await loop.run_in_executor(self._background.waiters, function, *args)
 
-    def spill_on_demand(self, nbytes: int) -> bool:
-        """Make room after an allocation failed; say whether to try it again."""
+    def spill_on_demand(self, nbytes: int, position: int = 0) -> bool:
+        """Make room on a GPU after an allocation failed; say whether to try again."""
+        sizes = {self.tier.accounts[position]: nbytes}
         if self.is_entered():
-            return self._evictor.make_room(nbytes)
+            return self._evictor.make_room(sizes)
         with self.tasks.waits.record(0):
-            return self._evictor.make_room(nbytes)
+            return self._evictor.make_room(sizes)
 
     def is_entered(self) -> bool:
         """Whether the calling thread is inside the store, holding others up."""
@@ -263,14 +267,19 @@ class DeviceStore(MutableMapping[Key, Any]):
             self._close_if_empty()
 
     def resume(
-        self, limit: Limit | None, *, immutable: bool, pinned_limit: int
+        self,
+        limit: Limit | Sequence[Limit] | None,
+        *,
+        immutable: bool,
+        pinned_limit: int,
     ) -> None:
         """Take charge of the device values in ``host``: at first, or after `retire`.
 
         Parameters
         ----------
         limit
-            How much may stay on the device. With None there is no device tier.
+            How much may stay on the GPU, or on each of several. With None there is
+            no device tier.
         immutable
             Keep the host copy of an unspilled value, so that its next spill is free.
         pinned_limit
@@ -281,7 +290,8 @@ class DeviceStore(MutableMapping[Key, Any]):
             self.buffers.pinned_limit = pinned_limit
             self.tier.immutable = immutable
             if limit is not None:
-                self.tier.take_over(list(self._keys), limit)
+                limits = [limit] if isinstance(limit, Limit) else limit
+                self.tier.take_over(list(self._keys), limits)
         if self.tier.ledger.device_bytes:
             self._background.off_loop("spill", self._evictor.enforce)
 
@@ -304,15 +314,15 @@ class DeviceStore(MutableMapping[Key, Any]):
             return self.loader.read_undecoded(key)
         value = self._host.get(key)
         with self._lock:
-            size = self.tier.adopt(key, value) if key in self.tier.unseen else 0
-        if size:
-            self._background.off_loop("spill", self._evictor.enforce_after, key, size)
+            sizes = self.tier.adopt(key, value) if key in self.tier.unseen else {}
+        if sizes:
+            self._background.off_loop("spill", self._evictor.enforce_after, key, sizes)
         return value
 
     def _give_way(self) -> None:
         self._evictor.collect_garbage()
         # What a running task holds would be taken for a shortage.
-        if self.tier.ledger.device_bytes and not self.tier.order.schedule.running():
+        if self.tier.ledger.device_bytes and not self.tier.schedule.running():
             self._evictor.enforce()
 
     def _close_if_empty(self) -> None:

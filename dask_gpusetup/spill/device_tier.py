@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 from dask.typing import Key
 
 from dask_gpusetup.spill import fences
+from dask_gpusetup.spill.account import Account, Sizes
 from dask_gpusetup.spill.array_interface import Span
 from dask_gpusetup.spill.background import Background
-from dask_gpusetup.spill.eviction import EvictionOrder, Schedule
+from dask_gpusetup.spill.eviction import Schedule
 from dask_gpusetup.spill.faults import FaultLog
 from dask_gpusetup.spill.fences import Fence
 from dask_gpusetup.spill.host_tier import HostTier
@@ -45,8 +46,8 @@ class StoredValue:
 class Contents(NamedTuple):
     """What a look into a value has found."""
 
-    #: Its allocations; None if it has no device data.
-    spans: set[Span] | None
+    #: Its allocations, with the GPU of each; None if it has no device data.
+    spans: dict[Span, Account] | None
     #: Whether only a sample of it was looked at, which showed no device data.
     is_sampled: bool = False
 
@@ -73,12 +74,13 @@ class DeviceTier:
         self.faults = faults
         self.lock = lock
         self.background = background
-        self.limit = Limit(None)
+        self.schedule = schedule
         self.immutable = False
         self.entries: dict[Key, StoredValue] = {}
         self.ledger = Ledger(host, background)
         self.moves = Moves(self.ledger, host, lock, background)
-        self.order = EvictionOrder(schedule)
+        self.accounts = self.ledger.accounts
+        self.accounts.append(Account(0, schedule))
         self.is_in_charge = False
         #: Host values that were only sampled, and those not looked at at all.
         self._sampled: set[Key] = set()
@@ -87,8 +89,17 @@ class DeviceTier:
         self.undecoded: set[Key] = set()
 
     def is_over_limit(self) -> bool:
-        limit = self.limit.nbytes
-        return limit is not None and self.ledger.device_bytes > limit
+        return any(map(Account.is_over_limit, self.accounts))
+
+    def follow(self, schedule: Schedule) -> None:
+        self.schedule = schedule
+        for account in self.accounts:
+            account.order.schedule = schedule
+
+    def touch(self, key: Key, entry: StoredValue) -> None:
+        """Note a use of a value, on each GPU that it takes memory of."""
+        for allocation in entry.held:
+            allocation.account.order.touch(key)
 
     def examine(self, key: Key, value: object) -> Contents:
         """Look for device data in a value. This needs no lock."""
@@ -103,19 +114,20 @@ class DeviceTier:
             return _SAMPLED if leaves is None else _ON_HOST
         return Contents(self.spans_of(leaves))
 
-    def spans_of(self, leaves: Leaves) -> set[Span]:
+    def spans_of(self, leaves: Leaves) -> dict[Span, Account]:
         """The allocations of device values. This needs no lock."""
-        spans = set()
+        spans = {}
         for kind, item in leaves:
             try:
-                spans.update(kind.allocations(item))
+                for span in kind.allocations(item):
+                    spans[span] = self.ledger.account_of(kind, item, span)
             except Exception as error:
                 self.faults.report(STAYS, error)
         return spans
 
     def put(
         self, key: Key, value: object, contents: Contents, fence: Fence | None = None
-    ) -> int:
+    ) -> Sizes:
         """Keep a value that is ready at ``fence``; return its size on the device."""
         if contents.spans is None or not self.is_in_charge:
             self.host.put(key, value)
@@ -123,19 +135,19 @@ class DeviceTier:
                 self._sampled.add(key)
             elif type(value) is UndecodedValue:
                 self.undecoded.add(key)
-            return 0
+            return {}
         fence = fence or fences.upcoming()
         held: list[Allocation] = []
         self.entries[key] = StoredValue(value, held)
-        size = 0
-        for span in contents.spans:
-            held.append(allocation := self.ledger.hold(span, fence))
-            size += span[1]
+        sizes: Sizes = {}
+        for span, account in contents.spans.items():
+            held.append(allocation := self.ledger.add(span, account, fence))
+            account.order.touch(key)
+            if span[1]:
+                sizes[account] = sizes.get(account, 0) + span[1]
             if allocation.holders > 1 or allocation.frames:
                 self._write(allocation, fence)
-        if held:
-            self.order.touch(key)
-        return size
+        return sizes
 
     def delete(self, key: Key) -> None:
         entry = self.entries.pop(key, None)
@@ -145,7 +157,8 @@ class DeviceTier:
             self.undecoded.discard(key)
             self.host.delete(key)
             return
-        self.order.discard(key)
+        for account in self.accounts:
+            account.order.discard(key)
         if entry.spilled is not None:
             self.drop_spilled(entry)
         self.let_go(entry)
@@ -158,8 +171,7 @@ class DeviceTier:
                 self.drop_spilled(entry)
             for allocation in entry.held:
                 self.ledger.expose(allocation)
-        if entry.held:
-            self.order.touch(key)
+        self.touch(key, entry)
         return entry.value
 
     def note_use(self, entry: StoredValue, fence: Fence) -> None:
@@ -182,9 +194,14 @@ class DeviceTier:
         if spilled is not None:
             spilled.discard()
 
-    def take_over(self, keys: Iterable[Key], limit: Limit) -> None:
+    def take_over(self, keys: Iterable[Key], limits: Sequence[Limit]) -> None:
         """Adopt the host's device values: those in memory now, the rest when read."""
-        self.is_in_charge, self.limit = True, limit
+        self.is_in_charge, known = True, len(self.accounts)
+        # A worker's GPUs change only before CUDA starts, when there are no values.
+        self.accounts += [Account(n, self.schedule) for n in range(known, len(limits))]
+        del self.accounts[len(limits) :]
+        for account, limit in zip(self.accounts, limits, strict=True):
+            account.limit = limit
         for key in keys:
             if key not in self.entries:
                 self.unseen.add(key)
@@ -193,7 +210,9 @@ class DeviceTier:
 
     def hand_back(self) -> None:
         """Move whole values to the host tier. Spilled ones return one at a time."""
-        self.is_in_charge, self.limit = False, Limit(0)
+        self.is_in_charge = False
+        for account in self.accounts:
+            account.limit = Limit(0)
         self._sampled.clear()
         self.unseen.clear()
         for key, entry in list(self.entries.items()):
@@ -205,24 +224,24 @@ class DeviceTier:
                 else:
                     self.delete(key)
 
-    def adopt(self, key: Key, value: object, contents: Contents | None = None) -> int:
+    def adopt(self, key: Key, value: object, contents: Contents | None = None) -> Sizes:
         """Move a value from the host tier to this one, if it belongs here."""
         self.unseen.discard(key)
         contents = contents or self.examine(key, value)
         if contents.spans is None:
             if contents.is_sampled:
                 self._sampled.add(key)
-            return 0
+            return {}
         self.host.delete(key)
-        size = self.put(key, value, contents)
+        sizes = self.put(key, value, contents)
         if entry := self.entries.get(key):
-            entry.is_unfenced = self.order.schedule.in_use(key)
-        return size
+            entry.is_unfenced = self.schedule.in_use(key)
+        return sizes
 
     def written(self, key: Key, entry: StoredValue) -> dict[Span, Fence]:
         """When each allocation of a whole value is ready to be copied."""
         if entry.is_unfenced:
-            entry.is_unfenced = self.order.schedule.in_use(key)
+            entry.is_unfenced = self.schedule.in_use(key)
             self.note_use(entry, fences.upcoming())
         return {allocation.span: allocation.written for allocation in entry.held}
 
@@ -231,11 +250,11 @@ class DeviceTier:
 
         Return True if device memory was found. Call this without the lock.
         """
-        found = 0
+        found = False
         while True:
             with self.lock:
                 if not self._sampled:
-                    return found > 0
+                    return found
                 key = self._sampled.pop()
                 if not self.host.in_memory(key):
                     continue
@@ -245,10 +264,11 @@ class DeviceTier:
             except Exception as error:
                 self.faults.report("A value cannot be searched", error, key)
                 continue
+            contents = Contents(self.spans_of(leaves))
             with self.lock:
                 is_there = key not in self.entries and self.host.has(key, value)
                 if leaves and is_there and self.is_in_charge:
-                    found += self.adopt(key, value, Contents(self.spans_of(leaves)))
+                    found |= bool(self.adopt(key, value, contents))
 
     def _write(self, allocation: Allocation, fence: Fence) -> None:
         if allocation.used.number < fence.number:

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from dask_gpusetup.hardware.cuda import copies
 from dask_gpusetup.spill.array_interface import Span, extent
 from dask_gpusetup.spill.device_bytes import DeviceBytes
 
@@ -34,6 +35,10 @@ class DeviceType:
     def allocations(self, value: Any) -> list[Span]:
         """The whole of each allocation that ``value`` keeps alive."""
         return [self.allocation(value)]
+
+    def ordinal(self, value: Any, span: Span) -> int:
+        """The GPU that ``span``, an allocation of a value or a frame, is on."""
+        return copies.ordinal_of(span[0])
 
     def split(self, value: Any) -> tuple[Any, list[Any]]:
         """Take a value apart into a small description and frames."""
@@ -73,7 +78,7 @@ class DeviceType:
         return frame.allocation if type(frame) is DeviceBytes else extent(frame)
 
     def allocate(self, nbytes: int) -> Any:
-        """A new frame."""
+        """A new frame, on the current GPU."""
         return DeviceBytes.allocate(nbytes)
 
     def view(self, frame: Any, start: int, stop: int) -> Any:
@@ -99,3 +104,5 @@ class HostCopy:
     description: Any
     #: Each is a `HostFrame`, or a frame as `DeviceType.split` gives it.
     frames: list[Any]
+    #: Which of its worker's GPUs it is from.
+    position: int

@@ -12,6 +12,7 @@ from dask.typing import Key
 
 from dask_gpusetup.hardware.cuda import copies
 from dask_gpusetup.hardware.cuda.copies import CaptureError, CopyError
+from dask_gpusetup.spill.account import Account, Sizes
 from dask_gpusetup.spill.device_tier import STAYS, DeviceTier
 from dask_gpusetup.spill.faults import is_out_of_memory
 from dask_gpusetup.spill.ledger import Allocation
@@ -75,44 +76,50 @@ class Evictor:
         finally:
             self.thread.is_prefetching = False
 
-    def update_limit(self, size: int, uncounted: int = 0) -> int | None:
+    def update_limit(
+        self, account: Account, size: int, uncounted: int = 0
+    ) -> int | None:
         """The limit as ``size`` bytes arrive, of which ``uncounted`` exist already."""
-        tier = self._tier
         try:
-            held = tier.ledger.device_bytes + uncounted
-            return tier.limit.update(held, size, release_caches)
+            held = account.nbytes + uncounted
+            return account.limit.update(held, size, release_caches)
         except Exception as error:
-            tier.faults.report("Free GPU memory cannot be measured", error)
-            return tier.limit.nbytes
+            self._tier.faults.report("Free GPU memory cannot be measured", error)
+            return account.limit.nbytes
 
-    def enforce(self, size: int = 0) -> None:
-        """Spill until there is room under the limit for ``size`` more bytes."""
-        if (limit := self.update_limit(size)) is not None:
-            self.spill_until(limit - size)
+    def enforce(self, sizes: Sizes | None = None) -> None:
+        """Spill until there is room under the limits for ``sizes`` more."""
+        for account in self._tier.accounts:
+            size = sizes.get(account, 0) if sizes else 0
+            if (limit := self.update_limit(account, size)) is not None:
+                self.spill_until(account, limit - size)
 
-    def enforce_after(self, newest: Key, size: int) -> None:
-        """Spill down to the limit, now that a value of ``size`` bytes is stored."""
-        tier, limit = self._tier, self.update_limit(size)
-        if limit is None or tier.ledger.device_bytes <= limit:
-            return
-        if size <= limit:
-            # The scheduler sends what depends on a result only once it knows of it,
-            # so the newest value looks unwanted, and is likely needed next.
-            self.spill_until(limit, spare=[newest])
-        else:
-            with tier.lock:
-                if newest in tier.entries:
-                    tier.order.touch(newest, first=True)
-        self.spill_until(limit)
+    def enforce_after(self, newest: Key, sizes: Sizes) -> None:
+        """Spill down to the limits, now that a value of ``sizes`` is stored."""
+        tier = self._tier
+        for account, size in sizes.items():
+            limit = self.update_limit(account, size)
+            if limit is None or account.nbytes <= limit:
+                continue
+            if size <= limit:
+                # The scheduler sends what depends on a result only once it knows of
+                # it, so the newest value looks unwanted, and is likely needed next.
+                self.spill_until(account, limit, spare=[newest])
+            else:
+                with tier.lock:
+                    if newest in tier.entries:
+                        account.order.touch(newest, first=True)
+            self.spill_until(account, limit)
 
-    def make_room(self, nbytes: int) -> bool:
-        """Try to free ``nbytes``; say whether a failed allocation may now succeed."""
+    def make_room(self, sizes: Sizes) -> bool:
+        """Try to free ``sizes``; say whether a failed allocation may now succeed."""
         tier, thread = self._tier, self.thread
         if thread.is_prefetching:
             return False
-        if not tier.ledger.device_bytes:
-            tier.search_host()
-        self.spill_until(tier.ledger.device_bytes - max(1, nbytes))
+        for account, nbytes in sizes.items():
+            if not account.nbytes:
+                tier.search_host()
+            self.spill_until(account, account.nbytes - max(1, nbytes))
         # This counts room that another thread made while this one waited, too.
         before, thread.freed = thread.freed, tier.ledger.freed_bytes
         tier.background.free_now()
@@ -126,7 +133,7 @@ class Evictor:
             self.has_garbage = False
             gc.collect()
 
-    def with_room(self, allocating: Callable[[], Any], nbytes: int) -> Any:
+    def with_room(self, allocating: Callable[[], Any], sizes: Sizes) -> Any:
         """Spill on demand for a call that allocates, whoever's allocator it uses."""
         collected = False
         while True:
@@ -135,7 +142,7 @@ class Evictor:
             except Exception as error:
                 if not is_out_of_memory(error):
                     raise
-                if self.make_room(nbytes):
+                if self.make_room(sizes or dict.fromkeys(self._tier.accounts, 1)):
                     continue
                 if collected:
                     raise
@@ -145,11 +152,12 @@ class Evictor:
 
     def spill_until(
         self,
+        account: Account,
         target: int | Callable[[], int],
         spare: Container[Key] = (),
         after_each: Callable[[], None] = lambda: None,
     ) -> None:
-        """Return when at most ``target`` bytes are on the device, or no more can go.
+        """Return when at most ``target`` bytes are on a GPU, or no more can go.
 
         A callable ``target`` is asked anew at each step, under the tier's lock.
         """
@@ -157,7 +165,7 @@ class Evictor:
         most = target if callable(target) else lambda: target
 
         def excess() -> int:
-            return tier.ledger.device_bytes - max(0, most())
+            return account.nbytes - max(0, most())
 
         with tier.lock:
             if excess() <= 0:
@@ -165,10 +173,10 @@ class Evictor:
         postponed: list[Key] = []
         had_garbage = self.has_garbage
         with ExitStack() as stack:
-            stack.callback(self._put_back, postponed)
+            stack.callback(self._put_back, account, postponed)
             with suppress(CopyError):  # each step then reports it
                 stack.enter_context(copies.beside_tasks)  # once for all steps
-            while self._step(excess, spare, postponed):
+            while self._step(account, excess, spare, postponed):
                 after_each()
                 with tier.lock:
                     if excess() <= 0:
@@ -179,7 +187,11 @@ class Evictor:
         tier.host.trim()
 
     def _step(
-        self, excess: Callable[[], int], spare: Container[Key], postponed: list[Key]
+        self,
+        account: Account,
+        excess: Callable[[], int],
+        spare: Container[Key],
+        postponed: list[Key],
     ) -> bool:
         """Make one move, or wait for one. Return False if there is no more to do."""
         tier, moves = self._tier, self._tier.moves
@@ -187,13 +199,13 @@ class Evictor:
         with self.turn() as has_turn:
             while has_turn:
                 with tier.lock:
-                    if excess() <= moves.leaving_bytes:
+                    if excess() <= account.leaving_bytes:
                         break
-                    if tier.ledger.loose:
-                        allocation = next(iter(tier.ledger.loose))
+                    if account.loose:
+                        allocation = next(iter(account.loose))
                         spill = allocation, moves.reserve_spill(allocation)
                         break
-                    key = tier.order.pop()
+                    key = account.order.pop()
                 if key is None:
                     if not tier.search_host():
                         break
@@ -201,30 +213,32 @@ class Evictor:
                     spared.append(key)
                 elif not self._take_apart(key):
                     postponed.append(key)
-            self._put_back(spared)  # at once: another thread may need their room
+            self._put_back(
+                account, spared
+            )  # at once: another thread may need their room
         if spill:
             return self._spill(*spill)
         with tier.lock:
             if excess() <= 0 or not has_turn:
                 return False
             # A value that was being prefetched can leave once its copy has ended.
-            if moves.leaving_bytes or (moves.filling and not spare):
+            if account.leaving_bytes or (moves.filling and not spare):
                 return moves.ended.wait(_PATIENCE)
-            return bool(tier.ledger.loose)
+            return bool(account.loose)
 
-    def _put_back(self, keys: list[Key]) -> None:
+    def _put_back(self, account: Account, keys: list[Key]) -> None:
         if not keys:
             return
         with self._tier.lock:
             for key in filter(self._tier.entries.__contains__, keys):
-                self._tier.order.touch(key)
+                account.order.touch(key)
 
     def _take_apart(self, key: Key) -> bool:
         """Return False if this should be tried again later for the same key."""
         tier = self._tier
         with tier.lock:
             entry = tier.entries.get(key)
-            if entry is None or tier.order.schedule.in_use(key):
+            if entry is None or tier.schedule.in_use(key):
                 return False
             if entry.spilled is not None:
                 tier.let_go(entry)
@@ -263,7 +277,7 @@ class Evictor:
             if type(error) is not CopyError:
                 return False
             with tier.lock:
-                tier.ledger.loose.pop(allocation, None)
+                allocation.account.loose.pop(allocation, None)
         tier.background.empty_trash()
         tier.host.trim()
         return True

@@ -8,13 +8,16 @@ value on the device *holds* it any more. Frames that overlap then go to the host
 
 from __future__ import annotations
 
-from collections import OrderedDict
 from collections.abc import Iterable
+from contextlib import suppress
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 from dask.typing import Key
 
+from dask_gpusetup.hardware.cuda.copies import CopyError
 from dask_gpusetup.spill import fences
+from dask_gpusetup.spill.account import Account, Sizes, totals
 from dask_gpusetup.spill.array_interface import Span, hull
 from dask_gpusetup.spill.background import Background
 from dask_gpusetup.spill.device_type import DeviceType
@@ -34,10 +37,20 @@ class Source(NamedTuple):
 
 
 class Allocation:
-    __slots__ = ("frames", "holders", "is_changed", "source", "span", "used", "written")
+    __slots__ = (
+        "account",
+        "frames",
+        "holders",
+        "is_changed",
+        "source",
+        "span",
+        "used",
+        "written",
+    )
 
-    def __init__(self, span: Span, fence: Fence) -> None:
+    def __init__(self, span: Span, account: Account, fence: Fence) -> None:
         self.span = span
+        self.account = account
         self.holders = 0
         self.frames: dict[Frame, None] = {}
         #: When the kernels that may write it have ended, and when those that read it.
@@ -49,10 +62,12 @@ class Allocation:
 
 
 class Segment:
-    __slots__ = ("frames", "name")
+    __slots__ = ("account", "frames", "name")
 
-    def __init__(self, name: Key) -> None:
+    def __init__(self, name: Key, account: Account) -> None:
         self.name = name
+        #: The GPU that it left, and returns to.
+        self.account = account
         #: Where in the segment each frame starts.
         self.frames: dict[Frame, int] = {}
 
@@ -80,24 +95,53 @@ class Ledger:
     """Bookkeeping, under the store's lock. No method waits."""
 
     def __init__(self, host: HostTier, background: Background) -> None:
+        #: In the order of the worker's GPUs.
+        self.accounts: list[Account] = []
         self._host = host
         self._background = background
         self.allocations: dict[Span, Allocation] = {}
-        #: Allocations that only frames keep alive, so that a spill would free them.
-        self.loose: OrderedDict[Allocation, None] = OrderedDict()
+        #: The sum over all accounts.
         self.device_bytes = 0
         #: Grows whenever an allocation is let go.
         self.freed_bytes = 0
 
-    def hold(self, span: Span, fence: Fence | None = None) -> Allocation:
-        """Keep an allocation counted. ``fence`` is for one that is new here."""
+    def account_of(self, kind: DeviceType, value: Any, span: Span) -> Account:
+        """Find the GPU of one of a value's allocations. Call this without the lock.
+
+        Memory that is on none of the worker's own counts as the first one's.
+        """
+        accounts = self.accounts
+        if len(accounts) > 1:
+            with suppress(CopyError):
+                if 0 <= (ordinal := kind.ordinal(value, span)) < len(accounts):
+                    return accounts[ordinal]
+        return accounts[0]
+
+    def gpu_of(self, kind: DeviceType, value: Any) -> Account:
+        """The GPU that must be current while a value is taken apart or rebuilt."""
+        if len(self.accounts) == 1:
+            return self.accounts[0]
+        largest = max(kind.allocations(value), key=itemgetter(1), default=(0, 0))
+        return self.account_of(kind, value, largest)
+
+    def add(
+        self, span: Span, account: Account, fence: Fence | None = None
+    ) -> Allocation:
+        """`hold` an allocation. ``account`` and ``fence`` are for one that is new."""
         allocation = self.allocations.get(span)
-        if allocation is None:
-            allocation = Allocation(span, fence or fences.upcoming())
-            self.allocations[span] = allocation
-            self.device_bytes += span[1]
-        elif not allocation.holders:
-            self.loose.pop(allocation, None)
+        if allocation is not None:
+            return self.hold(allocation)
+        allocation = Allocation(span, account, fence or fences.upcoming())
+        allocation.holders = 1
+        self.allocations[span] = allocation
+        self.device_bytes += span[1]
+        account.nbytes += span[1]
+        return allocation
+
+    def hold(self, allocation: Allocation) -> Allocation:
+        """Keep an allocation counted, and on the device."""
+        if not allocation.holders:
+            allocation.account.loose.pop(allocation, None)
         allocation.holders += 1
         return allocation
 
@@ -145,9 +189,10 @@ class Ledger:
         if allocation.holders:
             return
         if allocation.frames:
-            self.loose[allocation] = None
+            allocation.account.loose[allocation] = None
         else:
-            self.loose.pop(allocation, None)
+            allocation.account.loose.pop(allocation, None)
+            allocation.account.nbytes -= allocation.span[1]
             del self.allocations[allocation.span]
             if allocation.source is not None:
                 self.filled(allocation)
@@ -160,6 +205,6 @@ def missing_segments(frames: Iterable[Frame]) -> list[Segment]:
     return list({f.segment: None for f in frames if f.segment and not f.allocation})
 
 
-def missing_bytes(frames: Iterable[Frame]) -> int:
-    spans = (segment.missing() for segment in missing_segments(frames))
-    return sum(stop - start for start, stop, _ in spans)
+def missing_bytes(frames: Iterable[Frame]) -> Sizes:
+    spans = ((s.account, s.missing()) for s in missing_segments(frames))
+    return totals((account, stop - start) for account, (start, stop, _) in spans)

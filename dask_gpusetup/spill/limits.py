@@ -1,4 +1,4 @@
-"""How much the store may keep on the device."""
+"""How much the store may keep on one GPU."""
 
 from __future__ import annotations
 
@@ -39,6 +39,18 @@ class Limit:
         return 0
 
 
+class CappedLimit(Limit):
+    """A fixed number of bytes, or the worker's ``share`` while that is less."""
+
+    def __init__(self, nbytes: int, share: Callable[[], int | None]) -> None:
+        self._asked = nbytes
+        self._share = share
+
+    @property
+    def nbytes(self) -> int:  # type: ignore[override]
+        return min(self._asked, self._share() or self._asked)
+
+
 class AutoLimit(Limit):
     """A part of the budget, or of what can really be had when that is much less.
 
@@ -52,6 +64,8 @@ class AutoLimit(Limit):
         Returns what the driver could give it now.
     pool
         Returns the worker's own pool, if it has one. Other allocators are found.
+    ordinal
+        The GPU, if it is not the worker's first.
     """
 
     def __init__(
@@ -60,7 +74,9 @@ class AutoLimit(Limit):
         budget: Callable[[], int],
         free: Callable[[], int],
         pool: Callable[[], Pool | None] = lambda: None,
+        ordinal: int | None = None,
     ) -> None:
+        self._ordinal = ordinal
         self._fraction = fraction
         self._whole = budget
         self._free = free
@@ -133,7 +149,7 @@ class AutoLimit(Limit):
         # A cached block is sure to fit the next value only while their sizes repeat.
         recent = list(self._recent)
         usual = max(recent) if recent.count(max(recent)) > 1 else 0
-        usages = registry.usages(self._pool(), usual)
+        usages = registry.usages(self._pool(), usual, self._ordinal)
         free = self._free()
         every = rooms(held, free, usages, self._large)
         found = [room for room in every if room.held]

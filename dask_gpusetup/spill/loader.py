@@ -11,6 +11,7 @@ from dask.typing import Key
 
 from dask_gpusetup.hardware.cuda import copies
 from dask_gpusetup.spill import captures, fences
+from dask_gpusetup.spill.account import Sizes, totals
 from dask_gpusetup.spill.device_tier import DeviceTier, StoredValue
 from dask_gpusetup.spill.evictor import Evictor
 from dask_gpusetup.spill.ledger import Allocation, missing_bytes, missing_segments
@@ -52,17 +53,17 @@ class Loader:
                 with tier.lock:
                     missing = self._collect(keys, values, held, to_change)
                     frames = [f for _, _, spilled in missing for f in spilled.frames()]
-                    size = missing_bytes(frames)
+                    sizes = missing_bytes(frames)
                 if not missing:
                     return values
-                unframed = sum(spilled.unframed_bytes for _, _, spilled in missing)
-                if unframed or not (is_only_task and self._swap(missing, held, size)):
+                unframed = [n for *_, s in missing for n in s.unframed_bytes.items()]
+                if unframed or not (is_only_task and self._swap(missing, held, sizes)):
                     with tier.lock:
-                        size = missing_bytes(frames)
-                    self._evictor.enforce(size + unframed)
+                        sizes = missing_bytes(frames)
+                    self._evictor.enforce(totals([*sizes.items(), *unframed]))
                 for _, _, spilled in missing:
                     allocate = functools.partial(self.allocate, spilled, held)
-                    self._evictor.with_room(allocate, size)
+                    self._evictor.with_room(allocate, sizes)
                 for allocation in held:
                     tier.moves.fill(allocation)
                 for key, entry, spilled in missing:
@@ -76,10 +77,12 @@ class Loader:
         """Rebuild a value that has arrived, on the worker's own GPU if it has one."""
         if not self.has_gpu:
             return value.decode()
-        self._evictor.enforce(value.__sizeof__())
+        # Only decoding tells which GPUs it goes to. Most values go to the first.
+        size, accounts = value.__sizeof__(), self._tier.accounts
+        self._evictor.enforce({accounts[0]: size})
         captures.wait()  # libraries copy on the default stream
         with copies.beside_tasks:
-            return self._evictor.with_room(value.decode, value.__sizeof__())
+            return self._evictor.with_room(value.decode, dict.fromkeys(accounts, size))
 
     def read_undecoded(self, key: Key) -> Any:
         """Decode a stored value that has arrived. With a GPU it is then kept so."""
@@ -112,13 +115,17 @@ class Loader:
         self,
         missing: list[tuple[Key, StoredValue, SpilledValue]],
         held: list[Allocation],
-        size: int,
+        sizes: Sizes,
     ) -> bool:
         """Allocate in the room that the limit leaves for tasks, while none is running,
         and start to spill. Return False if there is no such room, or no need.
         """
-        tier, limit = self._tier, self._evictor.update_limit(size)
-        if not limit or size > limit * _BORROWED or tier.is_over_limit():
+        tier = self._tier
+        for account, size in sizes.items():
+            limit = self._evictor.update_limit(account, size)
+            if not limit or size > limit * _BORROWED:
+                return False
+        if tier.is_over_limit():
             return False
         with self._evictor.evicting_nothing(), suppress(Exception):
             for _, _, spilled in missing:
@@ -143,7 +150,7 @@ class Loader:
                 continue
             if entry.is_whole:
                 values[key] = tier.hand_out(key, entry) if to_change else entry.value
-                held += [tier.ledger.hold(a.span) for a in entry.held]
+                held += map(tier.ledger.hold, entry.held)
             else:
                 assert entry.spilled is not None
                 self._hold_frames(entry.spilled, held)
@@ -152,7 +159,7 @@ class Loader:
 
     def _hold_frames(self, spilled: SpilledValue, held: list[Allocation]) -> None:
         on_device = {frame.allocation for frame in spilled.frames()}
-        held += [self._tier.ledger.hold(a.span) for a in on_device if a]
+        held += [self._tier.ledger.hold(a) for a in on_device if a]
 
     def _rebuild(
         self,
@@ -179,7 +186,8 @@ class Loader:
             if not is_current():
                 tier.background.discard(value)
                 return
-            prefetched, entry.held = entry.held, list(map(tier.ledger.hold, spans))
+            prefetched = entry.held
+            entry.held = [tier.ledger.add(*each) for each in spans.items()]
             entry.value, entry.is_whole = value, True
             # A value that was rebuilt by copying would be on the device twice.
             if any(
@@ -187,6 +195,5 @@ class Loader:
             ):
                 tier.drop_spilled(entry)
             tier.ledger.release(prefetched)
-            if entry.held:
-                tier.order.touch(key)
+            tier.touch(key, entry)
             values[key] = tier.hand_out(key, entry) if to_change else value

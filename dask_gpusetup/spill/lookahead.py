@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 
 from dask.typing import Key
 
 from dask_gpusetup.spill import fences
+from dask_gpusetup.spill.account import Account, Sizes
 from dask_gpusetup.spill.device_tier import DeviceTier
 from dask_gpusetup.spill.evictor import Evictor
 from dask_gpusetup.spill.ledger import Allocation, missing_bytes
@@ -31,7 +33,7 @@ class Lookahead:
         self._evictor = evictor
         self._loader = loader
         #: The device bytes that each running task is expected to add.
-        self.expected: dict[Key, int] = {}
+        self.expected: dict[Key, Sizes] = {}
         #: The tasks that have been let start, and have not ended.
         self.executing: set[Key] = set()
         self.newest: Key | None = None
@@ -40,19 +42,23 @@ class Lookahead:
 
     def plan(self, inputs: Sequence[Key], upcoming: Sequence[Key]) -> None:
         """Choose among ``upcoming``, for a task with ``inputs`` that is starting."""
-        tier, wanted = self._tier, []
-        with tier.lock:
-            limit = tier.limit.nbytes or 0
-            taken = sum(map(self._size, inputs)) + sum(self.expected.values())
-            room, ahead = limit - taken, limit * _SHARE
-            for key in upcoming:
-                entry, size = tier.entries.get(key), self._size(key)
-                room -= size
-                ahead -= 0 if entry and entry.is_whole else size
-                if min(room, ahead) < 0:
-                    break
-                wanted.append(key)
-            self._wanted = wanted
+        with self._tier.lock:
+            fitting = (self._fitting(a, inputs, upcoming) for a in self._tier.accounts)
+            self._wanted = list(upcoming[: min(fitting)])
+
+    def _fitting(
+        self, account: Account, inputs: Sequence[Key], upcoming: Sequence[Key]
+    ) -> int:
+        """How many of ``upcoming`` there is room for on one GPU."""
+        room = self._most(account) - sum(self._size(account, key) for key in inputs)
+        ahead = (account.limit.nbytes or 0) * _SHARE
+        for count, key in enumerate(upcoming):
+            entry, size = self._tier.entries.get(key), self._size(account, key)
+            room -= size
+            ahead -= 0 if entry and entry.is_whole else size
+            if size and min(room, ahead) < 0:
+                return count
+        return len(upcoming)
 
     def stop(self) -> None:
         self._wanted = []
@@ -73,23 +79,22 @@ class Lookahead:
         ):
             for key in self._wanted if has_turn else ():
                 with self._tier.lock:
-                    size = self._missing(key)
-                if size:
-                    if not self._has_room(size):
+                    sizes = self._missing(key)
+                if sizes:
+                    if not all(self._has_room(*each) for each in sizes.items()):
                         break
                     self._allocate(key)
                     keys.append(key)
         return keys
 
-    def _has_room(self, size: int) -> bool:
-        tier = self._tier
-        with tier.lock:
-            if tier.ledger.device_bytes + size > self._most():
+    def _has_room(self, account: Account, size: int) -> bool:
+        with self._tier.lock:
+            if account.nbytes + size > self._most(account):
                 return False
-        self._evictor.update_limit(size)
-        with tier.lock:
-            fits = tier.ledger.device_bytes + size <= self._most()
-        return fits and not tier.limit.is_tight
+        self._evictor.update_limit(account, size)
+        with self._tier.lock:
+            fits = account.nbytes + size <= self._most(account)
+        return fits and not account.limit.is_tight
 
     def _allocate(self, key: Key) -> None:
         tier = self._tier
@@ -102,7 +107,7 @@ class Lookahead:
             with tier.lock:
                 if entry.spilled is spilled and not entry.is_whole:
                     held, entry.held = entry.held, held
-                    tier.order.touch(key)
+                    tier.touch(key, entry)
         finally:
             with tier.lock:
                 tier.ledger.release(held)
@@ -113,7 +118,9 @@ class Lookahead:
         if allocated:
             tier.background.later("prefetch", self._fill, allocated)
         with tier.lock:
-            is_short = tier.limit.nbytes and tier.ledger.device_bytes > self._target()
+            is_short = any(
+                a.limit.nbytes and a.nbytes > self._target(a) for a in tier.accounts
+            )
         if is_short:
             tier.background.later("spill", self._spill)
 
@@ -122,7 +129,7 @@ class Lookahead:
         for key in keys:
             with tier.lock:
                 entry = tier.entries.get(key)
-                held = [tier.ledger.hold(a.span) for a in entry.held] if entry else []
+                held = list(map(tier.ledger.hold, entry.held)) if entry else []
             try:
                 with suppress(Exception):
                     for allocation in held:
@@ -134,7 +141,9 @@ class Lookahead:
         tier.background.empty_trash()
 
     def _spill(self) -> None:
-        self._evictor.spill_until(self._target, self, self._fetch_between_tasks)
+        for account in self._tier.accounts:
+            target = functools.partial(self._target, account)
+            self._evictor.spill_until(account, target, self, self._fetch_between_tasks)
 
     def _fetch_between_tasks(self) -> None:
         """Use the room that a spill has just made, while tasks only wait for copies.
@@ -149,21 +158,27 @@ class Lookahead:
         """Whether ``key`` is about to be needed, and so must not leave early."""
         return key == self.newest or key in self._wanted
 
-    def _most(self) -> int:
-        return (self._tier.limit.nbytes or 0) - sum(self.expected.values())
+    def _most(self, account: Account) -> int:
+        return (account.limit.nbytes or 0) - _on(account, self.expected.values())
 
-    def _target(self) -> int:
-        if self._tier.limit.nbytes is None:
-            return self._tier.ledger.device_bytes
-        return self._most() - sum(map(self._missing, self._wanted))
+    def _target(self, account: Account) -> int:
+        if account.limit.nbytes is None:
+            return account.nbytes
+        return self._most(account) - _on(account, map(self._missing, self._wanted))
 
-    def _missing(self, key: Key) -> int:
+    def _missing(self, key: Key) -> Sizes:
         entry = self._tier.entries.get(key)
         if entry is None or entry.is_whole or entry.spilled is None:
-            return 0
+            return {}
         return missing_bytes(entry.spilled.frames())
 
-    def _size(self, key: Key) -> int:
+    def _size(self, account: Account, key: Key) -> int:
         entry = self._tier.entries.get(key)
-        held = sum(allocation.span[1] for allocation in entry.held) if entry else 0
-        return held + self._missing(key)
+        held = (
+            sum(a.span[1] for a in entry.held if a.account is account) if entry else 0
+        )
+        return held + self._missing(key).get(account, 0)
+
+
+def _on(account: Account, sizes: Iterable[Sizes]) -> int:
+    return sum(each.get(account, 0) for each in sizes)

@@ -38,8 +38,6 @@ class Moves:
         self._background = background
         #: Notified whenever a move ends.
         self.ended = threading.Condition(lock)
-        #: The size of the allocations that are being copied out.
-        self.leaving_bytes = 0
         #: The allocations that are being copied into.
         self.filling: set[Allocation] = set()
         self.spills = Traffic("spill")
@@ -47,9 +45,9 @@ class Moves:
 
     def reserve_spill(self, allocation: Allocation) -> Uncopied:
         """Begin to spill a loose allocation, under the lock. `spill` must follow."""
-        self._ledger.hold(allocation.span)
+        self._ledger.hold(allocation)
         allocation.is_changed = False
-        self.leaving_bytes += allocation.span[1]
+        allocation.account.leaving_bytes += allocation.span[1]
         return [(f, f.device) for f in allocation.frames if f.segment is None]
 
     def spill(self, allocation: Allocation, uncopied: Uncopied) -> None:
@@ -63,9 +61,8 @@ class Moves:
             for start, stop, offsets in _overlapping(uncopied):
                 with self.spills.record(stop - start):
                     part = copy_engine.to_host(start, stop - start, self._host.buffers)
-                copied.append(
-                    (Segment(self._host.add_part(part, stop - start)), offsets)
-                )
+                name = self._host.add_part(part, stop - start)
+                copied.append((Segment(name, allocation.account), offsets))
             is_done = True
         finally:
             with self._lock:
@@ -90,7 +87,7 @@ class Moves:
         if is_safe and allocation.holders == 1 and all(f.segment for f in frames):
             for frame in frames:
                 self._ledger.detach(frame)
-        self.leaving_bytes -= allocation.span[1]
+        allocation.account.leaving_bytes -= allocation.span[1]
         self._ledger.release([allocation])
         self.ended.notify_all()
 
@@ -105,7 +102,7 @@ class Moves:
             start, stop, frames = segment.missing()
             offsets = [segment.frames[frame] - start for frame in frames]
         owner = frames[0].owner
-        with copies.beside_tasks:
+        with copies.on_gpu(segment.account.ordinal):
             block = owner.allocate(stop - start)
             address, span = owner.locate(block)[0], owner.allocation(block)
             views = [
@@ -116,7 +113,7 @@ class Moves:
             ]
         with self._lock:
             # A cache hands out memory that queued kernels may still use, hence a fence.
-            allocation = self._ledger.hold(span)
+            allocation = self._ledger.add(span, segment.account)
             allocation.used = allocation.written = fences.upcoming()
             allocation.source = Source(segment, start, stop, address, block)
             for frame, offset, view in zip(frames, offsets, views, strict=True):
@@ -137,7 +134,10 @@ class Moves:
         try:
             part = self._host.peek(segment.name)
             allocation.used.wait()
-            with self.unspills.record(stop - start):
+            with (
+                self.unspills.record(stop - start),
+                copies.on_gpu(segment.account.ordinal),
+            ):
                 source = part.view[start:stop]
                 copy_engine.to_device(
                     address, source, part.is_pinned, self._host.buffers

@@ -71,8 +71,9 @@ def release_caches() -> None:
     """Have every allocator give back what it does not use. It may wait for the GPU."""
     owners: list[Any] = [_CACHES[name] for name in _CACHES if name in sys.modules]
     for owner in [*owners, *_registered.copy().values()]:
-        with suppress(Exception), driver.current_context():
-            owner.release_cache()
+        for ordinal in driver.own_ordinals():
+            with suppress(Exception), driver.current_context(ordinal):
+                owner.release_cache()
 
 
 def has_unmeasured_cache() -> bool:
@@ -88,17 +89,20 @@ def is_in_use() -> bool:
     return False
 
 
-def usages(pool: Pool | None, large: int = 0) -> list[Usage]:
+def usages(
+    pool: Pool | None, large: int = 0, ordinal: int | None = None
+) -> list[Usage]:
     """Return the figures of the worker's own ``pool``, and of each other allocator.
 
-    ``large`` is the size of a large value. This may wait for an allocator's lock.
+    They are for one GPU, by default the current one. ``large`` is the size of a large
+    value. This may wait for an allocator's lock.
     """
     found = [Usage(pool.allocated(), pool.reserved(), pool.maximum)] if pool else []
     stored = {kind.module for kind in _known.copy().values()}
     for name, library in _ALLOCATORS.items():
         if name in sys.modules and not (pool and name == "rmm"):
             # A library may be half imported, or unable to use the GPU.
-            with suppress(Exception), driver.current_context():
+            with suppress(Exception), driver.current_context(ordinal):
                 if usage := library.usage(large):
                     found.append(usage._replace(is_stored=name in stored))
     return found
@@ -122,8 +126,8 @@ def register_device_type(
         The type. Its subclasses are covered too.
     allocate
         For a type that is used as a frame: ``allocate(nbytes)`` returns a new array
-        of that many bytes. If the type can be sliced, overlapping frames return as
-        slices of one array.
+        of that many bytes, on the current GPU. If the type can be sliced, overlapping
+        frames return as slices of one array.
     allocation
         For such a type: ``allocation(array)`` returns the address and the size of the
         whole allocation that the array keeps alive.

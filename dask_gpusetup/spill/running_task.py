@@ -8,6 +8,7 @@ from typing import NamedTuple
 from dask.typing import Key
 
 from dask_gpusetup.spill import captures, fences
+from dask_gpusetup.spill.account import Sizes, totals
 from dask_gpusetup.spill.device_tier import Contents, DeviceTier
 from dask_gpusetup.spill.evictor import Evictor
 from dask_gpusetup.spill.fences import Fence
@@ -47,7 +48,7 @@ class RunningTask:
         self._waits = waits
         self.result: Result | None = None
         #: The device bytes that its result adds to the store's, once it has ended.
-        self.added_bytes = 0
+        self.added_bytes: Sizes = {}
         lookahead.executing.add(key)
         entries = (tier.entries.get(name) for name in inputs)
         self._values = [entry.value for entry in entries if entry]
@@ -72,18 +73,19 @@ class RunningTask:
             fences.record(is_alone=self._is_alone())
         self.result = Result(id(value), contents, fence)
         with tier.lock:
-            known = tier.ledger.allocations
-            new = [span for span in contents.spans or () if span not in known]
-            size = self.added_bytes = sum(nbytes for _, nbytes in new)
-            if size:
-                self._lookahead.expected[self._key] = size
+            known, spans = tier.ledger.allocations, contents.spans or {}
+            new = [(spans[span], span[1]) for span in spans if span not in known]
+            sizes = self.added_bytes = totals(new)
+            if sizes:
+                self._lookahead.expected[self._key] = sizes
             else:
                 self._lookahead.expected.pop(self._key, None)
-        limit = self._evictor.update_limit(size, size) if size else None
-        # A result above the limit is itself the first to leave, once it is stored.
-        if limit is not None and size <= limit < tier.ledger.device_bytes + size:
-            with self._waits.record(0):
-                self._evictor.spill_until(limit - size)
+        for account, size in sizes.items():
+            limit = self._evictor.update_limit(account, size, size)
+            # A result above the limit is itself the first to leave, once it is stored.
+            if limit is not None and size <= limit < account.nbytes + size:
+                with self._waits.record(0):
+                    self._evictor.spill_until(account, limit - size)
 
     def close(self, *unwanted: object) -> None:
         """End the attempt. For a cancelled task, ``unwanted`` is its result.
@@ -107,4 +109,4 @@ class RunningTask:
         return fence
 
     def _is_alone(self) -> bool:
-        return len(self._tier.order.schedule.running()) <= 1
+        return len(self._tier.schedule.running()) <= 1

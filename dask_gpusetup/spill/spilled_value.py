@@ -10,6 +10,7 @@ from dask.typing import Key
 
 from dask_gpusetup.hardware.cuda import copies
 from dask_gpusetup.spill import captures
+from dask_gpusetup.spill.account import Account, Sizes, totals
 from dask_gpusetup.spill.array_interface import Span, is_device_frame, overlapping
 from dask_gpusetup.spill.device_type import DeviceType, HostCopy, HostFrame
 from dask_gpusetup.spill.fences import Fence
@@ -36,6 +37,7 @@ class _Leaf(NamedTuple):
     description: Any
     #: A number stands for one of the frames of the `_HostPart`.
     frames: list[Frame | int]
+    account: Account
 
 
 class _HostPart:
@@ -87,7 +89,7 @@ class SpilledValue:
         The other methods are called under the lock.
         """
         #: The device data that the value's own serializers copied to the host.
-        self.unframed_bytes = 0
+        self.unframed_bytes: Sizes = {}
         self._ledger = ledger
         self._host = host
         self._lock = lock
@@ -115,38 +117,52 @@ class SpilledValue:
         self.is_cyclic = outline.is_cyclic
         self.has_pickling_hooks = outline.has_pickling_hooks
         staying = find(self._kept) if self._kept else ()
-        kept = {span for kind, item in staying for span in kind.allocations(item)}
+        ledger = self._ledger
+        kept = {
+            span: ledger.account_of(kind, item, span)
+            for kind, item in staying
+            for span in kind.allocations(item)
+        }
         copied = [k.allocation(i) for k, i in found if isinstance(k, HostSerialized)]
         if may_use_gpu(found):
             for fence in written:
                 fence.wait()
             captures.wait()
         # Serializers may allocate, and so cause a spill: add no frame before they end.
-        pieces = [(kind, *kind.split(item)) for kind, item in found]
+        pieces = []
+        for kind, item in found:
+            account = ledger.gpu_of(kind, item)
+            with copies.on_gpu(account.ordinal):
+                pieces.append((kind, account, *kind.split(item)))
         host_frames: list[HostBytes] = []
-        on_device: list[tuple[Frame, Any, Span]] = []
-        for kind, description, frames in pieces:
-            leaf = _Leaf(kind, description, [])
+        unframed: list[tuple[Account, int]] = []
+        on_device: list[tuple[Frame, Any, Span, Account]] = []
+        for kind, account, description, frames in pieces:
+            leaf = _Leaf(kind, description, [], account)
             self._leaves.append(leaf)
             for data in frames:
                 if not is_device_frame(data):
                     leaf.frames.append(len(host_frames))
                     host_frames.append(HostBytes(data))
+                    unframed.append((account, host_frames[-1].capacity))
                     continue
                 owner = frame_type(data)
                 leaf.frames.append(frame := Frame(owner, *owner.locate(data)))
                 if frame.nbytes:
-                    on_device.append((frame, data, owner.allocation(data)))
+                    span = owner.allocation(data)
+                    home = ledger.account_of(owner, data, span)
+                    on_device.append((frame, data, span, home))
         with self._lock:
-            self._held = list(map(self._ledger.hold, kept))
-            for frame, data, span in on_device:
-                allocation = self._ledger.hold(span)
-                self._ledger.attach(frame, data, allocation)
-                self._ledger.release([allocation])
+            self._held = [ledger.add(*each) for each in kept.items()]
+            for frame, data, span, home in on_device:
+                allocation = ledger.add(span, home)
+                ledger.attach(frame, data, allocation)
+                ledger.release([allocation])
         if kept or len(found) > 1:
-            self._refuse_foreign_views(kept, copied)
+            self._refuse_foreign_views(set(kept), copied)
         if host_frames or outline is not BARE:
-            nbytes = self.unframed_bytes = sum(f.capacity for f in host_frames)
+            self.unframed_bytes = totals(unframed)
+            nbytes = sum(self.unframed_bytes.values())
             self._part = self._host.add_part(_HostPart(outline, host_frames), nbytes)
 
     def _refuse_foreign_views(self, kept: set[Span], copied: list[Span]) -> None:
@@ -239,11 +255,12 @@ class Snapshot:
 
         if may_use_gpu([(leaf.type, None) for leaf in spilled._leaves]):
             captures.wait()
+        values = []
         with copies.beside_tasks:
-            values = [
-                leaf.type.join(leaf.description, [whole(f) for f in leaf.frames])
-                for leaf in spilled._leaves
-            ]
+            for leaf in spilled._leaves:
+                with copies.on_gpu(leaf.account.ordinal):
+                    frames = [whole(frame) for frame in leaf.frames]
+                    values.append(leaf.type.join(leaf.description, frames))
         return part.outline.build(values + spilled._kept)
 
     def for_sending(self) -> Any:
@@ -263,7 +280,12 @@ class Snapshot:
             return HostFrame(frame.owner, views[place.name], place.start, frame.nbytes)
 
         content = [
-            HostCopy(leaf.type, leaf.description, list(map(locate, leaf.frames)))
+            HostCopy(
+                leaf.type,
+                leaf.description,
+                list(map(locate, leaf.frames)),
+                leaf.account.position,
+            )
             for leaf in spilled._leaves
         ]
         return part.outline.build(content + spilled._kept)

@@ -8,7 +8,12 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
+
+
+class OnDevice(NamedTuple):
+    device_bytes: int
+    limit: int | None
 
 
 @dataclass(frozen=True)
@@ -36,6 +41,8 @@ class SpillStatistics:
     failures: int = 0
     #: The cause, while such failures keep a tier above its limit.
     failing: str | None = None
+    #: `device_bytes` and `limit` are the sums of these, one for each of the GPUs.
+    by_device: tuple[OnDevice, ...] = ()
 
 
 class Traffic:

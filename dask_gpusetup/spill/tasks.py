@@ -9,6 +9,7 @@ from typing import Any
 
 from dask.typing import Key
 
+from dask_gpusetup.spill.account import Sizes
 from dask_gpusetup.spill.device_tier import DeviceTier
 from dask_gpusetup.spill.evictor import Evictor
 from dask_gpusetup.spill.loader import Loader
@@ -54,9 +55,10 @@ class Tasks:
             entries = [tier.entries.get(key) for key in keys]
             if not all(entry and entry.is_whole for entry in entries):
                 return None
-            can_shrink = tier.moves.leaving_bytes or tier.ledger.loose or tier.order
-            if can_shrink and self._tier.is_over_limit():
-                return None
+            for account in tier.accounts:
+                can_shrink = account.leaving_bytes or account.loose or account.order
+                if can_shrink and account.is_over_limit():
+                    return None
             return _as_reads(
                 {key: tier.hand_out(key, tier.entries[key]) for key in keys}
             )
@@ -70,8 +72,8 @@ class Tasks:
             if alone:
                 self.lookahead.stop()
                 gc.collect()
-                self._evictor.make_room(self._tier.ledger.device_bytes)
-            is_only = len(self._tier.order.schedule.running()) == 1
+                self._evictor.make_room({a: a.nbytes for a in self._tier.accounts})
+            is_only = len(self._tier.schedule.running()) == 1
             values = self._loader.read(keys, to_change=True, is_only_task=is_only)
             for key in self._tier.undecoded.intersection(keys):
                 values[key] = self._loader.read_undecoded(key)
@@ -80,11 +82,11 @@ class Tasks:
         return _as_reads(values)
 
     def start(
-        self, key: Key, inputs: Sequence[Key], expected: int, upcoming: Sequence[Key]
+        self, key: Key, inputs: Sequence[Key], expected: Sizes, upcoming: Sequence[Key]
     ) -> RunningTask:
         """``expected`` is the size of its result, and ``upcoming`` the next inputs."""
         lookahead = self.lookahead
-        if expected and expected <= (self._tier.limit.nbytes or 0):
+        if expected and all(n <= (a.limit.nbytes or 0) for a, n in expected.items()):
             with self._tier.lock:
                 lookahead.expected[key] = expected
         if upcoming:

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 
 class Usage(NamedTuple):
-    """One allocator's bytes on the worker's GPU."""
+    """One allocator's bytes on one of the worker's GPUs."""
 
     #: Handed out and not yet returned; None if the allocator does not say.
     used: int | None

@@ -35,6 +35,15 @@ def _on_gpu(module: str) -> Any:
     return None if is_cpu_build else library
 
 
+def at_position(position: int, function: Any, *args: Any) -> Any:
+    """Call ``function`` on the worker's GPU of that number, if it has so many."""
+    driver: Any = sys.modules.get("dask_gpusetup.hardware.cuda.driver")
+    if position not in getattr(driver, "own_ordinals", tuple)()[1:]:
+        return function(*args)
+    with driver.current_context(position):
+        return function(*args)
+
+
 class Block:
     """Bytes that several arrays may share. They go to the GPU once, for all of them."""
 
@@ -44,12 +53,14 @@ class Block:
         if not is_usable or ctypes.addressof(ctypes.c_char.from_buffer(host)) % 16:
             host = memoryview(bytearray(host))
         self.host = host
-        # RMM's buffers cannot view another library's memory, so they come first.
-        rmm = is_rmm and _on_gpu("rmm")
-        self._whole = {"rmm": rmm.DeviceBuffer.to_device(self.host)} if rmm else {}
+        self._is_rmm = is_rmm
+        self._whole: dict[str, Any] = {}
 
     def part(self, module: str, start: int, stop: int) -> Any:
         """Return some of the bytes as a device array of ``module``."""
+        # RMM's buffers cannot view another library's memory, so they come first.
+        if self._is_rmm and not self._whole and (rmm := _on_gpu("rmm")):
+            self._whole["rmm"] = rmm.DeviceBuffer.to_device(self.host)
         library, is_whole = sys.modules[module], stop - start == len(self.host)
         if module == "rmm" and not (is_whole and module in self._whole):
             return library.DeviceBuffer.to_device(self.host[start:stop])

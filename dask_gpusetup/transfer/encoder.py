@@ -181,9 +181,11 @@ class _Encoder(cloudpickle.Pickler):  # type: ignore[misc]
         if type(item) is HostCopy:
             return item, None
         try:
-            item = kind.to_send(item)
-            host_form = None if self._to.has_gpu else kind.host_form(item)
-            return HostCopy(kind, *kind.split(item)), host_form
+            gpu = self._store.tier.ledger.gpu_of(kind, item)
+            with copies.on_gpu(gpu.ordinal):
+                item = kind.to_send(item)
+                host_form = None if self._to.has_gpu else kind.host_form(item)
+                return HostCopy(kind, *kind.split(item), gpu.position), host_form
         except Exception as error:
             self._store.faults.report("A device value is left to pickle", error)
             return None
@@ -256,7 +258,16 @@ class _Blocks:
             self._places[key] = frame.owner.module, block, offset, offset + frame.nbytes
 
     def call(self, leaf: HostCopy, host_form: Any) -> Call:
-        """Return the call that rebuilds ``leaf``."""
+        """Return the call that rebuilds ``leaf``, on the GPU of the same number."""
+        function, *args = self._recipe(leaf, host_form)
+        if leaf.position:
+            return _call(
+                decoder.at_position, leaf.position, FunctionSource(function), *args
+            )
+        return _call(function, *args)
+
+    def _recipe(self, leaf: HostCopy, host_form: Any) -> tuple[Any, ...]:
+        """Return a function of `decoder`, and its arguments."""
         if isinstance(leaf.type, StridedArray):
             return self._array(leaf.type, leaf.description[:4], id(leaf.frames[0]))
         frames = [
@@ -264,24 +275,24 @@ class _Blocks:
             for f in leaf.frames
         ]
         if isinstance(leaf.type, TorchTensor):
-            return _call(decoder.tensor, (*leaf.description[:-1], {}), frames)
+            return decoder.tensor, (*leaf.description[:-1], {}), frames
         # These two are pickled apart, since a receiver reads only the one that it can.
         cls, header = leaf.description
         header = None if header is None else dask_pickle.dumps(header)
         if host_form is not None:
             host_form = pickle.PickleBuffer(dask_pickle.dumps(host_form))
-        return _call(decoder.other, typename(cls), header, frames, host_form)
+        return decoder.other, typename(cls), header, frames, host_form
 
-    def _array(self, kind: DeviceType, layout: Any, key: int) -> Call:
+    def _array(self, kind: DeviceType, layout: Any, key: int) -> tuple[Any, ...]:
         shape, strides, dtype, first = layout
         if key not in self._alone or not has_gaps_only(shape, strides, dtype.itemsize):
-            return _call(decoder.array, layout, *self._places[key])
+            return decoder.array, layout, *self._places[key]
         # Leave out the gaps: this may be one column of a large matrix.
         data, raw = self._alone[key], f"V{dtype.itemsize}"
         items = sys.modules["numpy"].ndarray(shape, raw, data, first, strides).copy()
         block = _call(decoder.Block, pickle.PickleBuffer(items.reshape(-1).view("u1")))
         layout = shape, items.strides, dtype, 0
-        return _call(decoder.array, layout, kind.module, block, 0, items.nbytes)
+        return decoder.array, layout, kind.module, block, 0, items.nbytes
 
 
 def _call(function: Callable[..., Any], *args: Any) -> Call:

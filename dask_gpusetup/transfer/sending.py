@@ -183,7 +183,8 @@ def outgoing(store: DeviceStore, to: Recipient, key: Key) -> Any:
     is_device_value = written or store.is_device_value(key)
     if not store.has_gpu or not (is_device_value or _has_device_data(value)):
         return value
-    if to.direct or not takes_pickle:
+    # Dask's own frames arrive on the receiver's first GPU, whichever they are from.
+    if not takes_pickle or (to.direct and _is_on_first_gpu(store, value)):
         wait_for(value, written)  # Dask waits for the default stream at most
         with suppress(Exception):
             return _for_dask(value, to.serializers)
@@ -229,6 +230,13 @@ def _whole(store: DeviceStore, key: Key) -> tuple[Any, Mapping[Span, Fence]]:
             except (KeyError, FileNotFoundError):
                 if key not in tier.entries:  # or else a task has decoded it meanwhile
                     raise
+
+
+def _is_on_first_gpu(store: DeviceStore, value: object) -> bool:
+    tier = store.tier
+    if len(tier.accounts) == 1:
+        return True
+    return not any(gpu.position for gpu in tier.spans_of(find(value)).values())
 
 
 def _has_device_data(value: object) -> bool:

@@ -11,6 +11,7 @@ import sys
 from typing import Any
 
 from dask_gpusetup.compat.remote import FunctionSource
+from dask_gpusetup.hardware.cuda import driver
 from dask_gpusetup.spill.libraries.torch import is_tensor_class
 from dask_gpusetup.transfer import decoder
 from dask_gpusetup.transfer.delivery import Call
@@ -38,4 +39,11 @@ def _with_receivers_device(part: Any) -> Any:
     if type(part) is tuple:
         return tuple(map(_with_receivers_device, part))
     is_gpu = type(part) is sys.modules["torch"].device and part.type == "cuda"
-    return Call(FunctionSource(decoder.torch_device)) if is_gpu else part
+    if not is_gpu:
+        return part
+    position = part.index if part.index in driver.own_ordinals()[1:] else 0
+    return Call(
+        FunctionSource(decoder.at_position),
+        position,
+        FunctionSource(decoder.torch_device),
+    )

@@ -1,4 +1,4 @@
-"""Copies between the process's own GPU and the host, and the memory at both ends."""
+"""Copies between the process's own GPUs and the host, and the memory at both ends."""
 
 from __future__ import annotations
 
@@ -6,8 +6,8 @@ import functools
 import threading
 import weakref
 from collections import defaultdict
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from typing import Any
 
 from dask_gpusetup.errors import SetupError
@@ -61,39 +61,62 @@ class _BesideTasks(threading.local):
 beside_tasks = _BesideTasks()
 
 
+def on_gpu(ordinal: int) -> AbstractContextManager[None]:
+    """As `beside_tasks`, with one of the process's own GPUs current."""
+    return beside_tasks if len(driver.own_ordinals()) == 1 else _switched(ordinal)
+
+
+@contextmanager
+def _switched(ordinal: int) -> Iterator[None]:
+    # Even to the GPU of an outer block, since a library may have left it meanwhile.
+    with beside_tasks, ExitStack() as stack:
+        try:
+            stack.enter_context(driver.current_context(ordinal))
+        except SetupError as error:
+            raise CopyError(error.cause) from None
+        try:
+            yield
+        finally:
+            with suppress(SetupError):
+                stack.close()
+
+
 class ContextEvent:
-    """The end of all the work that the GPU has been given so far, on any stream.
+    """The end of all the work that the process's own GPUs have been given so far.
 
     The stream that wrote a value cannot be learnt from the value: CuPy names the
-    stream of the thread that asks, and PyTorch and cuDF name none.
+    stream of the thread that asks, and PyTorch and cuDF name none. It may even be a
+    stream of another GPU, which copies to this one.
     """
 
-    __slots__ = ("_event", "_idle")
+    __slots__ = ("_events",)
 
     def __init__(self) -> None:
-        self._event: Any = None
-        self._idle = _idle_events[driver.own_ordinal()]
-        with beside_tasks:
-            if not _records_contexts():
-                _call("cuCtxSynchronize")
-                return
-            try:
-                self._event = self._idle.pop()
-            except IndexError:
-                flags = driver.api().CUevent_flags
-                (self._event,) = _call(
-                    "cuEventCreate",
-                    flags.CU_EVENT_BLOCKING_SYNC | flags.CU_EVENT_DISABLE_TIMING,
-                )
-            _call("cuCtxRecordEvent", driver.primary_context(), self._event)
+        self._events: list[tuple[int, Any]] = []
+        for ordinal in driver.own_ordinals():
+            with on_gpu(ordinal):
+                if _records_contexts():
+                    self._events.append((ordinal, event := _take_event(ordinal)))
+                    _call("cuCtxRecordEvent", driver.primary_context(ordinal), event)
+                else:
+                    _call("cuCtxSynchronize")
 
     def wait(self) -> None:
-        if self._event is not None:
-            _call("cuEventSynchronize", self._event)
+        for _, event in self._events:
+            _call("cuEventSynchronize", event)
 
     def __del__(self) -> None:
-        if self._event is not None:
-            self._idle.append(self._event)
+        for ordinal, event in self._events:
+            _idle_events[ordinal].append(event)
+
+
+def _take_event(ordinal: int) -> Any:
+    try:
+        return _idle_events[ordinal].pop()
+    except IndexError:
+        flags = driver.api().CUevent_flags
+        kind = flags.CU_EVENT_BLOCKING_SYNC | flags.CU_EVENT_DISABLE_TIMING
+        return _call("cuEventCreate", kind)[0]
 
 
 class Stream:
@@ -105,7 +128,7 @@ class Stream:
     __slots__ = ("_handle", "_idle")
 
     def __enter__(self) -> Stream:
-        self._idle = _idle_streams[driver.own_ordinal()]
+        self._idle = _idle_streams[driver.current_ordinal()]
         try:
             self._handle = self._idle.pop()
         except IndexError:
@@ -130,35 +153,41 @@ class Stream:
 def allocate_pinned(nbytes: int) -> Memory:
     """Page-locked host memory."""
     (address,) = _call("cuMemHostAlloc", nbytes, driver.api().CU_MEMHOSTALLOC_PORTABLE)
-    return Memory(int(address), _free, "cuMemFreeHost", address)
+    return Memory(
+        int(address), free_on, driver.own_ordinal(), _call, "cuMemFreeHost", address
+    )
 
 
 def allocate_device(nbytes: int) -> Memory:
-    """Device memory, straight from the driver."""
+    """Memory on the current GPU, straight from the driver."""
     (address,) = _call("cuMemAlloc", nbytes)
-    return Memory(int(address), _free, "cuMemFree", address)
+    ordinal = driver.current_ordinal()
+    return Memory(int(address), free_on, ordinal, _call, "cuMemFree", address)
 
 
-def require_own(address: int) -> None:
-    """Refuse memory of another GPU: it would come back on this one."""
+def free_on(ordinal: int, free: Callable[..., object], *args: Any) -> None:
+    """Call ``free`` with the GPU current that the memory is on."""
+    # This fails only in a dead context, whose memory goes with the process.
+    with suppress(CopyError), on_gpu(ordinal):
+        free(*args)
+
+
+def ordinal_of(address: int) -> int:
+    """Return the GPU that an address is on, if that is one of the process's own."""
     attribute = driver.api().CUpointer_attribute.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL
     (ordinal,) = _call("cuPointerGetAttribute", attribute, address)
-    if ordinal != driver.own_ordinal():
+    if ordinal not in driver.own_ordinals():
+        own = ", ".join(map(str, driver.own_ordinals()))
         raise CopyError(
             f"the memory is on GPU {ordinal} of this process, and the worker's own "
-            f"is GPU {driver.own_ordinal()}"
+            f"is GPU {own}"
         )
+    return int(ordinal)
 
 
 @functools.cache
 def _records_contexts() -> bool:
     return int(driver.call("cuDriverGetVersion")) >= 12050
-
-
-def _free(function: str, address: Any) -> None:
-    # This fails only in a dead context, whose memory goes with the process.
-    with suppress(CopyError):
-        _call(function, address)
 
 
 def _call(function: str, *args: object) -> list[Any]:

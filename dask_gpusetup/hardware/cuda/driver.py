@@ -6,6 +6,7 @@ import ctypes
 import functools
 import os
 import sys
+import threading
 import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -25,6 +26,14 @@ _HARMLESS = ("OUT_OF_MEMORY", "NOT_SUPPORTED", "DEINITIALIZED", "CAPTURE")
 #: What `context_fault` returns for a context that has been reset.
 RESET = "CUDA_ERROR_CONTEXT_IS_DESTROYED"
 _GONE = (RESET, "CUDA_ERROR_INVALID_CONTEXT")
+
+
+class _Thread(threading.local):
+    #: The GPU of the innermost `current_context` block.
+    ordinal: int | None = None
+
+
+_thread = _Thread()
 
 
 @functools.cache
@@ -79,6 +88,12 @@ def own_ordinals() -> range:
     return range(_own_ordinal, _own_ordinal + _own_count)
 
 
+def current_ordinal() -> int:
+    """The GPU of this thread's innermost `current_context`, or else `own_ordinal`."""
+    ordinal = _thread.ordinal
+    return _own_ordinal if ordinal is None else ordinal
+
+
 def set_own_count(count: int) -> None:
     """Make this many of the visible GPUs the process's own."""
     global _own_count
@@ -130,10 +145,10 @@ def _uuid(device: Any) -> str:
 def primary_context(ordinal: int | None = None) -> Any:
     """Start CUDA, and return the context that libraries share on a GPU.
 
-    Here and below, an ``ordinal`` of None means the process's first own GPU.
+    Here and below, an ``ordinal`` of None means `current_ordinal`.
     The context is not released: that would free memory that others may point to.
     """
-    ordinal = _own_ordinal if ordinal is None else ordinal
+    ordinal = current_ordinal() if ordinal is None else ordinal
     if ordinal not in _contexts:
         call("cuInit", 0)
         context = call("cuDevicePrimaryCtxRetain", call("cuDeviceGet", ordinal))
@@ -200,9 +215,12 @@ def current_context(ordinal: int | None = None) -> Iterator[None]:
     # The result is not checked: in a dead context, the block's own calls say so.
     exchange = api().cuThreadExchangeStreamCaptureMode
     failed, mode = exchange(api().CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED)
+    outer = _thread.ordinal
+    _thread.ordinal = outer if ordinal is None else ordinal
     try:
         yield
     finally:
+        _thread.ordinal = outer
         if not failed:
             exchange(mode)
         call("cuCtxPopCurrent")

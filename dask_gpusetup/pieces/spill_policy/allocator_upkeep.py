@@ -19,10 +19,10 @@ from dask_gpusetup.hardware.cuda import driver
 from dask_gpusetup.runtime.device_memory import DeviceMemory
 from dask_gpusetup.runtime.periodic import periodically
 from dask_gpusetup.spill import registry
+from dask_gpusetup.spill.account import Account
 from dask_gpusetup.spill.device_store import DeviceStore
 from dask_gpusetup.spill.faults import is_out_of_memory
 from dask_gpusetup.spill.libraries import numba
-from dask_gpusetup.spill.limits import Limit
 from dask_gpusetup.spill.usage import Usage
 
 _SECONDS = 0.25
@@ -32,10 +32,10 @@ _LEAST_GARBAGE = 2**20
 
 @contextmanager
 def allocator_upkeep(
-    worker: Worker, store: DeviceStore, limit: Limit, memory: DeviceMemory
+    worker: Worker, store: DeviceStore, memories: list[DeviceMemory]
 ) -> Iterator[None]:
     """Within a block, look after the allocators before tasks, and now and then."""
-    upkeep = _Upkeep(worker, store, limit, memory)
+    upkeep = _Upkeep(worker, store, memories)
     store.tasks.before_each, store.tasks.on_failure = (
         upkeep.before_task,
         upkeep.on_failure,
@@ -49,12 +49,11 @@ def allocator_upkeep(
 
 class _Upkeep:
     def __init__(
-        self, worker: Worker, store: DeviceStore, limit: Limit, memory: DeviceMemory
+        self, worker: Worker, store: DeviceStore, memories: list[DeviceMemory]
     ) -> None:
         self._schedule = WorkerSchedule(worker)
         self._store = store
-        self._limit = limit
-        self._memory = memory
+        self._memories = dict(zip(store.tier.accounts, memories, strict=True))
         #: The error of a task whose arrays may not have been collected yet.
         self._failure: str | None = None
         self._collecting = threading.Lock()
@@ -64,7 +63,9 @@ class _Upkeep:
         self._ticking: asyncio.Future[None] | None = None
 
     def before_task(self) -> None:
-        if self._failure is not None or self._limit.is_tight:
+        if self._failure is not None or any(
+            gpu.limit.is_tight for gpu in self._memories
+        ):
             self._run(self._make_headroom)
 
     def on_failure(self, error: str) -> None:
@@ -92,18 +93,21 @@ class _Upkeep:
 
     def _make_headroom(self) -> None:
         """Spill until a task has room. Without a pool, its own failure cannot."""
-        while missing := self._limit.shortfall(held := self._held()):
-            self._store.spill_on_demand(missing)
-            if self._held() >= held:
-                break
+        for gpu in self._memories:
+            while missing := gpu.limit.shortfall(held := gpu.nbytes):
+                self._store.spill_on_demand(missing, gpu.position)
+                if gpu.nbytes >= held:
+                    break
 
     def _trim(self, is_idle: bool) -> None:
         """Give back what the caches hold above the limit."""
-        limit = self._limit.nbytes
-        idle = sum(usage.idle for usage in self._usages() if usage.is_cache)
-        if limit is not None and idle and self._held() + idle > limit:
-            # Tasks use the other caches again. Numba's is only a queue of frees.
-            (registry.release_caches if is_idle else numba.release_cache)()
+        for gpu in self._memories:
+            limit = gpu.limit.nbytes
+            idle = sum(usage.idle for usage in self._usages(gpu) if usage.is_cache)
+            if limit is not None and idle and gpu.nbytes + idle > limit:
+                # Tasks use the other caches again. Numba's is only a queue of frees.
+                with driver.current_context(gpu.ordinal):
+                    (registry.release_caches if is_idle else numba.release_cache)()
 
     def _collect(self) -> None:
         """Free the arrays in the cycle that a failed task's traceback is part of."""
@@ -118,12 +122,12 @@ class _Upkeep:
             if self._failure is failure:
                 self._failure = None
 
-    def _held(self) -> int:
-        return self._store.statistics().device_bytes
-
-    def _usages(self) -> list[Usage]:
-        return registry.usages(self._memory.pool)
+    def _usages(self, gpu: Account) -> list[Usage]:
+        return registry.usages(self._memories[gpu].pool, ordinal=gpu.ordinal)
 
     def _in_use(self) -> int:
         """Return the bytes that allocators have handed out, less the store's."""
-        return sum(usage.used or 0 for usage in self._usages()) - self._held()
+        used = (
+            usage.used or 0 for gpu in self._memories for usage in self._usages(gpu)
+        )
+        return sum(used) - self._store.tier.ledger.device_bytes

@@ -27,12 +27,18 @@ class OnDemand:
     """Called with the size of a failed allocation. Returns True to try it again."""
 
     def __init__(
-        self, worker: Worker, store: DeviceStore, memory: DeviceMemory, cudf: bool
+        self,
+        worker: Worker,
+        store: DeviceStore,
+        position: int,
+        memory: DeviceMemory,
+        cudf: bool,
     ) -> None:
         self._loop = worker.loop
         self._loop_thread = threading.get_ident()
-        self._schedule = cast(WorkerSchedule, store.tier.order.schedule)
+        self._schedule = cast(WorkerSchedule, store.tier.schedule)
         self._store = store
+        self._position = position
         self._memory = memory
         self._cudf = cudf
         self._waiting: set[Key] = set()
@@ -49,7 +55,7 @@ class OnDemand:
         before = self._schedule.executing_keys()
         return (
             (self._cudf and spill_cudf.spill(nbytes))
-            or self._store.spill_on_demand(nbytes)
+            or self._store.spill_on_demand(nbytes, self._position)
             or self._is_new_failure(nbytes, before)
             or self._collect()
             or self._wait_for_other_task(before)

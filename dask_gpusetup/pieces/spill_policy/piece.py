@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from contextlib import ExitStack
-from dataclasses import KW_ONLY, asdict, dataclass
+from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
 from dask.utils import format_bytes
@@ -20,9 +20,10 @@ from dask_gpusetup.model.stage import Stage
 from dask_gpusetup.pieces.spill_policy import binding, spill_cudf
 from dask_gpusetup.pieces.spill_policy.allocator_upkeep import allocator_upkeep
 from dask_gpusetup.pieces.spill_policy.out_of_memory import OnDemand
+from dask_gpusetup.runtime.device_memory import DeviceMemory
 from dask_gpusetup.runtime.plugin import Piece
 from dask_gpusetup.runtime.worker_runtime import WorkerRuntime
-from dask_gpusetup.spill.limits import AutoLimit, Limit
+from dask_gpusetup.spill.limits import AutoLimit, CappedLimit, Limit
 from dask_gpusetup.spill.statistics import SpillStatistics
 
 #: The part of its memory that ``"auto"`` lets stored values fill. Tasks get the rest.
@@ -39,9 +40,10 @@ class SpillPolicy(Piece):
     Parameters
     ----------
     device_limit
-        How much of the GPU stored values may fill. ``"auto"`` is 0.8 of the slot or
-        of the pool's maximum, whichever is smaller, and less while free memory is
-        short. With ``None``, values spill only when an allocation fails.
+        How much of each GPU stored values may fill. ``"auto"`` is 0.8 of the least
+        of the slot, the `MemoryShare` and the pool's maximum, and less while free
+        memory is short.
+        With ``None``, values spill only when an allocation fails.
     cudf
         Leave cuDF's objects to cuDF's own spilling, and turn that on.
     cudf_statistics
@@ -86,10 +88,11 @@ class SpillPolicy(Piece):
             return Plan(figures={"stands-down": reason})
         size = AUTO_FRACTION if self.device_limit == "auto" else self.device_limit
         limit = to_bytes(size, slot.memory)
-        if limit is not None and limit > slot.device.total_memory:
+        smallest = min(slot.devices, key=lambda device: device.total_memory)
+        if limit is not None and limit > smallest.total_memory:
             raise SetupError(
                 f"the limit, {format_bytes(limit)}, is above the "
-                f"{format_bytes(slot.device.total_memory)} of {slot.device}",
+                f"{format_bytes(smallest.total_memory)} of {smallest}",
                 "Lower it (--device-memory-limit), or give it as a fraction like 0.8",
             )
         env = {
@@ -107,36 +110,51 @@ class SpillPolicy(Piece):
         reason = figures.get("stands-down")
         if reason and slot.device:
             logger.info("%r keeps no device tier: %s", self, reason)
-        memory = WorkerRuntime.of(worker).memory
-        limit = None if reason else Limit(figures["device-limit"])
-        if limit and self.device_limit == "auto":
-            limit = AutoLimit(
-                AUTO_FRACTION,
-                lambda: slot.memory,
-                driver.free_memory,
-                lambda: memory.pool,
-            )
+        runtime, ordinals = (
+            WorkerRuntime.of(worker),
+            () if reason else driver.own_ordinals(),
+        )
+        memories = [runtime.memories[ordinal] for ordinal in ordinals]
+        limits = [self._limit(slot, n, runtime.memories[n]) for n in ordinals]
         with ExitStack() as undo:
             if self.cudf and not reason:
-                undo.enter_context(spill_cudf.spilling(self.cudf_statistics, memory))
+                undo.enter_context(
+                    spill_cudf.spilling(self.cudf_statistics, memories[0])
+                )
             store = binding.bound_store(worker, slot.device is not None)
             undo.callback(store.retire)
             pinned = self._pinned_bytes(worker, slot)
-            store.resume(limit, immutable=self.immutable, pinned_limit=pinned)
-            if limit is not None:
-                undo.enter_context(allocator_upkeep(worker, store, limit, memory))
-                memory.on_out_of_memory = OnDemand(worker, store, memory, self.cudf)
+            store.resume(limits or None, immutable=self.immutable, pinned_limit=pinned)
+            if limits:
+                undo.enter_context(allocator_upkeep(worker, store, memories))
+            for n, memory in enumerate(memories):
+                memory.on_out_of_memory = OnDemand(worker, store, n, memory, self.cudf)
                 undo.callback(setattr, memory, "on_out_of_memory", None)
             return Applied(
                 undo=undo.pop_all().close,
                 status=lambda: _status(store.statistics(), reason),
             )
 
+    def _limit(self, slot: Slot, ordinal: int, memory: DeviceMemory) -> Limit:
+        if self.device_limit == "auto":
+            return AutoLimit(
+                AUTO_FRACTION,
+                lambda: memory.share or slot.memory,
+                lambda: driver.free_memory(ordinal),
+                lambda: memory.pool,
+                ordinal,
+            )
+        nbytes = to_bytes(self.device_limit, slot.memory)
+        return (
+            Limit(None) if nbytes is None else CappedLimit(nbytes, lambda: memory.share)
+        )
+
     def _worker_options(self, options: dict[str, Any], slot: Slot) -> dict[str, Any]:
         return binding.with_device_store(options)
 
     def _pinned_bytes(self, worker: Worker, slot: Slot) -> int:
-        share = MEMORY_LIMIT // max(1, len(slot.visible) * slot.workers_per_gpu)
+        workers = len(slot.visible) * slot.workers_per_gpu // max(1, len(slot.devices))
+        share = MEMORY_LIMIT // max(1, workers)
         size = 0.5 if self.pinned_limit == "auto" else self.pinned_limit
         return to_bytes(size, worker.memory_manager.memory_limit or share) or 0
 
@@ -153,8 +171,12 @@ class SpillPolicy(Piece):
 
 
 def _status(statistics: SpillStatistics, reason: str | None) -> dict[str, Any]:
-    figures = {k.replace("_", "-"): v for k, v in asdict(statistics).items()}
-    return {"stands-down": reason, **figures}
+    each = [_dashed(gpu._asdict()) for gpu in statistics.by_device]
+    return {"stands-down": reason, **_dashed(vars(statistics)), "by-device": each}
+
+
+def _dashed(figures: dict[str, Any]) -> dict[str, Any]:
+    return {name.replace("_", "-"): value for name, value in figures.items()}
 
 
 def _size_or_auto(value: Any) -> Size:

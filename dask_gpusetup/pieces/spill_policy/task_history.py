@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from dask.typing import Key
 
 from dask_gpusetup.compat.store import WorkerSchedule
+from dask_gpusetup.spill.account import Sizes
 from dask_gpusetup.spill.device_store import DeviceStore
 from dask_gpusetup.spill.running_task import RunningTask
 
@@ -20,7 +21,7 @@ _MOST_NAMES = 4096
 @dataclass
 class _Kind:
     #: The device bytes that the last result added; None before there is one.
-    added_bytes: int | None = None
+    added_bytes: Sizes | None = None
     has_run_out: bool = False
 
 
@@ -37,16 +38,16 @@ class TaskHistory:
         upcoming: list[Key] = []
         is_known = kind.added_bytes is not None and not kind.has_run_out
         if is_known and store.has_spilled:
-            if kind.added_bytes == 0:
+            if not kind.added_bytes:
                 # Tasks that add nothing can run in any order without taking more
                 # memory. Those whose inputs are here go first, and so free the room
                 # that the others' inputs return to.
                 self._schedule.promote_siblings(key, self._is_resident)
             ahead = self._schedule.upcoming_inputs(_MOST_TASKS, _MOST_INPUTS)
             upcoming = [k for k in store.device_keys(ahead) if k not in inputs]
-        return store.tasks.start(key, inputs, kind.added_bytes or 0, upcoming)
+        return store.tasks.start(key, inputs, kind.added_bytes or {}, upcoming)
 
-    def finish(self, key: Key, added_bytes: int) -> None:
+    def finish(self, key: Key, added_bytes: Sizes) -> None:
         self._kind(key).added_bytes = added_bytes
 
     def ran_out_of_memory(self, key: Key) -> None:

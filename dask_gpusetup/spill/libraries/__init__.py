@@ -2,7 +2,7 @@
 
 One that has an allocator also has ``usage(large)``, which is given the size of a large
 value and returns None while the allocator is not in use, and ``release_cache()`` if it
-can give memory back.
+can give memory back. Both are about the GPU that `driver.current_ordinal` names.
 
 They find their library in `sys.modules`: none is imported on the store's behalf.
 """

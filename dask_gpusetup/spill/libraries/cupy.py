@@ -20,6 +20,9 @@ class CuPyArray(StridedArray):
         # Memory that CuPy does not own may be of unknown size.
         return (memory.ptr, memory.size) if memory.size else extent(frame)
 
+    def ordinal(self, value: Any, span: Span) -> int:
+        return int(value.data.device_id)
+
     def bytes_of(self, array: Any, start: int, nbytes: int) -> Any:
         return type(array)((nbytes,), "u1", memptr=array.data + start)
 

@@ -19,9 +19,10 @@ from dask_gpusetup.spill.usage import Usage
 
 #: JAX's names for the back ends whose arrays are device data.
 PLATFORMS = {"gpu"}
-#: The worker's GPU as JAX has it, once an array was seen on it. To ask JAX for its
-#: devices would start it, and it then takes most of their memory.
-_seen: list[Any] = []
+#: The worker's GPUs as JAX has them, by ordinal, once an array was seen on them. To ask
+#: JAX for its devices would start it, and it then takes most of their memory.
+_seen: dict[int, Any] = {}
+_ORDINAL_BITS = 16
 
 
 class JaxArray(SerializedType):
@@ -34,18 +35,22 @@ class JaxArray(SerializedType):
         devices = value.sharding.addressable_devices
         if not any(device.platform in PLATFORMS for device in devices):
             return None
-        own = [d for d in devices if d.local_hardware_id == driver.own_ordinal()]
-        _seen[:] = own or _seen
-        if not own:
-            return _ELSEWHERE
-        return self if len(value.sharding.device_set) == 1 else _SHARDED
+        own = _own_devices(value)
+        _seen.update(own)
+        return self if own and len(value.sharding.device_set) == 1 else _KEPT
 
-    def allocation(self, frame: Any) -> Span:
+    def allocations(self, value: Any) -> list[Span]:
         # The address is known only once the array is computed, and asking may wait
-        # for that. This one is the array's alone, and beyond all real ones.
-        data = _data_of(frame)
-        shape = data.sharding.shard_shape(data.shape)
-        return id(frame) << 64, math.prod(shape) * data.dtype.itemsize
+        # for that. These are the array's alone, and beyond all real ones.
+        data = _data_of(value)
+        nbytes = math.prod(data.sharding.shard_shape(data.shape)) * data.dtype.itemsize
+        return [
+            ((id(value) << _ORDINAL_BITS | ordinal) << 64, nbytes)
+            for ordinal in _own_devices(data)
+        ]
+
+    def ordinal(self, value: Any, span: Span) -> int:
+        return (span[0] >> 64) % (1 << _ORDINAL_BITS)
 
     def is_pickled(self, value: Any) -> bool:
         return True
@@ -55,22 +60,18 @@ class JaxArray(SerializedType):
         return (type(value), header), list(frames)
 
     def join(self, description: Any, frames: list[Any]) -> Any:
-        with sys.modules["jax"].default_device(_seen[0]):
+        with sys.modules["jax"].default_device(_seen[driver.current_ordinal()]):
             return super().join(description, frames)
 
 
-class _Elsewhere(JaxArray):
-    """An array on another of the process's GPUs."""
-
-    spills = False
-
-    def allocations(self, value: Any) -> list[Span]:
-        return []
+#: For an array that is sharded, or on a GPU that is not the worker's.
+_KEPT = JaxArray()
+_KEPT.spills = False
 
 
-_ELSEWHERE = _Elsewhere()
-_SHARDED = JaxArray()
-_SHARDED.spills = False
+def _own_devices(array: Any) -> dict[int, Any]:
+    found = {d.local_hardware_id: d for d in array.sharding.addressable_devices}
+    return {n: found[n] for n in driver.own_ordinals() if n in found}
 
 
 class _OnHost:
@@ -96,7 +97,8 @@ def _data_of(value: Any) -> Any:
 
 
 def usage(large: int) -> Usage | None:
-    stats = _seen[0].memory_stats() if _seen else None
+    device = _seen.get(driver.current_ordinal())
+    stats = device and device.memory_stats()
     if not stats or not stats.get("pool_bytes"):  # it allocates from the driver
         return None
     return Usage(stats["bytes_in_use"], stats["pool_bytes"], stats.get("bytes_limit"))

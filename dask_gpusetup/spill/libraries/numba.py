@@ -50,9 +50,9 @@ class NumbaArray(StridedArray):
 
 
 def _manager() -> Any:
-    """Return Numba's own memory manager, if it has one for the worker's GPU."""
+    """Return Numba's own memory manager, if it has one for the current GPU."""
     cudadrv = sys.modules.get("numba.cuda.cudadrv.driver")
-    device = cudadrv and cudadrv.driver.devices.get(driver.own_ordinal())
+    device = cudadrv and cudadrv.driver.devices.get(driver.current_ordinal())
     context = device and device.primary_context
     manager = context and context.memory_manager
     is_own = cudadrv and isinstance(manager, cudadrv.NumbaCUDAMemoryManager)

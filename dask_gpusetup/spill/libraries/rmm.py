@@ -57,7 +57,7 @@ def usage(large: int) -> Usage | None:
     mr = sys.modules["rmm"].mr
     used = maximum = None
     # A pool tells neither what it has handed out nor its maximum. Adaptors may.
-    for layer in layers(mr.get_per_device_resource(driver.own_ordinal())):
+    for layer in layers(mr.get_per_device_resource(driver.current_ordinal())):
         if isinstance(layer, mr.LimitingResourceAdaptor):
             used, maximum = layer.get_allocated_bytes(), layer.get_allocation_limit()
         elif isinstance(layer, mr.PoolMemoryResource):

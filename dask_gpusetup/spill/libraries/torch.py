@@ -41,6 +41,9 @@ class TorchTensor(DeviceType):
     def allocations(self, value: Any) -> list[Span]:
         return [self.allocation(tensor) for tensor in _with_gradient(value)]
 
+    def ordinal(self, value: Any, span: Span) -> int:
+        return int(value.device.index)
+
     def split(self, value: Any) -> tuple[Any, list[Any]]:
         if value.grad_fn is not None:
             raise TypeError(
@@ -82,7 +85,7 @@ class TorchTensor(DeviceType):
         return storage.data_ptr(), storage.nbytes()
 
     def allocate(self, nbytes: int) -> Any:
-        torch, device = sys.modules["torch"], f"cuda:{driver.own_ordinal()}"
+        torch, device = sys.modules["torch"], f"cuda:{driver.current_ordinal()}"
         return torch.empty(nbytes, dtype=torch.uint8, device=device)
 
 
@@ -111,7 +114,7 @@ _HOOKED_TENSOR.spills = False
 
 
 def usage(large: int) -> Usage | None:
-    cuda, ordinal = sys.modules["torch"].cuda, driver.own_ordinal()
+    cuda, ordinal = sys.modules["torch"].cuda, driver.current_ordinal()
     if not cuda.is_initialized() or cuda.get_allocator_backend() == "pluggable":
         return None
     stats = cuda.memory_stats_as_nested_dict(ordinal)
