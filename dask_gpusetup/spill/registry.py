@@ -32,6 +32,9 @@ _CACHES = {"cupy": cupy, "numba.cuda": numba, "torch": torch}
 _ALLOCATORS = {**_CACHES, "jax": jax, "rmm": rmm}
 _HOST_PACKAGES = ("builtins", "datetime", "numpy", "pandas", "pyarrow")
 
+#: Called by `release_caches` as it ends, for caps that follow what others hold.
+after_release: list[Callable[[], object]] = []
+
 _UNKNOWN_FRAME = DeviceType()
 _known: dict[type, DeviceType] = {HostCopy: _UNKNOWN_FRAME}
 _registered: dict[type, _Registered] = {}
@@ -74,6 +77,8 @@ def release_caches() -> None:
         for ordinal in driver.own_ordinals():
             with suppress(Exception), driver.current_context(ordinal):
                 owner.release_cache()
+    for callback in after_release.copy():
+        callback()
 
 
 def has_unmeasured_cache() -> bool:

@@ -13,8 +13,16 @@ from dask_gpusetup.spill.limits import Limit
 from dask_gpusetup.testing import SimulatedGPU, queue_kernel
 from tests.harness import MiB
 from tests.pieces.test_spill_policy import pool, status, worker_with
-from tests.simulator.calls import ok, pointer_attribute, side_stream
-from tests.store.arrays import Labelled, checksum, expected, numba_array, pattern
+from tests.simulator.calls import side_stream
+from tests.store.arrays import (
+    Labelled,
+    checksum,
+    expected,
+    gpu_of,
+    numba_array,
+    pattern,
+    synchronize,
+)
 from tests.store.simulated import logged, on_the_wire, sent
 
 TWO = DeviceAssignment(gpus_per_worker=2)
@@ -47,10 +55,7 @@ def make(seed, gpu, library="numba", nbytes=MiB):
 
 
 def found(array):
-    """The GPU that the driver says it is on, and its checksum."""
-    address = array.__cuda_array_interface__["data"][0]
-    with driver.current_context():
-        return ok(pointer_attribute("DEVICE_ORDINAL", address)), checksum(array)
+    return gpu_of(array), checksum(array)
 
 
 def store_on_two(first, second):
@@ -121,6 +126,7 @@ def test_a_spill_waits_for_the_kernels_of_its_gpu(simulator):
         array = make(0, 1)
         address = array.__cuda_array_interface__["data"][0]
         with driver.current_context(1):
+            synchronize()
             queue_kernel(0.2, {address: pattern(1)}, stream=side_stream())
         store["x"] = array
         del array

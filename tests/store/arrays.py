@@ -29,6 +29,12 @@ def synchronize():
         driver.call("cuCtxSynchronize")
 
 
+def gpu_of(array):
+    attribute = driver.api().CUpointer_attribute.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL
+    with driver.current_context():
+        return driver.call("cuPointerGetAttribute", attribute, extent(array)[0])
+
+
 def to_host(array):
     """A NumPy copy of anything with the CUDA array interface, whatever its strides."""
     if isinstance(array, np.ndarray):
@@ -39,7 +45,8 @@ def to_host(array):
     if not nbytes:
         return np.empty(interface["shape"], dtype)
     data = memoryview(bytearray(nbytes))
-    with driver.current_context():
+    # On its own GPU, whose default stream orders this after the library's copies.
+    with driver.current_context(gpu_of(array)):
         driver.call("cuMemcpyDtoH", data, address, nbytes)
     first = interface["data"][0] - address
     return np.ndarray(interface["shape"], dtype, data, first, interface["strides"])

@@ -28,10 +28,18 @@ from dask_gpusetup.spill.eviction import UnknownSchedule
 from dask_gpusetup.spill.faults import is_out_of_memory
 from dask_gpusetup.spill.limits import Limit
 from dask_gpusetup.spill.registry import release_caches
+from dask_gpusetup.testing import SimulatedGPU
 from tests.harness import wait_until
-from tests.store.arrays import Cached, Labelled, numba_array, pattern, to_host
+from tests.store.arrays import Cached, Labelled, gpu_of, numba_array, pattern, to_host
 from tests.store.in_flight import copies_in_flight
-from tests.store.simulated import disk_store, failing_disk, logged, on_gpu, sent
+from tests.store.simulated import (
+    GPU_MEMORY,
+    disk_store,
+    failing_disk,
+    logged,
+    on_gpu,
+    sent,
+)
 
 SIZE = 72 * 1024
 LOCK = threading.Lock()
@@ -43,6 +51,7 @@ KINDS = {
     "cached": lambda n: Cached.filled(n, SIZE),
     "repeats": lambda n: [numba_array(n, SIZE)] * 3,
     "mixed": lambda n: [pattern(n, SIZE), [n, numba_array(n + 1, SIZE)]],
+    "spread": lambda n: [numba_on(n), numba_on(n + 1)],
     "labelled": lambda n: Labelled(str(n), numba_array(n, SIZE)),
     "unpicklable": lambda n: [LOCK, numba_array(n, SIZE)],
 }
@@ -55,8 +64,22 @@ def contents(value):
     if isinstance(value, Labelled):
         return value.label, contents(value.array)
     if isinstance(value, np.ndarray) or hasattr(value, "__cuda_array_interface__"):
-        return type(value).__name__, hash(to_host(value).tobytes())
+        gpu = None if isinstance(value, np.ndarray) else gpu_of(value)
+        return type(value).__name__, hash(to_host(value).tobytes()), gpu
     return value
+
+
+def limits(nbytes):
+    return [Limit(nbytes) for _ in driver.own_ordinals()]
+
+
+def any_gpu(n):
+    return n % len(driver.own_ordinals())
+
+
+def numba_on(n):
+    with driver.current_context(any_gpu(n)):
+        return numba_array(n, SIZE)
 
 
 def has_lock(*contents):
@@ -82,7 +105,7 @@ class StoreAgainstDict(RuleBasedStateMachine):
         self.history = defaultdict(list)
 
     def start(self, limit):
-        self.store = DeviceStore(self.host, Limit(limit), **self.options)
+        self.store = DeviceStore(self.host, limits(limit), **self.options)
         self.store.serve(UnknownSchedule())
         self.cleanup.callback(self.store.stop_serving)
 
@@ -116,7 +139,10 @@ class StoreAgainstDict(RuleBasedStateMachine):
 
     @rule(key=KEYS, kind=st.sampled_from(list(KINDS)), n=st.integers(0, 999))
     def store_new(self, key, kind, n):
-        self.put(key, KINDS[kind](n))
+        # `Cached` knows nothing of GPUs, and would hand out another one's memory.
+        with driver.current_context(0 if kind == "cached" else any_gpu(n)):
+            value = KINDS[kind](n)
+        self.put(key, value)
         self.origin[key] = object()
 
     @precondition(lambda self: self.model)
@@ -192,7 +218,8 @@ class StoreAgainstDict(RuleBasedStateMachine):
     @rule(data=st.data())
     def prefetch(self, data):
         upcoming = self.store.device_keys([self.held(data), self.held(data)])
-        task = self.store.tasks.start("task", [], SIZE, upcoming)
+        result = {self.store.tier.accounts[-1]: SIZE}
+        task = self.store.tasks.start("task", [], result, upcoming)
         self.in_thread(task.begin)
         task.close()
         self.store.tasks.expect_result("task", None)
@@ -226,11 +253,11 @@ class StoreAgainstDict(RuleBasedStateMachine):
         key = self.held(data)
         del self.store[key], self.model[key]
 
-    @rule(how=st.sampled_from(["on demand", "evict", "maintain"]))
-    def make_room(self, how):
+    @rule(how=st.sampled_from(["on demand", "evict", "maintain"]), n=st.integers(0, 1))
+    def make_room(self, how, n):
         if how == "on demand":
             with self.waiting():
-                self.store.spill_on_demand(SIZE)
+                self.store.spill_on_demand(SIZE, any_gpu(n))
         elif how == "evict":
             self.store.evict()
         else:
@@ -246,7 +273,7 @@ class StoreAgainstDict(RuleBasedStateMachine):
             assert set(self.host) == set(self.model)
             self.start(limit)
         else:
-            self.store.resume(Limit(limit), **self.options)
+            self.store.resume(limits(limit), **self.options)
 
     @rule(failing=st.booleans())
     def break_the_disk(self, failing):
@@ -274,6 +301,7 @@ class StoreAgainstDict(RuleBasedStateMachine):
     def is_empty(self):
         now = self.store.statistics()
         sizes = now.device_bytes, now.host_bytes, now.disk_bytes, self.host.offset
+        sizes += tuple(gpu.device_bytes for gpu in now.by_device)
         files = os.listdir(self.directory), *self.host.spilled_total
         return not any([*sizes, *files, len(self.host)])
 
@@ -282,6 +310,19 @@ class StoreAgainstDict(RuleBasedStateMachine):
 @pytest.mark.parametrize("examples", [30, pytest.param(200, marks=pytest.mark.slow)])
 @on_gpu
 def test_the_store_is_a_dict(immutable, examples):
+    run_machine(immutable, examples)
+
+
+@pytest.mark.parametrize("examples", [20, pytest.param(100, marks=pytest.mark.slow)])
+def test_the_store_is_a_dict_on_two_gpus(simulate_gpus, examples):
+    def main():
+        driver.set_own_count(2)
+        run_machine(False, examples)
+
+    simulate_gpus([SimulatedGPU(GPU_MEMORY)] * 2).run(main, timeout=600)
+
+
+def run_machine(immutable, examples):
     machine = type("Machine", (StoreAgainstDict,), {"immutable": immutable})
     options = settings(
         max_examples=examples,
