@@ -14,6 +14,7 @@ from dask_gpusetup.cli.output import one_line_errors, print_json, print_table
 from dask_gpusetup.diagnostics.text import printable, ranges
 from dask_gpusetup.errors import SetupError
 from dask_gpusetup.hardware import inventory
+from dask_gpusetup.hardware.cuda.links import read_topology
 from dask_gpusetup.hardware.cuda.occupancy import read_occupancy
 from dask_gpusetup.hardware.device import Device, Host
 from dask_gpusetup.hardware.faults import find_faults
@@ -54,6 +55,8 @@ def _read_facts(
         find_faults(found),
         _claims(found),
     )
+    linked = (island for island in read_topology(found).islands if len(island) > 1)
+    islands = {d: number for number, island in enumerate(linked) for d in island}
     # An index would stand for all of a card's MIG instances.
     selectors = {
         device: device.uuid if device.is_mig else str(position)
@@ -69,6 +72,7 @@ def _read_facts(
             "drives_display": occupancy[device].drives_display,
             "processes": [asdict(process) for process in occupancy[device].processes],
             "claims": claims.get(device),
+            "island": islands.get(device),
             "fault": str(faults[device].error()) if device in faults else None,
         }
         for device in found
@@ -110,6 +114,7 @@ def _row(gpu: Facts) -> dict[str, str]:
         "Free": "unknown" if free is None else format_bytes(free),
         "Users": _users(gpu["processes"]),
         "Claims": _claims_text(gpu["claims"]),
+        "Island": "" if gpu["island"] is None else str(gpu["island"]),
         "CPUs": ranges(gpu["cpus"]),
         "UUID": gpu["uuid"],
         "Notes": ", ".join(note for note, applies in notes.items() if applies),

@@ -28,6 +28,11 @@ _PASSED_ON = ("SIGHUP", "SIGINT", "SIGQUIT", "SIGTERM", "SIGUSR1", "SIGUSR2")
     help="The memory of every GPU, or of each in turn.",
 )
 @click.option(
+    "--islands",
+    type=click.IntRange(1, 64),
+    help="Join the GPUs by NVLink, in this many islands of neighbours.",
+)
+@click.option(
     "--build-cupy",
     "cupy",
     is_flag=True,
@@ -36,7 +41,11 @@ _PASSED_ON = ("SIGHUP", "SIGINT", "SIGQUIT", "SIGTERM", "SIGUSR1", "SIGUSR2")
 )
 @click.argument("command", nargs=-1, type=click.UNPROCESSED)
 def simulate(
-    gpus: int | None, memory: str, cupy: bool, command: tuple[str, ...]
+    gpus: int | None,
+    memory: str,
+    islands: int | None,
+    cupy: bool,
+    command: tuple[str, ...],
 ) -> None:
     """Run COMMAND on a machine with simulated GPUs.
 
@@ -54,12 +63,21 @@ def simulate(
             f"--memory {memory} has {len(sizes)} sizes, but --gpus is {gpus}. "
             "Give one size, or one for each GPU."
         )
+    if islands and islands > len(sizes):
+        raise click.UsageError(
+            f"--islands {islands} is more than the {len(sizes)} GPUs. Raise --gpus."
+        )
     try:
         if cupy:
             click.echo(f"CuPy is built for the simulator: {build_cupy()}", err=True)
         if not command:
             return
-        simulator = Simulator([SimulatedGPU(memory=size) for size in sizes])
+        simulator = Simulator(
+            [
+                SimulatedGPU(size, island=islands and index * islands // len(sizes))
+                for index, size in enumerate(sizes)
+            ]
+        )
     except ValueError as error:
         raise click.UsageError(str(error)) from error
     except SimulatorUnavailableError as error:

@@ -37,7 +37,10 @@ _OWN_HELP = {
     "nanny_port": "A range like 9100:9107, with a port for each nanny.",
     "resources": "Further resources of each worker, like 'A=1 B=2e9'.",
 }
-_ONE_A_SLOT = "There is a worker for each GPU: see --devices and --workers-per-gpu."
+_ONE_A_SLOT = (
+    "There is a worker for each GPU: see --devices, --workers-per-gpu and "
+    "--gpus-per-worker."
+)
 _STOCK_ONLY = {
     "--nworkers": _ONE_A_SLOT,
     "--nprocs": _ONE_A_SLOT,
@@ -114,6 +117,7 @@ def _explain_flag(ctx: click.Context, flag: str) -> None:
 def worker(**options: Any) -> None:
     """Start one worker for each GPU of this host, and join them to SCHEDULER.
 
+    With --gpus-per-worker, start one for each free set of GPUs.
     It takes every flag of `dask cuda worker`.
     """
     enable_proctitle_on_current()

@@ -11,7 +11,7 @@ slot, in every release, and its length says that the GPU is not to be shared.
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from pathlib import Path
 
 from dask_gpusetup.errors import SetupError
@@ -49,6 +49,18 @@ def opened(
 def listed_spans(paths: Iterable[Path]) -> list[set[range]]:
     """What is locked in every file that has had each path, by this process too."""
     return [{lock.span for lock in locks} for locks in locks_on_host(paths).values()]
+
+
+def read_spans(devices: Iterable[Device], directory: Path) -> dict[Device, set[range]]:
+    """What is held of each device. Nothing is created."""
+    paths = {device: directory / file_name(device) for device in devices}
+    with explained(directory):
+        found = dict(zip(paths, listed_spans(paths.values()), strict=True))
+        for device, path in paths.items():
+            if path.exists():
+                with closing(LockFile(directory, path.name)) as file:
+                    found[device].update(file.locked_by_others())
+    return found
 
 
 def held_spans(files: dict[Device, LockFile]) -> dict[Device, set[range]]:

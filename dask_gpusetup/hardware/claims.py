@@ -188,16 +188,10 @@ def shares_by_device(
     devices: Iterable[Device], directory: Path
 ) -> dict[Device, list[float]]:
     """`claimed_shares` for several devices, at the cost of one. Nothing is created."""
-    paths = {device: directory / claim_files.file_name(device) for device in devices}
-    shares = {}
-    with claim_files.explained(directory):
-        listed = claim_files.listed_spans(paths.values())
-        for (device, path), spans in zip(paths.items(), listed, strict=True):
-            if path.exists():
-                with closing(LockFile(directory, path.name)) as file:
-                    spans.update(file.locked_by_others())
-            shares[device] = [1.0 if is_of_set(s) else len(s) / WHOLE for s in spans]
-    return shares
+    return {
+        device: [1.0 if is_of_set(span) else len(span) / WHOLE for span in spans]
+        for device, spans in claim_files.read_spans(devices, directory).items()
+    }
 
 
 def _first_opening(held: set[range], slots: int) -> _Opening:

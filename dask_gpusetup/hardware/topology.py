@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 
 from dask_gpusetup.hardware.device import Device
 
@@ -26,6 +27,7 @@ class Topology:
     #: How near a pair is on PCIe: from 1, across CPU sockets, to 6, on one board.
     nearness: Mapping[Pair, int] = field(default_factory=dict)
 
+    @cached_property
     def islands(self) -> list[DeviceSet]:
         """The groups that NVLinks join, in PCI order. A GPU without any is its own."""
         found: list[DeviceSet] = []
@@ -38,16 +40,19 @@ class Topology:
             found.append(tuple(_in_pci_order(island)))
         return found
 
-    def partition(
-        self, size: int, free: Collection[Device] | None = None
-    ) -> list[DeviceSet]:
-        """Divide the ``free`` devices, by default all, into the best-connected sets.
+    def partition(self, size: int) -> list[DeviceSet]:
+        """Divide the devices into the best-connected sets. Some may be left over.
 
         A GPU whose island could hold a whole set is never put with a GPU outside it.
         The sets are in PCI order, and the GPUs of each in that of `devices`.
         """
-        sets = [s for pool in self._pools(size, free) for s in self._divide(pool, size)]
+        pools = self._pools(size, self.devices)
+        sets = [s for pool in pools for s in self._divide(pool, size)]
         return sorted(sets, key=lambda members: min(d.index for d in members))
+
+    def room(self, size: int, free: Collection[Device]) -> int:
+        """How many sets the ``free`` devices make."""
+        return sum(len(pool) // size for pool in self._pools(size, free))
 
     def best_set(
         self,
@@ -65,7 +70,7 @@ class Topology:
             usable = [device for device in free if rank(device)[:-1] <= worst]
             ranked = [
                 (
-                    -sum(self._score(*pair) // _NVLINK for pair in _pairs(members)),
+                    -sum(self.nvlinks.get(_pair(*p), 0) for p in _pairs(members)),
                     len({device.name for device in members}),
                     max(map(rank, members)),
                     len(pool),
@@ -80,12 +85,13 @@ class Topology:
                 return min(ranked, key=lambda entry: entry[:-1])[-1]
         return None
 
-    def _pools(self, size: int, free: Collection[Device] | None) -> list[list[Device]]:
+    def _pools(self, size: int, free: Collection[Device]) -> list[list[Device]]:
         """The free GPUs of each island that is large enough, then all other ones."""
-        islands = self.islands()
+        islands = self.islands
         rest = (d for island in islands if len(island) < size for d in island)
         pools = [*(i for i in islands if len(i) >= size), _in_pci_order(rest)]
-        return [[d for d in pool if free is None or d in free] for pool in pools]
+        uuids = {device.uuid for device in free}
+        return [[d for d in pool if d.uuid in uuids] for pool in pools]
 
     def _divide(self, pool: Sequence[Device], size: int) -> list[DeviceSet]:
         scores = [[0 if a is b else self._score(a, b) for b in pool] for a in pool]

@@ -75,29 +75,24 @@ class GPUWorkers(ProcessInterface):
         _split_listen_address(options)
         options["nthreads"] = 1 if nthreads is None else nthreads
         host = HostOptions(self.setup, options)
-        count = len(host.slots)
-        if count > 1 and options.get("listen_address"):
-            raise ConfigError(
-                f"listen_address={options['listen_address']!r} cannot serve {count} "
-                "workers. Use --host with a range in --worker-port."
-            )
-        ports = {
-            key: _divide_ports(key, options[key], count)
-            for key in ("worker_port", "port")
-            if options.get(key)
-        }
         guard_gpu_monitor()
-        self._on_close = ExitStack()
-        if pid_file:
-            self._on_close.enter_context(_pid_in(pid_file))
-        self.nannies: list[Nanny] = [
-            host.nanny_class(
-                scheduler,
-                name=name if count == 1 or name in (None, "") else f"{name}-{number}",
-                **host.for_slot(slot) | {key: ports[key][number] for key in ports},
-            )
-            for number, slot in enumerate(host.slots)
-        ]
+        with ExitStack() as on_error:
+            on_error.callback(host.picker.keep_only, ())
+            slots = host.picker.all_slots()
+            count = len(slots)
+            ports = _ports_by_option(options, count)
+            if pid_file:
+                on_error.enter_context(_pid_in(pid_file))
+            is_numbered = count > 1 and name not in (None, "")
+            self.nannies: list[Nanny] = [
+                host.nanny_class(
+                    scheduler,
+                    name=f"{name}-{number}" if is_numbered else name,
+                    **host.for_slot(slot) | {key: ports[key][number] for key in ports},
+                )
+                for number, slot in enumerate(slots)
+            ]
+            self._on_close = on_error.pop_all()
         # The scheduler decides the protocol, and only a nanny reads its file.
         protocol = launch.protocol_of(self.nannies[0])
         if instead := comms.without_transports(self.setup, protocol):
@@ -166,6 +161,19 @@ def _split_listen_address(options: dict[str, Any]) -> None:
     options["host"] = f"[{host}]" if ":" in host else host
     options["worker_port"] = port
     options["contact_address"] = options.get("contact_address") or address
+
+
+def _ports_by_option(options: dict[str, Any], count: int) -> dict[str, list[Any]]:
+    if count > 1 and options.get("listen_address"):
+        raise ConfigError(
+            f"listen_address={options['listen_address']!r} cannot serve {count} "
+            "workers. Use --host with a range in --worker-port."
+        )
+    return {
+        key: _divide_ports(key, options[key], count)
+        for key in ("worker_port", "port")
+        if options.get(key)
+    }
 
 
 def _divide_ports(key: str, given: Any, count: int) -> list[Any]:

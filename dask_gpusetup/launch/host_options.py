@@ -18,6 +18,8 @@ from dask_gpusetup.compat import launch
 from dask_gpusetup.errors import ConfigError, logger, suggestion
 from dask_gpusetup.hardware.inventory import VISIBLE, read_host
 from dask_gpusetup.launch.nanny import START_METHOD, GPUNanny, gpu_nanny_class
+from dask_gpusetup.launch.set_picker import SetPicker
+from dask_gpusetup.launch.slot_picker import SlotPicker
 from dask_gpusetup.model.piece import arguments, attribute_errors_to
 from dask_gpusetup.model.plain import plain
 from dask_gpusetup.model.slot import Slot
@@ -88,7 +90,7 @@ class HostOptions:
     ) -> None:
         options = dict(given)
         self.setup = setup
-        self.slots = _take_slots(setup, options)
+        self.slots, self.picker = _take_slots(setup, options)
         if (method := options.pop("start_method", None)) is not None:
             method = checked("start_method", method, choice(*_START_METHODS))
             options["config"] = {**(options.get("config") or {}), START_METHOD: method}
@@ -108,7 +110,7 @@ class HostOptions:
         #: Without a slot: a worker that gets these picks its own.
         self.options = setup.worker_options(**options)
 
-    def for_slot(self, slot: Slot) -> dict[str, Any]:
+    def for_slot(self, slot: Slot | None) -> dict[str, Any]:
         return self.setup.worker_options(slot, **self.options)
 
 
@@ -132,7 +134,9 @@ def _resources(text: str) -> dict[str, float]:
         ) from None
 
 
-def _take_slots(setup: GPUSetup, options: dict[str, Any]) -> list[Slot]:
+def _take_slots(
+    setup: GPUSetup, options: dict[str, Any]
+) -> tuple[list[Slot], SlotPicker]:
     """List the slots. The keyword ``CUDA_VISIBLE_DEVICES`` overrides the variable."""
     own_env = options.get("env") or {}
     if (visible := options.pop(VISIBLE, None)) is None:
@@ -148,10 +152,12 @@ def _take_slots(setup: GPUSetup, options: dict[str, Any]) -> list[Slot]:
             # Refuse an entry that CUDA would silently drop.
             with attribute_errors_to(listed):
                 candidates(listed, read_host())
-        slots = setup.slots()
-        for warning in list_warnings(setup._assignment):
+        slots, request = setup.slots(), setup._assignment
+        for warning in list_warnings(request):
             logger.warning("%s", warning)
-    return slots
+        if slots[0].other_devices:
+            return slots, SetPicker(slots, request)
+    return slots, SlotPicker(slots, request.when_full)
 
 
 def _take_nanny_class(options: dict[str, Any]) -> type[Nanny]:

@@ -29,9 +29,7 @@ from dask_gpusetup.launch.host_options import (
     take_devices,
     take_setup,
 )
-from dask_gpusetup.launch.slot_picker import SlotPicker
 from dask_gpusetup.model.plain import plain
-from dask_gpusetup.model.slot import Slot
 from dask_gpusetup.pieces.ucx_config import comms
 from dask_gpusetup.values import checked, whole_number
 
@@ -42,7 +40,7 @@ _REFRESH_MILLISECONDS = 1000
 
 
 class LocalGPUCluster(ClusterAttributes, SpecCluster):
-    """A ``SpecCluster`` on this host, with one worker for each GPU, named after it.
+    """A ``SpecCluster`` on this host, with one worker for each slot, named after it.
 
     It takes the keywords of dask-cuda's ``LocalCUDACluster`` and of ``LocalCluster``,
     and has the former's attributes, such as ``cuda_visible_devices``.
@@ -136,10 +134,11 @@ class LocalGPUCluster(ClusterAttributes, SpecCluster):
         }
         self._host = HostOptions(setup, worker | options, n_workers, groups)
         self._set_attributes(self._host, given)
-        self._picker = SlotPicker(self._host.slots, setup._assignment.when_full)
+        self._picker = self._host.picker
+        self._picker.refresh()
         self._adaptive_limits: dict[str, float] = {}
-        self._first_workers = len(self._host.slots) if n_workers is None else n_workers
-        self._picker.check_room(self._first_workers, taken=())
+        self._first_workers = n_workers
+        self._picker.check_room(n_workers or 0, taken=())
         self._groups = groups
         self._is_asynchronous = asynchronous
         self._launched = False
@@ -167,10 +166,8 @@ class LocalGPUCluster(ClusterAttributes, SpecCluster):
         """The next worker: on the least claimed, freest GPU, or else a CPU worker."""
         taken = self.worker_spec
         self._picker.check_room(len(taken) + 1, taken)
-        if (name := self._picker.pick(taken)) is None:
-            names = (f"cpu-{number}" for number in range(len(taken) + 1))
-            name = next(name for name in names if name not in taken)
-        options = self._host.for_slot(self._picker.slots.get(name, Slot()))
+        name, slot = self._picker.pick(taken)
+        options = self._host.for_slot(slot)
         return {name: {"cls": self._host.nanny_class, "options": options}}
 
     def scale(self, n: int = 0, memory: Any = None, cores: Any = None) -> Any:
@@ -183,6 +180,7 @@ class LocalGPUCluster(ClusterAttributes, SpecCluster):
             return super().scale(n, memory, cores)  # type: ignore[no-untyped-call]
         except ConfigError:
             self.worker_spec = before
+            self._picker.keep_only(before)
             raise
 
     def adapt(self, *args: Any, **kwargs: Any) -> Any:
@@ -226,8 +224,10 @@ class LocalGPUCluster(ClusterAttributes, SpecCluster):
                 refreshing = PeriodicCallback(self._refresh, _REFRESH_MILLISECONDS)
                 self.periodic_callbacks["gpusetup-slots"] = refreshing
                 refreshing.start()
-            while first and len(self.worker_spec) < self._first_workers:
-                self.worker_spec.update(self.new_worker_spec())
+                if (count := self._first_workers) is None:
+                    count = len(self._picker.all_slots())
+                while len(self.worker_spec) < count:
+                    self.worker_spec.update(self.new_worker_spec())
             self._corrections += 1
             try:
                 await super()._correct_state_internal()
@@ -258,6 +258,7 @@ class LocalGPUCluster(ClusterAttributes, SpecCluster):
             if nanny.status in ended:
                 del self.workers[name]
                 self.worker_spec.pop(name, None)
+        self._picker.keep_only(self.worker_spec)
 
     async def _refresh(self) -> None:
         """Ask NVML ahead of a `scale` that runs on the event loop, and cannot wait."""

@@ -17,6 +17,7 @@ MAX_GPUS = 64
 _MAX_INSTANCES = 7
 _MAX_CPUS = 8192
 _MAX_NAME_BYTES = 63
+_PCIE_DEPTH = 5
 
 _UUID_SHAPE = "GPU-xxxxxxxx-xxxx-xxxx-xxxx-xxxxxxxxxxxx"
 
@@ -46,7 +47,7 @@ class SimulatedGPU:
     compute_mode
         ``"default"``, ``"exclusive-process"`` or ``"prohibited"``.
     nvlink
-        Whether it has active NVLinks, and peer access to other GPUs that do.
+        Whether it has NVLinks to a switch. Without an ``island``, it is in island 0.
     instances_only
         As in a container that was given MIG instances and not their card: NVML answers
         ``NO_PERMISSION`` when asked for the card's own memory or processes.
@@ -57,6 +58,12 @@ class SimulatedGPU:
         The memory that each CUDA context takes.
     display
         Whether it drives a display.
+    island
+        GPUs with the same number are joined by NVLink, and have peer access to each
+        other alone. The links are direct, unless ``nvlink`` gives them a switch.
+    pcie
+        A number for each of its PCIe ancestors, as far down as you like: NUMA node,
+        host bridge, upper switch, lower switch, board. By default it shares none.
     """
 
     memory: int | str = "1GiB"
@@ -72,9 +79,12 @@ class SimulatedGPU:
     copy_rate: int | str | None = None
     context_memory: int | str = 0
     display: bool = False
+    island: int | None = None
+    pcie: Sequence[int] = ()
 
     def __post_init__(self) -> None:
         self._check_memory()
+        self._check_connections()
         to_bytes("context_memory", self.context_memory, minimum=0)
         if self.copy_rate is not None:
             to_bytes("copy_rate", self.copy_rate)
@@ -104,6 +114,22 @@ class SimulatedGPU:
             raise ValueError(
                 "instances_only=True is for a GPU in MIG mode. Give it instances, such "
                 "as mig=['256MiB']."
+            )
+
+    def _check_connections(self) -> None:
+        def is_number(value: object) -> bool:
+            return type(value) is int and 0 <= value < 2**31
+
+        if self.island is not None and not is_number(self.island):
+            raise ValueError(f"island={self.island!r} must be a whole number from 0.")
+        if not (
+            isinstance(self.pcie, Sequence)
+            and len(self.pcie) <= _PCIE_DEPTH
+            and all(map(is_number, self.pcie))
+        ):
+            raise ValueError(
+                f"pcie={self.pcie!r} must list up to {_PCIE_DEPTH} whole numbers from "
+                "0, such as (0, 1) for the second host bridge of the first NUMA node."
             )
 
     def _check_memory(self) -> None:

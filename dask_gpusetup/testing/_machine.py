@@ -42,6 +42,7 @@ _SIGNATURES: dict[str, tuple[Any, list[Any]]] = {
             c_int,
         ],
     ),
+    "connect_gpu": (None, [c_void_p, c_int, c_void_p, c_int]),
     "add_instance": (None, [c_void_p, *_NAME_UUID_MEMORY]),
     "used_memory": (c_uint64, [c_void_p, c_int]),
     "lose_gpu": (None, [c_void_p, c_int, c_bool]),
@@ -117,6 +118,9 @@ class Machine:
             (c_int * len(cpus))(*cpus),
             len(cpus),
         )
+        island = (0 if gpu.nvlink else -1) if gpu.island is None else gpu.island
+        pcie = (c_int * len(gpu.pcie))(*gpu.pcie)
+        _control().control_connect_gpu(self._handle, island, pcie, len(pcie))
         for size, mig_uuid in zip(gpu.mig, mig_uuids, strict=True):
             memory = to_bytes("mig", size)
             name = instance_name(gpu, memory)

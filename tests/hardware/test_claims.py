@@ -1,4 +1,5 @@
 import ctypes
+import math
 import multiprocessing
 import os
 import shutil
@@ -10,7 +11,8 @@ import pytest
 
 from dask_gpusetup import Device, SetupError
 from dask_gpusetup.hardware import claims
-from dask_gpusetup.hardware.claims import claim, claimed_shares
+from dask_gpusetup.hardware.claim_files import TENTATIVE, WHOLE
+from dask_gpusetup.hardware.claims import claim, claim_set, claimed_shares
 from dask_gpusetup.hardware.lock_file import LockFile
 from tests.harness import missing
 
@@ -171,3 +173,45 @@ def test_a_directory_that_is_a_link_is_refused(take, directory, tmp_path):
     with pytest.raises(SetupError, match="not a link"):
         take()
     assert not list((tmp_path / "target").iterdir())
+
+
+def first_two(free):
+    return free[:2] if len(free) >= 2 else None
+
+
+def test_a_set_and_the_slots_of_any_release_bar_each_other(take, directory):
+    take(GPUS[:1], slots=1024)
+    own = claim_set(GPUS, first_two, directory)
+    assert [held.device for held in own] == GPUS[1:3]
+    assert claim_set(GPUS, first_two, directory) == []
+    assert claim(GPUS[1:3], 1, directory) is None
+    assert [claimed_shares(gpu, directory) for gpu in GPUS[1:]] == [[1], [1], []]
+    with closing(LockFile(directory, "GPU-1.lock")) as file:
+        for slots in (1, 2, 1024):
+            width = 720720 * 1024 // slots
+            assert not file.try_lock(range((slots - 1) * width, slots * width))
+    for held in own:
+        held.release()
+
+
+@pytest.mark.parametrize("layer", [0, 1], ids=["slot", "sharer"])
+def test_a_set_that_loses_a_gpu_gives_back_the_others(directory, layer):
+    def choose(free):
+        # A rival comes between the look and the locks.
+        assert rival.try_lock(range(layer * WHOLE, (layer + 1) * WHOLE))
+        return first_two(free)
+
+    with closing(LockFile(directory, "GPU-1.lock")) as rival:
+        assert claim_set(GPUS[:2], choose, directory) == []
+        assert claimed_shares(GPUS[0], directory) == []
+
+
+def test_an_unfinished_set_is_waited_for_but_not_for_ever(take, directory, monkeypatch):
+    with closing(LockFile(directory, "GPU-0.lock")) as rival:
+        rival.try_lock(TENTATIVE)
+        with monkeypatch.context() as stopped:
+            stopped.setattr(claims, "_PATIENCE_SECONDS", 0)
+            assert claim(GPUS[:1], 1, directory) is None
+        monkeypatch.setattr(claims, "_PATIENCE_SECONDS", math.inf)
+        monkeypatch.setattr(claims.time, "sleep", lambda seconds: rival.close())
+        assert not take(GPUS[:1]).overcommits

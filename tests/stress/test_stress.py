@@ -10,15 +10,21 @@ import pytest
 from dask_gpusetup import DeviceAssignment, SetupError
 from dask_gpusetup.cli.demo_cluster import round_trip
 from dask_gpusetup.runtime.slot_lease import SlotLease
+from dask_gpusetup.testing import SimulatedGPU
 from tests.harness import PRELOAD, missing, wait_until
 from tests.on_worker import driver_uuid
 from tests.simulator.calls import in_fork
 from tests.stress.churn import assert_nothing_is_left, churn
-from tests.stress.race import race
+from tests.stress.race import race, race_shapes
 
 
 def test_64_claimants_race_for_8_gpus(simulate_gpus):
     simulate_gpus(8).run(race, 1, 2)
+
+
+def test_workers_of_every_shape_race_with_kills_on_two_islands(simulate_gpus):
+    gpus = [SimulatedGPU(island=index % 2) for index in range(8)]
+    simulate_gpus(gpus).run(race_shapes, 1, 12, [0, 1] * 4)
 
 
 def test_kills_restarts_joins_poison_and_xids_under_a_spilling_job(

@@ -75,6 +75,15 @@ void control_add_gpu(struct attachment *at, const char *name, const char *uuid,
         gpu->cpus[cpus[i] / 8] |= 1 << cpus[i] % 8;
 }
 
+/* Says how the GPU that was added last is connected. */
+void control_connect_gpu(struct attachment *at, int island, const int *pcie, int depth)
+{
+    struct gpu *gpu = &at->machine->gpus[at->machine->gpu_count - 1];
+    gpu->island = island;
+    for (int step = 0; step < PCIE_DEPTH; step++)
+        gpu->pcie[step] = step < depth ? pcie[step] : -1;
+}
+
 /* Adds a MIG instance to the GPU that was added last. */
 void control_add_instance(struct attachment *at, const char *name, const char *uuid,
                           uint64_t memory)

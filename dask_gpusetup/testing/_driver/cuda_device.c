@@ -124,7 +124,7 @@ CUresult cuDeviceGetAttribute(int *value, CUdevice_attribute attribute, CUdevice
 
 bool are_peers(CUdevice one, CUdevice other)
 {
-    return one != other && gpu_at(one)->nvlink && gpu_at(other)->nvlink;
+    return one != other && are_linked(gpu_at(one), gpu_at(other));
 }
 
 CUresult cuDeviceCanAccessPeer(int *answer, CUdevice ordinal, CUdevice peer)

@@ -17,6 +17,8 @@ enum {
     MAX_TALLIES = 65536,
     MAX_EVENTS = 1024, /* kept for those who have yet to read them */
     MAX_NAME_LIST = 32768,
+    PCIE_DEPTH = 5,
+    NO_ISLAND = -1,
 };
 
 /* The driver API and NVML number these alike. */
@@ -40,7 +42,9 @@ struct gpu {
     uint64_t context_memory;
     enum compute_mode compute_mode;
     bool unified_memory;
-    bool nvlink;
+    bool nvlink;          /* through a switch */
+    int island;           /* GPUs with the same one are joined by NVLink */
+    int pcie[PCIE_DEPTH]; /* its ancestors from the NUMA node down, then -1 */
     bool instances_only;
     bool display;
     atomic_bool lost;
@@ -133,6 +137,11 @@ void lease_release(struct attachment *at, const struct lease *lease, uint64_t by
 static inline unsigned gpu_instance_id(const struct device *device)
 {
     return 7 + (unsigned)device->instance;
+}
+
+static inline bool are_linked(const struct gpu *one, const struct gpu *other)
+{
+    return one->island != NO_ISLAND && one->island == other->island;
 }
 
 static inline int pci_bus(int gpu)

@@ -4,7 +4,7 @@
 #include <stdio.h>
 #include <string.h>
 
-enum { NVLINKS = 18, RECOVERY_ACTION_FIELD = 230 /* which older headers lack */ };
+enum { RECOVERY_ACTION_FIELD = 230 /* which older headers lack */ };
 
 static nvmlReturn_t give_handle(int index, nvmlDevice_t *out)
 {
@@ -80,14 +80,18 @@ nvmlReturn_t nvmlDeviceGetMinorNumber(nvmlDevice_t handle, unsigned int *minor)
     return give_number(device_of(handle)->gpu, minor);
 }
 
+void describe_pci(unsigned char bus, nvmlPciInfo_t *pci)
+{
+    *pci = (nvmlPciInfo_t){.bus = bus, .pciDeviceId = 0x233010DE};
+    snprintf(pci->busId, sizeof pci->busId, "00000000:%02X:00.0", bus);
+    snprintf(pci->busIdLegacy, sizeof pci->busIdLegacy, "0000:%02X:00.0", bus);
+}
+
 nvmlReturn_t nvmlDeviceGetPciInfo(nvmlDevice_t handle, nvmlPciInfo_t *pci)
 {
     ENTER_DEVICE(handle, ANY_DEVICE);
     REQUIRE(pci);
-    unsigned char bus = pci_bus(device_of(handle)->gpu);
-    *pci = (nvmlPciInfo_t){.bus = bus, .pciDeviceId = 0x233010DE};
-    snprintf(pci->busId, sizeof pci->busId, "00000000:%02X:00.0", bus);
-    snprintf(pci->busIdLegacy, sizeof pci->busIdLegacy, "0000:%02X:00.0", bus);
+    describe_pci(pci_bus(device_of(handle)->gpu), pci);
     return NVML_SUCCESS;
 }
 
@@ -142,30 +146,6 @@ nvmlReturn_t nvmlDeviceGetCpuAffinityWithinScope(nvmlDevice_t handle, unsigned i
     return nvmlDeviceGetCpuAffinity(handle, words, cpus);
 }
 
-nvmlReturn_t nvmlDeviceGetNvLinkState(nvmlDevice_t handle, unsigned int link,
-                                      nvmlEnableState_t *active)
-{
-    ENTER_DEVICE(handle, CARD);
-    REQUIRE(active && link < NVML_NVLINK_MAX_LINKS);
-    if (!gpu_of(handle)->nvlink)
-        return NVML_ERROR_NOT_SUPPORTED;
-    REQUIRE(link < NVLINKS);
-    *active = NVML_FEATURE_ENABLED;
-    return NVML_SUCCESS;
-}
-
-nvmlReturn_t nvmlDeviceGetP2PStatus(nvmlDevice_t one, nvmlDevice_t other,
-                                    nvmlGpuP2PCapsIndex_t capability,
-                                    nvmlGpuP2PStatus_t *status)
-{
-    ENTER_DEVICE(one, CARD);
-    ENTER_DEVICE(other, CARD);
-    REQUIRE(status && capability < NVML_P2P_CAPS_INDEX_UNKNOWN);
-    bool linked = gpu_of(one)->nvlink && gpu_of(other)->nvlink;
-    *status = linked ? NVML_P2P_STATUS_OK : NVML_P2P_STATUS_NOT_SUPPORTED;
-    return NVML_SUCCESS;
-}
-
 /* The only fields are the recovery action, and those that give UCX the NVLink topology. */
 nvmlReturn_t nvmlDeviceGetFieldValues(nvmlDevice_t handle, int count,
                                       nvmlFieldValue_t *fields)
@@ -173,11 +153,12 @@ nvmlReturn_t nvmlDeviceGetFieldValues(nvmlDevice_t handle, int count,
     ENTER_DEVICE(handle, ANY_DEVICE);
     REQUIRE(fields);
     for (nvmlFieldValue_t *field = fields; field < fields + count; field++) {
-        bool known = field->fieldId == NVML_FI_DEV_NVLINK_LINK_COUNT ||
-                     field->fieldId == NVML_FI_DEV_NVSWITCH_CONNECTED_LINK_COUNT;
-        field->nvmlReturn = known ? NVML_SUCCESS : NVML_ERROR_NOT_SUPPORTED;
+        bool all = field->fieldId == NVML_FI_DEV_NVLINK_LINK_COUNT;
+        bool switched = field->fieldId == NVML_FI_DEV_NVSWITCH_CONNECTED_LINK_COUNT;
+        bool counts = all || (switched && has_switch(gpu_of(handle)));
+        field->nvmlReturn = all || switched ? NVML_SUCCESS : NVML_ERROR_NOT_SUPPORTED;
         field->valueType = NVML_VALUE_TYPE_UNSIGNED_INT;
-        field->value.uiVal = known && gpu_of(handle)->nvlink ? NVLINKS : 0;
+        field->value.uiVal = counts ? link_count(gpu_of(handle)) : 0;
         if (field->fieldId == RECOVERY_ACTION_FIELD) {
             field->nvmlReturn = NVML_SUCCESS;
             field->value.uiVal = gpu_of(handle)->needs_reset; /* 1 asks for a reset */

@@ -16,6 +16,9 @@ nvmlReturn_t enter(const char *function);
 nvmlReturn_t check_present(const struct gpu *gpu);
 nvmlReturn_t enter_device(const char *function, nvmlDevice_t handle, enum accepts kind);
 nvmlReturn_t copy_text(char *out, unsigned int size, const char *text);
+void describe_pci(unsigned char bus, nvmlPciInfo_t *pci);
+unsigned link_count(const struct gpu *gpu);
+bool has_switch(const struct gpu *gpu);
 
 #define ENTER() TRY(enter(__func__))
 #define ENTER_DEVICE(handle, kind) TRY(enter_device(__func__, handle, kind))
