@@ -1,8 +1,8 @@
-"""A launcher's word to other launchers that it has chosen a slot.
+"""A launcher's word to others that it has chosen a slot.
 
 A worker claims its slot seconds after its launcher has chosen it, and until then every
-other launcher would choose the same. A reservation binds no worker, and nothing here
-waits, so it may run on an event loop. Errors are left for the workers to report.
+rival would choose the same. A reservation only makes a GPU the last choice. Nothing
+here waits, so it may run on an event loop.
 """
 
 from __future__ import annotations
@@ -10,6 +10,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable
 from contextlib import ExitStack, closing, suppress
+from pathlib import Path
 
 from dask_gpusetup.hardware.claim_files import WHOLE, file_name, is_of_set, read_spans
 from dask_gpusetup.hardware.claims import claims_directory
@@ -41,13 +42,24 @@ def loads(devices: Iterable[Device]) -> dict[Device, float]:
     found = {}
     for device, spans in read_spans(devices, claims_directory()).items():
         claimed = math.inf if any(map(is_of_set, spans)) else sum(map(len, spans))
-        reserved = 0
-        with suppress(OSError), _opened(device) as file:
-            reserved = sum(map(len, file.locked_by_others()))
         # Rounded, since a slot is a whole number of bytes.
-        found[device] = round(max(claimed, reserved) / WHOLE, 5)
+        found[device] = round(max(claimed / WHOLE, reserved(device)), 5)
     return found
 
 
+def reserved(device: Device) -> float:
+    """The part of ``device`` that launchers have reserved. Nothing is created."""
+    with suppress(OSError):
+        if _path(device).exists():
+            with _opened(device) as file:
+                return sum(map(len, file.locked_by_others())) / WHOLE
+    return 0
+
+
+def _path(device: Device) -> Path:
+    return claims_directory() / f"reserved-{file_name(device)}"
+
+
 def _opened(device: Device) -> closing[LockFile]:
-    return closing(LockFile(claims_directory(), f"reserved-{file_name(device)}"))
+    path = _path(device)
+    return closing(LockFile(path.parent, path.name))

@@ -42,10 +42,8 @@ class ClusterAttributes:
     def _set_attributes(self, host: HostOptions, given: Mapping[str, Any]) -> None:
         setup, first = host.setup, host.slots[0]
         self.cuda_visible_devices = [
-            device.uuid if slot.by_uuid else device.index
-            for slot in host.slots
-            for device in slot.devices
-            if slot.index == 0
+            device.uuid if first.by_uuid else device.index
+            for device in host.picker.devices()
         ]
         self.memory_limit = host.options["memory_limit"]
         self.processes = True

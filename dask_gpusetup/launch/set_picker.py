@@ -52,12 +52,12 @@ class SetPicker(SlotPicker):
                 break
         return [self.slots[name] for name in self._reserved]
 
-    def _devices(self) -> Sequence[Device]:
+    def devices(self) -> Sequence[Device]:
         return self._topology.devices
 
     def _unused_devices(self, taken: Collection[Name]) -> set[Device]:
         own = [self.slots[name] for name in list(taken) if name in self.slots]
-        return set(self._devices()).difference(self._faults, *(s.devices for s in own))
+        return set(self.devices()).difference(self._faults, *(s.devices for s in own))
 
     def _free_count(self, taken: Collection[Name]) -> int:
         return self._topology.room(self._size, self._unused_devices(taken))

@@ -43,7 +43,7 @@ class SlotPicker:
 
     def refresh(self) -> None:
         """Read which GPUs are faulty, and how full each is."""
-        if devices := self._devices():
+        if devices := self.devices():
             self._faults = find_faults(devices)
             self._occupancy = read_occupancy(devices)
 
@@ -69,7 +69,7 @@ class SlotPicker:
         """The slots that a worker would get, if it is ready to share."""
         from dask_gpusetup.hardware.reservations import loads  # Linux only
 
-        found = loads(self._devices())
+        found = loads(self.devices())
         return [s for s in self.slots.values() if found[s.devices[0]] < math.inf]
 
     def room(self, taken: Collection[Name]) -> float:
@@ -112,7 +112,7 @@ class SlotPicker:
 
         # A rival may be quicker, but only once for each slot. Then the host is full.
         for _ in range(len(self.slots) + 1):
-            loads = reservations.loads(self._devices())
+            loads = reservations.loads(self.devices())
             slot = self._best(taken, loads)
             self.slots[name_of(slot)] = slot
             share = 1 / slot.workers_per_gpu
@@ -123,7 +123,8 @@ class SlotPicker:
                 break
         return slot
 
-    def _devices(self) -> Sequence[Device]:
+    def devices(self) -> Sequence[Device]:
+        """The GPUs that workers may take."""
         return list({slot.devices[0]: None for slot in self.slots.values()})
 
     def _free(self, taken: Collection[Name]) -> list[Slot]:

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext
+from collections.abc import Sequence
+from contextlib import ExitStack, nullcontext
 from functools import cache
 from typing import TYPE_CHECKING
 
-from dask_gpusetup.errors import SetupError, logger
+from dask_gpusetup.errors import SetupError
 from dask_gpusetup.hardware import inventory
 from dask_gpusetup.hardware.cuda import driver
 from dask_gpusetup.hardware.cuda.links import read_topology
@@ -18,7 +18,6 @@ from dask_gpusetup.model.piece import attribute_errors_to
 from dask_gpusetup.model.slot import Slot
 from dask_gpusetup.model.slot_request import (
     SlotRequest,
-    SlotsFull,
     candidates,
     check_gpu_not_required,
     make_slot,
@@ -27,11 +26,11 @@ from dask_gpusetup.model.slot_request import (
     why_no_gpu,
     without_faulty,
 )
+from dask_gpusetup.runtime.when_full import Warn, may_share, warnings_unless_waiting
 
 if TYPE_CHECKING:
     from dask_gpusetup.hardware.claims import Claim
 
-Warn = Callable[[str], None]
 
 #: The UUIDs of the GPUs that a restarted worker had, and takes again if it can.
 PREVIOUS_GPU = "GPUSETUP_PREVIOUS_GPU"
@@ -41,10 +40,6 @@ _CHOOSE_EARLIER = (
     "task or --pre-import (`dask gpusetup doctor --script` finds it)"
 )
 _START_ANEW = "Start new workers with this assignment"
-_FREE_SOME = (
-    "Start fewer workers, or use --when-full wait or cpu. "
-    "`dask gpusetup devices` shows the claims"
-)
 
 
 class SlotLease:
@@ -84,7 +79,7 @@ class SlotLease:
             # The default request is no piece, so there is none to name in an error.
             is_default = type(request) is SlotRequest
             with nullcontext() if is_default else attribute_errors_to(request):
-                with _warnings_unless_waiting() as warn:
+                with warnings_unless_waiting() as warn:
                     slot = self._choose(request, warn)
                 if self.request and slot.devices != self.slot.devices:
                     raise self._cannot_move()
@@ -180,7 +175,7 @@ class SlotLease:
             self._claims = take(request, choices)
         if not self._claims or self._claims[0].overcommits:
             shared = self._claims[0].device if self._claims else None
-            if not _may_share(request, choices, shared):
+            if not may_share(request, choices, shared):
                 return Slot()
         by_uuid = inventory.needs_uuids(host, self._inherited)
         devices = [device for device in devices if device not in self._faulty]
@@ -204,6 +199,7 @@ class SlotLease:
 
     def _claim_set(self, request: SlotRequest, devices: list[Device]) -> list[Claim]:
         from dask_gpusetup.hardware.claims import claim_set, claims_directory
+        from dask_gpusetup.hardware.reservations import reserved
 
         count = request.gpus_per_worker
         known = {bare_uuid(device.uuid): device for device in devices}
@@ -211,8 +207,6 @@ class SlotLease:
         # Once CUDA has started, no other set can be devices 0 to N-1.
         uuids = (driver.started_on() or list(map(bare_uuid, previous)))[:count]
         preferred = [known[uuid] for uuid in uuids if uuid in known]
-        if self._given or (len(devices) == count and len(preferred) < count):
-            preferred = devices
         # Read when first needed: a worker that waits for its turn asks again and again.
         topology = cache(lambda: read_topology(devices))
         occupancy = cache(lambda: read_occupancy(devices))
@@ -220,9 +214,13 @@ class SlotLease:
         def choose(free: list[Device]) -> Sequence[Device] | None:
             if len(free) < count:
                 return None
-            if len(preferred) == count and set(preferred) <= set(free):
+            is_free = len(preferred) == count and set(preferred) <= set(free)
+            if is_free and not self._given and topology().room(count, preferred):
                 return preferred
-            return topology().best_set(count, free, lambda d: occupancy()[d].rank)
+            if len(devices) == count:
+                return devices
+            ranks = {d: (reserved(d) > 0, *occupancy()[d].rank) for d in free}
+            return topology().best_set(count, free, ranks.__getitem__)
 
         return claim_set(devices, choose, claims_directory())
 
@@ -234,11 +232,12 @@ class SlotLease:
             return devices
         known = {bare_uuid(device.uuid): device for device in host.devices}
         uuids = [bare_uuid(uuid) for uuid in self._given]
-        if uuids and uuids[0] not in known:
-            raise SetupError(
-                f"the worker was given {self._given[0]}, which this host does not have",
-                "List slots on the worker's own host, or give the worker none",
-            )
+        for given in self._given[: request.gpus_per_worker]:
+            if bare_uuid(given) not in known:
+                raise SetupError(
+                    f"the worker was given {given}, which this host does not have",
+                    "List slots on the worker's own host, or give the worker none",
+                )
         return [known[uuid] for uuid in uuids if uuid in known]
 
     def _names_other_devices(self, request: SlotRequest) -> bool:
@@ -253,57 +252,17 @@ class SlotLease:
         """Order devices for `claim`, which takes the first of the equally claimed."""
         if len(devices) == 1:
             return devices
+        from dask_gpusetup.hardware.reservations import reserved
+
         occupancy, started = read_occupancy(devices), (driver.started_on() or [])[:1]
 
         def rank(device: Device) -> tuple[object, ...]:
             must_move = bare_uuid(device.uuid) not in started
             is_too_late = must_move and not self._can_rebind
-            return is_too_late, occupancy[device].rank, must_move
+            return is_too_late, reserved(device), occupancy[device].rank, must_move
 
         return sorted(devices, key=rank)
 
 
-@contextmanager
-def _warnings_unless_waiting() -> Iterator[Warn]:
-    """Log warnings at the end. A worker that waits would repeat them at each try."""
-    warnings: list[str] = []
-    try:
-        yield warnings.append
-    except SlotsFull:
-        warnings.clear()
-        raise
-    finally:
-        for warning in warnings:
-            logger.warning("%s", warning)
-
-
 def _listed(slot: Slot) -> str:
     return " and ".join(map(str, slot.devices)) or "no GPU"
-
-
-def _may_share(
-    request: SlotRequest, devices: Sequence[Device], shared: Device | None
-) -> bool:
-    """With no slot free: True to go on with ``shared``, False for no GPU, or raise."""
-    count, gpus = request.workers_per_gpu, len(devices)
-    full = f"every slot is claimed ({count} on each of {gpus} GPUs)"
-    fix = "Start fewer workers, or divide each GPU with --workers-per-gpu"
-    if request.gpus_per_worker > 1:
-        among = ", ".join(str(device.index) for device in devices)
-        full = (
-            f"no set of {request.gpus_per_worker} is free among GPUs {among} (a set "
-            "shares no GPU, and does not leave an NVLink island that could hold it)"
-        )
-        fix = _FREE_SOME
-    elif request.when_full == "share" and not shared:
-        full = "every GPU belongs to a worker with several, which shares none"
-        fix = _FREE_SOME
-    if request.when_full == "wait":
-        raise SlotsFull(full, fix)
-    if request.when_full == "cpu":
-        logger.info("This is a CPU worker: %s", full)
-        return False
-    if request.when_full == "error" or not shared:
-        raise SetupError(full, fix)
-    logger.warning("This worker shares %s, since %s. %s.", shared, full, fix)
-    return True

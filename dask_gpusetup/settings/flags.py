@@ -120,6 +120,14 @@ FLAGS = (
         "Fail rather than run as a CPU worker.",
     ),
     Flag(
+        "--memory-share",
+        "memory-share.size",
+        "SIZE",
+        "Cap PyTorch, JAX, TensorFlow and CuPy at this on each GPU: 8GiB, 0.5 or 50%. "
+        "1.0 for the worker's whole share, 0 for no cap.",
+        refuses=_is_no_size,
+    ),
+    Flag(
         "--rmm-pool-size",
         "rmm-pool.size",
         "SIZE",

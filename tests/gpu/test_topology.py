@@ -1,4 +1,4 @@
-"""What NVML says of the GPUs' connections, against the driver and NVML's other calls."""
+"""What NVML says of the GPUs' connections, held against the driver."""
 
 import itertools
 
@@ -40,5 +40,5 @@ def test_nvlinks_agree_with_peer_access_and_sets_with_islands(machine):
             assert first == second or len(first) == len(second) == 1
         return True
 
-    if not machine.run(check):
+    if not machine(check):
         pytest.skip("needs two whole GPUs")

@@ -91,6 +91,11 @@ def test_launchers_that_choose_at_once_get_different_gpus(simulate_gpus):
         assert got == [[0, 1], ["2+4", "3+5"], ["6-0", "7-0"]]
         pickers[0].keep_only([0])
         assert picks(pickers[3], 1) == [1]
+        pickers[2].keep_only([])
+        with closing(Leases()) as stock:
+            assert stock.take() == [6]
+            pickers[1].keep_only(["3+5"])
+            assert stock.take(2) == [2, 4]
         for picker in pickers:
             picker.keep_only([])
 
