@@ -154,7 +154,7 @@ def test_options_that_do_not_go_with_several_workers(simulate_gpus):
         ("{} --nthread 2", "Did you mean .?--nthreads"),
         ("{} --preload colorsys --scheduler-fiel x", "Did you mean .?--scheduler-file"),
         ("{} --colour red", "No such option.*--colour[^?]*$"),
-        ("{} --nworkers 2", "see --devices and --workers-per-gpu"),
+        ("{} --nworkers 2", "see --devices, --workers-per-gpu"),
         ("{} --enable-jit-unspill", "dask-cuda dropped .*--enable-cudf-spill"),
         ("--net-devices=auto {}", "dask-cuda dropped .*UCX_NET_DEVICES"),
         ("--nthreads 2", "No scheduler is given"),
