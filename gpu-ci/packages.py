@@ -8,18 +8,22 @@ import tomllib
 from steps import Stop, run_logged
 
 _HOUR = 3600
+_RAPIDS = ("cuml", "cudf-polars")
 _REPORTED = ("cuda-bindings", "cudf", "cupy", "dask", "distributed", "numba", "rmm")
 _REPORTED += ("hypothesis", "jax", "nvidia-ml-py", "pytest", "torch", "ucxx")
+_REPORTED += ("cuml", "nvidia-nccl", "raft-dask", "xgboost")
 # What some tests or benchmarks need, by the start of a distribution's name.
 _OPTIONAL = ("cudf", "cupy", "dask-cuda", "distributed-ucxx", "hypothesis")
-_OPTIONAL += ("numba-cuda", "rmm", "torch")
+_OPTIONAL += ("numba-cuda", "rmm", "torch", "xgboost", *_RAPIDS)
+# An older PyTorch brings NCCL for CUDA 12, whose files replace those for CUDA 13.
+_TORCH = {"12": "torch>=2.5", "13": "torch>=2.11"}
 _LIST = """
 import importlib.metadata, json
 print(json.dumps({d.name: d.version for d in importlib.metadata.distributions()}))
 """
 
 
-def wanted(root, cuda):
+def wanted(root, cuda, rapids=False):
     """What nothing runs without, and what single tests need, the most useful first."""
     headers = "sim-cu12" if cuda == "12" else "sim"
     required = [f"{root}[{headers}]", f"cuda-bindings=={cuda}.*"]
@@ -31,17 +35,25 @@ def wanted(root, cuda):
         "dask-cuda>=26.2",
         f"cudf-cu{cuda}>=26.2",
         f"{root}[ucx-cu{cuda}]",
-        "torch>=2.5",
         "dask[dataframe]",
-        f"jax[cuda{cuda}]",
     ]
+    # PyTorch pins CUDA's libraries, on CUDA 12 to versions that cuML does not accept.
+    if rapids:
+        optional += [f"{name}-cu{cuda}[dask]>=26.10" for name in _RAPIDS]
+    else:
+        optional += [_TORCH[cuda], f"jax[cuda{cuda}]"]
+    optional.append(f"xgboost-cu{cuda}>=3.2")
     return required, optional
 
 
 def versions(python):
     done = subprocess.run([python, "-P", "-c", _LIST], capture_output=True, check=True)
     found = sorted(json.loads(done.stdout).items())
-    return {name: version for name, version in found if name.startswith(_REPORTED)}
+    return {
+        name: version
+        for name, version in found
+        if name.replace("_", "-").startswith(_REPORTED)
+    }
 
 
 def absent(found):

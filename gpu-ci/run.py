@@ -35,6 +35,7 @@ def parse_options():
         help="where the report and the logs go (default: build/gpu-ci)",
     )
     add("--cuda", choices=["12", "13"], help="whose wheels (default: the driver's)")
+    add("--rapids", action="store_true", help="cuML, cudf-polars; no PyTorch or JAX")
     add("--quick", action="store_true", help="end within 8 minutes, installing aside")
     add(
         "--time-limit",
@@ -89,7 +90,7 @@ def run(options, results):
         save()
         cuda = options.cuda or host.wheel_series(results.cuda)
         pip = packages.Pip(output, options.wheels)
-        results.left_out = pip.install(*packages.wanted(ROOT, cuda))
+        results.left_out = pip.install(*packages.wanted(ROOT, cuda, options.rapids))
         python, began = pip.python, time.monotonic()
     results.versions = packages.versions(python)
     if options.no_install:
@@ -103,7 +104,7 @@ def run(options, results):
 
 
 def download(options):
-    required, optional = packages.wanted(ROOT, options.cuda)
+    required, optional = packages.wanted(ROOT, options.cuda, options.rapids)
     pip = packages.Pip(options.output)
     left_out = pip.download(ROOT, required, optional, options.download)
     for requirement, reason in left_out.items():
