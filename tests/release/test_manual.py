@@ -1,4 +1,3 @@
-import re
 import runpy
 import sys
 
@@ -6,9 +5,9 @@ import pytest
 
 from tests.conftest import ROOT
 from tests.harness import Command
+from tests.recipes.pages import BLOCK, tested_pages
 from tests.simulator.netns import loopback_only
 
-BLOCK = re.compile(r"(<!-- not run: .+? -->\s*)?^```python\n(.*?)^```$", re.M | re.S)
 PAGES = {
     page.relative_to(ROOT).as_posix(): BLOCK.findall(page.read_text())
     for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
@@ -17,6 +16,7 @@ SCRIPTS = {
     page: script
     for page, blocks in PAGES.items()
     if (script := "\n".join(code for excuse, code in blocks if not excuse))
+    and ROOT / page not in tested_pages()
 }
 
 
