@@ -114,7 +114,7 @@ def test_a_pool_that_fails_half_built_leaves_room_for_the_old_one(simulator, tmp
 
 def test_a_later_pool_does_not_overwrite_an_earlier_ones_log(simulator, tmp_path):
     def names():
-        from dask_gpusetup.pieces.rmm_pool.rmm_stack import _log_file
+        from dask_gpusetup.pieces.rmm_pool.pools import _log_file
 
         first = Path(_log_file(str(tmp_path), "tcp://127.0.0.1:5"))
         first.with_suffix(".dev0.txt").touch()  # as RMM, which needs a GPU for it, does

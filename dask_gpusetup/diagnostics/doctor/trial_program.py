@@ -60,7 +60,8 @@ def _pool(pool: RMMPool, slot: Slot) -> dict[str, Any]:
         log_directory=None,
     )
     spec = rmm_stack.PoolSpec(**small._resolved(slot))
-    top = rmm_stack.build(spec, slot, "doctor", lambda _: False).top
+    assert slot.device is not None
+    top = rmm_stack.build(spec, slot.device, lambda _: False, driver.own_ordinal()).top
     assert top is not None
     with driver.current_context():
         pointer = top.allocate(_BYTES)

@@ -124,7 +124,9 @@ class Budget:
         self._make_room()
         for ordinal, cap in library.caps.copy().items():
             share = self._gpus[ordinal].share
-            if library.reads_cap_once and cap < share * _SMALL:
+            # CuPy may yet be routed to the pool, or never be used.
+            will_allocate = library.reads_cap_once or isinstance(library, PyTorch)
+            if will_allocate and cap < share * _SMALL:
                 logger.warning(
                     "%s would get only %s of this worker's share of %s. Lower "
                     "RMMPool's maximum, or cap the other libraries in the worker.",

@@ -9,7 +9,6 @@ from contextlib import contextmanager
 from distributed import Worker
 
 from dask_gpusetup.errors import logger
-from dask_gpusetup.hardware.cuda import driver
 from dask_gpusetup.pieces.rmm_pool.rmm_stack import Stack
 from dask_gpusetup.runtime.device_memory import DeviceMemory
 from dask_gpusetup.runtime.periodic import periodically
@@ -19,16 +18,12 @@ _SECONDS = 0.25
 
 @contextmanager
 def watching(worker: Worker, stack: Stack, memory: DeviceMemory) -> Iterator[None]:
-    """Within a block, make ``stack`` the worker's pool for as long as RMM uses it.
+    """Within a block, make ``stack`` its GPU's pool for as long as RMM uses it.
 
     Once it is displaced and empty, its memory goes back to the GPU, unless the other
     code has kept a reference in order to put it back.
     """
     has_warned = False
-
-    def release() -> None:
-        with driver.current_context():
-            stack.release()
 
     def check() -> None:
         nonlocal has_warned
@@ -40,18 +35,22 @@ def watching(worker: Worker, stack: Stack, memory: DeviceMemory) -> Iterator[Non
         elif was_displaced:
             if not has_warned:
                 logger.warning(
-                    "Other code has put a %s in the place of RMMPool's resource, so "
-                    "its limits no longer hold and a failed allocation does not spill. "
-                    "Drop RMMPool, or keep that code from setting RMM's resource.",
+                    "Other code has put a %s in the place of RMMPool's resource on "
+                    "device %d, so its limits no longer hold and a failed allocation "
+                    "does not spill. Drop RMMPool, or keep that code from setting "
+                    "RMM's resource.",
                     other,
+                    stack.ordinal,
                 )
             has_warned = True
             if stack.top is not None and not stack.allocated():
-                asyncio.get_running_loop().run_in_executor(None, release)
+                asyncio.get_running_loop().run_in_executor(None, stack.release)
 
     memory.pool = stack
     try:
-        with periodically(worker, "rmm-displaced", check, _SECONDS):
+        memory.adjust_caps()
+        with periodically(worker, f"rmm-displaced-{stack.ordinal}", check, _SECONDS):
             yield
     finally:
         memory.pool = None
+        memory.adjust_caps()

@@ -1,13 +1,10 @@
-"""An RMM memory pool on the worker's GPU."""
+"""An RMM memory pool on each of the worker's GPUs."""
 
 from __future__ import annotations
 
 import asyncio
-import gc
 import time
-import traceback
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
 
@@ -17,12 +14,11 @@ from distributed import Worker
 
 from dask_gpusetup import values
 from dask_gpusetup.errors import ConfigError, SetupError
-from dask_gpusetup.hardware.cuda import nvml
+from dask_gpusetup.hardware.cuda import driver, nvml
 from dask_gpusetup.model.plan import Applied, Plan
 from dask_gpusetup.model.sizes import Size, parse_size, to_bytes
 from dask_gpusetup.model.slot import Slot
 from dask_gpusetup.model.stage import Stage
-from dask_gpusetup.runtime.periodic import periodically
 from dask_gpusetup.runtime.plugin import Piece
 from dask_gpusetup.runtime.worker_runtime import WorkerRuntime
 
@@ -36,7 +32,7 @@ _PREDECESSOR_WAIT_SECONDS = 5
 
 @dataclass(frozen=True, repr=False)
 class RMMPool(Piece):
-    """Build an RMM resource stack, install it, and route libraries to it.
+    """Build an RMM resource stack on each GPU, install it, and route libraries to it.
 
     Parameters
     ----------
@@ -44,7 +40,8 @@ class RMMPool(Piece):
         What to reserve at the start. By default nothing: the pool grows on demand.
     maximum
         The most that it may grow to. By default the slot less some headroom, or no
-        limit for managed memory and ``kind="direct"``.
+        limit for managed memory and ``kind="direct"``. A `MemoryShare` lowers both
+        sizes to fit it.
     kind
         ``"pool"``; ``"async"``, the driver's own pool; ``"arena"``, which takes all
         of its memory at once; or ``"direct"``, which keeps none in reserve.
@@ -157,22 +154,20 @@ class RMMPool(Piece):
 
     async def _wait_until_ready(self, worker: Worker, slot: Slot) -> None:
         # A killed worker's claim is free a moment before its memory is.
-        size, old = self._resolved(slot)["size"], WorkerRuntime.of(worker).memory.pool
-        needed = size - (old.reserved() if old else 0)
+        size, memories = self._resolved(slot)["size"], WorkerRuntime.of(worker).memories
         deadline = time.monotonic() + _PREDECESSOR_WAIT_SECONDS
-        while slot.device and needed > 0 and not self.managed:
-            free = await asyncio.to_thread(nvml.free_memory, slot.device)
-            if free is None or free >= needed or time.monotonic() > deadline:
-                return
-            await asyncio.sleep(0.05)
+        for ordinal, device in enumerate(slot.devices, driver.own_ordinal()):
+            old = memories[ordinal].pool
+            needed = size - (old.reserved() if old else 0)
+            while needed > 0 and not self.managed:
+                free = await asyncio.to_thread(nvml.free_memory, device)
+                if free is None or free >= needed or time.monotonic() > deadline:
+                    break
+                await asyncio.sleep(0.05)
 
     def apply(self, worker: Worker, slot: Slot) -> Applied:
         try:
-            from dask_gpusetup.pieces.rmm_pool import (
-                displacement,
-                rmm_libraries,
-                rmm_stack,
-            )
+            from dask_gpusetup.pieces.rmm_pool import pools, rmm_stack
         except ImportError as error:
             raise SetupError(
                 f"RMM cannot be imported on this worker ({error})",
@@ -181,39 +176,8 @@ class RMMPool(Piece):
             ) from None
 
         spec = rmm_stack.PoolSpec(**self._resolved(slot))
-        memory = WorkerRuntime.of(worker).memory
-        rmm_libraries.release_cupy_cache(self.libraries)
-        with ExitStack() as undo:
-            try:
-                stack = rmm_stack.build(spec, slot, str(worker.name), memory.make_room)
-            except Exception as error:
-                # Its frames hold what was built, whose room the old pool needs back.
-                traceback.clear_frames(error.__traceback__)
-                raise
-            undo.callback(stack.release)
-            undo.enter_context(rmm_stack.installed(stack, worker))
-            if self.log_directory:
-                # RMM buffers its log, and workers end without flushing it.
-                undo.enter_context(periodically(worker, "rmm-log", stack.flush_log, 1))
-            routed = undo.enter_context(rmm_libraries.routing(self.libraries))
-            undo.enter_context(displacement.watching(worker, stack, memory))
-
-            def obstacle() -> str | None:
-                if stack.allocated():
-                    gc.collect()
-                live = stack.allocated()
-                return f"{format_bytes(live)} in it is still in use" if live else None
-
-            return Applied(
-                undo=undo.pop_all().close,
-                obstacle=obstacle,
-                status=lambda: {
-                    "reserved": stack.reserved(),
-                    "allocated": stack.allocated(),
-                    "libraries": sorted(routed),
-                    "displaced": stack.displaced_by(),
-                },
-            )
+        given = max(_aligned(size, slot) or 0 for size in (self.size, self.maximum))
+        return pools.install(worker, slot, spec, self.libraries, given)
 
 
 def _aligned(size: Size, slot: Slot) -> int | None:

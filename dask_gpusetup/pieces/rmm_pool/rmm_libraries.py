@@ -17,8 +17,10 @@ def release_cupy_cache(libraries: Sequence[str] | str) -> None:
     """Give back the blocks that a CuPy about to be routed would never use again."""
     cupy = sys.modules.get("cupy")
     if cupy and (libraries == "auto" or "cupy" in libraries):
-        with suppress(RuntimeError):  # A CuPy that cannot reach the GPU has none.
-            cupy.get_default_memory_pool().free_all_blocks()
+        for ordinal in driver.own_ordinals():
+            # A CuPy that cannot reach the GPU has none.
+            with suppress(RuntimeError), driver.current_context(ordinal):
+                cupy.get_default_memory_pool().free_all_blocks()
 
 
 def _route_cupy(undo: ExitStack) -> None:

@@ -2,29 +2,22 @@
 
 from __future__ import annotations
 
-import itertools
 import os
 import re
-import socket
 import sys
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any, NamedTuple
 
 import psutil
-import rmm
 from dask.utils import format_bytes
-from distributed import Worker
 from rmm import mr
 
-from dask_gpusetup.compat.monitor import set_metric
 from dask_gpusetup.errors import SetupError
 from dask_gpusetup.hardware.cuda import driver, nvml
 from dask_gpusetup.hardware.device import Device
-from dask_gpusetup.model.slot import Slot
 from dask_gpusetup.spill.libraries.rmm import driver_pool, layers
 
 _NO_LIMIT = 2**62
@@ -43,6 +36,8 @@ class PoolSpec(NamedTuple):
     log_directory: str | None
     track_allocations: bool
     statistics: bool
+    #: A file in `log_directory`, to whose name RMM adds the GPU's ordinal.
+    log_file: str | None = None
 
 
 class _Counter(mr.LimitingResourceAdaptor):
@@ -52,7 +47,10 @@ class _Counter(mr.LimitingResourceAdaptor):
 class Stack:
     """A built stack, of which `top` is what libraries allocate from."""
 
-    def __init__(self, top: mr.DeviceMemoryResource, pool: PoolSpec) -> None:
+    def __init__(
+        self, top: mr.DeviceMemoryResource, pool: PoolSpec, ordinal: int
+    ) -> None:
+        self.ordinal = ordinal
         self.top: mr.DeviceMemoryResource | None = top
         self.maximum = pool.maximum
         self.managed = pool.managed
@@ -70,7 +68,8 @@ class Stack:
         if (counter := self._counter()) is None:
             return 0
         if self._driver_pool is not None:
-            return driver.reserved_by(self._driver_pool)
+            with driver.current_context(self.ordinal):
+                return driver.reserved_by(self._driver_pool)
         for layer in layers(counter):
             if isinstance(layer, mr.PoolMemoryResource):
                 return layer.pool_size()
@@ -81,7 +80,7 @@ class Stack:
 
         One that only wraps the stack, to count or to log, does not displace it.
         """
-        current = list(layers(mr.get_per_device_resource(driver.own_ordinal())))
+        current = list(layers(mr.get_per_device_resource(self.ordinal)))
         if self._counter() in current:
             return None
         pools = (layer for layer in current if isinstance(layer, _POOLS))
@@ -99,37 +98,40 @@ class Stack:
     def release(self) -> None:
         """Let go of the stack. Its memory is freed once no buffer points into it."""
         self.flush_log()
+        # RMM frees with its GPU current, unless that GPU's context is gone.
+        with suppress(SetupError), driver.current_context(self.ordinal):
+            self.top = None
         self.top = None
 
 
 def build(
-    pool: PoolSpec, slot: Slot, worker_name: str, make_room: Callable[[int], bool]
+    pool: PoolSpec, device: Device, make_room: Callable[[int], bool], ordinal: int
 ) -> Stack:
-    assert slot.device is not None
-    size, maximum = pool.size, pool.maximum
-    _check_no_other_pool()
-    # On unified memory "free" leaves out the page cache, which would give way.
-    is_bounded = not (pool.managed or slot.device.unified_memory)
-    if is_bounded and driver.free_memory() < size:
-        raise _does_not_fit(size, slot.device)
-    try:
-        with driver.current_context():
+    """Build a stack on ``device``, which is GPU ``ordinal`` of this process."""
+    _check_no_other_pool(ordinal)
+    # RMM ties each resource, and the name of a log, to the GPU that is current.
+    with driver.current_context(ordinal):
+        # On unified memory "free" leaves out the page cache, which would give way.
+        is_bounded = not (pool.managed or device.unified_memory)
+        if is_bounded and driver.free_memory() < pool.size:
+            raise _does_not_fit(pool.size, device)
+        try:
             if pool.upstream is None:
                 _check_runtime_works(pool)
             top = _allocator(pool)
-    except MemoryError as error:
-        raise _does_not_fit(size, slot.device, f" (RMM: {error})") from None
+        except MemoryError as error:
+            raise _does_not_fit(pool.size, device, f" (RMM: {error})") from None
 
-    # Always there, as the cheapest count of the bytes in use.
-    top = _Counter(top, maximum or _NO_LIMIT)
-    top = mr.FailureCallbackResourceAdaptor(top, make_room)
-    if pool.log_directory:
-        top = mr.LoggingResourceAdaptor(top, _log_file(pool.log_directory, worker_name))
-    if pool.track_allocations:
-        top = mr.TrackingResourceAdaptor(top)
-    if pool.statistics:  # rmm.statistics looks only at the top.
-        top = mr.StatisticsResourceAdaptor(top)
-    return Stack(top, pool)
+        # Always there, as the cheapest count of the bytes in use.
+        top = _Counter(top, pool.maximum or _NO_LIMIT)
+        top = mr.FailureCallbackResourceAdaptor(top, make_room)
+        if pool.log_file:
+            top = mr.LoggingResourceAdaptor(top, pool.log_file)
+        if pool.track_allocations:
+            top = mr.TrackingResourceAdaptor(top)
+        if pool.statistics:  # rmm.statistics looks only at the top.
+            top = mr.StatisticsResourceAdaptor(top)
+        return Stack(top, pool, ordinal)
 
 
 def _check_runtime_works(pool: PoolSpec) -> None:
@@ -174,21 +176,9 @@ def _base(pool: PoolSpec) -> mr.DeviceMemoryResource:
     return base
 
 
-def _log_file(directory: str, worker_name: str) -> str:
-    folder = Path(directory).expanduser()
-    folder.mkdir(parents=True, exist_ok=True)
-    # Hosts may share the directory, and a restarted worker has its old name.
-    label = f"{worker_name.rpartition('/')[2]}_{socket.gethostname()}_{os.getpid()}"
-    first = f"rmm_log_{re.sub(r'[^A-Za-z0-9_-]', '-', label)}"
-    # RMM adds ".dev<N>" to the stem, and would overwrite an earlier pool's log.
-    stems = itertools.chain([first], (f"{first}_{n}" for n in itertools.count(2)))
-    unused = next(stem for stem in stems if not any(folder.glob(f"{stem}.*")))
-    return str(folder / f"{unused}.txt")
-
-
-def _check_no_other_pool() -> None:
+def _check_no_other_pool(ordinal: int) -> None:
     # It would stay reserved beside ours, and we cannot tell what lives in it.
-    for layer in layers(mr.get_per_device_resource(driver.own_ordinal())):
+    for layer in layers(mr.get_per_device_resource(ordinal)):
         if isinstance(layer, _POOLS):
             raise SetupError(
                 f"other code has already given this worker a {type(layer).__name__}",
@@ -229,33 +219,18 @@ def _process_name(pid: int) -> str:
 
 
 @contextmanager
-def installed(stack: Stack, worker: Worker) -> Iterator[None]:
-    """Make ``stack`` the device's resource, and the source of Dask's RMM plot."""
+def installed(stack: Stack) -> Iterator[None]:
+    """Within a block, make ``stack`` the resource of its GPU."""
     assert stack.top is not None
-    before = mr.get_per_device_resource(driver.own_ordinal())
-    metric = worker.metrics.get("rmm")
-    mr.set_per_device_resource(driver.own_ordinal(), stack.top)
-    # Dask's own metric knows the size of only one kind of pool.
-    set_metric(
-        worker,
-        "rmm",
-        lambda _: {"rmm-used": stack.allocated(), "rmm-total": stack.reserved()},
-    )
-    # RMM logs an error for each failed attempt, though spilling mends most of them and
-    # the rest are raised with the same text. A log that the user has set up is kept.
-    level = rmm.get_logging_level()
-    if level == rmm.level_enum.info and "RMM_DEBUG_LOG_FILE" not in os.environ:
-        rmm.set_logging_level(rmm.level_enum.critical)
+    before = mr.get_per_device_resource(stack.ordinal)
+    mr.set_per_device_resource(stack.ordinal, stack.top)
     try:
         yield
     finally:
-        if rmm.get_logging_level() == rmm.level_enum.critical:
-            rmm.set_logging_level(level)
         # PyTorch stays routed, and frees into whichever resource is current by then.
         # A later pool must know of such tensors, so they are counted.
         counted = isinstance(before, mr.LimitingResourceAdaptor)
         if "rmm.allocators.torch" in sys.modules and not counted:
             before = mr.LimitingResourceAdaptor(before, _NO_LIMIT)
         if not stack.displaced_by():
-            mr.set_per_device_resource(driver.own_ordinal(), before)
-        set_metric(worker, "rmm", metric)
+            mr.set_per_device_resource(stack.ordinal, before)
