@@ -169,6 +169,7 @@ def _status(stacks: list[Stack], routed: set[str]) -> dict[str, Any]:
     return {
         "reserved": sum(gpu["reserved"] for gpu in figures),
         "allocated": sum(gpu["allocated"] for gpu in figures),
+        "maximum": min(filter(None, (s.maximum for s in stacks)), default=None),
         "libraries": sorted(routed),
         "displaced": next((g["displaced"] for g in figures if g["displaced"]), None),
         "by-device": figures,
