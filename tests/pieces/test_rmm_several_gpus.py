@@ -25,14 +25,15 @@ def resources():
     return [mr.get_per_device_resource(ordinal) for ordinal in (0, 1)]
 
 
-def test_each_kind_is_on_each_gpu_and_is_undone(simulator):
+def test_a_pool_is_on_each_gpu_and_is_undone(simulator):
+    """The kinds "arena" and "async" need real GPUs."""
+
     async def scenario(client, worker):
         memories, before, asked = WorkerRuntime.of(worker).memories, resources(), []
         for ordinal in (0, 1):
             memories[ordinal].on_out_of_memory = lambda _, n=ordinal: asked.append(n)
         for kind, size, idle, busy in [
             ("pool", 0.25, [256, 256], [256, 256]),
-            ("arena", None, [256, 256], [256, 256]),
             ("direct", None, [0, 0], [0, 8]),
         ]:
             pool = RMMPool(size, 0.25, kind, upstream=UPSTREAM, statistics=True)

@@ -129,7 +129,7 @@ def test_a_pool_and_a_library_cannot_together_exceed_the_share(simulate_gpus):
         assert await client.task(room, "cupy") == 200
 
         await client.task(keep, "cupy", 120)
-        for kind, size in [("pool", 0.8), ("arena", None), ("direct", None)]:
+        for kind, size in [("pool", 0.8), ("direct", None)]:
             await client.register_plugin(pool(size, kind=kind), name="pool")
             assert status(worker, "rmm-pool")["maximum"] == 180 * MiB
             assert await client.task(room, "cupy") == 0

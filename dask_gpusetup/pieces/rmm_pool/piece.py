@@ -157,8 +157,8 @@ class RMMPool(Piece):
         size, memories = self._resolved(slot)["size"], WorkerRuntime.of(worker).memories
         deadline = time.monotonic() + _PREDECESSOR_WAIT_SECONDS
         for ordinal, device in enumerate(slot.devices, driver.own_ordinal()):
-            old = memories[ordinal].pool
-            needed = size - (old.reserved() if old else 0)
+            old, share = memories[ordinal].pool, memories[ordinal].share
+            needed = min(size, share or size) - (old.reserved() if old else 0)
             while needed > 0 and not self.managed:
                 free = await asyncio.to_thread(nvml.free_memory, device)
                 if free is None or free >= needed or time.monotonic() > deadline:
