@@ -34,7 +34,7 @@ class _Preallocating(Library):
         """Set the fraction. For None, take ours away if it is still there."""
 
     def cap(self, caps: Mapping[int, int]) -> None:
-        if any(map(self.is_users, caps)):
+        if all(map(self.is_users, caps)):
             self.uncap()
         elif not self.has_started():
             fractions = (nbytes / self.totals[gpu] for gpu, nbytes in caps.items())
