@@ -21,15 +21,17 @@ def driver_backed():
 
     from dask_gpusetup.hardware.cuda import driver
 
+    ordinal = driver.current_ordinal()
+
     def allocate(nbytes, stream):
-        with driver.current_context():
+        with driver.current_context(ordinal):
             status, pointer = driver.api().cuMemAlloc(nbytes)
         if status:
             raise MemoryError(status.name)
         return int(pointer)
 
     def free(pointer, nbytes, stream):
-        with driver.current_context():
+        with driver.current_context(ordinal):
             driver.call("cuMemFree", pointer)
 
     return mr.CallbackMemoryResource(allocate, free)

@@ -14,7 +14,6 @@ from dask_gpusetup import (
     SetupError,
     SpillPolicy,
 )
-from tests.harness import MiB
 from tests.on_worker import UPSTREAM
 from tests.share.work import drop, keep, on_worker, room, seed_of, status, upload
 from tests.simulator.calls import require
@@ -75,7 +74,7 @@ def test_torch_and_cupy_divide_one_share(simulator):
         await client.task(drop)
         assert await client.task(room, "cupy") == 200
 
-        # Each library's data is twice the share, and comes back in place of the other's.
+        # Each library's data is twice the share, and takes the other's place.
         wanted = [(name, seed) for name in ("torch", "cupy") for seed in range(40)]
         arrays = []
         for name, seed in wanted:

@@ -57,6 +57,9 @@ class Budget:
         self._check_in_time()
         with ExitStack() as undo:
             undo.callback(self._lift)
+            # A spill that frees one library's memory must raise the others' caps.
+            registry.after_release.append(self.adjust)
+            undo.callback(registry.after_release.remove, self.adjust)
             for ordinal, gpu in self._gpus.items():
                 held = functools.partial(self._held_outside_pool, ordinal)
                 undo.enter_context(gpu.memory.shared(gpu.share, held, self.adjust))
@@ -146,7 +149,6 @@ class Budget:
         # Outside the lock, since freeing may wait for the GPU.
         if self.adjust():
             registry.release_caches()
-            self.adjust()
 
     def adjust(self) -> bool:
         """Set every cap. Return True if idle cached bytes hold one of them down."""
