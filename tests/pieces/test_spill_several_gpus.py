@@ -98,6 +98,23 @@ def test_a_value_returns_to_the_gpu_that_it_left(two_gpus, library):
     two_gpus(main)
 
 
+@pytest.mark.torch
+def test_a_model_keeps_its_layers_where_they_were(two_gpus):
+    def layers(model):
+        return [(str(p.device), p.tolist()) for p in model.parameters()]
+
+    def main():
+        from torch import nn
+
+        model = nn.Sequential(*(nn.Linear(4, 4).to(f"cuda:{n % 2}") for n in range(4)))
+        store, wanted = store_on_two(0, 0), layers(model)
+        store["x"] = model
+        assert on_each(store) == [0, 0]
+        assert layers(sent(store, "x")) == layers(store["x"]) == wanted
+
+    two_gpus(main)
+
+
 def test_room_is_made_only_on_the_gpu_that_lacks_it(two_gpus):
     def main():
         store = store_on_two(4 * MiB, 2 * MiB)

@@ -40,7 +40,8 @@ def to_host(array):
     if isinstance(array, np.ndarray):
         return array
     interface = array.__cuda_array_interface__
-    dtype = getattr(array, "dtype", interface["typestr"])
+    dtype = getattr(array, "dtype", None)  # a structured one says more than its typestr
+    dtype = dtype if isinstance(dtype, np.dtype) else interface["typestr"]
     address, nbytes = extent(array)
     if not nbytes:
         return np.empty(interface["shape"], dtype)

@@ -11,6 +11,7 @@ import pytest
 from distributed import wait
 
 from dask_gpusetup import SpillPolicy
+from dask_gpusetup.hardware.cuda import driver
 from dask_gpusetup.spill.device_store import DeviceStore
 from dask_gpusetup.spill.libraries import jax as jax_arrays
 from dask_gpusetup.spill.limits import Limit
@@ -122,6 +123,27 @@ def test_only_whole_arrays_on_the_workers_own_device_spill():
         assert (now.device_bytes, now.host_bytes // MiB) == (MiB // 2, 1)
         kept = [a is b for a, b in zip(store["x"], arrays, strict=True)]
     assert kept == [False, True, True, True]
+
+
+def test_on_two_gpus_each_array_returns_to_its_own(simulate_gpus):
+    def main():
+        _configure()
+        import jax
+
+        devices = jax.devices()
+        mesh = jax.sharding.Mesh(devices, "i")
+        halves = jax.sharding.NamedSharding(mesh, jax.sharding.PartitionSpec("i"))
+        arrays = [jax.device_put(np.ones(MiB, "u1"), at) for at in (*devices, halves)]
+        driver.set_own_count(2)
+        with cpu_as_device():
+            store = DeviceStore({}, [Limit(0), Limit(0)])
+            store["x"] = arrays
+            now = store.statistics()
+            assert [gpu.device_bytes for gpu in now.by_device] == [MiB // 2] * 2
+            assert list(map(describe, store["x"])) == list(map(describe, arrays))
+        return now.host_bytes // MiB
+
+    assert simulate_gpus(2).run(main) == 2
 
 
 @on_gpu

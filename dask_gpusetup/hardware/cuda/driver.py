@@ -84,7 +84,10 @@ def own_ordinal() -> int:
 
 
 def own_ordinals() -> range:
-    """The ordinals of all of the process's own GPUs, from `own_ordinal` on."""
+    """The ordinals of all of the process's own GPUs, from `own_ordinal` on.
+
+    Values that peers of any release send call this and `current_context` by name.
+    """
     return range(_own_ordinal, _own_ordinal + _own_count)
 
 
