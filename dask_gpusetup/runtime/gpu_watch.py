@@ -1,13 +1,14 @@
-"""Find out whether a worker's GPU still works, without holding up its event loop."""
+"""Find out whether a worker's GPUs still work, without holding up its event loop."""
 
 from __future__ import annotations
 
 import asyncio
+import socket
 import threading
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import AbstractContextManager, ExitStack, contextmanager
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 from distributed import Worker
 
@@ -17,46 +18,56 @@ from dask_gpusetup.hardware import inventory
 from dask_gpusetup.hardware.cuda import driver
 from dask_gpusetup.hardware.cuda.nvml import REPAIR_DRIVER, TIMEOUT_SECONDS
 from dask_gpusetup.hardware.device import Device
+from dask_gpusetup.hardware.faults import Fault
 
 T = TypeVar("T")
 
 _INTERVAL_SECONDS = 1
 DEAD_CONTEXT = "dead-context"
 FAULTY_GPU = "faulty-gpu"
+#: The topic of the events from which a report knows the cards that workers have left.
+FAULTY_CARDS = "gpusetup-faulty-cards"
 
 
-class Problem(NamedTuple):
-    """An entry of ``"problems"`` in a piece's status."""
-
-    kind: str
-    #: A sentence without its full stop.
-    cause: str
-    fix: str
-
-    def error(self) -> SetupError:
-        return SetupError(self.cause, self.fix)
+def lost(device: Device) -> Fault:
+    return Fault(FAULTY_GPU, f"{device} is lost", REPAIR_DRIVER)
 
 
-def lost(device: Device) -> Problem:
-    return Problem(FAULTY_GPU, f"{device} is lost", REPAIR_DRIVER)
-
-
-def examine_context(device: Device, *, wait: bool = False) -> Problem | None:
-    """Return what keeps the process from using its GPU. Call it through `in_thread`."""
-    status = driver.context_fault(wait=wait)
-    if status is None:
+def examine_context(devices: Sequence[Device], *, wait: bool = False) -> Fault | None:
+    """Return what keeps the process from using its GPUs. Call it with `in_thread`."""
+    dead = {
+        device: status
+        for device, ordinal in zip(devices, driver.own_ordinals(), strict=False)
+        if (status := driver.context_fault([ordinal], wait=wait))
+    }
+    if not dead:
         return None
+    first, status = next(iter(dead.items()))
     try:
-        if all(other.uuid != device.uuid for other in inventory.list_devices()):
-            return lost(device)
+        present = {device.uuid for device in inventory.list_devices()}
     except SetupError:
-        return lost(device)
+        return lost(first)
+    for device in devices:
+        if device.uuid not in present:
+            return lost(device)
+    # A driver may let one context's error kill all of the process's.
+    alike = [str(device) for device in dead if dead[device] == status]
     what = "has been reset" if status == driver.RESET else f"has died of {status}"
-    return Problem(
+    return Fault(
         DEAD_CONTEXT,
-        f"the CUDA context on {device} {what}, so no task can use that GPU here",
+        f"the CUDA context on {' and on '.join(alike)} {what}, so no task can use "
+        f"{'those GPUs' if alike[1:] else 'that GPU'} here",
         "Restart the worker. With HealthCheck and a nanny, that happens by itself",
     )
+
+
+def log_faulty_card(worker: Worker, devices: Sequence[Device], fault: Fault) -> None:
+    """Leave word with the scheduler of the card for which the worker is leaving."""
+    for device in devices:
+        if fault.kind == FAULTY_GPU and device.uuid in fault.cause:
+            gpu = {"index": device.index, "uuid": device.uuid, "model": device.name}
+            place = {"host": socket.gethostname(), "name": str(worker.name), "gpu": gpu}
+            worker.log_event(FAULTY_CARDS, place | fault._asdict())
 
 
 def in_thread(function: Callable[[], T]) -> asyncio.Future[T]:

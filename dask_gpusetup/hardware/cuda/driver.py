@@ -8,7 +8,7 @@ import os
 import sys
 import threading
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -167,28 +167,30 @@ def _id_of(context: Any) -> int | None:
     return None if status else int(found)
 
 
-def was_reset() -> bool:
-    """Whether one of the contexts has been reset. This only reads their IDs."""
-    for context, first_id in list(_contexts.values()):
-        if first_id is not None:
+def was_reset(ordinal: int | None = None) -> bool:
+    """Whether a GPU's context, or else any, has been reset. This only reads IDs."""
+    for at, (context, first_id) in list(_contexts.items()):
+        if first_id is not None and ordinal in (None, at):
             status, found = api().cuCtxGetId(context)
             if status.name in _GONE if status else int(found) != first_id:
                 return True
     return False
 
 
-def context_fault(*, wait: bool = False) -> str | None:
+def context_fault(
+    ordinals: Iterable[int] | None = None, *, wait: bool = False
+) -> str | None:
     """Return the error that has made an own GPU's context useless, or ``None``.
 
     This creates no context, waits for no kernel and disturbs no graph capture, so it
     may miss a fault that no call has met yet. With ``wait`` it misses none, but lasts
     as long as all queued work, and voids a capture in any thread.
     """
-    for ordinal in own_ordinals():
+    for ordinal in own_ordinals() if ordinals is None else ordinals:
         try:
             if not _has_context(ordinal):
                 continue
-            if was_reset():
+            if was_reset(ordinal):
                 return RESET
             with current_context(ordinal):
                 call("cuCtxSynchronize" if wait else "cuMemGetInfo")

@@ -1,4 +1,4 @@
-"""Close a worker whose GPU has fallen off the bus, in a set-up without `HealthCheck`.
+"""Close a worker when a GPU of its own falls off the bus, without `HealthCheck`.
 
 It would otherwise fail every task at once, and so be sent all of them.
 """
@@ -6,7 +6,7 @@ It would otherwise fail every task at once, and so be sent all of them.
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -16,18 +16,19 @@ from distributed.worker_state_machine import ExecuteFailureEvent
 
 from dask_gpusetup.errors import logger
 from dask_gpusetup.hardware.device import Device
+from dask_gpusetup.hardware.faults import Fault
 from dask_gpusetup.runtime import departure, gpu_watch
-from dask_gpusetup.runtime.gpu_watch import FAULTY_GPU, Problem
+from dask_gpusetup.runtime.gpu_watch import FAULTY_GPU
 
 
 class LostGPUWatch:
     """Looks once a second, and whenever a task fails. A dead context is only noted."""
 
-    def __init__(self, worker: Worker, device: Device) -> None:
+    def __init__(self, worker: Worker, devices: Sequence[Device]) -> None:
         self._worker = worker
-        self._device = device
+        self._devices = devices
         self._leaving: asyncio.Task[None] | None = None
-        self.problem: Problem | None = None
+        self.problem: Fault | None = None
 
     @contextmanager
     def running(self) -> Iterator[None]:
@@ -47,7 +48,7 @@ class LostGPUWatch:
 
     async def _look(self) -> None:
         found = await gpu_watch.unless_slow(
-            lambda: gpu_watch.examine_context(self._device)
+            lambda: gpu_watch.examine_context(self._devices)
         )
         if found and not self._leaving:
             self.problem = found
@@ -56,7 +57,8 @@ class LostGPUWatch:
                 departure.stop_taking_tasks(self._worker)
                 self._leaving = asyncio.create_task(self._leave(found))
 
-    async def _leave(self, problem: Problem) -> None:
+    async def _leave(self, problem: Fault) -> None:
+        gpu_watch.log_faulty_card(self._worker, self._devices, problem)
         await departure.announce(self._worker, "leave", problem.cause)
         await departure.leave_for_good(
             self._worker, problem.error(), "gpusetup-lost-gpu"

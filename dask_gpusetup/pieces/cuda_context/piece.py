@@ -1,4 +1,4 @@
-"""Start CUDA on the worker's GPU before any task does."""
+"""Start CUDA on the worker's GPUs before any task does."""
 
 from __future__ import annotations
 
@@ -21,29 +21,28 @@ from dask_gpusetup.runtime.worker_runtime import WorkerRuntime
 
 @dataclass(frozen=True, repr=False)
 class CUDAContext(Piece):
-    """Create the CUDA context, and prove by UUID that it is on the assigned GPU.
+    """Create a CUDA context on each of the worker's GPUs, and prove that by UUID.
 
-    If the GPU is lost later, the worker closes and its tasks run elsewhere.
-    Undoing the piece leaves the context: libraries may have memory in it.
+    If a GPU is lost later, the worker closes and its tasks run elsewhere.
+    Undoing the piece leaves the contexts: libraries may have memory in them.
     """
 
     stage = Stage.CONTEXT
 
     def apply(self, worker: Worker, slot: Slot) -> Applied:
-        assert slot.device is not None
-        uuid = slot.device.uuid
-        found = driver.context_uuid()
-        if found != bare_uuid(uuid):
-            raise SetupError(
-                f"CUDA started on GPU-{found}, not on the assigned {slot.device}",
-                "Let nothing else in the worker change CUDA_VISIBLE_DEVICES",
-            )
-        watch = LostGPUWatch(worker, slot.device)
+        for device, ordinal in zip(slot.devices, driver.own_ordinals(), strict=True):
+            found = driver.context_uuid(ordinal)
+            if found != bare_uuid(device.uuid):
+                raise SetupError(
+                    f"CUDA started on GPU-{found}, not on the assigned {device}",
+                    "Let nothing else in the worker change CUDA_VISIBLE_DEVICES",
+                )
+        watch = LostGPUWatch(worker, slot.devices)
         undo = ExitStack()
         undo.enter_context(WorkerRuntime.of(worker).watches.offering(0, watch.running))
 
         def status() -> dict[str, Any]:
             problems = [watch.problem._asdict()] if watch.problem else []
-            return {"uuid": uuid, "problems": problems}
+            return {"uuid": slot.devices[0].uuid, "problems": problems}
 
         return Applied(undo=undo.close, status=status)

@@ -1,4 +1,4 @@
-"""Listen for the faults of a worker's card."""
+"""Listen for the faults of a worker's cards."""
 
 from __future__ import annotations
 
@@ -12,7 +12,8 @@ import pynvml
 from dask_gpusetup.hardware import faults
 from dask_gpusetup.hardware.cuda import health, nvml
 from dask_gpusetup.hardware.device import Device
-from dask_gpusetup.runtime.gpu_watch import FAULTY_GPU, Problem, lost
+from dask_gpusetup.hardware.faults import Fault
+from dask_gpusetup.runtime.gpu_watch import FAULTY_GPU, lost
 
 #: How often ECC counts and remapped rows are read while no Xid gives a reason to.
 _STATE_SECONDS = 5
@@ -24,16 +25,16 @@ class CardWatch:
     It hears Xids from the first `examine` on. Without NVML it finds nothing.
     """
 
-    def __init__(self, device: Device) -> None:
-        self._device = device
+    def __init__(self, *devices: Device) -> None:
+        self._devices = devices
         self._lock = threading.Lock()
         self._open: ExitStack | None = None
         self._has_nvml = False
-        self._events: health.XidEvents | None = None
+        self._events: dict[Device, health.XidEvents] = {}
         self._read_at = -math.inf
-        self._problem: Problem | None = None
+        self._problem: Fault | None = None
 
-    def examine(self, *, thorough: bool = False) -> Problem | None:
+    def examine(self, *, thorough: bool = False) -> Fault | None:
         with self._lock:
             if self._open is None:
                 self._start()
@@ -55,24 +56,33 @@ class CardWatch:
             return
         self._has_nvml = True
         self._open.callback(nvml.optional, pynvml.nvmlShutdown)
-        self._events = self._open.enter_context(health.xid_events(self._device))
+        for device in self._devices:
+            if events := self._open.enter_context(health.xid_events(device)):
+                self._events[device] = events
 
-    def _find(self, thorough: bool) -> Problem | None:
-        heard = self._events.take() if self._events else []
-        if not (thorough or heard or time.monotonic() > self._read_at + _STATE_SECONDS):
+    def _find(self, thorough: bool) -> Fault | None:
+        heard = {device: events.take() for device, events in self._events.items()}
+        is_due = time.monotonic() > self._read_at + _STATE_SECONDS
+        if not (thorough or is_due or any(heard.values())):
             return None
         self._read_at = time.monotonic()
-        grave = [
-            xid
-            for xid in heard
-            if xid.number not in health.PROGRAM_XIDS
-            and not faults.is_ignored(str(xid.number))
-        ]
-        for xid in grave:
-            faults.record_xid(self._device, xid)
-        if health.is_lost(self._device):
-            return lost(self._device)
-        fault = faults.fault_of(self._device)
-        if grave and not fault:  # The record could not be written.
-            fault = faults.xid_fault(self._device, grave[0].number, "See `dmesg`")
-        return Problem(FAULTY_GPU, fault.cause, fault.fix) if fault else None
+        # Go through all cards, so that each one's Xids are recorded.
+        found = [_fault_of(device, heard.get(device, [])) for device in self._devices]
+        return next(filter(None, found), None)
+
+
+def _fault_of(device: Device, heard: list[health.Xid]) -> Fault | None:
+    grave = [
+        xid
+        for xid in heard
+        if xid.number not in health.PROGRAM_XIDS
+        and not faults.is_ignored(str(xid.number))
+    ]
+    for xid in grave:
+        faults.record_xid(device, xid)
+    if health.is_lost(device):
+        return lost(device)
+    fault = faults.fault_of(device)
+    if grave and not fault:  # The record could not be written.
+        fault = faults.xid_fault(device, grave[0].number, "See `dmesg`")
+    return fault._replace(kind=FAULTY_GPU) if fault else None

@@ -63,7 +63,6 @@ class HealthCheck(Piece):
         return Plan(figures={"leak-threshold": int(self.leak_threshold * slot.memory)})
 
     def apply(self, worker: Worker, slot: Slot) -> Applied:
-        assert slot.device is not None
         if (self.replace_leaking or self.max_tasks) and not worker.nanny:
             raise SetupError(
                 "this worker has no nanny that could replace it",
@@ -74,7 +73,7 @@ class HealthCheck(Piece):
             self.max_restarts, leak_bytes, self.replace_leaking, self.max_tasks
         )
         runtime = WorkerRuntime.of(worker)
-        supervisor = Supervisor(runtime, slot.device, limits)
+        supervisor = Supervisor(runtime, slot.devices, limits)
         undo = ExitStack()
         undo.enter_context(runtime.watches.offering(1, supervisor.running))
         return Applied(undo=undo.close, status=supervisor.status)

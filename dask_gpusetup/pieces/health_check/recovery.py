@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from typing import Any
 
@@ -17,10 +17,11 @@ from dask_gpusetup.compat.suspects import mark_suspects
 from dask_gpusetup.errors import SetupError, logger
 from dask_gpusetup.hardware.cuda import driver
 from dask_gpusetup.hardware.device import Device
+from dask_gpusetup.hardware.faults import Fault
 from dask_gpusetup.pieces.health_check import replacement, results, verdict
 from dask_gpusetup.pieces.health_check.tasks import POLL_SECONDS, Tasks
 from dask_gpusetup.runtime import departure
-from dask_gpusetup.runtime.gpu_watch import DEAD_CONTEXT, Problem
+from dask_gpusetup.runtime.gpu_watch import DEAD_CONTEXT, log_faulty_card
 
 #: How long a task that may be found guilty is given to raise its own error.
 _GRACE_SECONDS = 10
@@ -36,14 +37,14 @@ class Recovery:
     def __init__(
         self,
         worker: Worker,
-        device: Device,
+        devices: Sequence[Device],
         tasks: Tasks,
-        problem: Problem,
+        problem: Fault,
         max_restarts: int,
     ) -> None:
         self.problem = problem
         self._worker = worker
-        self._device = device
+        self._devices = devices
         self._tasks = tasks
         self._max_restarts = max_restarts
         self._running = {key: tasks.strikes(key) for key in tasks.running}
@@ -83,6 +84,7 @@ class Recovery:
                     logger.error("The worker is replaced: %s.", problem.cause)
                 results.give_up(worker, lost)
                 action = "leave" if error else "restart"
+                log_faulty_card(worker, self._devices, problem)
                 await departure.announce(worker, action, problem.cause)
                 await results.move_to_peers(worker)
             except Exception:
@@ -100,7 +102,7 @@ class Recovery:
         elif count >= self._max_restarts:
             cause += f", and max_restarts={self._max_restarts} is used up for this hour"
             fix = "Fix the tasks that do this, or raise HealthCheck's max_restarts"
-        elif await replacement.prepare_nanny(self._worker, self._device, counts=True):
+        elif await replacement.prepare_nanny(self._worker, self._devices, counts=True):
             return None
         else:
             fix = (
@@ -165,7 +167,7 @@ async def _until(condition: Callable[[], bool]) -> None:
         await asyncio.sleep(POLL_SECONDS)
 
 
-def _note(worker: Worker, problem: Problem, evidence: verdict.Evidence) -> str:
+def _note(worker: Worker, problem: Fault, evidence: verdict.Evidence) -> str:
     deed, doubt = "This task killed its worker", ""
     if evidence.on_trial is None:
         deed = "This task has most likely killed its worker"

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import random
 import time
+from collections.abc import Sequence
 
 from distributed import Worker
 from distributed.core import Status
@@ -26,9 +27,9 @@ _LONGEST_DELAY_SECONDS = 300
 class Renewal:
     """Tries until it succeeds. Between attempts, the worker works as usual."""
 
-    def __init__(self, worker: Worker, device: Device, tasks: Tasks) -> None:
+    def __init__(self, worker: Worker, devices: Sequence[Device], tasks: Tasks) -> None:
         self._worker = worker
-        self._device = device
+        self._devices = devices
         self._tasks = tasks
         self._delay: float = _FIRST_DELAY_SECONDS
         self._not_before = 0.0
@@ -83,7 +84,7 @@ class Renewal:
 
     async def _hand_over(self, reason: str) -> bool:
         worker = self._worker
-        if not await replacement.prepare_nanny(worker, self._device, counts=False):
+        if not await replacement.prepare_nanny(worker, self._devices, counts=False):
             return False
         await departure.announce(worker, "renew", reason)
         if worker.status not in (Status.running, Status.paused):

@@ -1,9 +1,10 @@
-"""Have a nanny start a new worker on the same GPU, but not too often."""
+"""Have a nanny start a new worker on the same GPUs, but not too often."""
 
 from __future__ import annotations
 
 import os
 import time
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from distributed import Worker
@@ -34,10 +35,13 @@ def recent_restarts() -> list[int]:
     return [when for when in times if time.monotonic() - when < _WINDOW_SECONDS]
 
 
-async def prepare_nanny(worker: Worker, device: Device, *, counts: bool) -> bool:
+async def prepare_nanny(
+    worker: Worker, devices: Sequence[Device], *, counts: bool
+) -> bool:
     """Tell the nanny what the next worker must know. Return False if that fails."""
     times = recent_restarts() + [int(time.monotonic())] * counts
-    variables = {PREVIOUS_GPU: device.uuid, _RESTARTS: ",".join(map(str, times))}
+    uuids = ",".join(device.uuid for device in devices)
+    variables = {PREVIOUS_GPU: uuids, _RESTARTS: ",".join(map(str, times))}
     try:
         nanny = worker.rpc(str(worker.nanny))
         await run_remotely(nanny.run, set_variables, variables)

@@ -1,9 +1,9 @@
-"""Stand between a worker and its tasks, and act when the GPU is found unwell."""
+"""Stand between a worker and its tasks, and act when a GPU is found unwell."""
 
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from time import monotonic
@@ -16,6 +16,7 @@ from distributed.worker_state_machine import ExecuteFailureEvent
 from dask_gpusetup.errors import logger
 from dask_gpusetup.hardware.cuda import driver
 from dask_gpusetup.hardware.device import Device
+from dask_gpusetup.hardware.faults import Fault
 from dask_gpusetup.pieces.health_check.card import CardWatch
 from dask_gpusetup.pieces.health_check.leaks import LeakWatch
 from dask_gpusetup.pieces.health_check.recovery import Recovery
@@ -25,7 +26,6 @@ from dask_gpusetup.pieces.health_check.tasks import POLL_SECONDS, Tasks
 from dask_gpusetup.runtime import departure
 from dask_gpusetup.runtime.gpu_watch import (
     DEAD_CONTEXT,
-    Problem,
     examine_context,
     in_thread,
     unless_slow,
@@ -46,17 +46,19 @@ class Supervisor:
     fail, and a task would compute with whatever now lies at its inputs' addresses.
     """
 
-    def __init__(self, runtime: WorkerRuntime, device: Device, limits: Limits) -> None:
+    def __init__(
+        self, runtime: WorkerRuntime, devices: Sequence[Device], limits: Limits
+    ) -> None:
         self._runtime = runtime
         self._worker = worker = runtime.worker
-        self._device = device
+        self._devices = devices
         self._limits = limits
         self._tasks = Tasks(worker)
-        self._card = CardWatch(device)
+        self._card = CardWatch(*devices)
         self._leaks = None
         if limits.leak_bytes is not None:
-            self._leaks = LeakWatch(runtime, device, limits.leak_bytes)
-        self._renewal = Renewal(worker, device, self._tasks)
+            self._leaks = LeakWatch(runtime, devices, limits.leak_bytes)
+        self._renewal = Renewal(worker, devices, self._tasks)
         self._recovery: Recovery | None = None
         self._tasks_left = limits.max_tasks or float("inf")
         self._next_id_read = 0.0
@@ -165,7 +167,7 @@ class Supervisor:
         if self._recovery or self._tasks.may_capture(key):
             await self._look_at_context()
             return
-        examine = partial(examine_context, self._device, wait=True)
+        examine = partial(examine_context, self._devices, wait=True)
         if problem := await in_thread(examine):
             await self._found(problem)
         else:
@@ -179,7 +181,9 @@ class Supervisor:
 
     async def _look_at_context(self) -> None:
         if not self._recovery:
-            await self._found(await unless_slow(partial(examine_context, self._device)))
+            await self._found(
+                await unless_slow(partial(examine_context, self._devices))
+            )
 
     async def _look_at_card(self) -> None:
         await self._found(await in_thread(self._card.examine))
@@ -192,7 +196,7 @@ class Supervisor:
                 logger.warning("The worker leaks: %s", self._leaks.problem.error())
         self._renew_if_due()
 
-    async def _found(self, problem: Problem | None) -> None:
+    async def _found(self, problem: Fault | None) -> None:
         if problem and problem.kind == DEAD_CONTEXT and not self._recovery:
             # No task is guilty of what the hardware has done.
             examine = partial(self._card.examine, thorough=True)
@@ -202,7 +206,7 @@ class Supervisor:
             self._renewal.cancel()
             self._recovery = Recovery(
                 self._worker,
-                self._device,
+                self._devices,
                 self._tasks,
                 problem,
                 self._limits.max_restarts,
