@@ -2,19 +2,23 @@
 
 from __future__ import annotations
 
+import functools
 import os
 from collections.abc import Callable, Mapping
+from contextlib import ExitStack
 from typing import Any
 
 import dask
 import distributed.worker
+import pynvml
 from distributed import Worker
 from distributed.diagnostics import nvml as dask_nvml
 
 from dask_gpusetup.compat import private
+from dask_gpusetup.compat.patch import patched
 from dask_gpusetup.errors import logger
 from dask_gpusetup.hardware import inventory
-from dask_gpusetup.hardware.cuda import nvml
+from dask_gpusetup.hardware.cuda import driver, nvml
 
 _ENABLED = "distributed.diagnostics.nvml"
 
@@ -76,6 +80,8 @@ def refresh_gpu_monitor(worker: Worker, has_gpu: bool) -> None:
 
 
 def _read_again(worker: Worker) -> None:
+    if len(driver.own_ordinals()) > 1:
+        _count_all_own_gpus()
     found = dask_nvml.one_time()
     worker.monitor.gpu_name = found["name"]
     worker.monitor.gpu_memory_total = found["memory-total"]
@@ -88,3 +94,46 @@ def _read_again(worker: Worker) -> None:
         )
         at_start = private(distributed.worker, "DEFAULT_STARTUP_INFORMATION").get("gpu")
         worker.startup_information = _with(worker.startup_information, "gpu", at_start)
+
+
+@functools.cache
+def _count_all_own_gpus() -> ExitStack:
+    """Make Dask's readings cover the process's own GPUs, and not just the first.
+
+    That lasts as long as the process, like its choice of GPUs.
+    """
+    patches = ExitStack()
+    patches.enter_context(patched(dask_nvml, "one_time", _one_time))
+    patches.enter_context(patched(dask_nvml, "real_time", _real_time))
+    return patches
+
+
+def _one_time(stock: Callable[[], dict[str, Any]]) -> dict[str, Any]:
+    found, others = stock(), _of_other_gpus(pynvml.nvmlDeviceGetMemoryInfo)
+    if found["memory-total"] is not None:
+        found["memory-total"] += sum(memory.total for memory in others)
+    return found
+
+
+def _real_time(stock: Callable[[], dict[str, Any]]) -> dict[str, Any]:
+    """Return the sum of the memory in use, and the mean utilisation."""
+    found, others = stock(), _of_other_gpus(pynvml.nvmlDeviceGetMemoryInfo)
+    if found["memory-used"] is not None:
+        found["memory-used"] += sum(memory.used for memory in others)
+    if found["utilization"] is not None:
+        rates = [r.gpu for r in _of_other_gpus(pynvml.nvmlDeviceGetUtilizationRates)]
+        found["utilization"] = (found["utilization"] + sum(rates)) // (1 + len(rates))
+    return found
+
+
+def _of_other_gpus(query: Callable[[Any], Any]) -> list[Any]:
+    """Ask about each own GPU after the first. One that does not answer is left out."""
+    names = os.environ.get(inventory.VISIBLE, "").split(",")
+
+    def ask(name: str) -> Any:
+        if name.isdecimal():
+            return query(pynvml.nvmlDeviceGetHandleByIndex(int(name)))
+        return query(pynvml.nvmlDeviceGetHandleByUUID(name))
+
+    answers = (nvml.optional(ask, n) for n in names[1 : len(driver.own_ordinals())])
+    return [answer for answer in answers if answer is not None]
