@@ -125,7 +125,8 @@ def _row(worker: dict[str, Any]) -> list[str]:
         worker["name"],
         ",".join(map(gpu_label, gpus)) or "none",
         ", ".join(dict.fromkeys(gpu["name"] for gpu in gpus)) or "-",
-        " ".join(gpu["uuid"] for gpu in gpus) or "-",
+        # A prefix is enough for CUDA, and keeps a row of several short.
+        ",".join(gpu["uuid"][: 12 if gpus[1:] else None] for gpu in gpus) or "-",
         as_text(worker["cpus"], "cpus"),
         worker["env"].get(VISIBLE) or "-",
     ]

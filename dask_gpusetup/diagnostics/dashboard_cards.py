@@ -7,12 +7,11 @@ from collections.abc import Mapping
 
 from dask.utils import format_bytes
 
-from dask_gpusetup.diagnostics import usage
 from dask_gpusetup.diagnostics.report import Report
 from dask_gpusetup.diagnostics.tables import used_memory, vacancy
 from dask_gpusetup.diagnostics.text import escaped
 from dask_gpusetup.diagnostics.worker_problems import problems_of
-from dask_gpusetup.diagnostics.workers import Facts, by_gpu
+from dask_gpusetup.diagnostics.workers import Facts, by_gpu, use_of
 
 BUSY_COLOUR = "#e8710a"
 STYLE = """
@@ -49,12 +48,15 @@ def as_html(report: Report, rates: Mapping[str, float]) -> str:
     """``rates`` has the bytes a second that workers move now, by name."""
     busiest = max(rates.values(), default=0)
 
-    def listed(workers: list[Facts]) -> str:
-        return "".join(_worker(w, rates.get(w["name"], 0), busiest) for w in workers)
+    def listed(workers: list[Facts], gpu: Facts | None = None) -> str:
+        return "".join(
+            _worker(w, use_of(w, gpu) if gpu else {}, rates.get(w["name"], 0), busiest)
+            for w in workers
+        )
 
     users = by_gpu(report.workers)
     cards = [
-        (gpu["host"], _gpu(gpu, listed(users.get(gpu["uuid"], []))))
+        (gpu["host"], _gpu(gpu, listed(users.get(gpu["uuid"], []), gpu)))
         for gpu in report.gpus
     ]
     without = (worker for worker in report.workers if not worker["gpu"])
@@ -86,24 +88,33 @@ def _gpu(gpu: Facts, workers: str) -> str:
     )
 
 
-def _worker(worker: Facts, rate: float, busiest: float) -> str:
+def _worker(worker: Facts, use: Facts, rate: float, busiest: float) -> str:
+    """``use`` is the worker's entry for this card's GPU. Its first has the totals."""
     parts = [
         f"<b>Worker {escaped(worker['name'])}</b> {escaped(worker['group'] or '')}"
     ]
+    position, count = worker["gpus"].index(use) if use else 0, len(worker["gpus"])
+    if count > 1:
+        parts.append(f"<small>its device {position}, of {count} GPUs</small>")
     states = [] if worker["state"] == "running" else [worker["state"]]
     states += [problem.topic for problem in problems_of(worker)]
     parts.append(
         f'<div class="state">{escaped(", ".join(dict.fromkeys(states)))}</div>'
     )
+    if use.get("limit"):
+        parts.append(_bar(use["data"], use["limit"]))
+    names = {"cap": "cap", "limit": "device limit", "data": "on device"}
+    sizes = {name: use[key] for key, name in names.items() if use.get(key) is not None}
     tiers, traffic = worker["memory"] or {}, worker["spill"] or {}
-    sizes = {f"on {tier}": nbytes for tier, nbytes in tiers.items()}
-    if limit := usage.status_of(worker["pieces"], usage.SPILL).get("limit"):
-        parts.append(_bar(tiers["device"], limit))
-        sizes = {"device limit": limit, **sizes}
+    if position:
+        tiers = traffic = {}
+    for tier, nbytes in tiers.items():
+        if tier != "device" or count < 2:  # A silent worker has only these figures.
+            sizes[f"on {tier}"] = nbytes
     sizes |= {f"{way}ed so far": moved["bytes"] for way, moved in traffic.items()}
     figures = {name: format_bytes(nbytes) for name, nbytes in sizes.items()}
     if traffic:
         figures["traffic now"] = f"{format_bytes(int(rate))}/s"
     rows = "".join(f"<tr><td>{name}<td>{value}" for name, value in figures.items())
-    busy = " busy" if rate > busiest / 2 else ""
+    busy = " busy" if traffic and rate > busiest / 2 else ""
     return f'<div class="worker{busy}">{"".join(parts)}<table>{rows}</table></div>'

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterator
+from typing import Any
 
 from dask.utils import format_bytes
 
 from dask_gpusetup.diagnostics import usage
 from dask_gpusetup.diagnostics.finding import Finding, some
-from dask_gpusetup.diagnostics.workers import Facts, by_gpu, gpu_label, names_of
+from dask_gpusetup.diagnostics.workers import Facts, by_gpu, gpu_label, names_of, use_of
 
 # A context and its kernels come on top of a pool that fills the share.
 _WELL_OVER = 1.25
@@ -21,60 +22,71 @@ def gpu_problems(workers: list[Facts], gpus: list[Facts]) -> Iterator[Finding]:
     pids_are_known = not any(w["error"] and not w["gpu"] for w in workers)
     claimants, pids = defaultdict(list), defaultdict(set)
     for worker in workers:
-        claimants[_claimed_gpu(worker)].append(worker)
+        for uuid, claims in _claimed_gpus(worker):
+            claimants[uuid].append(claims)
         pids[worker["host"]].add(worker["pid"])
     for gpu in gpus:
         here = users.get(gpu["uuid"], [])
         if not here or any(worker["error"] for worker in here):
             continue
         place = f"GPU {gpu_label(gpu)} on {gpu['host']}"
-        yield from _over_share(here, place)
+        yield from _over_share(gpu, here, place)
         if pids_are_known:
             yield from _held_by_others(gpu, here, place)
             own = pids[gpu["host"]] | {worker["pid"] for worker in here}
             yield from _other_cluster(gpu, claimants[gpu["uuid"]], own, place)
 
 
-def _accounted_for(worker: Facts) -> int:
+def _accounted_for(worker: Facts, gpu: Facts) -> int:
     """The least that a worker holds, by its own count. For when NVML does not say."""
     if "managed=True" in worker["pieces"].get(usage.POOL, {}).get("asked", ""):
         return 0  # Managed memory need not be on the GPU.
-    reserved = worker["pool"]["reserved"] if worker["pool"] else 0
-    return int(
-        max(reserved or 0, worker["memory"]["device"] if worker["memory"] else 0)
-    )
+    own = use_of(worker, gpu)
+    return int(max(own["pool-reserved"] or 0, own["data"] or 0))
 
 
-def _over_share(here: list[Facts], place: str) -> Iterator[Finding]:
+def _over_share(gpu: Facts, here: list[Facts], place: str) -> Iterator[Finding]:
     for worker in here:
-        slot, held = worker["slot"], worker["held"] or _accounted_for(worker)
+        slot, own = worker["slot"], use_of(worker, gpu)
+        held = own["held"] or _accounted_for(worker, gpu)
         if slot and slot["workers-per-gpu"] > 1 and held > slot["memory"] * _WELL_OVER:
-            yield Finding(
-                "warning",
-                "over its share",
+            message = (
                 f"worker {worker['name']} holds {format_bytes(held)} of {place}, but "
-                f"its share is {format_bytes(slot['memory'])}",
-                "Hold it to its share with a pool (--rmm-pool-size), make its tasks "
-                "smaller, or lower --workers-per-gpu",
+                f"its share is {format_bytes(slot['memory'])}"
             )
+            fix = (
+                "Hold it to its share with MemoryShare (--gpu-profile deep-learning) "
+                "or a pool (--rmm-pool-size), make its tasks smaller, or lower "
+                "--workers-per-gpu"
+            )
+            if own["cap"] is not None:
+                message += f", and MemoryShare caps it at {format_bytes(own['cap'])}"
+                fix = (
+                    "MemoryShare holds only PyTorch, JAX, TensorFlow and CuPy, and a "
+                    "limit of your own wins. Drop any such limit, put other libraries "
+                    "in a pool (--rmm-pool-size), or lower --workers-per-gpu"
+                )
+            yield Finding("warning", "over its share", message, fix)
 
 
 def _held_by_others(gpu: Facts, here: list[Facts], place: str) -> Iterator[Finding]:
     if not gpu["total"]:
         return
-    pids = {worker["pid"] for worker in here}
-    started = {w["pid"] for w in here if w["context"] != "absent" and w["cuda"]}
+    uses = {worker["pid"]: use_of(worker, gpu) for worker in here}
+    started = {
+        p for p, use in uses.items() if use["context"] != "absent" and use["cuda"]
+    }
     sizes = {p["pid"]: p["bytes"] for p in gpu["processes"] if p["bytes"] is not None}
     if started <= sizes.keys():
-        nbytes = gpu["used"] - sum(sizes.get(pid, 0) for pid in pids)
-        others = [p for p in gpu["processes"] if p["pid"] not in pids]
+        nbytes = gpu["used"] - sum(sizes.get(pid, 0) for pid in uses)
+        others = [p for p in gpu["processes"] if p["pid"] not in uses]
         others.sort(key=lambda process: -(process["bytes"] or 0))
         amount = format_bytes(max(nbytes, 0))
         who = some(list(map(_process, others))) or "NVML does not list them"
     elif len(gpu["processes"]) > len(started):
         # In a container NVML gives the host's PIDs, which tell only that there is a
         # stranger among the processes.
-        nbytes = gpu["used"] - sum(map(_accounted_for, here))
+        nbytes = gpu["used"] - sum(_accounted_for(worker, gpu) for worker in here)
         amount = f"up to {format_bytes(max(nbytes, 0))}"
         who = "NVML does not tell their part from that of running tasks and caches"
     else:
@@ -91,11 +103,12 @@ def _held_by_others(gpu: Facts, here: list[Facts], place: str) -> Iterator[Findi
 
 
 def _other_cluster(
-    gpu: Facts, claimants: list[Facts], own: set[int], place: str
+    gpu: Facts, claimants: list[Any], own: set[int], place: str
 ) -> Iterator[Finding]:
+    """``claimants`` has the claims that each of our workers sees on the GPU."""
     # Claims show workers that have a set-up, of any user. Processes show any Dask
     # worker, but only of this user and container.
-    claims = min((len(w["claims"]) for w in claimants if w["claims"]), default=0)
+    claims = min(map(len, filter(None, claimants)), default=0)
     strangers = [
         p for p in gpu["processes"] if p["dask-worker"] and p["pid"] not in own
     ]
@@ -111,11 +124,11 @@ def _other_cluster(
         )
 
 
-def _claimed_gpu(worker: Facts) -> str | None:
+def _claimed_gpus(worker: Facts) -> Iterator[tuple[str, Any]]:
     # A worker whose pieces cannot be read has a slot all the same.
     unread = worker["error"] or worker["pieces-error"]
-    known = worker["slot"] or (unread and worker["gpu"])
-    return known["uuid"] if known else None
+    for gpu in worker["gpus"] if worker["slot"] or unread else ():
+        yield gpu["assigned"] or gpu["uuid"], gpu["claims"]
 
 
 def _workers(workers: list[Facts]) -> str:

@@ -23,6 +23,14 @@ _TRAFFIC = {
     "bytes": ("spill_bytes", "Bytes copied off the device and back."),
     "seconds": ("spill_seconds", "Time taken by copies off the device and back."),
 }
+_OF_EACH_GPU = {
+    "slot": "The worker's share of the GPU.",
+    "cap": "The most that MemoryShare lets a library allocate on the GPU.",
+    "data": "Device data on the GPU.",
+    "limit": "Data on the GPU above this is spilled.",
+    "pool-allocated": "Bytes in use in the GPU's RMM pool.",
+    "pool-reserved": "Bytes that the RMM pool has taken from the GPU.",
+}
 
 
 class SetupCollector(Collector):
@@ -41,7 +49,9 @@ class SetupCollector(Collector):
             return
         try:
             yield from _identity(runtime)
-            yield from _memory(usage.memory_pieces(runtime))
+            pieces = usage.memory_pieces(runtime)
+            yield from _memory(pieces)
+            yield from _by_gpu(runtime, pieces)
         except Exception:
             # Dask's own metrics are on the same page.
             logger.exception("Could not collect the set-up's metrics")
@@ -66,7 +76,7 @@ def _identity(runtime: WorkerRuntime) -> Iterator[Metric]:
         "model": slot.device.name if slot.device else "",
     }
     info = GaugeMetricFamily(
-        f"{_PREFIX}worker_info", "The worker and its GPU.", labels=list(labels)
+        f"{_PREFIX}worker_info", "The worker and its first GPU.", labels=list(labels)
     )
     info.add_metric(list(labels.values()), 1)
     yield info
@@ -82,7 +92,29 @@ def _identity(runtime: WorkerRuntime) -> Iterator[Metric]:
         )
         pieces.add_metric([section, repr(step.piece)], 0 if idle else 1)
     yield pieces
-    yield from _gauge("slot_bytes", "The worker's share of its GPU.", slot.memory)
+    total = slot.memory * len(slot.devices)
+    yield from _gauge("slot_bytes", "The worker's share of its GPUs.", total)
+
+
+def _by_gpu(runtime: WorkerRuntime, pieces: usage.Pieces) -> Iterator[Metric]:
+    assert runtime.slot is not None
+    slot, labels = runtime.slot, ["device", "gpu", "uuid", "model"]
+    families = {
+        key: GaugeMetricFamily(
+            f"{_PREFIX}gpu_{key.replace('-', '_')}_bytes", meaning, labels=labels
+        )
+        for key, meaning in _OF_EACH_GPU.items()
+    }
+    for at, (gpu, cap) in enumerate(
+        zip(slot.devices, usage.caps(runtime), strict=False)
+    ):
+        sizes = usage.on_gpu(pieces, at) | {"slot": slot.memory, "cap": cap}
+        for key, nbytes in sizes.items():
+            if nbytes is not None:
+                families[key].add_metric(
+                    [str(at), str(gpu.index), gpu.uuid, gpu.name], nbytes
+                )
+    yield from (family for family in families.values() if family.samples)
 
 
 def _memory(pieces: usage.Pieces) -> Iterator[Metric]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import socket
 import time
+from collections.abc import Sequence
 from contextlib import suppress
 from importlib.util import find_spec
 from typing import Any
@@ -37,40 +38,50 @@ def publish(runtime: WorkerRuntime) -> None:
 
 
 async def _answer(runtime: WorkerRuntime, waits: SpillWait) -> str:
+    devices = runtime.slot.devices if runtime.slot else ()
+    # Start this first, to overlap the rest: the kernel lists locks only after a wait.
+    name = "+".join(device.uuid for device in devices)
+    reading = in_thread(name, _read_host, devices) if devices else None
     facts = await read_facts(runtime.worker)
     facts["spill-wait"] = waits.recent(time.monotonic())
-    if device := runtime.slot and runtime.slot.device:
-        reading = in_thread(f"host-{device.uuid}", _read_host, device)
-        facts |= await asyncio.wrap_future(reading)
+    if reading:
+        read = await asyncio.wrap_future(reading)
+        others = facts["other-gpus"] = facts["other-gpus"] or [{} for _ in devices[1:]]
+        gpus = zip((facts, *others), read, usage.caps(runtime), strict=False)
+        for gpu, of_host, cap in gpus:
+            gpu |= of_host | {"cap": cap}
     return as_json(facts)
 
 
-def _read_host(device: Device) -> dict[str, Any]:
-    """Return the part of the GPU that each claimant holds, and the card's fault."""
+def _read_host(devices: Sequence[Device]) -> list[dict[str, Any]]:
+    """Return, for each GPU, the part that each claimant holds, and the card's fault."""
     # Imported here, since it works only on Linux.
-    from dask_gpusetup.hardware.claims import claimed_shares, claims_directory
+    from dask_gpusetup.hardware.claims import claims_directory, shares_by_device
 
-    found: dict[str, Any] = {}
+    found: dict[Device, dict[str, Any]] = {device: {} for device in devices}
     with suppress(SetupError):
-        found["claims"] = claimed_shares(device, claims_directory())
+        for device, shares in shares_by_device(devices, claims_directory()).items():
+            found[device]["claims"] = shares
     with suppress(SetupError, ConfigError):
-        if fault := find_faults([device]).get(device):
-            found["gpu-fault"] = fault._asdict()
-    return found
+        for device, fault in find_faults(devices).items():
+            found[device]["gpu-fault"] = fault._asdict()
+    return list(found.values())
 
 
 def _heartbeat(runtime: WorkerRuntime, waits: SpillWait) -> dict[str, Any]:
     """Return enough for the plots, and to place a worker that no longer answers."""
-    gpu = None
-    if device := runtime.slot and runtime.slot.device:
-        gpu = {"index": device.index, "uuid": device.uuid, "model": device.name}
+    gpus = [
+        {"index": device.index, "uuid": device.uuid, "model": device.name}
+        for device in (runtime.slot.devices if runtime.slot else ())
+    ]
     pieces = usage.memory_pieces(runtime)
     traffic = usage.spill_traffic(pieces)
     waited = usage.status_of(pieces, usage.SPILL).get("wait-seconds", 0)
     waits.note(time.monotonic(), waited, runtime.worker.state.executing_count)
     return {
         "hostname": socket.gethostname(),
-        "gpu": gpu,
+        "gpu": gpus[0] if gpus else None,
+        "gpus": gpus,
         "memory": usage.bytes_by_tier(pieces),
         "moved": traffic and {way: traffic[way]["bytes"] for way in traffic},
     }

@@ -33,6 +33,11 @@ def dry_run(flags: Mapping[str, Any]) -> dict[str, Any]:
         devices, warnings = candidates(request, host)
         if not devices:
             warnings.append(f"no GPU is visible: {why_no_gpu(request, host)}")
+        used = {device for slot in slots for device in slot.devices}
+        if (each := request.gpus_per_worker) > 1:
+            warnings += [
+                f"{d} is in no set of {each}" for d in devices if d not in used
+            ]
     return {
         "workers": [_worker(setup, slot) for slot in slots],
         "settings": settings_with_sources(layers),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 from collections import defaultdict
 from collections.abc import Iterator
@@ -22,6 +23,7 @@ def find_problems(workers: list[Facts], gpus: list[Facts]) -> list[Finding]:
     found = [
         *_not_answering(workers),
         *worker_problems(answering),
+        *_left_cards(gpus),
         *gpu_problems(workers, gpus),
         *_misplaced(answering),
         *_sharing(workers, gpus),
@@ -53,15 +55,24 @@ def _not_answering(workers: list[Facts]) -> Iterator[Finding]:
             )
 
 
+def _left_cards(gpus: list[Facts]) -> Iterator[Finding]:
+    for gpu in gpus:
+        if left := gpu["left-for"]:
+            message = f"worker {left['worker']} has left {gpu['host']}: {left['cause']}"
+            yield Finding("warning", "faulty GPU", message, left["fix"])
+
+
 def _misplaced(workers: list[Facts]) -> Iterator[Finding]:
     moved = []
     for worker in filter(lambda worker: worker["slot"], workers):
-        if worker["slot"]["uuid"] != worker["gpu"]["uuid"]:
+        if wrong := [
+            g for g in worker["gpus"] if g["assigned"] not in (None, g["uuid"])
+        ]:
             yield Finding(
                 "fault",
                 "wrong GPU",
-                f"{worker['name']} was assigned {worker['slot']['uuid']}, but CUDA "
-                f"computes on {worker['gpu']['uuid']}",
+                f"{worker['name']} was assigned {wrong[0]['assigned']}, but CUDA "
+                f"computes on {wrong[0]['uuid']}",
                 "Let nothing in the worker change CUDA_VISIBLE_DEVICES or pick a "
                 "device, and keep CUDAContext in the set-up",
             )
@@ -80,34 +91,41 @@ def _misplaced(workers: list[Facts]) -> Iterator[Finding]:
 def _sharing(workers: list[Facts], gpus: list[Facts]) -> Iterator[Finding]:
     idle = defaultdict(list)
     for gpu in gpus:
-        if not gpu["workers"] and not gpu["busy"]:
+        if not (gpu["workers"] or gpu["busy"] or gpu["left-for"]):
             idle[gpu["host"]].append(gpu)
-    users = by_gpu(workers)
-    for shared in (gpu for gpu in gpus if len(gpu["workers"]) > 1):
-        host, sharers = shared["host"], users[shared["uuid"]]
+    users, crowds = by_gpu(workers), defaultdict(list)
+    for gpu in (gpu for gpu in gpus if len(gpu["workers"]) > 1):
+        crowds[tuple(gpu["workers"])].append(gpu)
+    for shared in crowds.values():
+        host, sharers = shared[0]["host"], users[shared[0]["uuid"]]
         slots = [worker["slot"] for worker in sharers if not worker["error"]]
         planned = all(s and s["workers-per-gpu"] >= len(sharers) for s in slots)
         # Sharing that was asked for is wrong only if the workers had the choice.
         choices = {uuid for slot in slots if slot for uuid in slot["peers"]}
         unused = [gpu for gpu in idle[host] if not planned or gpu["uuid"] in choices]
-        crowd = f"{names_of(sharers)} share GPU {gpu_label(shared)} on {host}"
-        if unused:
-            indices = some([gpu_label(gpu) for gpu in unused], most=8)
-            verb = "GPU {} is" if len(unused) == 1 else "GPUs {} are"
+        crowd = f"{names_of(sharers)} share {_named(shared)} on {host}"
+        if len(unused) >= len(shared):
             yield Finding(
                 "fault",
                 "idle GPU",
-                f"{crowd}, while {verb.format(indices)} idle",
+                f"{crowd}, while {_named(unused)} {'are' if unused[1:] else 'is'} idle",
                 "Restart them with --preload dask_gpusetup, and with every GPU in "
                 "CUDA_VISIBLE_DEVICES and --devices",
             )
         elif not planned:
+            lever = f"give each --workers-per-gpu {len(sharers)}"
+            if any(worker["gpus"][1:] for worker in sharers):
+                lever = "give them all a set-up, and one gpusetup.claims-directory"
             yield Finding(
                 "warning",
                 "shared GPU",
                 f"{crowd}, and their shares add up to more than the whole",
-                f"Start fewer workers, or give each --workers-per-gpu {len(sharers)}",
+                f"Start fewer workers, or {lever}",
             )
+
+
+def _named(gpus: list[Facts]) -> str:
+    return f"GPU{'s' * (len(gpus) > 1)} {some(list(map(gpu_label, gpus)), most=8)}"
 
 
 def _without_setup(workers: list[Facts]) -> Iterator[Finding]:
@@ -148,7 +166,11 @@ def _differing(workers: list[Facts]) -> Iterator[Finding]:
 
 
 def _settings(worker: Facts) -> dict[str, str]:
-    settings = {section: piece["asked"] for section, piece in worker["pieces"].items()}
+    settings = {
+        # A function's repr holds its address, which differs in each process.
+        section: re.sub(" at 0x[0-9a-f]+", "", piece["asked"])
+        for section, piece in worker["pieces"].items()
+    }
     if asked := settings.get("device-assignment"):
         # Workers that are started one by one may each name their own GPU.
         settings["device-assignment"] = re.sub(r"devices=\([^)]*\)(, )?", "", asked)
@@ -157,8 +179,11 @@ def _settings(worker: Facts) -> dict[str, str]:
 
 
 def _many_threads(workers: list[Facts]) -> Iterator[Finding]:
-    if many := [w for w in workers if w["slot"] and w["threads"] > MOST_THREADS]:
-        most = max(worker["threads"] for worker in many)
+    def per_gpu(worker: Facts) -> int:
+        return math.ceil(int(worker["threads"]) / len(worker["gpus"]))
+
+    if many := [w for w in workers if w["slot"] and per_gpu(w) > MOST_THREADS]:
+        most = max(map(per_gpu, many))
         message = f"up to {most} tasks run on one GPU at once, on {names_of(many)}"
         yield Finding("warning", "threads", message, FEWER_THREADS)
 

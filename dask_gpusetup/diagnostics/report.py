@@ -25,6 +25,7 @@ from dask_gpusetup.diagnostics.text import (
 )
 from dask_gpusetup.diagnostics.workers import Facts, gpu_entries, worker_entries
 from dask_gpusetup.errors import ConfigError, SetupError
+from dask_gpusetup.runtime.gpu_watch import FAULTY_CARDS
 from dask_gpusetup.values import checked, seconds
 
 # The time that the scheduler may take, beyond its wait for the workers.
@@ -95,7 +96,7 @@ async def ask_scheduler(connection: Any, timeout: float) -> Report:
     """Get a report through a connection such as ``Client.scheduler``."""
     response = await connection.run_function(
         function=pickle.dumps(FunctionSource(scheduler_facts.collect)),
-        args=pickle.dumps((pickle.dumps(_DESCRIBE), timeout)),
+        args=pickle.dumps((pickle.dumps(_DESCRIBE), FAULTY_CARDS, timeout)),
     )
     if response is None:  # Dask's servers answer so to a request that they lack.
         raise OSError("that is a worker or a nanny")
@@ -109,7 +110,8 @@ async def ask_scheduler(connection: Any, timeout: float) -> Report:
 
 async def ask_workers(scheduler: Scheduler, timeout: float) -> Report:
     """Get a report from inside the scheduler."""
-    facts = await scheduler_facts.collect(pickle.dumps(_DESCRIBE), timeout, scheduler)
+    describe = pickle.dumps(_DESCRIBE)
+    facts = await scheduler_facts.collect(describe, FAULTY_CARDS, timeout, scheduler)
     return build_report(json.loads(facts))
 
 
@@ -117,7 +119,7 @@ def build_report(facts: dict[str, Any]) -> Report:
     for worker in facts["workers"]:
         worker.update(json.loads(worker.pop("answer", "{}")))
     workers = worker_entries(facts["workers"])
-    gpus = gpu_entries(facts["workers"], workers)
+    gpus = gpu_entries(facts["workers"], workers, facts.get("departures", ()))
     return Report(facts["scheduler"], workers, gpus, find_problems(workers, gpus))
 
 

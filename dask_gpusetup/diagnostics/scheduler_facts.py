@@ -21,10 +21,13 @@ from dask_gpusetup.diagnostics.worker_facts import NAME
 _given: WeakKeyDictionary[Any, dict[str, set[str]]] = WeakKeyDictionary()
 
 
-async def collect(describe: bytes, timeout: float, dask_scheduler: Any) -> str:
+async def collect(
+    describe: bytes, topic: str, timeout: float, dask_scheduler: Any
+) -> str:
     """Ask every worker at once, and give up on each after ``timeout`` seconds.
 
     ``Scheduler.broadcast`` would wait for the slowest, and hold a connection to it.
+    The events of ``topic`` tell of workers that have left.
     """
     workers = list(dask_scheduler.workers.values())
     known = _given.get(dask_scheduler, {})
@@ -36,6 +39,10 @@ async def collect(describe: bytes, timeout: float, dask_scheduler: Any) -> str:
             "workers": await asyncio.gather(
                 *(_ask(dask_scheduler, state, describe, timeout) for state in workers)
             ),
+            "departures": [
+                event | {"age": time.time() - when}
+                for when, event in dask_scheduler.get_events(topic)
+            ],
             "scheduler": {
                 "address": dask_scheduler.address,
                 "workers": len(workers),

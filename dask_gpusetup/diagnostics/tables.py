@@ -17,7 +17,7 @@ from dask_gpusetup.diagnostics.workers import Facts, gpu_label
 _SHOWN_ELSEWHERE = {
     "cpu-affinity": {"cpus"},
     "cuda-context": {"uuid"},
-    usage.POOL: {"allocated", "reserved", "displaced"},
+    usage.POOL: {"allocated", "reserved", "displaced", "by-device"},
     usage.SPILL: usage.SPILL_COUNTERS,
     "ucx-config": {"warnings"},
 }
@@ -28,6 +28,7 @@ def tables(workers: list[Facts], gpus: list[Facts]) -> list[Table]:
         _table("Workers", map(_worker, workers)),
         _table("GPUs", map(_gpu, gpus)),
         _table("Memory", (_memory(w) for w in workers if w["pool"] or w["memory"])),
+        _table("Memory by GPU", (row for w in workers for row in _memory_by_gpu(w))),
         grouped("Set-up", ["Asked", "Active"], workers, _pieces),
         grouped("Dask", ["Setting", "Value"], workers, _dask),
     ]
@@ -64,13 +65,13 @@ def grouped(
 
 
 def _worker(worker: Facts) -> dict[str, str]:
-    gpu = worker["gpu"]
+    gpus = ",".join(map(gpu_label, worker["gpus"]))
     return {
         "Worker": worker["name"],
         "Host": worker["host"],
         "Group": worker["group"] or "",
         "State": worker["state"],
-        "GPU": gpu_label(gpu) if gpu else "?" if worker["error"] else "none",
+        "GPU": gpus or ("?" if worker["error"] else "none"),
         "Shared with": some(worker["shared-with"], most=2),
         "CPUs": ranges(worker["cpus"]),
         "Threads": str(worker["threads"]),
@@ -95,6 +96,8 @@ def used_memory(gpu: Facts) -> str:
 
 
 def vacancy(gpu: Facts) -> str:
+    if gpu["left-for"]:
+        return "(faulty)"
     return "(other processes)" if gpu["busy"] else "(idle)"
 
 
@@ -113,9 +116,32 @@ def _memory(worker: Facts) -> dict[str, str]:
     return row
 
 
+def _memory_by_gpu(worker: Facts) -> Iterator[dict[str, str]]:
+    """Rows for a worker that has several GPUs, or a cap."""
+    columns = {
+        "Held": "held",
+        "Cap": "cap",
+        "Pool": "pool-reserved",
+        "Data": "data",
+        "Limit": "limit",
+    }
+    for position, gpu in enumerate(worker["gpus"]):
+        if worker["gpus"][1:] or gpu["cap"] is not None:
+            yield {
+                "Worker": worker["name"],
+                "Device": str(position),
+                "GPU": gpu_label(gpu),
+            } | {
+                heading: "" if gpu[key] is None else format_bytes(gpu[key])
+                for heading, key in columns.items()
+            }
+
+
 def _pieces(worker: Facts) -> Iterator[tuple[str, str]]:
     for section, piece in worker["pieces"].items():
         figures = piece["figures"] | piece["status"]
+        if section == usage.SHARE and (libraries := figures.pop("libraries", None)):
+            figures |= {name: library["state"] for name, library in libraries.items()}
         elsewhere = {"problems", *_SHOWN_ELSEWHERE.get(section, ())}
         yield piece["asked"], in_force(piece["stands-down"], figures, elsewhere)
 

@@ -14,7 +14,7 @@ from dask.utils import format_bytes
 _GAP = "  "
 _ENDINGS_OF_SIZES = (
     *("allocated", "bytes", "limit", "maximum", "memory", "reserved", "size"),
-    "threshold",
+    *("threshold", "share", "cap", "context"),
 )
 
 

@@ -5,9 +5,11 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
+from dask_gpusetup.hardware.cuda import driver
 from dask_gpusetup.runtime.worker_runtime import WorkerRuntime
 
 POOL = "rmm-pool"
+SHARE = "memory-share"
 SPILL = "spill-policy"
 TIERS = ("device", "host", "disk")
 DIRECTIONS = ("spill", "unspill")
@@ -15,7 +17,7 @@ _UNITS = ("count", "bytes", "seconds")
 SPILL_COUNTERS = {
     *(f"{tier}-bytes" for tier in (*TIERS, "pinned")),
     *(f"{way}-{unit}" for way in DIRECTIONS for unit in _UNITS),
-    *("failures", "failing", "wait-seconds"),
+    *("failures", "failing", "wait-seconds", "by-device"),
 }
 
 #: Pieces by section, as `WorkerRuntime.describe` gives them.
@@ -40,13 +42,37 @@ def status_of(pieces: Pieces, section: str) -> Mapping[str, Any]:
     return status
 
 
+def caps(runtime: WorkerRuntime) -> list[int | None]:
+    """The most that `MemoryShare` lets the worker allocate on each of its GPUs."""
+    return [runtime.memories[ordinal].share for ordinal in driver.own_ordinals()]
+
+
 def pool_use(pieces: Pieces) -> dict[str, int | None] | None:
+    """The figures of the pools on all of the worker's GPUs together."""
     if not (status := status_of(pieces, POOL)):
         return None
+    each = status.get("maximum", pieces[POOL]["figures"]["maximum"])
     return {
         "allocated": status["allocated"],
         "reserved": status["reserved"],
-        "maximum": pieces[POOL]["figures"]["maximum"],
+        "maximum": each and each * len(status.get("by-device") or [status]),
+    }
+
+
+def on_gpu(pieces: Pieces, position: int) -> dict[str, int | None]:
+    """The device data, its limit and the pool on one GPU, by its place in the slot."""
+
+    def part(status: Mapping[str, Any]) -> Mapping[str, Any]:
+        parts = status.get("by-device") or [status]
+        found: Mapping[str, Any] = parts[position] if position < len(parts) else {}
+        return found
+
+    spill, pool = part(_spill_status(pieces) or {}), part(status_of(pieces, POOL))
+    return {
+        "data": spill.get("device-bytes", pool.get("allocated")),
+        "limit": spill.get("limit"),
+        "pool-allocated": pool.get("allocated"),
+        "pool-reserved": pool.get("reserved"),
     }
 
 

@@ -16,7 +16,7 @@ import dask
 
 from dask_gpusetup.hardware.cuda.survey import (
     context_state,
-    device_in_use,
+    devices_in_use,
     in_thread,
     read_gpus,
 )
@@ -40,6 +40,7 @@ async def describe(handler: str, dask_worker: Any) -> str:
 
 
 async def read_facts(dask_worker: Any) -> dict[str, Any]:
+    """The first GPU's facts are at the top, and the same keys in "other-gpus"."""
     runtime = dask_worker.extensions.get("gpusetup")
     facts = {
         "hostname": socket.gethostname(),
@@ -58,20 +59,22 @@ async def read_facts(dask_worker: Any) -> dict[str, Any]:
         facts["record"] = runtime and runtime.describe()
     except Exception as error:
         facts["record-error"] = f"{type(error).__name__}: {error}"
-    facts["cuda"], facts["host-gpus"] = await asyncio.wrap_future(
-        in_thread("survey", lambda: (device_in_use(), read_gpus()))
+    in_use, facts["host-gpus"] = await asyncio.wrap_future(
+        in_thread("survey", lambda: (devices_in_use(), read_gpus()))
     )
-    facts["context"] = facts["cuda"] and await _context(facts["cuda"]["ordinal"])
-    return facts
+    states = await _contexts([cuda["ordinal"] for cuda in in_use]) if in_use else {}
+    gpus = [{"cuda": cuda, "context": states.get(cuda["ordinal"])} for cuda in in_use]
+    first = gpus[0] if gpus else {"cuda": None, "context": None}
+    return facts | first | {"other-gpus": gpus[1:]}
 
 
-async def _context(ordinal: int) -> str | None:
-    probe = asyncio.wrap_future(in_thread("probe", context_state, ordinal))
+async def _contexts(ordinals: list[int]) -> dict[int, str]:
+    probe = in_thread("probe", lambda: {n: context_state(n) for n in ordinals})
     try:
-        return str(await asyncio.wait_for(probe, _PROBE_SECONDS))
+        return dict(await asyncio.wait_for(asyncio.wrap_future(probe), _PROBE_SECONDS))
     except TimeoutError:
         # A task's call may hold the driver up. A dead context fails at once.
-        return None
+        return {}
 
 
 def as_json(facts: dict[str, Any]) -> str:

@@ -11,7 +11,7 @@ from dask.utils import format_bytes
 from dask_gpusetup.diagnostics import usage
 from dask_gpusetup.diagnostics.finding import Finding
 from dask_gpusetup.diagnostics.text import with_units
-from dask_gpusetup.diagnostics.workers import Facts
+from dask_gpusetup.diagnostics.workers import Facts, gpu_label
 
 # Less waiting than this costs too little to be worth a warning.
 _LEAST_WAIT_SECONDS = 5
@@ -44,6 +44,7 @@ def problems_of(worker: Facts) -> list[Finding]:
         _paused,
         _spill_failing,
         _displaced,
+        _not_capped,
         _thrashing,
     )
     by_topic: dict[str, Finding] = {}
@@ -71,24 +72,28 @@ def _cause(text: Any) -> str:
 
 
 def _dead_context(worker: Facts) -> Finding | None:
-    name, state = worker["name"], worker["context"]
     created = usage.status_of(worker["pieces"], "cuda-context")
-    if state not in (None, "alive", "absent"):
+    states = {gpu["context"]: gpu for gpu in reversed(worker["gpus"])}
+
+    def context(state: str) -> str:
+        place = f" on GPU {gpu_label(states[state])}" if worker["gpus"][1:] else ""
+        return f"the CUDA context of worker {worker['name']}{place}"
+
+    if state := min(states.keys() - {None, "alive", "absent"}, default=None):
         return Finding(
             "fault",
             "dead context",
-            f"the CUDA context of worker {name} is dead ({state}), so every task that "
+            f"{context(state)} is dead ({state}), so every task that "
             "uses its GPU fails",
             "Restart it with `client.restart_workers`. With HealthCheck in its set-up "
             "and a nanny, a worker is replaced by itself. `compute-sanitizer` finds "
             "the faulty kernel",
         )
-    if created and state == "absent":
+    if created and "absent" in states:
         return Finding(
             "fault",
             "dead context",
-            f"the CUDA context of worker {name} has been reset, which destroyed its "
-            "device data",
+            f"{context('absent')} has been reset, which destroyed its device data",
             "Restart it with `client.restart_workers`, and let no task call "
             "`cudaDeviceReset` or Numba's `cuda.close()`",
         )
@@ -96,10 +101,13 @@ def _dead_context(worker: Facts) -> Finding | None:
 
 
 def _faulty_gpu(worker: Facts) -> Finding | None:
-    if not (fault := worker["gpu-fault"]):
+    if not (faults := [gpu["gpu-fault"] for gpu in worker["gpus"] if gpu["gpu-fault"]]):
         return None
-    message = f"on worker {worker['name']}, {fault['cause']}"
-    return Finding("fault", "faulty GPU", message, fault["fix"])
+    causes = ", and ".join(fault["cause"] for fault in faults)
+    fixes = ". ".join(dict.fromkeys(fault["fix"] for fault in faults))
+    return Finding(
+        "fault", "faulty GPU", f"on worker {worker['name']}, {causes}", fixes
+    )
 
 
 def _paused(worker: Facts) -> Finding | None:
@@ -144,6 +152,23 @@ def _displaced(worker: Facts) -> Finding | None:
         "nothing",
         "Drop RMMPool from the set-up, or stop the code that calls `rmm.reinitialize` "
         "or `set_current_device_resource`, as cudf-polars does",
+    )
+
+
+def _not_capped(worker: Facts) -> Finding | None:
+    libraries = usage.status_of(worker["pieces"], usage.SHARE).get("libraries", {})
+    failed = [
+        f"{name} ({_cause(library['error'])})"
+        for name, library in libraries.items()
+        if library["state"] == "failed"
+    ]
+    if not failed:
+        return None
+    return Finding(
+        "warning",
+        "not capped",
+        f"on worker {worker['name']}, MemoryShare could not cap {', '.join(failed)}",
+        "Remove that cause and restart the worker, or set the library's own limit",
     )
 
 

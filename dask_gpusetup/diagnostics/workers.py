@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
+from itertools import chain, zip_longest
 from typing import Any
 
 from dask_gpusetup.diagnostics import usage
@@ -18,20 +19,29 @@ _AS_ANSWERED = (
     *("error", "pid", "group", "visible", "cuda", "context"),
     *("claims", "gpu-fault", "host-memory", "spill-wait"),
 )
+_OF_EACH_GPU = ("cuda", "context", "claims", "gpu-fault", "cap")
+_NAMING = ("index", "uuid", "model")
+# How long a faulty card is shown on a host that has no worker left.
+_REMEMBERED_SECONDS = 3600
 
 
 def worker_entries(answers: Iterable[Facts]) -> list[Facts]:
     """Every entry has every key, whatever the worker could say."""
     workers = sorted(map(_worker, answers), key=_place)
-    for sharers in by_gpu(workers).values():
-        names = [worker["name"] for worker in sharers]
-        for position, worker in enumerate(sharers):
-            worker["shared-with"] = names[:position] + names[position + 1 :]
+    names = {uuid: [w["name"] for w in on] for uuid, on in by_gpu(workers).items()}
+    for worker in workers:
+        sharers = dict.fromkeys(n for gpu in worker["gpus"] for n in names[gpu["uuid"]])
+        worker["shared-with"] = [name for name in sharers if name != worker["name"]]
     return workers
 
 
-def gpu_entries(answers: Iterable[Facts], workers: list[Facts]) -> list[Facts]:
-    """Each GPU that any worker knows of, with the workers on it."""
+def gpu_entries(
+    answers: Iterable[Facts], workers: list[Facts], departures: Iterable[Facts]
+) -> list[Facts]:
+    """Each GPU that any worker knows of, with the workers on it.
+
+    ``departures`` are the events of workers that have left a faulty card, oldest first.
+    """
     # Containers give one machine many names. Its GPUs stay together, under that of
     # the worker that sees the most of them.
     surveys = [(a["hostname"], a["host-gpus"]) for a in answers if "host-gpus" in a]
@@ -41,11 +51,31 @@ def gpu_entries(answers: Iterable[Facts], workers: list[Facts]) -> list[Facts]:
             found.setdefault(gpu["uuid"], {"host": host, "processes": [], **gpu})
     unmeasured: Facts = {"total": None, "used": None, "busy": False, "processes": []}
     for worker in workers:
-        if gpu := worker["gpu"]:
-            found.setdefault(gpu["uuid"], {"host": worker["host"], **gpu, **unmeasured})
-    users = by_gpu(workers)
+        for gpu in worker["gpus"]:
+            named = {key: gpu[key] for key in _NAMING}
+            found.setdefault(
+                gpu["uuid"], {"host": worker["host"], **named, **unmeasured}
+            )
+    users, hosts, faults = by_gpu(workers), {w["host"] for w in workers}, {}
+    for event in departures:
+        uuid = event["gpu"]["uuid"]
+        is_near = uuid in found or event["host"] in hosts
+        # A worker that is on the card now knows better.
+        if uuid not in users and (is_near or event["age"] < _REMEMBERED_SECONDS):
+            found.setdefault(
+                uuid, {"host": event["host"], **event["gpu"], **unmeasured}
+            )
+            faults[uuid] = {
+                "worker": event["name"],
+                "cause": event["cause"],
+                "fix": event["fix"],
+            }
     return [
-        {**gpu, "workers": [worker["name"] for worker in users.get(gpu["uuid"], ())]}
+        {
+            **gpu,
+            "workers": [worker["name"] for worker in users.get(gpu["uuid"], ())],
+            "left-for": faults.get(gpu["uuid"]),
+        }
         for gpu in sorted(found.values(), key=lambda g: (g["host"], g["index"] or 0))
     ]
 
@@ -53,9 +83,15 @@ def gpu_entries(answers: Iterable[Facts], workers: list[Facts]) -> list[Facts]:
 def by_gpu(workers: Iterable[Facts]) -> dict[str, list[Facts]]:
     users = defaultdict(list)
     for worker in workers:
-        if worker["gpu"]:
-            users[worker["gpu"]["uuid"]].append(worker)
+        for uuid in dict.fromkeys(gpu["uuid"] for gpu in worker["gpus"]):
+            users[uuid].append(worker)
     return users
+
+
+def use_of(worker: Facts, gpu: Facts) -> Facts:
+    """Return the entry of the worker's "gpus" for ``gpu``, which it is on."""
+    entries: list[Facts] = worker["gpus"]
+    return next(own for own in entries if own["uuid"] == gpu["uuid"])
 
 
 def names_of(workers: Iterable[Facts]) -> str:
@@ -78,7 +114,8 @@ def _worker(answer: Facts) -> Facts:
     heartbeat = answer["heartbeat"] or {}
     setup = answer.get("record") or {}
     pieces, slot = setup.get("pieces", {}), setup.get("slot")
-    gpu = _gpu(answer, slot, heartbeat)
+    gpus = _gpus(answer, slot, pieces)
+    held = [gpu["held"] for gpu in gpus if gpu["held"] is not None]
     return {
         "name": answer["name"],
         "address": answer["address"],
@@ -86,8 +123,9 @@ def _worker(answer: Facts) -> Facts:
         "state": "not answering" if "error" in answer else answer["state"],
         **{key: answer.get(key) for key in _AS_ANSWERED},
         "pieces-error": answer.get("record-error"),
-        "gpu": gpu,
-        "held": gpu and _held(answer, gpu["uuid"]),
+        "gpu": {key: gpus[0][key] for key in _NAMING} if gpus else None,
+        "gpus": gpus,
+        "held": sum(held) if held else None,
         "slot": _slot(slot),
         "shared-with": [],
         "cpus": answer.get("cpus", []),
@@ -117,34 +155,55 @@ def _held(answer: Facts, uuid: str) -> int | None:
 def _slot(slot: Facts | None) -> Facts | None:
     if not slot or not slot["device"]:
         return None
+    smallest = min(device["total_memory"] for device in _devices(slot))
     return {
         "uuid": slot["device"]["uuid"],
         "index": slot["index"],
         "workers-per-gpu": slot["workers_per_gpu"],
-        "memory": slot["device"]["total_memory"] // slot["workers_per_gpu"],
+        "memory": smallest // slot["workers_per_gpu"],
         "peers": [peer["uuid"] for peer in slot["peers"]],
     }
 
 
-def _gpu(answer: Facts, slot: Facts | None, heartbeat: Mapping[str, Any]) -> Any:
-    """Return the worker's GPU: by the driver, its slot, or else its visible list."""
-    known = [
-        {key: gpu[key] for key in ("index", "uuid", "model")}
-        for gpu in answer.get("host-gpus", ())
-    ]
-    assigned = heartbeat.get("gpu")
-    if slot and (device := slot["device"]):
-        assigned = {"index": device["index"], "uuid": device["uuid"]}
-        assigned["model"] = device["name"]
-    if cuda := answer.get("cuda"):
+def _devices(slot: Facts) -> list[Facts]:
+    # The first releases name only one.
+    return list(slot.get("devices") or [slot["device"], *slot.get("other_devices", ())])
+
+
+def _gpus(answer: Facts, slot: Facts | None, pieces: usage.Pieces) -> list[Facts]:
+    """Return each of the worker's GPUs, in its own order, with its use of it."""
+    heartbeat = answer["heartbeat"] or {}
+    assigned = heartbeat.get("gpus") or [heartbeat.get("gpu")]
+    if slot and slot["device"]:
+        assigned = [
+            {"index": device["index"], "uuid": device["uuid"], "model": device["name"]}
+            for device in _devices(slot)
+        ]
+    said = [answer, *answer.get("other-gpus", ())]
+    found = []
+    for position, (given, own) in enumerate(zip_longest(assigned, said)):
+        facts = {key: (own or {}).get(key) for key in _OF_EACH_GPU}
+        if gpu := _gpu(answer, facts["cuda"], given, has_slot=bool(slot)):
+            facts["assigned"] = given and given["uuid"]
+            facts["held"] = _held(answer, gpu["uuid"])
+            found.append(gpu | facts | usage.on_gpu(pieces, position))
+    return found
+
+
+def _gpu(
+    answer: Facts, cuda: Facts | None, assigned: Facts | None, has_slot: bool
+) -> Facts | None:
+    """Name one GPU of a worker: by the driver, its slot, or else its visible list."""
+    known = ({key: gpu[key] for key in _NAMING} for gpu in answer.get("host-gpus", ()))
+    if cuda:
         unlisted = {"index": None, "uuid": f"GPU-{cuda['uuid']}", "model": ""}
         matches = (
             gpu
-            for gpu in (assigned, *known)
+            for gpu in chain([assigned], known)
             if gpu and bare_uuid(gpu["uuid"]) == cuda["uuid"]
         )
         return next(matches, unlisted)
-    if slot or assigned or "error" in answer:
+    if has_slot or assigned or "error" in answer:
         return assigned
     first = (
         "0" if answer["visible"] is None else answer["visible"].split(",")[0].strip()

@@ -1,5 +1,7 @@
 """What a report flags, given what the workers answered."""
 
+import re
+
 import pytest
 
 from dask_gpusetup.diagnostics.report import build_report, report_as_text
@@ -17,15 +19,19 @@ SCHEDULER = {
 DASK = dict.fromkeys(["memory-target", "memory-spill", "memory-pause", "comm-timeouts"])
 
 
-def answer(name, gpu, *, per_gpu=1, peers=(), busy=(), asked=None, host="h", **facts):
+def answer(
+    name, gpu, *also, per_gpu=1, peers=(), busy=(), asked=None, host="h", **facts
+):
     """That of a worker with a set-up, on a host with three GPUs."""
 
     def device(index):
         names = {"uuid": f"GPU-{host}{index}", "name": "X", "model": "X"}
         return {"index": index, "total_memory": GiB, **names}
 
+    own = [device(index) for index in (gpu, *also) if index is not None]
     slot = {
-        "device": None if gpu is None else device(gpu),
+        "device": own[0] if own else None,
+        "devices": own,
         "peers": list(map(device, peers)),
         "index": 0,
         "workers_per_gpu": per_gpu,
@@ -92,6 +98,8 @@ def test_settings_differ_only_among_workers_of_a_kind():
     }
     assert not flagged(answer("a", 0), answer("b", 1, asked=pooled, group="big"))
     assert not flagged(answer("a", None), answer("b", 1, asked=pooled))
+    own = [{"pool": f"Pool(<function upstream at 0x7f{i}a>)"} for i in (0, 1)]
+    assert not flagged(answer("a", 0, asked=own[0]), answer("b", 1, asked=own[1]))
     own = [{"device-assignment": f"DeviceAssignment(devices=({i},))"} for i in (0, 1)]
     assert not flagged(answer("a", 0, asked=own[0]), answer("b", 1, asked=own[1]))
 
@@ -160,6 +168,94 @@ def test_a_silent_workers_claim_is_not_another_clusters():
     heartbeat = {"gpu": {"index": 0, "uuid": "GPU-h0", "model": "X"}}
     silent = known | {"name": "b", "heartbeat": heartbeat, "error": "no answer"}
     assert list(flagged(a, silent)) == ["not answering"]
+
+
+def test_workers_with_several_gpus_share_only_those_that_both_have():
+    assert not flagged(answer("a", 0, 1, threads=8), answer("b", 2))
+    assert "up to 5 tasks" in flagged(answer("a", 0, 1, threads=9))["threads"]
+    overlap = made(answer("a", 0, 1), answer("b", 1))
+    assert [gpu["workers"] for gpu in overlap.gpus] == [["a"], ["a", "b"], []]
+    assert [worker["shared-with"] for worker in overlap.workers] == [["b"], ["a"]]
+    assert overlap.problems[0].message == "a, b share GPU 1 on h, while GPU 2 is idle"
+    # One idle GPU is no room for a pair.
+    [problem] = made(answer("a", 0, 1), answer("b", 0, 1)).problems
+    assert problem.message.startswith("a, b share GPUs 0, 1 on h, and their shares")
+    assert "--workers-per-gpu" not in problem.fix
+
+
+def pair(**second):
+    """The answer of a worker on GPUs 1 and 0, with these facts of the second."""
+    healthy = {"cuda": {"uuid": "h0", "ordinal": 1}, "context": "alive", "claims": [1]}
+    first = healthy | {"cuda": {"uuid": "h1", "ordinal": 0}}
+    return answer("a", 1, 0, **first, **{"other-gpus": [healthy | second]})
+
+
+@pytest.mark.parametrize(
+    ("second", "topic", "words"),
+    [
+        ({"cuda": {"uuid": "h2", "ordinal": 1}}, "wrong GPU", "assigned GPU-h0, but"),
+        ({"context": "CUDA_ERROR_ASSERT"}, "dead context", "a on GPU 0 is dead"),
+        ({"claims": [1, 1]}, "other cluster", "GPU 0 on h has, besides a"),
+        ({"gpu-fault": {"cause": "GPU 0 is hot", "fix": "Wait"}}, "faulty GPU", "hot"),
+    ],
+)
+def test_each_rule_holds_for_a_workers_second_gpu(second, topic, words):
+    assert not flagged(pair())
+    found = flagged(pair(**second))
+    assert list(found) == [topic]
+    assert words in found[topic]
+
+
+def test_a_pool_on_one_gpu_does_not_explain_the_memory_of_another():
+    def in_container(*reserved):
+        worker = holding(pair(), (70, 0.2), (7, 0.7), stored=sum(reserved))
+        status = worker["record"]["pieces"]["rmm-pool"]["status"]
+        status["by-device"] = [{"allocated": 0, "reserved": n * GiB} for n in reserved]
+        return flagged(worker | {"cuda": pair()["cuda"]})
+
+    assert not in_container(0.2, 0.8)
+    assert "of GPU 0 on h" in in_container(0.8, 0.2)["GPU held by others"]
+
+
+def test_a_silent_worker_keeps_all_its_gpus():
+    known = {key: pair()[key] for key in ("name", "address", "ip", "state", "threads")}
+    gpus = [{"index": i, "uuid": f"GPU-h{i}", "model": "X"} for i in (1, 0)]
+    heartbeat = {"gpu": gpus[0], "gpus": gpus}
+    found = made(known | {"tags": {}, "heartbeat": heartbeat, "error": "no answer"})
+    assert [gpu["workers"] for gpu in found.gpus] == [["a"], ["a"]]
+
+
+def test_over_its_share_names_memory_share_and_shows_its_cap():
+    worker = holding(answer("a", 0, per_gpu=2), (1, 0.9))
+    assert "with MemoryShare" in made(worker).problems[0].fix
+    capped = made(worker | {"cap": GiB // 4})
+    assert capped.problems[0].message.endswith("MemoryShare caps it at 256.00 MiB")
+    assert re.search(r"Held +Cap.*\n.*921.60 MiB +256.00 MiB", repr(capped))
+
+
+def test_a_library_that_memory_share_could_not_cap():
+    worker = answer("a", 0, asked={"memory-share": "MemoryShare()"})
+    libraries = {"cupy": {"state": "capped"}, "jax": {"state": "failed", "error": "no"}}
+    worker["record"]["pieces"]["memory-share"]["status"] = {"libraries": libraries}
+    assert flagged(worker) == {
+        "not capped": "on worker a, MemoryShare could not cap jax (no)"
+    }
+    assert "cupy=capped jax=failed" in repr(made(worker))
+
+
+def test_a_card_that_workers_have_left_is_named_until_one_is_back_on_it():
+    def found(*answers, age=0):
+        gpu = {"index": 2, "uuid": "GPU-h2", "model": "X"}
+        event = {"host": "h", "name": "z", "gpu": gpu, "cause": "it is lost", "fix": ""}
+        facts = {"workers": list(answers), "departures": [event | {"age": age}]}
+        report = build_report({"scheduler": SCHEDULER, **facts})
+        return {problem.topic: problem.message for problem in report.problems}
+
+    named = {"faulty GPU": "worker z has left h: it is lost"}
+    assert found() == found(answer("a", 0), age=10**5) == named
+    assert found(age=10**5) == found(answer("a", 2)) == {}
+    crowd = [answer(name, 0, busy=[1]) for name in "ab"]
+    assert list(found(*crowd)) == ["faulty GPU", "shared GPU"]
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,7 @@
 import os
 
 from dask_gpusetup import CUDAContext, DeviceAssignment, GPUSetup, ResourceTags
+from dask_gpusetup.hardware.cuda.survey import devices_in_use
 from tests.harness import wait_until
 from tests.on_worker import driver_uuid
 
@@ -13,6 +14,7 @@ SETUP = GPUSetup(DeviceAssignment(), CUDAContext(), ResourceTags({AWKWARD: 3}))
 def _describe(dask_worker):
     return {
         "uuid": driver_uuid(),
+        "uuids": [f"GPU-{gpu['uuid']}" for gpu in devices_in_use()],
         "name": dask_worker.name,
         "resources": dict(dask_worker.state.total_resources),
         "threads": dask_worker.state.nthreads,

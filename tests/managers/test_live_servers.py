@@ -9,7 +9,7 @@ import pytest
 from distributed import Client, SpecCluster, SSHCluster
 from distributed.system import MEMORY_LIMIT
 
-from dask_gpusetup import deploy
+from dask_gpusetup import DeviceAssignment, deploy
 from tests.managers.evidence import AWKWARD, SETUP, check, gather
 from tests.servers.host import need, need_package
 
@@ -17,7 +17,7 @@ pytestmark = pytest.mark.slow
 
 _GATEWAY_CONFIG = """
 from dask_gateway_server.options import Options
-from dask_gpusetup import GPUSetup, deploy
+from dask_gpusetup import DeviceAssignment, GPUSetup, deploy
 from tests.managers.evidence import SETUP
 
 profiles = {"cpu": GPUSetup.from_profile("cpu"), "tagged": SETUP}
@@ -66,11 +66,11 @@ def test_ssh_starts_a_worker_for_each_gpu(sshd, simulator):
         assert (worker["threads"], worker["memory"]) == (1, MEMORY_LIMIT // 2)
 
 
-def rank(worker_class):
+def rank(worker_class, gpus):
     from dask_mpi import initialize
 
     options = deploy.mpi.options(
-        SETUP,
+        SETUP | DeviceAssignment(gpus_per_worker=gpus),
         interface="lo",
         dashboard=False,
         worker_class=worker_class,
@@ -81,7 +81,7 @@ def rank(worker_class):
         Path("found").write_bytes(pickle.dumps(gather(client, 2)))
 
 
-def _through_mpirun(worker_class):
+def _through_mpirun(worker_class, gpus):
     subprocess.run(
         [
             *("mpirun", "--allow-run-as-root", "--oversubscribe", "--bind-to", "none"),
@@ -91,7 +91,7 @@ def _through_mpirun(worker_class):
             *(
                 sys.executable,
                 "-c",
-                f"import {__name__} as t; t.rank({worker_class!r})",
+                f"import {__name__} as t; t.rank({worker_class!r}, {gpus})",
             ),
         ],
         check=True,
@@ -99,14 +99,18 @@ def _through_mpirun(worker_class):
     return pickle.loads(Path("found").read_bytes())
 
 
-@pytest.mark.parametrize("worker_class", ["distributed.Worker", "distributed.Nanny"])
-def test_mpi_ranks_take_a_gpu_each(host, simulator, worker_class):
+@pytest.mark.parametrize(
+    ("worker_class", "gpus"),
+    [("distributed.Worker", 1), ("distributed.Nanny", 1), ("distributed.Worker", 2)],
+)
+def test_mpi_ranks_take_their_gpus(host, simulator, worker_class, gpus):
     need("mpirun", install="apt install openmpi-bin")
     need_package("dask_mpi", "dask-mpi")
     need_package("mpi4py", "mpi4py")
-    found = host.run(_through_mpirun, worker_class)
-    for worker in check(found, simulator.uuids[:2]):
+    found = host.run(_through_mpirun, worker_class, gpus)
+    for worker in check(found, simulator.uuids[: 2 * gpus : gpus]):
         assert worker["name"] in (2, 3)
+        assert len(worker["uuids"]) == worker["resources"]["GPU"] == gpus
         assert (worker["resources"]["OWN"], worker["memory"]) == (1, MEMORY_LIMIT // 4)
 
 

@@ -77,6 +77,15 @@ def test_a_whole_node_without_gres_takes_a_flag_added_by_hand(slurm, simulator):
         assert worker["env"]["CUDA_VISIBLE_DEVICES"] in ("0", "1")
 
 
+def test_each_worker_of_a_job_takes_two_of_its_gpus(slurm, simulator):
+    flags = "--gpus 4 --gpus-per-worker 2 --memory 2GiB"
+    found, _ = slurm.run(_submit_by_hand, flags, "sbatch -o job.log", 2)
+    pairs = [worker["uuids"] for worker in found["workers"]]
+    assert sorted(uuid for pair in pairs for uuid in pair) == sorted(simulator.uuids)
+    for worker in found["workers"]:
+        assert (worker["resources"]["GPU"], worker["memory"]) == (2, 2**30)
+
+
 def rank():
     from dask_jobqueue.slurm import SLURMRunner
 

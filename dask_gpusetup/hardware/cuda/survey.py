@@ -43,23 +43,28 @@ def in_thread(name: str, read: Callable[..., Any], *args: Any) -> Future[Any]:
     return _latest[name]
 
 
-def device_in_use() -> dict[str, Any] | None:
-    """Return the device that CUDA computes on in this process, if it has started."""
+def devices_in_use() -> list[dict[str, Any]]:
+    """Return the devices that CUDA computes on in this process, if it has started."""
     ours = sys.modules.get("dask_gpusetup.hardware.cuda.driver")
-    own = ours.own_ordinal() if ours else 0
-    count, found = ctypes.c_int(), ctypes.create_string_buffer(16)
+    own = [ours.own_ordinal() if ours else 0]
+    if ours and hasattr(ours, "own_ordinals"):  # The first releases lack it.
+        own = list(ours.own_ordinals())
+    count, found = ctypes.c_int(), []
     try:
         cuda = ctypes.CDLL("libcuda.so.1", mode=os.RTLD_NOLOAD)
         if cuda.cuDeviceGetCount(ctypes.byref(count)):
-            return None
-        # The user's code may have picked another device than the first by itself.
-        candidates = (own, *range(count.value))
-        ordinal = next((n for n in candidates if _has_context(cuda, n)), own)
-        if cuda.cuDeviceGetUuid_v2(found, _device(cuda, ordinal)):
-            return None
+            return []
+        # The user's code may have picked another device than its own by itself.
+        candidates = (*own, *range(count.value))
+        used = next((n for n in candidates if _has_context(cuda, n)), own[0])
+        for ordinal in own if used in own else [used, *own[1:]]:
+            raw = ctypes.create_string_buffer(16)
+            if cuda.cuDeviceGetUuid_v2(raw, _device(cuda, ordinal)):
+                return []
+            found.append({"uuid": str(uuid.UUID(bytes=raw.raw)), "ordinal": ordinal})
     except (OSError, AttributeError):
-        return None
-    return {"uuid": str(uuid.UUID(bytes=found.raw)), "ordinal": ordinal}
+        return []
+    return found
 
 
 def _device(cuda: ctypes.CDLL, ordinal: int) -> ctypes.c_int:
