@@ -25,8 +25,9 @@ def run_page(request, monkeypatch, tmp_path):
         pytest.skip("needs kernels or RMM's allocators, which the simulator lacks")
     monkeypatch.chdir(tmp_path)
 
-    def run(check, gpus, at_least=1, listens_everywhere=False):
-        env, python = dict(_ON_LOOPBACK), [sys.executable]
+    def run(check, gpus, at_least=1):
+        # A page's dashboard listens on every address, and so does UCXX.
+        env, python = dict(_ON_LOOPBACK), loopback_only([sys.executable])
         if simulated:
             request.getfixturevalue("simulate_gpus")(gpus)
         else:
@@ -34,8 +35,6 @@ def run_page(request, monkeypatch, tmp_path):
             if (gpus := len(uuids)) < at_least:
                 pytest.skip(f"needs {at_least} GPUs")
             env["CUDA_VISIBLE_DEVICES"] = ",".join(uuids)
-        if simulated or listens_everywhere:
-            python = loopback_only(python)
         arguments = check, page_of(request.path), simulated, gpus
         call_in_process(check_page, arguments, env, _TIMEOUT, python)
 

@@ -20,4 +20,4 @@ def check(page):
 @pytest.mark.timeout(600)
 def test_the_engine_takes_the_cluster(run_page):
     require("cudf_polars")
-    run_page(check, gpus=2, listens_everywhere=True)
+    run_page(check, gpus=2)
