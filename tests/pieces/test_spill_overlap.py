@@ -8,10 +8,16 @@ import pytest
 from distributed import wait
 
 from dask_gpusetup import SpillPolicy
-from dask_gpusetup.hardware.cuda import driver
+from dask_gpusetup.hardware.cuda import copies, driver
 from dask_gpusetup.testing import queue_kernel
 from tests.harness import MiB
-from tests.pieces.test_spill_policy import fill, status, until, worker_with
+from tests.pieces.test_spill_policy import (
+    assert_intact,
+    fill,
+    status,
+    until,
+    worker_with,
+)
 from tests.simulator.calls import cu, host_function, ok, side_stream
 from tests.store.arrays import Cached, checksum, expected, numba_array, pattern
 from tests.store.simulated import GPU_MEMORY, gpu_process, logged, on_gpu
@@ -91,6 +97,23 @@ async def test_without_a_pool_a_task_that_fits_alone_runs_again_alone():
                 await client.submit(hungry, "never", GPU_MEMORY + MiB)
             assert RUNS["never"] == 2
         assert await client.submit(checksum, arrays[7]) == expected(7)
+
+
+def only_once():
+    RUNS["once"] += 1
+    if RUNS["once"] > 1:
+        raise ValueError("the group exists already")
+    copies.allocate_device(GPU_MEMORY + MiB)
+
+
+@on_gpu
+async def test_the_error_of_a_second_run_tells_of_the_first():
+    async with worker_with(SpillPolicy()) as (client, _):
+        arrays = await fill(client, 2)
+        with pytest.raises(ValueError, match="exists already") as caught:
+            await client.submit(only_once)
+        assert "cuMemAlloc failed: out of memory" in caught.value.__notes__[0]
+        await assert_intact(client, arrays)
 
 
 def host_memory_error():

@@ -16,6 +16,7 @@ from typing import Any
 from dask.typing import Key
 from dask.utils import key_split
 from distributed import Reschedule, Worker
+from distributed.core import error_message
 
 from dask_gpusetup.compat.patch import patched
 from dask_gpusetup.compat.store import WorkerSchedule, reschedule, thread_pools
@@ -34,10 +35,13 @@ _MOST_RUNS = 3
 #: A failure of a GPU's allocator has both in its class or its text.
 _OUT_OF_MEMORY = re.compile(r"out.?of.?memory|bad_alloc", re.IGNORECASE)
 _ON_GPU = re.compile(r"cuda|cumem|cupy|rmm|resource_exhausted", re.IGNORECASE)
+_RAN_AGAIN = "The task was run again after it had run out of GPU memory: "
 
 
 class _Attempt:
-    def __init__(self, key: Key, inputs: list[Key], number: int) -> None:
+    def __init__(
+        self, key: Key, inputs: list[Key], number: int, earlier: str | None
+    ) -> None:
         self.key = key
         self.inputs = inputs
         #: Whether it has the GPU to itself, after a first attempt ran out of memory.
@@ -46,7 +50,9 @@ class _Attempt:
         #: Whether other tasks ran beside it, and whether other values took memory.
         self.had_neighbours = self.shared_memory = False
         self.can_never_fit = False
-        self.must_run_again = False
+        #: The error for which the last attempt was given up, and that for this one.
+        self.earlier_error = earlier
+        self.retried_error: str | None = None
         self.task: RunningTask
         self.awaits_thread = False
         self.call: Callable[[], Any] | None = None
@@ -94,10 +100,10 @@ class _Admission:
         self._loading = asyncio.Lock()
 
     async def execute(self, stock: Any, key: Key, **options: Any) -> Any:
-        store = self._store
+        store, error = self._store, None
         for number in itertools.count(1):
             needed = self._schedule.inputs(key)
-            attempt = _Attempt(key, store.device_keys(needed), number)
+            attempt = _Attempt(key, store.device_keys(needed), number, error)
             is_clear = not (number > 1 or self._queue or self._alone is not None)
             reads = store.tasks.read_if_ready(attempt.inputs) if is_clear else None
             try:
@@ -110,7 +116,7 @@ class _Admission:
             finally:
                 if self._alone == key:
                     self._alone = None
-            if not attempt.must_run_again:
+            if (error := attempt.retried_error) is None:
                 return event
 
     async def _run(
@@ -238,9 +244,15 @@ class _Admission:
             attempt.call = None  # lets go of the inputs before the next task starts
         self._guarded(attempt.task.end, outcome.get("result"))
         error = outcome.get("actual_exception")
-        if error is None or not self._is_worth_again(attempt, outcome):
+        if error is None:
             return outcome
-        attempt.must_run_again = True
+        if not self._is_worth_again(attempt, outcome):
+            if attempt.earlier_error is None:
+                return outcome
+            # A task that cannot run twice fails in a way that says nothing of memory.
+            error.add_note(_RAN_AGAIN + attempt.earlier_error)
+            return {**outcome, **error_message(error)}
+        attempt.retried_error = outcome["exception_text"]
         self._history.ran_out_of_memory(attempt.key)
         self._store.faults.report(
             f"A task of {key_split(attempt.key)!r} ran out of GPU memory beside other "
