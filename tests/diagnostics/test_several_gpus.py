@@ -66,8 +66,8 @@ def test_the_report_metrics_page_and_dasks_monitor(simulator, cluster):
     assert {labels["gpu"]: n for labels, n in data} == {"2": 4 * MiB, "3": 8 * MiB}
 
     state = cluster.scheduler.workers[address]
-    wait_until(lambda: state.metrics["gpu_memory_used"] == 140 * MiB)
-    wait_until(lambda: state.metrics["gpu"]["memory-used"] == 140 * MiB)
+    wait_until(lambda: state.metrics.get("gpu_memory_used") == 140 * MiB)
+    wait_until(lambda: state.metrics.get("gpu", {}).get("memory-used") == 140 * MiB)
     assert (
         state.metrics["gpu-memory-total"]
         == state.extra["gpu"]["memory-total"]
