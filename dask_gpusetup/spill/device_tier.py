@@ -9,14 +9,13 @@ from typing import Any, NamedTuple
 from dask.typing import Key
 
 from dask_gpusetup.spill import fences
-from dask_gpusetup.spill.account import Account, Sizes
 from dask_gpusetup.spill.array_interface import Span
 from dask_gpusetup.spill.background import Background
 from dask_gpusetup.spill.eviction import Schedule
 from dask_gpusetup.spill.faults import FaultLog
 from dask_gpusetup.spill.fences import Fence
 from dask_gpusetup.spill.host_tier import HostTier
-from dask_gpusetup.spill.ledger import Allocation, Ledger
+from dask_gpusetup.spill.ledger import Account, Allocation, Ledger, Sizes
 from dask_gpusetup.spill.limits import Limit
 from dask_gpusetup.spill.moves import Moves
 from dask_gpusetup.spill.search import Leaves, find, sample_for_device_values

@@ -12,10 +12,9 @@ from dask.typing import Key
 
 from dask_gpusetup.hardware.cuda import copies
 from dask_gpusetup.hardware.cuda.copies import CaptureError, CopyError
-from dask_gpusetup.spill.account import Account, Sizes
 from dask_gpusetup.spill.device_tier import STAYS, DeviceTier
 from dask_gpusetup.spill.faults import is_out_of_memory
-from dask_gpusetup.spill.ledger import Allocation
+from dask_gpusetup.spill.ledger import Account, Allocation, Sizes
 from dask_gpusetup.spill.moves import Uncopied
 from dask_gpusetup.spill.registry import release_caches
 from dask_gpusetup.spill.spilled_value import SpilledValue

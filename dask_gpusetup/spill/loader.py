@@ -11,10 +11,15 @@ from dask.typing import Key
 
 from dask_gpusetup.hardware.cuda import copies
 from dask_gpusetup.spill import captures, fences
-from dask_gpusetup.spill.account import Sizes, totals
 from dask_gpusetup.spill.device_tier import DeviceTier, StoredValue
 from dask_gpusetup.spill.evictor import Evictor
-from dask_gpusetup.spill.ledger import Allocation, missing_bytes, missing_segments
+from dask_gpusetup.spill.ledger import (
+    Allocation,
+    Sizes,
+    missing_bytes,
+    missing_segments,
+    totals,
+)
 from dask_gpusetup.spill.search import find
 from dask_gpusetup.spill.spilled_value import SpilledValue
 from dask_gpusetup.spill.undecoded import UndecodedValue

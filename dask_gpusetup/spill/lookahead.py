@@ -9,10 +9,9 @@ from contextlib import suppress
 from dask.typing import Key
 
 from dask_gpusetup.spill import fences
-from dask_gpusetup.spill.account import Account, Sizes
 from dask_gpusetup.spill.device_tier import DeviceTier
 from dask_gpusetup.spill.evictor import Evictor
-from dask_gpusetup.spill.ledger import Allocation, missing_bytes
+from dask_gpusetup.spill.ledger import Account, Allocation, Sizes, missing_bytes
 from dask_gpusetup.spill.loader import Loader
 
 #: The part of the limit that may be fetched ahead. More would evict values that

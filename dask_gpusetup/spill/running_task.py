@@ -8,10 +8,10 @@ from typing import NamedTuple
 from dask.typing import Key
 
 from dask_gpusetup.spill import captures, fences
-from dask_gpusetup.spill.account import Sizes, totals
 from dask_gpusetup.spill.device_tier import Contents, DeviceTier
 from dask_gpusetup.spill.evictor import Evictor
 from dask_gpusetup.spill.fences import Fence
+from dask_gpusetup.spill.ledger import Sizes, totals
 from dask_gpusetup.spill.lookahead import Lookahead
 from dask_gpusetup.spill.statistics import Traffic
 

@@ -10,13 +10,12 @@ from dask.typing import Key
 
 from dask_gpusetup.hardware.cuda import copies
 from dask_gpusetup.spill import captures
-from dask_gpusetup.spill.account import Account, Sizes, totals
 from dask_gpusetup.spill.array_interface import Span, is_device_frame, overlapping
 from dask_gpusetup.spill.device_type import DeviceType, HostCopy, HostFrame
 from dask_gpusetup.spill.fences import Fence
 from dask_gpusetup.spill.host_buffers import HostBytes
 from dask_gpusetup.spill.host_tier import HostTier
-from dask_gpusetup.spill.ledger import Allocation, Frame, Ledger
+from dask_gpusetup.spill.ledger import Account, Allocation, Frame, Ledger, Sizes, totals
 from dask_gpusetup.spill.libraries.rmm import RMMBuffer
 from dask_gpusetup.spill.libraries.torch import TorchTensor
 from dask_gpusetup.spill.outline import BARE, Outline, take_apart

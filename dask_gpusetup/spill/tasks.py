@@ -9,9 +9,9 @@ from typing import Any
 
 from dask.typing import Key
 
-from dask_gpusetup.spill.account import Sizes
 from dask_gpusetup.spill.device_tier import DeviceTier
 from dask_gpusetup.spill.evictor import Evictor
+from dask_gpusetup.spill.ledger import Sizes
 from dask_gpusetup.spill.loader import Loader
 from dask_gpusetup.spill.lookahead import Lookahead
 from dask_gpusetup.spill.running_task import Result, RunningTask

@@ -19,9 +19,9 @@ from dask_gpusetup.hardware.cuda import driver
 from dask_gpusetup.runtime.device_memory import DeviceMemory
 from dask_gpusetup.runtime.periodic import periodically
 from dask_gpusetup.spill import registry
-from dask_gpusetup.spill.account import Account
 from dask_gpusetup.spill.device_store import DeviceStore
 from dask_gpusetup.spill.faults import is_out_of_memory
+from dask_gpusetup.spill.ledger import Account
 from dask_gpusetup.spill.libraries import numba
 from dask_gpusetup.spill.usage import Usage
 

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from dask.typing import Key
 
 from dask_gpusetup.compat.store import WorkerSchedule
-from dask_gpusetup.spill.account import Sizes
 from dask_gpusetup.spill.device_store import DeviceStore
+from dask_gpusetup.spill.ledger import Sizes
 from dask_gpusetup.spill.running_task import RunningTask
 
 #: How far ahead to look: this many ready tasks, and this many of their inputs.
