@@ -27,3 +27,17 @@ def expect_exit(reason: str, dask_worker: Any) -> None:
     stop = asyncio.ensure_future(dask_worker.kill(timeout=_EXIT_SECONDS, reason=reason))
     _stopping.add(stop)
     stop.add_done_callback(_stopping.discard)
+
+
+def plugin_modules(dask_worker: Any) -> dict[str, str]:
+    """Return, by the name of each of the nanny's plugins, the module of its class."""
+    return {name: type(p).__module__ for name, p in dask_worker.plugins.items()}
+
+
+async def change_plugins(changes: dict[str, bytes | None], dask_worker: Any) -> None:
+    """Add pickled plugins by name, and remove those that are ``None``."""
+    for name, plugin in changes.items():
+        if plugin is not None:
+            await dask_worker.plugin_add(plugin, name=name)
+        elif name in dask_worker.plugins:
+            await dask_worker.plugin_remove(name)

@@ -7,6 +7,10 @@ from __future__ import annotations
 
 from typing import Any
 
+#: Keys of the scheduler's metadata: whether a worker has waited for a slot, and the
+#: names of the workers that a restart is waiting for.
+WAITING, RESTARTING = "gpusetup-waiting", "gpusetup-restarting"
+
 
 def check_can_update(dask_scheduler: Any) -> None:
     """Raise `AttributeError` if `update_worker` would miss a name, halfway through."""

@@ -36,7 +36,7 @@ def is_starting(worker: Worker) -> bool:
 
 
 def has_joined(worker: Worker) -> bool:
-    return worker.status is not Status.init
+    return worker.status not in (Status.init, Status.starting)
 
 
 async def abandon_start(worker: Worker, error: BaseException, undo: ExitStack) -> None:

@@ -16,15 +16,9 @@ from distributed.core import Status
 from dask_gpusetup.compat.nanny import restart_or_raise, set_worker_class
 from dask_gpusetup.compat.on_scheduler import has_nanny_plugin
 from dask_gpusetup.compat.remote import run_remotely
-from dask_gpusetup.errors import SetupError
 from dask_gpusetup.hardware.inventory import VISIBLE
-from dask_gpusetup.model.piece import BasePiece, in_order, plan_for
-from dask_gpusetup.model.slot_request import (
-    SlotRequest,
-    list_slots,
-    names_devices,
-    request_among,
-)
+from dask_gpusetup.model.piece import BasePiece, in_order
+from dask_gpusetup.model.slot_request import names_devices, request_among
 from dask_gpusetup.routes.command_line import PRELOAD
 from dask_gpusetup.routes.make_worker import (
     build_worker,
@@ -34,6 +28,7 @@ from dask_gpusetup.routes.make_worker import (
 )
 from dask_gpusetup.runtime.exit_status import fail_command, spare_command
 from dask_gpusetup.runtime.plugin_stack import PieceList
+from dask_gpusetup.runtime.waiting import check_plans
 from dask_gpusetup.settings import travel
 
 
@@ -81,7 +76,7 @@ class SetupNannyPlugin(NannyPlugin):
         try:
             # A nanny that gives its worker a list of GPUs cannot tell the slots itself.
             if VISIBLE not in nanny.env:
-                await asyncio.to_thread(_check_plans, self.pieces)
+                await asyncio.to_thread(check_plans, self.pieces)
             set_worker_class(nanny, replace(factory, is_trial=True))
             await restart_or_raise(nanny)
         except Exception:
@@ -107,7 +102,8 @@ class _WorkerFactory:
             worker_class, pieces = self.original, pickle.loads(self.pickled_pieces)
             request = request_among(pieces)
             given = travel.take_slot()
-            if request and names_devices(request):
+            # A launcher's slot is one GPU and its peers, which are no set of GPUs.
+            if request and (names_devices(request) or request.gpus_per_worker > 1):
                 given = None
             was_early = getattr(worker_class, "func", worker_class) is make_worker
             if was_early:
@@ -145,19 +141,6 @@ def _factory_for(nanny: Nanny) -> Callable[..., Worker]:
         return original
     pieces = in_order([p for plugin in plugins for p in plugin.pieces])
     return _WorkerFactory(original, cloudpickle.dumps(pieces))
-
-
-def _check_plans(pieces: Sequence[BasePiece]) -> None:
-    """Refuse what no slot of this host can have, before a restart loses any data."""
-    errors = []
-    for slot in list_slots(request_among(pieces) or SlotRequest()):
-        try:
-            for piece in pieces:
-                plan_for(piece, slot)
-            return
-        except SetupError as error:
-            errors.append(error)
-    raise errors[0]
 
 
 async def _restart_if_changed(nanny: Nanny) -> None:

@@ -18,8 +18,8 @@ from distributed.worker_state_machine import RescheduleEvent
 
 from dask_gpusetup.compat.on_nanny import expect_exit
 from dask_gpusetup.compat.remote import run_remotely
-from dask_gpusetup.errors import SetupError, logger
-from dask_gpusetup.runtime.exit_status import fail_command
+from dask_gpusetup.errors import logger
+from dask_gpusetup.runtime.exit_status import fail_command, fail_nanny
 
 #: The topic under which ``client.get_events`` lists why workers have left.
 TOPIC = "gpusetup-health"
@@ -33,6 +33,15 @@ _PATIENCE_SECONDS = 30
 def stop_taking_tasks(worker: Worker) -> None:
     if worker.status in (Status.running, Status.paused):
         worker.status = Status.closing_gracefully
+
+
+def hand_back_tasks(worker: Worker) -> None:
+    """Take no more tasks, and have the scheduler place those that have not begun."""
+    stop_taking_tasks(worker)
+    for key, task in worker.state.tasks.items():
+        if task.state in ("waiting", "ready", "constrained"):
+            message = {"op": "reschedule", "key": key, "stimulus_id": STIMULUS}
+            worker.batched_send(message)
 
 
 async def hold(key: Key) -> RescheduleEvent:
@@ -62,16 +71,17 @@ async def restart(worker: Worker, reason: str) -> None:
     await worker.close(executor_wait=False, reason=reason)
 
 
-async def leave_for_good(worker: Worker, error: SetupError, reason: str) -> None:
+async def leave_for_good(worker: Worker, error: Exception, reason: str) -> None:
     """Close the worker and its nanny, and have their command fail with ``error``."""
     fail_command(error)
     if worker.nanny:
         # The command runs in the nanny's process, and would end with status 0.
         with suppress(OSError):
             await worker.rpc(str(worker.nanny)).run(
-                function=pickle.dumps(fail_command), args=pickle.dumps((error,))
+                function=pickle.dumps(fail_nanny), args=pickle.dumps((error,))
             )
-    await _unregister(worker, STIMULUS)
+    if worker.contact_address:  # It has none until it registers.
+        await _unregister(worker, STIMULUS)
     await worker.close(executor_wait=False, reason=reason)
 
 

@@ -16,6 +16,7 @@ import tblib.pickling_support
 
 _WORKER_COMMANDS = ("distributed.cli.", "dask_cuda.", "dask_gpusetup.")
 _GRACE_SECONDS = 5
+_FAILURE = "_gpusetup_failure"
 
 
 def fail_command(error: Exception) -> None:
@@ -23,6 +24,28 @@ def fail_command(error: Exception) -> None:
     vars(error)["_exit_message"] = _ExitMessage(f"{type(error).__name__}: {error}")
     # The nanny is sent Dask's RuntimeError, which plain pickle parts from its cause.
     tblib.pickling_support.install(RuntimeError)
+
+
+def fail_nanny(error: Exception, dask_worker: object) -> None:
+    """`fail_command` in a nanny's process. The nanny keeps the error too."""
+    fail_command(error)
+    vars(dask_worker)[_FAILURE] = error
+
+
+def failure_of(nanny: object) -> Exception | None:
+    """Return the error with which a nanny's worker left, after its start returned."""
+    error: Exception | None = getattr(nanny, _FAILURE, None)
+    return error
+
+
+def is_worker_command() -> bool:
+    """Return whether this thread runs a command whose job is to run workers."""
+    context = click.get_current_context(silent=True)
+    module = getattr(context.command.callback, "__module__", "") if context else ""
+    # Batch jobs run `python -m distributed.cli.dask_worker`, which is "__main__".
+    if spec := getattr(sys.modules.get(module), "__spec__", None):
+        module = spec.name
+    return module.startswith(_WORKER_COMMANDS)
 
 
 def spare_command(error: Exception) -> None:
@@ -40,13 +63,7 @@ class _ExitMessage:
     def __init__(self, message: str) -> None:
         self.message = message
         context = click.get_current_context(silent=True)
-        if context is None or "gpusetup.failed" in context.meta:
-            return
-        module = getattr(context.command.callback, "__module__", "")
-        # Batch jobs run `python -m distributed.cli.dask_worker`, which is "__main__".
-        if spec := getattr(sys.modules.get(module), "__spec__", None):
-            module = spec.name
-        if module.startswith(_WORKER_COMMANDS):
+        if context and is_worker_command() and "gpusetup.failed" not in context.meta:
             context.meta["gpusetup.failed"] = True
             context.call_on_close(self._exit)
 

@@ -12,7 +12,9 @@ from dask_gpusetup.compat import plugins as dask_plugins
 from dask_gpusetup.compat.resources import announce, why_cannot_announce
 from dask_gpusetup.errors import SetupError, logger
 from dask_gpusetup.model.piece import BasePiece
+from dask_gpusetup.model.slot_request import SlotsFull
 from dask_gpusetup.runtime.exit_status import fail_command
+from dask_gpusetup.runtime.waiting import Wait, check_can_wait, check_plans
 from dask_gpusetup.runtime.worker_runtime import WorkerRuntime
 
 
@@ -64,6 +66,9 @@ class PluginStack:
         self._worker = runtime.worker
         self._accepted: dict[str, PiecePlugin] = {}
         self._arriving: dict[str, PiecePlugin] = {}
+        #: The plugins whose pieces are not applied, since the worker waits for a slot.
+        self._pending: dict[str, PiecePlugin] = {}
+        self._wait: Wait | None = None
         self._lock = asyncio.Lock()
         self._removals: set[asyncio.Task[None]] = set()
 
@@ -114,8 +119,9 @@ class PluginStack:
         old, newer = None, []
         try:
             async with self._lock:
-                if old := self._accepted.get(name):
-                    names = list(self._accepted)
+                known = self._accepted | self._pending
+                if old := known.get(name):
+                    names = list(known)
                     newer = names[names.index(name) + 1 :]
                 await self._update({name: plugin})
         except Exception:
@@ -142,7 +148,7 @@ class PluginStack:
             # A name that Dask has given to another of our plugins is left to that one.
             names = [
                 name
-                for name, accepted in self._accepted.items()
+                for name, accepted in (self._accepted | self._pending).items()
                 if accepted is plugin
                 and not isinstance(self._worker.plugins.get(name), PiecePlugin)
             ]
@@ -158,17 +164,43 @@ class PluginStack:
                 # Dask has forgotten the plugin even if its pieces have to stay.
                 for name in names:
                     self._accepted.pop(name, None)
+                    self._pending.pop(name, None)
                 self._restart_if_damaged()
 
     async def _update(self, updates: Mapping[str, PiecePlugin | None]) -> None:
-        """Accept plugins by name, ``None`` to drop one, and tell the scheduler.
+        """Accept plugins by name, ``None`` to drop one, now or once a slot is free.
 
         Call it with the lock held. If it raises, the worker has what it had.
         """
         if not updates:
             return
-        runtime, has_joined = self._runtime, dask_plugins.has_joined(self._worker)
+        has_joined = dask_plugins.has_joined(self._worker)
         refusal = await why_cannot_announce(self._worker) if has_joined else None
+        earlier = {n: p for n, p in self._pending.items() if n not in updates}
+        updates = {**earlier, **updates}
+        try:
+            await self._accept(updates, refusal)
+        except SlotsFull as full:
+            if refusal:
+                raise refusal from None
+            check_can_wait(self._runtime, full)
+            plugins, pieces = _merged(self._accepted, updates)
+            await asyncio.to_thread(check_plans, list(filter(None, pieces.values())))
+            self._pending = plugins
+            if self._wait is None or self._wait.is_over:
+                self._wait = Wait(self._runtime, self._try_again, full)
+
+    async def _try_again(self) -> None:
+        async with self._lock:
+            await self._accept(self._pending)
+
+    async def _accept(
+        self,
+        updates: Mapping[str, PiecePlugin | None],
+        refusal: SetupError | None = None,
+    ) -> None:
+        """Apply the pieces, and tell the scheduler unless there is a ``refusal``."""
+        runtime, has_joined = self._runtime, dask_plugins.has_joined(self._worker)
         accepted, changes = _merged(self._accepted, updates)
         before = {name: runtime.active.pieces.get(name) for name in changes}
         if await runtime.change(changes, refusal):
@@ -182,7 +214,7 @@ class PluginStack:
                     runtime.damage = error
                 raise
             self._log_set_up()
-        self._accepted = accepted
+        self._accepted, self._pending = accepted, {}
 
     def _restart_if_damaged(self) -> None:
         if damage := self._runtime.damage:
@@ -195,11 +227,11 @@ class PluginStack:
 
     def _log_set_up(self) -> None:
         slot = self._runtime.slot
-        device = slot.device if slot else None
+        devices = slot.devices if slot else ()
         logger.info(
             "Worker %s has %s, with %s",
             self._worker.name,
-            f"{device}, {device.name}" if device else "no GPU",
+            " and ".join(f"{d}, {d.name}" for d in devices) or "no GPU",
             ", ".join(map(repr, self._runtime.active.pieces.values())) or "no set-up",
         )
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import ctypes
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
@@ -29,9 +30,11 @@ from dask_gpusetup.runtime import rebind_device
 from dask_gpusetup.runtime.active_pieces import ActivePieces, Step, must_precede_driver
 from dask_gpusetup.runtime.device_memory import DeviceMemory
 from dask_gpusetup.runtime.environment import Environment
+from dask_gpusetup.runtime.exit_status import is_worker_command
 from dask_gpusetup.runtime.gpu_watch import Watches
 from dask_gpusetup.runtime.periodic import periodically
 from dask_gpusetup.runtime.slot_lease import SlotLease
+from dask_gpusetup.runtime.slot_queue import QueuePlace
 
 _EXTENSION = "gpusetup"
 _CLAIM_REFRESH_SECONDS = 1
@@ -52,6 +55,7 @@ class WorkerRuntime:
     ) -> None:
         self.worker = worker
         self.lease = lease
+        self.queue_place = QueuePlace()
         #: By the GPU's ordinal in this process.
         self.memories: defaultdict[int, DeviceMemory] = defaultdict(DeviceMemory)
         self.watches = Watches()
@@ -70,6 +74,7 @@ class WorkerRuntime:
         self._environment = environment or Environment()
         self._tags: set[str] = set()
         self._is_closed = False
+        self._ends_process = bool(worker.nanny) or is_worker_command()
         worker.extensions[_EXTENSION] = self
         self.on_close.enter_context(
             periodically(worker, "claim", self._refresh_claim, _CLAIM_REFRESH_SECONDS)
@@ -123,7 +128,7 @@ class WorkerRuntime:
         with ExitStack() as on_error:
             if request != lease.request:
                 earlier = lease.request, lease.slot, _driver_state()
-                await asyncio.to_thread(lease.acquire, request)
+                await asyncio.to_thread(self.queue_place.acquire, lease, request)
                 on_error.callback(self._give_back, lease, *earlier)
             steps = [Step(p, lease.slot, plan_for(p, lease.slot)) for p in pieces]
             for step in self.active.missing(steps):
@@ -162,7 +167,12 @@ class WorkerRuntime:
         self._is_closed = True
         self.active.undo_what_can_be()
         self.on_close.close()
-        if self.lease:
+        self.queue_place.leave()
+        if self.lease and self._ends_process and driver.started_on():
+            # The context and its memory last until the process ends, so the claim must
+            # too. This reference keeps even Python's shutdown from closing its file.
+            ctypes.pythonapi.Py_IncRef(ctypes.py_object(self.lease))
+        elif self.lease:
             self.lease.release()
         self._environment.set(self.slot if driver.started_on() else None, [])
 
@@ -198,6 +208,7 @@ class WorkerRuntime:
         device = lease.slot.device
         rebinds = (
             is_first
+            and len(lease.slot.devices) == 1
             and not (lease.request and lease.request.hide_peers)
             and rebind_device.needs_rebinding(device)
             and rebind_device.can_rebind(self.worker)
@@ -254,6 +265,7 @@ class WorkerRuntime:
         if self.lease and not self.active.applied and not driver.started_on():
             self.lease.release()
             self.lease = None
+            driver.set_own_count(1)
             self._set_environment()
 
     def _refresh_claim(self) -> None:
@@ -269,4 +281,8 @@ def _driver_state() -> object:
 def _describe_slot(slot: Slot) -> dict[str, Any]:
     # Each peer's list of CPUs would be most of the answer.
     peers = [{"uuid": peer.uuid} for peer in slot.peers]
-    return asdict(replace(slot, peers=())) | {"peers": peers}
+    fields = "index", "uuid", "name", "total_memory"
+    devices = [{name: getattr(d, name) for name in fields} for d in slot.devices]
+    described = asdict(replace(slot, peers=(), other_devices=()))
+    del described["other_devices"]
+    return described | {"peers": peers, "devices": devices}

@@ -9,6 +9,7 @@ from typing import Any
 from distributed import Scheduler
 from distributed.core import Status
 
+from dask_gpusetup.compat.plugins import has_joined
 from dask_gpusetup.compat.remote import run_remotely
 from dask_gpusetup.errors import SetupError, logger
 from dask_gpusetup.runtime.worker_runtime import WorkerRuntime
@@ -39,12 +40,12 @@ def install_from_worker(runtime: WorkerRuntime) -> None:
     worker = runtime.worker
 
     async def install() -> None:
-        while worker.status is Status.init:
+        while not has_joined(worker):
             await asyncio.sleep(0.1)
         try:
             if plugin_is_forbidden():
                 logger.info("The scheduler plugin is turned off by %s", CONFIG_KEY)
-            elif worker.status in (Status.running, Status.paused):
+            elif worker.status not in (Status.closing, Status.closed, Status.failed):
                 await require_plugin(worker.scheduler, "A warning of missing resources")
         except Exception as error:
             logger.info(_NO_PLUGIN, error)

@@ -1,0 +1,99 @@
+"""The order in which the workers of a host get the slots that they wait for."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Iterable, Sequence
+from contextlib import closing, suppress
+from typing import TYPE_CHECKING
+
+from dask_gpusetup.hardware import inventory
+from dask_gpusetup.hardware.device import bare_uuid
+from dask_gpusetup.model.slot import Slot
+from dask_gpusetup.model.slot_request import SlotRequest, SlotsFull, candidates
+from dask_gpusetup.runtime.slot_lease import SlotLease
+
+if TYPE_CHECKING:
+    from dask_gpusetup.hardware.lock_file import LockFile
+
+
+def must_hold_back(others: Iterable[int], arrival: int, now: int) -> bool:
+    """Return whether to leave a free slot to workers that arrived at other times.
+
+    A worker holds back for as long as the first one had waited when it arrived. So a
+    large slot gathers at last, however many small workers come. And a worker that can
+    never be served, or is suspended, keeps no slot empty for ever.
+    """
+    return now - arrival < arrival - min(others, default=arrival)
+
+
+class QueuePlace:
+    """A worker's place among those that wait for the same GPUs.
+
+    For each GPU that it could take, it locks one byte of a file. The byte's offset is
+    its time of arrival, by a clock that all of the host's processes share. The queue
+    only sets an order: the claims alone keep a GPU from being given twice.
+    """
+
+    def __init__(self, given: Sequence[str] | None = None) -> None:
+        """``given`` is the `SlotLease`'s."""
+        self._given = given
+        self._arrival: int | None = None
+        self._files: list[LockFile] = []
+
+    def acquire(self, lease: SlotLease, request: SlotRequest) -> Slot:
+        """`SlotLease.acquire`, in turn. If it raises `SlotsFull`, the worker queues."""
+        if request.when_full != "wait" or lease.request is not None:
+            return lease.acquire(request)
+        arrival = self._arrival = self._arrival or time.monotonic_ns()
+        try:
+            slot = lease.acquire(request)
+            if must_hold_back(_arrivals(slot), arrival, time.monotonic_ns()):
+                lease.restore(None, Slot())
+                raise SlotsFull(
+                    f"a worker that has waited longer comes first on {slot.device}",
+                    "Start fewer workers",
+                )
+        except SlotsFull:
+            self._enter(request, arrival)
+            raise
+        self.leave()
+        return slot
+
+    def step_aside(self) -> None:
+        """Hold nobody back until the next `acquire`, but keep the time of arrival."""
+        while self._files:
+            self._files.pop().close()
+
+    def leave(self) -> None:
+        self.step_aside()
+        self._arrival = None
+
+    def _enter(self, request: SlotRequest, arrival: int) -> None:
+        if self._files and all(file.is_current() for file in self._files):
+            return
+        self.step_aside()
+        if self._given:
+            uuids = list(self._given[: request.gpus_per_worker])
+        else:
+            uuids = [d.uuid for d in candidates(request, inventory.read_host()).devices]
+        for uuid in uuids:
+            with suppress(OSError):
+                self._files.append(_queue_file(uuid))
+                self._files[-1].try_lock(range(arrival, arrival + 1))
+
+
+def _arrivals(slot: Slot) -> list[int]:
+    found: list[int] = []
+    for device in slot.devices:
+        with suppress(OSError), closing(_queue_file(device.uuid)) as file:
+            found += (span.start for span in file.locked_by_others())
+    return found
+
+
+def _queue_file(uuid: str) -> LockFile:
+    # Not at the top: these are for Linux, and a CPU worker may be elsewhere.
+    from dask_gpusetup.hardware.claims import claims_directory
+    from dask_gpusetup.hardware.lock_file import LockFile
+
+    return LockFile(claims_directory(), f"{bare_uuid(uuid).replace('/', '-')}.queue")
