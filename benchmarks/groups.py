@@ -16,7 +16,7 @@ from distributed.scheduler import WorkerState
 from harness import Figure, show, start
 
 from dask_gpusetup import GPUSetup, WorkerGroup, local_cluster, worker_groups
-from dask_gpusetup.scheduling.groups.scaler import Job
+from dask_gpusetup.scheduling.groups.job import Job
 from dask_gpusetup.scheduling.plugin import NAME
 
 LOOPBACK = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"}

@@ -47,14 +47,17 @@ def test_local_groups_divide_the_hosts_memory(simulate_gpus):
         # Limits that are given, or in use, are set aside first.
         ([([], 1, 18), ([], 2)], 3),
         ([([8, 8], 0), ([], 4)], 2),
+        # A worker with three GPUs counts for three.
+        ([([], 1, None, 3), ([], 1)], 6),
         # Nothing useful is left.
         ([([12, 12], 0), ([], 1)], 8),
         ([([], 2, 20), ([], 2)], 6),
     ],
 )
 def test_next_limit(uses, expected):
-    def in_bytes(limits, coming, given=None):
-        return MemoryUse([n << 30 for n in limits], coming, given and given << 30)
+    def in_bytes(limits, coming, given=None, shares=1):
+        limits = [n << 30 for n in limits]
+        return MemoryUse(limits, coming, given and given << 30, shares)
 
     assert next_limit(24 << 30, [in_bytes(*use) for use in uses]) == expected << 30
 

@@ -7,6 +7,7 @@ from dask_gpusetup.scheduling.plugin.messages import TaskCount
 
 GPU = GroupState(0, 4, has_gpu=True, resources=3)
 CPU = GroupState(0, 4)
+TURNS = GPU._replace(turns_on=frozenset("abcd"), slots=4)
 
 
 @pytest.mark.parametrize(
@@ -29,6 +30,11 @@ CPU = GroupState(0, 4)
         # Tasks that only the first group can run get it first.
         ([TaskCount((1, 1), 3), TaskCount((1, 0), 4)], [GPU, GPU], [4, 3]),
         ([TaskCount((1, 1), 1)], [CPU._replace(resources=1), CPU], [0, 1]),
+        ([TaskCount((1, 1), 1)], [GPU._replace(gpus=4), GPU], [0, 1]),
+        # Groups that take turns do not fight over tasks that either could run.
+        ([TaskCount((1, 1), 6)], [TURNS, TURNS], [4, 0]),
+        ([TaskCount((1, 1), 6)], [TURNS, TURNS._replace(running=1)], [0, 4]),
+        ([TaskCount((1, 1), 3)], [TURNS._replace(most=1), TURNS], [1, 2]),
         # A third and two thirds of a worker are one worker.
         ([TaskCount((3,), 1), TaskCount((6,), 4)], [CPU], [1]),
         ([TaskCount((1,), 1, stuck=True)], [GPU._replace(running=2)], [3]),

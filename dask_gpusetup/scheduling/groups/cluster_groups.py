@@ -17,8 +17,10 @@ from dask_gpusetup.compat.patch import patched
 from dask_gpusetup.errors import ConfigError, logger, suggestion
 from dask_gpusetup.hooks import call_hook
 from dask_gpusetup.scheduling.groups.group import WorkerGroup
+from dask_gpusetup.scheduling.groups.job import Limits
 from dask_gpusetup.scheduling.groups.launcher import JobLauncher
 from dask_gpusetup.scheduling.groups.local_launcher import LocalLauncher
+from dask_gpusetup.scheduling.groups.rota import Rota, keeper_group
 from dask_gpusetup.scheduling.groups.running import RunningGroup
 from dask_gpusetup.scheduling.groups.scaler import GroupScaler
 from dask_gpusetup.scheduling.groups.sizing import targets
@@ -27,6 +29,8 @@ from dask_gpusetup.scheduling.plugin.messages import Survey, TaskCount, WorkerLo
 
 _ATTRIBUTE = "_gpusetup_groups"
 _FAREWELL_SECONDS = 2
+# An empty keeper stays for this long, since the next turn may need it again.
+_KEEPER_SECONDS = 60
 _WHY_NOT_ADAPT = (
     "cluster.adapt() cannot go with worker groups: it would start the cluster's own "
     "workers for tasks that they cannot run, and retire the groups' workers. Put those "
@@ -73,6 +77,9 @@ class WorkerGroups(Mapping[str, RunningGroup]):
         self._cluster: Any = cluster
         self._groups: dict[str, RunningGroup] = {}
         self._scalers: list[GroupScaler] = []
+        self._rota = Rota()
+        #: Among the scalers once it has been needed, but no group of the user's.
+        self._keeper: GroupScaler | None = None
         self._adding = asyncio.Lock()
         self._woken = asyncio.Event()
         self._loop: asyncio.Task[None] | None = None
@@ -81,8 +88,9 @@ class WorkerGroups(Mapping[str, RunningGroup]):
     def add(self, group: WorkerGroup) -> Any:
         """Start a group with its ``count`` workers, and return it, ready to scale.
 
-        On one host this waits for them. If one cannot start, its error is raised and
-        the cluster is as it was. On an asynchronous cluster, await the call.
+        On one host this waits until they have joined, or wait for a slot. If one
+        cannot start, its error is raised and the cluster is as it was. On an
+        asynchronous cluster, await the call.
         """
         if not isinstance(group, WorkerGroup):
             raise ConfigError(
@@ -170,9 +178,11 @@ class WorkerGroups(Mapping[str, RunningGroup]):
 
     async def _wait_for(self, running: RunningGroup, scaler: GroupScaler) -> None:
         limits = scaler.limits
-        while len(running.workers) < limits.most and scaler.limits is limits:
+        while len(running.workers) + scaler.waiting < limits.most:
             if self._closing:
                 return
+            if scaler.limits is not limits:
+                break
             if error := running.error:
                 del self._groups[running.name]
                 self._scalers.remove(scaler)
@@ -215,10 +225,31 @@ class WorkerGroups(Mapping[str, RunningGroup]):
             )
             for scaler, rows in zip(scalers, survey.workers, strict=True)
         ]
-        wanted = targets([TaskCount(*row) for row in survey.tasks], states)
-        for scaler, workers in zip(scalers, wanted, strict=True):
+        tasks = [TaskCount(*row) for row in survey.tasks]
+        wanted = dict(zip(scalers, targets(tasks, states), strict=True))
+        await self._rota.decide(wanted)
+        self._add_keeper(wanted)
+        for scaler, workers in wanted.items():
             if scaler in self._scalers and not self._closing:
                 scaler.scale_to(workers)
+
+    def _add_keeper(self, wanted: dict[GroupScaler, int]) -> None:
+        """Want a keeper while results keep a worker from giving way."""
+        yielding = [scaler for scaler in wanted if scaler.yielding]
+        keeper = self._keeper
+        if any(scaler.stall or (keeper and keeper.jobs) for scaler in yielding):
+            if keeper is None:
+                launcher = self._launcher(keeper_group())
+                keeper = GroupScaler(launcher, self._cluster.scheduler_comm)
+                keeper.limits = Limits(0, 1, patience=_KEEPER_SECONDS)
+                self._keeper = keeper
+                self._scalers.append(keeper)
+            wanted[keeper] = 1
+        is_settled = keeper and (
+            keeper.backoff.error or any(job.workers for job in keeper.jobs.values())
+        )
+        for scaler in wanted:
+            scaler.expects_keeper = bool(scaler.yielding) and not is_settled
 
     async def _close(self) -> None:
         self._closing = True

@@ -80,8 +80,9 @@ class WorkerGroup:
         )
 
     def _expected_workers(self, env: Mapping[str, Any] | None) -> int:
-        """Return how many workers to set host memory aside for, before any scaling."""
-        return max(self.count, len(host_slots(self, env)), 1)
+        """Return how many shares of host memory to set aside, before any scaling."""
+        workers = max(self.count, len(host_slots(self, env)), 1)
+        return workers * whole_setup(self)._assignment.gpus_per_worker
 
 
 def checked_groups(groups: Any) -> list[WorkerGroup]:

@@ -10,6 +10,7 @@ from dask_gpusetup.model.piece import plan_for
 from dask_gpusetup.model.slot import Slot
 from dask_gpusetup.pieces.resource_tags import ResourceTags
 from dask_gpusetup.scheduling.groups.group import WorkerGroup, takes_gpu, whole_setup
+from dask_gpusetup.scheduling.groups.job import Limits
 from dask_gpusetup.scheduling.plugin.messages import GroupOffer
 
 
@@ -34,10 +35,23 @@ class JobLauncher(ABC):
         self.setup = whole_setup(group)
         self.prefix = f"{group.name}-{uuid.uuid4().hex[:4]}-"
         self.has_gpu = takes_gpu(self.setup) or "GPU" in (group.resources or ())
-        #: How many jobs the group may have under its present limits.
-        self.most = 0
+        self.gpus_per_worker = self.setup._assignment.gpus_per_worker
+        self.limits = Limits(0, 0)
         #: The slots that workers will get, where that is known before they start.
         self.slots: list[Slot] = []
+
+    @property
+    def gpus(self) -> frozenset[str]:
+        """The UUIDs of the GPUs in `slots`."""
+        return frozenset(device.uuid for slot in self.slots for device in slot.devices)
+
+    def takes_turns(self) -> bool:
+        """Whether the workers wait for GPUs that another group uses too."""
+        return False
+
+    def may_wait(self) -> Collection[str]:
+        """Return the jobs that, if their worker has not joined, wait for a slot."""
+        return ()
 
     def offer(self) -> GroupOffer:
         """Return what the scheduler can expect of the group's workers."""
@@ -45,7 +59,7 @@ class JobLauncher(ABC):
         tagged = takes_gpu(self.setup) and self.setup.get(ResourceTags) is not None
         unknown_gpu = tagged and self.has_gpu and not self.slots
         if unknown_gpu:
-            kinds = [{"GPU": 1, **kinds[0]}]
+            kinds = [{"GPU": self.gpus_per_worker, **kinds[0]}]
         name, certain = self.group.name, bool(self.slots)
         return GroupOffer(name, self.prefix, self.threads, kinds, unknown_gpu, certain)
 

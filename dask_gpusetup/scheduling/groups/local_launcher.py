@@ -6,15 +6,18 @@ import asyncio
 import inspect
 from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 from dask.system import CPU_COUNT
 from dask.utils import format_bytes
 from distributed import Nanny, SpecCluster, Worker
+from distributed.core import Status
 from distributed.system import MEMORY_LIMIT
 from distributed.utils import import_term
 from distributed.worker_memory import parse_memory_limit
 
+from dask_gpusetup.compat.on_nanny import expect_exit
 from dask_gpusetup.errors import ConfigError, logger
 from dask_gpusetup.launch.host_options import check_known
 from dask_gpusetup.launch.local_cluster import LocalGPUCluster
@@ -26,9 +29,22 @@ from dask_gpusetup.scheduling.groups.group import (
 )
 from dask_gpusetup.scheduling.groups.host_memory import MemoryUse, next_limit
 from dask_gpusetup.scheduling.groups.spec_launcher import SpecLauncher
+from dask_gpusetup.scheduling.plugin.messages import KEEPER
 from dask_gpusetup.settings.travel import SLOT_VARIABLE
 
 _CLOSE_SECONDS = 5
+# The host memory of the worker that keeps results, where that of a whole GPU is 1.
+_KEEPER_SHARES = 0.5
+
+
+async def _closed(job: Nanny | Worker) -> None:
+    """Wait for a job whose worker has been told to close."""
+    while job.status is Status.running:
+        await asyncio.sleep(0.02)
+    if isinstance(job, Nanny) and job.status is Status.closing_gracefully:
+        # Unless its nanny asks too, the process lingers for two seconds, on its GPU.
+        expect_exit("gpusetup-retired", job)
+    await job.finished()
 
 
 class LocalLauncher(SpecLauncher):
@@ -49,6 +65,8 @@ class LocalLauncher(SpecLauncher):
         #: The cluster's or the group's limit for a worker, and whether it may be less.
         self._limit, self._divides = 0, False
         self._expected = 0
+        #: The jobs that were started with `when_full="wait"`.
+        self._waiters: set[str] = set()
         self._ending: set[asyncio.Task[None]] = set()
         specs: list[Any] = [cluster.new_spec, *cluster.worker_spec.values()]
         spec: Mapping[str, Any] = next(filter(None, specs), {})
@@ -84,7 +102,7 @@ class LocalLauncher(SpecLauncher):
         self.slots = host_slots(group, env)
         if self.slots:
             self.room = self.default_maximum = len(self.slots)
-        self._expected = group._expected_workers(env)
+        self._expected = group._expected_workers(env) // self.gpus_per_worker
         self._limit = self._parse_limit()
         ours = cluster if isinstance(cluster, LocalGPUCluster) else None
         self._divides = self.options.get("memory_limit", "auto") == "auto" or bool(
@@ -110,31 +128,69 @@ class LocalLauncher(SpecLauncher):
     async def _stop_once_closed(self, jobs: Collection[str]) -> None:
         # Let the worker close first. It calls its nanny, and would hang, holding its
         # GPU, if the nanny had stopped listening.
-        closed = asyncio.gather(*(self.jobs[name].finished() for name in jobs))
+        closed = asyncio.gather(*(_closed(self.jobs[name]) for name in jobs))
         with suppress(TimeoutError):
             await asyncio.wait_for(closed, _CLOSE_SECONDS)
         await self.stop(jobs)
 
+    def takes_turns(self) -> bool:
+        rivals = [o for o in self._neighbours() if o is not self and o.gpus & self.gpus]
+        when_full = self.setup._assignment.when_full
+        if when_full == "share" and self.limits.least < self.limits.most:
+            # Sharing is the default, but is needless where a group can give way.
+            return any(o.limits.least < max(o.limits.most, 1) for o in rivals)
+        return when_full == "wait" and bool(rivals)
+
+    def may_wait(self) -> Collection[str]:
+        self._waiters &= self.starts.keys()
+        started = (name for name in self._waiters if self.starts[name].done())
+        return [name for name in started if not self.starts[name].exception()]
+
     async def start(self, count: int) -> list[str]:
         await self._all_ended()  # Retired workers hold their GPUs until then.
-        limit = self._limit
+        limit = self._next_limit(count) if self._divides else self._limit
         if self._divides:
-            limit = min(limit, next_limit(MEMORY_LIMIT, self._memory_uses(count)))
             self.options = {**self.options, "memory_limit": limit}
+        assignment = self.setup._assignment
+        if self.takes_turns():
+            assignment = replace(assignment, when_full="wait")
+        if self.slots:
+            is_changed = assignment != self.setup._assignment
+            setup = self.setup | assignment if is_changed else self.setup
+            self.options = setup.worker_options(**self.options)
         names = await super().start(count)
+        if assignment.when_full == "wait":
+            self._waiters.update(names)
         self._limits = {n: self._limits.get(n, limit) for n in self.starts}
         return names
+
+    def _next_limit(self, starting: int) -> int:
+        share = next_limit(MEMORY_LIMIT, self._memory_uses(starting))
+        if not self._shares_by_gpu():
+            return min(self._limit, share) * self.gpus_per_worker
+        part = self.gpus_per_worker / self.setup._assignment.workers_per_gpu
+        return int(share * (part if self.slots else _KEEPER_SHARES))
+
+    def _shares_by_gpu(self) -> bool:
+        """Whether the workers' memory goes with their GPUs, from group to group."""
+        is_keeper = KEEPER in (self.group.resources or ())
+        return self._divides and (is_keeper or self.takes_turns())
 
     def _memory_uses(self, starting: int = 0) -> list[MemoryUse]:
         own = self._cluster.workers.values()
         managers = [getattr(worker, "memory_manager", None) for worker in own]
         uses = [MemoryUse([m.memory_limit or 0 for m in managers if m])]
+        by_gpu = [other for other in self._neighbours() if other._shares_by_gpu()]
+        if by_gpu:
+            gpus = len({gpu for other in by_gpu for gpu in other.gpus})
+            uses.append(MemoryUse([], 1, shares=gpus + _KEEPER_SHARES))
         for other in self._neighbours():
-            limits = [other._limits[name] for name in other.starts]
-            coming = max(other.most, other._expected) - len(limits)
-            coming = max(coming, starting if other is self else 0)
-            given = None if other._divides else other._limit
-            uses.append(MemoryUse(limits, coming, given))
+            if other not in by_gpu:
+                limits = [other._limits[name] for name in other.starts]
+                coming = max(other.limits.most, other._expected) - len(limits)
+                coming = max(coming, starting if other is self else 0)
+                given = None if other._divides else other._limit
+                uses.append(MemoryUse(limits, coming, given, other.gpus_per_worker))
         return uses
 
     def caveat(self) -> str:

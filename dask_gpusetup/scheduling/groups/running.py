@@ -15,7 +15,8 @@ from distributed.utils import NoOpAwaitable
 from dask_gpusetup import values
 from dask_gpusetup.errors import ConfigError
 from dask_gpusetup.scheduling.groups.group import checked_count
-from dask_gpusetup.scheduling.groups.scaler import GroupScaler, Limits
+from dask_gpusetup.scheduling.groups.job import Limits
+from dask_gpusetup.scheduling.groups.scaler import GroupScaler
 
 
 class RunningGroup:
@@ -118,6 +119,8 @@ class RunningGroup:
         least, most = limits.least * per_job, limits.most * per_job
         wanted = f"adapts from {least} to {most}" if least < most else f"wants {most}"
         failing = f", failing: {self.error}" if self.error else ""
+        if waiting := self._scaler.waiting:
+            failing += f", {waiting} waiting for a slot"
         if stall := self._scaler.stall:
             failing += f", one stays since {stall}"
         return (

@@ -8,11 +8,11 @@ import time
 from collections import deque
 from collections.abc import Collection, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
 from typing import Any
 
 from dask_gpusetup.errors import SetupError, logger
 from dask_gpusetup.scheduling.groups.backoff import ATTEMPTS, Backoff
+from dask_gpusetup.scheduling.groups.job import Job, Limits
 from dask_gpusetup.scheduling.groups.launcher import JobLauncher
 from dask_gpusetup.scheduling.groups.sizing import GroupState
 from dask_gpusetup.scheduling.plugin.messages import (
@@ -32,40 +32,23 @@ _LEASE_SECONDS = 60
 _STALL_SECONDS = 3
 
 
-@dataclass(frozen=True, eq=False)
-class Limits:
-    """In jobs. Each call of ``scale`` or ``adapt`` makes a new one."""
-
-    least: int
-    most: int
-    interval: float = 1.0
-    #: For how long a job must have been needless before it goes.
-    patience: float = 0.0
-
-
-@dataclass
-class Job:
-    started_at: float
-    joined_at: float = math.inf
-    seen_at: float = math.inf
-    has_worked: bool = False
-    workers: list[WorkerLoad] = field(default_factory=list)
-
-
 class GroupScaler:
-    """Lives on the cluster's event loop, where only `limits` is set from outside."""
+    """Lives on the cluster's event loop, and other threads set only `limits`."""
 
     def __init__(self, launcher: JobLauncher, scheduler: Any) -> None:
         self.launcher = launcher
         jobs = math.ceil(launcher.group.count / launcher.workers_per_job)
         self.limits = self._applied = Limits(jobs, jobs)
-        launcher.most = jobs
+        launcher.limits = self.limits
         self.backoff = Backoff()
         self.jobs: dict[str, Job] = {}
         #: Whether failures go to the clients as warnings.
         self.warns = True
         #: Why a worker that should go has to stay, or "".
-        self.stall = ""
+        self.stall, self.expects_keeper = "", False
+        #: How many workers wait for a slot, and the jobs that give way to others.
+        self.waiting, self.yielding = 0, set[str]()
+        self._may_wait: Collection[str] = ()
         self._stalled_since = math.inf
         self._scheduler = scheduler
         self._awaited = 0
@@ -80,8 +63,10 @@ class GroupScaler:
         if self._applied is not self.limits:
             self._applied, self.backoff = self.limits, Backoff()
             self._warned.clear()
-            self.launcher.most = self.limits.most
+            self.launcher.limits = self.limits
             self._targets = deque([(time.monotonic(), len(self.jobs))])
+        # Asked before the survey, which then has every one of them that has joined.
+        self._may_wait = self.launcher.may_wait()
         return self._offer._replace(obstacle=self._obstacle())
 
     def _obstacle(self) -> str:
@@ -120,6 +105,10 @@ class GroupScaler:
             if name in proven and not job.has_worked:
                 job.has_worked = True
                 self.backoff.worked(job.started_at)
+        self.waiting = sum(
+            name in self._may_wait and not job.workers
+            for name, job in self.jobs.items()
+        )
         self._awaited = sum(name.startswith(self.launcher.prefix) for name in awaited)
         most = self._applied.most * per_job
         if self.backoff.has_given_up:  # so that other groups are asked instead
@@ -131,6 +120,9 @@ class GroupScaler:
             resources=len(self._offer.kinds[0]),
             running=sum(member.running for member in members),
             busy=sum(member.tasks > 0 for member in members),
+            gpus=self.launcher.gpus_per_worker,
+            turns_on=self.launcher.gpus if self.launcher.takes_turns() else frozenset(),
+            slots=len(self.launcher.slots),
         )
 
     def scale_to(self, workers: int) -> None:
@@ -142,6 +134,9 @@ class GroupScaler:
         while len(self._targets) > 1 and self._targets[1][0] <= now - limits.patience:
             self._targets.popleft()
         kept = min(limits.most, max(jobs for _, jobs in self._targets))
+        if self.yielding:  # A new worker would only take the slots that are freed.
+            present = sum(bool(job.workers) for job in self.jobs.values())
+            wanted, kept = 0, min(kept, present - len(self.yielding))
         if self._awaited:  # A restart counts on these workers, whatever the limits.
             wanted = max(wanted, math.ceil(self._awaited / per_job))
             kept = max(wanted, len(self.jobs))
@@ -191,7 +186,7 @@ class GroupScaler:
             else:
                 self.jobs.update({name: Job(now) for name in names})
                 if caveat := self.launcher.caveat():
-                    await self._warn("caveat", caveat)
+                    await self.warn("caveat", caveat)
 
     async def _note_failure(self, error: BaseException, started_at: float) -> None:
         self.backoff.failed(error, started_at, time.monotonic())
@@ -200,9 +195,9 @@ class GroupScaler:
             outlook = f"After {ATTEMPTS} tries it waits for scale() or adapt()"
         if self.warns:
             cause = f"{type(error).__name__}: {error}"
-            await self._warn(outlook, f"failed to start. {outlook}. {cause}")
+            await self.warn(outlook, f"failed to start. {outlook}. {cause}")
 
-    async def _warn(self, kind: str, text: str) -> None:
+    async def warn(self, kind: str, text: str) -> None:
         """Warn the clients, once for each kind of trouble until the limits change."""
         if kind not in self._warned:
             self._warned.add(kind)
@@ -223,16 +218,21 @@ class GroupScaler:
             await self._stop(await cancel(jobs=doomed, seconds=lease))
         # Count the jobs that are about to join: a later step retires them.
         spare = max(0, surplus - len(absent))
-        present = {name: job.workers for name, job in self.jobs.items() if job.workers}
-        # Busy workers are interrupted only to get under the user's own limit.
+        present = {name: job for name, job in self.jobs.items() if job.workers}
+        jobs = sorted(present, key=lambda name: present[name].cost())
+        # Busy workers are interrupted only for the user's own limit, or to give way.
         drain = len(present) > self._applied.most
+        extra = {}
         if drain:
             spare = min(spare, len(present) - self._applied.most)
-        if spare or any(w.draining for job in present.values() for w in job):
-            jobs = sorted(present, key=lambda name: _cost(present[name]))
+        elif spare and (yielding := [name for name in jobs if name in self.yielding]):
+            idle = [n for n in jobs if n not in yielding and not present[n].cost()[0]]
+            jobs, drain = [*yielding, *idle][:spare], True
+            extra = {"expects_room": self.expects_keeper}
+        if spare or any(w.draining for job in present.values() for w in job.workers):
             self._retiring = asyncio.create_task(
                 self._scheduler.gpusetup_retire(
-                    jobs=jobs, most=spare, drain=drain, seconds=lease
+                    jobs=jobs, most=spare, drain=drain, seconds=lease, **extra
                 )
             )
         else:
@@ -250,10 +250,12 @@ class GroupScaler:
     async def _note_stall(self, obstacle: str) -> None:
         now = time.monotonic()
         self.stall = obstacle
-        self._stalled_since = min(self._stalled_since, now) if obstacle else math.inf
+        # Say nothing while a worker is being started to take the results.
+        counts = obstacle and not self.expects_keeper
+        self._stalled_since = min(self._stalled_since, now) if counts else math.inf
         if now >= self._stalled_since + _STALL_SECONDS:
             fix = "Release what it holds, or add a worker with room for that"
-            await self._warn("stall", f"stays, since {obstacle}. {fix}.")
+            await self.warn("stall", f"stays, since {obstacle}. {fix}.")
 
     async def _stop(self, names: Collection[str], retired: bool = False) -> None:
         if names:
@@ -266,13 +268,6 @@ class GroupScaler:
         await _end(self._step)
         await _end(self._retiring)
         await self.launcher.close()
-
-
-def _cost(job: Sequence[WorkerLoad]) -> tuple[bool, bool, int, int]:
-    """Sort idle jobs first, and then those that are draining already."""
-    tasks = sum(worker.tasks for worker in job)
-    is_draining = any(worker.draining for worker in job)
-    return tasks > 0, not is_draining, tasks, sum(worker.nbytes for worker in job)
 
 
 async def _end(task: asyncio.Task[Any] | None) -> None:

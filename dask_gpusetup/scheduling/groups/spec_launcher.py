@@ -13,9 +13,8 @@ from distributed.core import Status
 
 from dask_gpusetup.errors import SetupError, logger
 from dask_gpusetup.launch.host_options import own_error
-from dask_gpusetup.scheduling.groups.group import (
-    WorkerGroup,
-)
+from dask_gpusetup.runtime.exit_status import failure_of
+from dask_gpusetup.scheduling.groups.group import WorkerGroup
 from dask_gpusetup.scheduling.groups.launcher import JobLauncher
 
 _START_SECONDS = 60
@@ -56,7 +55,8 @@ class SpecLauncher(JobLauncher):
 
     async def gone(self, started: Collection[str]) -> Mapping[str, BaseException]:
         return {
-            name: SetupError(f"worker {name} has closed", "See its log for the cause")
+            name: failure_of(self.jobs[name])
+            or SetupError(f"worker {name} has closed", "See its log for the cause")
             for name in started
             if self.jobs[name].status in (Status.closed, Status.failed)
         }

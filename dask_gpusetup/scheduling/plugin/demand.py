@@ -14,6 +14,7 @@ from distributed.core import Status
 from distributed.scheduler import Scheduler, TaskState, WorkerState
 
 from dask_gpusetup.scheduling.plugin.messages import (
+    KEEPER,
     Capacity,
     GroupOffer,
     TaskCount,
@@ -48,6 +49,16 @@ def at_once(request: ResourceRequest, has: Mapping[str, float], threads: int) ->
     return threads
 
 
+def takes_any_task(has: Mapping[str, float], reserved: frozenset[str]) -> bool:
+    """Return whether a worker with these resources runs tasks that ask for none."""
+    return KEEPER not in has and reserved.isdisjoint(has)
+
+
+def _gpus(worker: WorkerState) -> list[str]:
+    beat = worker.metrics.get("gpusetup") or {}
+    return [gpu["uuid"] for gpu in beat.get("gpus") or [beat.get("gpu")] if gpu]
+
+
 class Supply:
     """A group's offer, corrected by what its workers turn out to have."""
 
@@ -72,7 +83,7 @@ class Supply:
     def at_once(self, request: ResourceRequest, reserved: frozenset[str]) -> int:
         kinds = self.kinds
         if not request:
-            kinds = [kind for kind in kinds if reserved.isdisjoint(kind)]
+            kinds = [kind for kind in kinds if takes_any_task(kind, reserved)]
         elif self.unknown_gpu:  # Assume that the GPU will have the tags asked for.
             tags = {name: n for name, n in request if name.startswith("GPU-")}
             kinds = [tags | kind for kind in kinds]
@@ -188,10 +199,8 @@ class Demand:
             name, running = str(w.name), w.status is Status.running
             for supply, group in zip(self.supplies, members, strict=True):
                 if name.startswith(supply.offer.prefix):
-                    tasks = len(w.processing)
-                    group.append(
-                        WorkerLoad(name, running, w in draining, tasks, w.nbytes)
-                    )
+                    load = len(w.processing), w.nbytes, _gpus(w)
+                    group.append(WorkerLoad(name, running, w in draining, *load))
                     changed |= supply.learn(w)
                     break
             else:

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Container, Sequence
 from typing import NamedTuple
 
+#: The resource of a worker that runs no task, and only keeps the results of others.
+KEEPER = "GPUSETUP-KEEPER"
 #: How many tasks of one kind a worker of each group can run at once.
 Capacity = tuple[int, ...]
 
@@ -43,6 +45,8 @@ class WorkerLoad(NamedTuple):
     draining: bool
     tasks: int
     nbytes: int
+    #: The UUIDs of its GPUs.
+    gpus: Sequence[str] = ()
 
 
 class Survey(NamedTuple):

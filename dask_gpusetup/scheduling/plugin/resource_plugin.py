@@ -12,6 +12,7 @@ from distributed.scheduler import Scheduler, WorkerState
 from tornado.ioloop import PeriodicCallback
 
 from dask_gpusetup.compat import private
+from dask_gpusetup.compat.on_scheduler import WAITING
 from dask_gpusetup.compat.patch import patched
 from dask_gpusetup.errors import SetupError
 from dask_gpusetup.scheduling.plugin import NAME
@@ -21,7 +22,7 @@ from dask_gpusetup.scheduling.plugin.function_resources import (
     restrict_tasks,
 )
 from dask_gpusetup.scheduling.plugin.grouping import Grouping
-from dask_gpusetup.scheduling.plugin.messages import GroupOffer, Survey
+from dask_gpusetup.scheduling.plugin.messages import KEEPER, GroupOffer, Survey
 from dask_gpusetup.scheduling.plugin.reservation import Reservation, valid_shuffles
 from dask_gpusetup.scheduling.plugin.retirement import Retirement
 from dask_gpusetup.scheduling.plugin.spreading import spread
@@ -76,7 +77,8 @@ class ResourcePlugin(SchedulerPlugin):
         self._grouping = Grouping(scheduler)
         self._retirement = Retirement(scheduler)
         self._starts = Starts(scheduler)
-        self._patches_shuffles = False
+        self._patches_shuffles = self._patches_restarts = False
+        self._keepers: set[str] = set()
         self._for_groups = ExitStack()
         self._undo = ExitStack()
         self._undo.callback(self._for_groups.close)
@@ -102,6 +104,8 @@ class ResourcePlugin(SchedulerPlugin):
             self._remove()
             return
         self._warner.check()
+        if WAITING in self.scheduler.task_metadata:
+            self._patch_restarts()
         if self.demand.supplies:
             self._retirement.drains.check()
             spread(self.scheduler)
@@ -128,15 +132,21 @@ class ResourcePlugin(SchedulerPlugin):
         )
 
     def _serve_groups(self) -> None:
-        """Add the hooks and the patch that only groups need."""
+        """Add the hooks and the patch that groups need."""
         undo = self._for_groups
         undo.callback(self._retirement.drains.call_off_all)
         hooks = {"transition": self._transition, "log_event": self._log_event}
         for name, hook in hooks.items():
             vars(self)[name] = hook
             undo.callback(vars(self).pop, name)
-        for owner in (self.scheduler, self.scheduler.handlers):
-            undo.enter_context(patched(owner, "restart_workers", self._restart_workers))
+        self._patch_restarts()
+
+    def _patch_restarts(self) -> None:
+        if not self._patches_restarts:
+            self._patches_restarts = True
+            for owner in (self.scheduler, self.scheduler.handlers):
+                patch = patched(owner, "restart_workers", self._restart_workers)
+                self._undo.enter_context(patch)
 
     def _log_event(self, topic: str, msg: Any) -> None:
         self._starts.log_event(topic, msg)
@@ -157,14 +167,17 @@ class ResourcePlugin(SchedulerPlugin):
     def reserve(self, resources: Sequence[str]) -> str | None:
         """Reserve workers. Return the reason if this version of Dask prevents it."""
         try:
-            self._patch_shuffles()
-            self._reservation.set(frozenset(resources))
+            self._set_reservation(frozenset(resources))
         except SetupError as error:
             return error.cause
         self.demand.reserved = frozenset(resources)
         self.demand.regroup()
         self._warner.recheck_all()
         return None
+
+    def _set_reservation(self, asked: frozenset[str]) -> None:
+        self._patch_shuffles()
+        self._reservation.set(asked | {KEEPER} if self._keepers else asked)
 
     def _patch_shuffles(self) -> None:
         if not self._patches_shuffles and "shuffle" in self.scheduler.plugins:
@@ -181,12 +194,18 @@ class ResourcePlugin(SchedulerPlugin):
         state = scheduler.workers[worker]
         self._starts.names[worker] = str(state.name)
         self._retirement.add_worker(state)
+        if KEEPER in state.resources:
+            self._keepers.add(worker)
+            self._set_reservation(self.demand.reserved)
         # A group's first worker may show that its GPU lacks a tag that a task needs.
         if any(supply.unknown_gpu for supply in self.demand.supplies):
             self._warner.recheck_all()
 
     def remove_worker(self, scheduler: Scheduler, worker: str, **kwargs: Any) -> None:
         self._reservation.forget(worker)
+        if worker in self._keepers:
+            self._keepers.remove(worker)
+            self._set_reservation(self.demand.reserved)
         self._grouping.release()
         self._starts.names.pop(worker, None)
         if kwargs.get("stimulus_id") == "gpusetup-restart":  # from HealthCheck

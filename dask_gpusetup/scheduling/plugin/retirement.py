@@ -11,6 +11,7 @@ from distributed.core import Status
 from distributed.scheduler import Scheduler, WorkerState
 
 from dask_gpusetup.compat import private
+from dask_gpusetup.compat.on_scheduler import RESTARTING
 from dask_gpusetup.scheduling.plugin.draining import Drains, send_status
 from dask_gpusetup.scheduling.plugin.messages import Retired, job_of
 from dask_gpusetup.scheduling.plugin.room import Jobs, choose_leaving
@@ -46,12 +47,18 @@ class Retirement:
         return absent
 
     async def retire(
-        self, jobs: Sequence[str], most: int, drain: bool, seconds: float
+        self,
+        jobs: Sequence[str],
+        most: int,
+        drain: bool,
+        seconds: float,
+        expects_room: bool = False,
     ) -> Retired:
         """Retire up to ``most`` of a group's jobs, the first ones first.
 
         A busy job stays. With ``drain`` it begins no task for ``seconds``, so that a
         later request finds it idle. After an error, each worker has gone or runs on.
+        With ``expects_room``, a job drains even while its results have nowhere to go.
         """
         present = self._workers_of(jobs)
         chosen: Jobs = {}
@@ -60,6 +67,7 @@ class Retirement:
             if drain:
                 able = self._able(present, busy_too=True)
                 chosen, obstacle = choose_leaving(self._scheduler, able, most, True)
+                chosen = able if expects_room else chosen
         finally:
             for name, job in present.items():
                 for worker in job:
@@ -139,8 +147,11 @@ class Retirement:
             while self._retiring.locked() and time.monotonic() < deadline:
                 await asyncio.sleep(0.05)
             self.awaited.update(str(w.name) for w in self._scheduler.workers.values())
+            # Workers that wait for a slot read this, and leave it to those that return.
+            self._scheduler.task_metadata[RESTARTING] = list(self.awaited)
             return await original(*args, **kwargs)
         finally:
             self._restarts -= 1
             if not self._restarts:
                 self.awaited.clear()
+                self._scheduler.task_metadata.pop(RESTARTING, None)

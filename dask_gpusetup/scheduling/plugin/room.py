@@ -10,6 +10,7 @@ from dask.utils import format_bytes
 from distributed.scheduler import Scheduler, WorkerState
 
 from dask_gpusetup.scheduling.plugin import NAME
+from dask_gpusetup.scheduling.plugin.messages import KEEPER
 
 #: The workers of each job, by the job's name.
 Jobs = Mapping[str, list[WorkerState]]
@@ -97,7 +98,9 @@ def _room(workers: Collection[WorkerState]) -> tuple[int, int]:
         on_device = _device_data(worker).get("device", 0)
         on_disk = worker.metrics.get("spilled_bytes", {}).get("memory", 0)
         in_memory = max(0, worker.nbytes - on_device - on_disk)
-        host += max(0, (int(worker.memory_limit * usable) or _NO_LIMIT) - in_memory)
+        # A keeper runs no task that spilling to disk could hold up.
+        limit = 0 if KEEPER in worker.resources else int(worker.memory_limit * usable)
+        host += max(0, (limit or _NO_LIMIT) - in_memory)
         slot = worker.resources.get("GPU-MEMORY", 0)
         device += max(0, int(slot * _USABLE_DEVICE_MEMORY) - on_device)
     return host, device

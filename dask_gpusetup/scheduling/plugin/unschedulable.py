@@ -11,7 +11,12 @@ from typing import Any
 from dask.utils import format_bytes
 from distributed.scheduler import TaskState
 
-from dask_gpusetup.scheduling.plugin.demand import Demand, ResourceRequest, at_once
+from dask_gpusetup.scheduling.plugin.demand import (
+    Demand,
+    ResourceRequest,
+    at_once,
+    takes_any_task,
+)
 from dask_gpusetup.scheduling.plugin.function_resources import resources_in
 
 # Workers start one by one and restart, and a script scales a group after it submits.
@@ -121,7 +126,7 @@ class UnschedulableWarner:
         return any(
             at_once(request, kind, 1)
             for kind in present
-            if request or reserved.isdisjoint(kind)
+            if request or takes_any_task(kind, reserved)
         ) or any(
             supply.at_once(request, reserved) and not supply.offer.obstacle
             for supply in self._demand.supplies
@@ -163,6 +168,8 @@ class UnschedulableWarner:
         kinds = present + [kind for supply in demand.supplies for kind in supply.kinds]
         cause = _shortfall(asked, kinds)
         fix = "Change what the task asks for, or add a worker that has it"
+        if asked.get("GPU", 0) > max([1, *(kind.get("GPU", 0) for kind in kinds)]):
+            fix += f", with gpus_per_worker={math.ceil(asked['GPU'])}"
         if cause is None and resources_in(task.run_spec):
             fix = (
                 "Dask may have fused functions with different restrictions into this "
