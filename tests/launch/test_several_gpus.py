@@ -142,3 +142,16 @@ def test_the_command_and_the_preload_share_out_the_islands(simulate_gpus, cluste
         "ours": sim.uuids[1::2],
     }
     assert "Only 1 of 2 workers start" in command.output
+
+
+@pytest.mark.slow
+def test_the_nanny_plugin_turns_a_launchers_workers_into_sets(simulator):
+    def check():
+        options = {"n_workers": 2, "start_method": "forkserver", **LOCAL}
+        with local_cluster(**options) as cluster, Client(cluster) as client:
+            pairs = GPUSetup(DeviceAssignment(gpus_per_worker=2))
+            client.register_plugin(pairs.nanny_plugin())
+            client.wait_for_workers(2)
+            return [uuid for own in own_gpus(client).values() for uuid in own]
+
+    assert sorted(simulator.run(check)) == sorted(simulator.uuids)

@@ -116,7 +116,7 @@ def race_shapes(seed, rounds, islands):
     try:
         for number in range(rounds):
             is_calm = number % 2 == 0
-            doomed = draw.sample(living, len(living) * 2 // 3)
+            doomed = draw.sample(living, len(living) * draw.randint(2, 4) // 4)
             kill(doomed if is_calm else [])
             # The first round has sets alone, which are sure to get some GPUs.
             shapes = draw.choices(SHAPES if number else SHAPES[:4], k=8)
@@ -134,6 +134,12 @@ def race_shapes(seed, rounds, islands):
             os.read(signal, 64)
             granted.update(len(racer.uuids) for racer in racers)
             free = _check_holders(living, island_of)
+            # One more is ready to share, but must get no GPU of a set.
+            living.append(latecomer := _Claimant(DeviceAssignment(), signal))
+            os.write(go, b"0")
+            latecomer.listen()
+            _check_holders([each for each in living if each.uuids], island_of)
+            kill([latecomer])
             for racer in refused if is_calm else ():
                 room = max(Counter(map(island_of.get, free)).values(), default=0)
                 assert room < racer.assignment.gpus_per_worker, "refused with room"

@@ -24,7 +24,7 @@ def test_64_claimants_race_for_8_gpus(simulate_gpus):
 
 def test_workers_of_every_shape_race_with_kills_on_two_islands(simulate_gpus):
     gpus = [SimulatedGPU(island=index % 2) for index in range(8)]
-    simulate_gpus(gpus).run(race_shapes, 1, 12, [0, 1] * 4)
+    simulate_gpus(gpus).run(race_shapes, 1, 8, [0, 1] * 4)
 
 
 def test_kills_restarts_joins_poison_and_xids_under_a_spilling_job(
