@@ -75,6 +75,7 @@ class GPUWorkers(ProcessInterface):
         _split_listen_address(options)
         options["nthreads"] = 1 if nthreads is None else nthreads
         host = HostOptions(self.setup, options)
+        self._picker = host.picker
         guard_gpu_monitor()
         with ExitStack() as on_error:
             on_error.callback(host.picker.keep_only, ())
@@ -109,6 +110,7 @@ class GPUWorkers(ProcessInterface):
             await self.close()
             cause = own_error(error)
             raise cause from cause.__cause__
+        self._picker.keep_only(())  # The workers have their own claims now.
         self.status = Status.running
 
     async def finished(self) -> None:

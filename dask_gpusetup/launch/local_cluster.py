@@ -5,10 +5,9 @@ from __future__ import annotations
 import asyncio
 import logging
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
-from inspect import signature
-from typing import Any, ParamSpec, TypeVar
+from typing import Any
 
 from distributed import Nanny, Scheduler, Security, SpecCluster
 from distributed.core import Status
@@ -29,12 +28,11 @@ from dask_gpusetup.launch.host_options import (
     take_devices,
     take_setup,
 )
+from dask_gpusetup.launch.typed_like import typed_like
 from dask_gpusetup.model.plain import plain
 from dask_gpusetup.pieces.ucx_config import comms
 from dask_gpusetup.values import checked, whole_number
 
-P = ParamSpec("P")
-T = TypeVar("T")
 _POLL_SECONDS = 0.25
 _REFRESH_MILLISECONDS = 1000
 
@@ -177,10 +175,10 @@ class LocalGPUCluster(ClusterAttributes, SpecCluster):
             self._picker.refresh()
         before = dict(self.worker_spec)
         try:
-            return super().scale(n, memory, cores)  # type: ignore[no-untyped-call]
+            with self._picker.reserving():
+                return super().scale(n, memory, cores)  # type: ignore[no-untyped-call]
         except ConfigError:
             self.worker_spec = before
-            self._picker.keep_only(before)
             raise
 
     def adapt(self, *args: Any, **kwargs: Any) -> Any:
@@ -226,8 +224,9 @@ class LocalGPUCluster(ClusterAttributes, SpecCluster):
                 refreshing.start()
                 if (count := self._first_workers) is None:
                     count = len(self._picker.all_slots())
-                while len(self.worker_spec) < count:
-                    self.worker_spec.update(self.new_worker_spec())
+                with self._picker.reserving():
+                    while len(self.worker_spec) < count:
+                        self.worker_spec.update(self.new_worker_spec())
             self._corrections += 1
             try:
                 await super()._correct_state_internal()
@@ -258,7 +257,8 @@ class LocalGPUCluster(ClusterAttributes, SpecCluster):
             if nanny.status in ended:
                 del self.workers[name]
                 self.worker_spec.pop(name, None)
-        self._picker.keep_only(self.worker_spec)
+        started = {n for n, w in self.workers.items() if w.status == Status.running}
+        self._picker.keep_only(self.worker_spec.keys() - started)
 
     async def _refresh(self) -> None:
         """Ask NVML ahead of a `scale` that runs on the event loop, and cannot wait."""
@@ -275,18 +275,7 @@ class LocalGPUCluster(ClusterAttributes, SpecCluster):
             )
 
 
-def _typed_like(cls: Callable[P, T]) -> Callable[[Callable[..., T]], Callable[P, T]]:
-    """Give a function the signature of ``cls``, for ``help`` and for type checkers."""
-
-    def decorate(function: Callable[..., T]) -> Callable[P, T]:
-        own = signature(cls).replace(return_annotation=cls)
-        vars(function)["__signature__"] = own
-        return function
-
-    return decorate
-
-
-@_typed_like(LocalGPUCluster)
+@typed_like(LocalGPUCluster)
 def local_cluster(*args: Any, **options: Any) -> LocalGPUCluster:
     """Start a `LocalGPUCluster`, which describes the arguments."""
     return LocalGPUCluster(*args, **options)

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Collection, Iterable, Sequence
-from contextlib import ExitStack
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 
 from dask_gpusetup.errors import ConfigError, logger
 from dask_gpusetup.hardware.cuda.occupancy import Occupancy, read_occupancy
@@ -29,7 +29,8 @@ def name_of(slot: Slot) -> Name:
 class SlotPicker:
     """The GPU slots by name. Only `refresh` asks NVML, so `pick` may run on a loop.
 
-    What it picks is reserved until `keep_only` leaves it out.
+    What it picks while `reserving` stays reserved until `keep_only` leaves it out.
+    That should be once the worker has its own claim.
     """
 
     _FIX = "Start fewer, or pass workers_per_gpu=, or when_full='cpu'."
@@ -38,6 +39,7 @@ class SlotPicker:
         self.slots = {name_of(slot): slot for slot in slots if slot.device}
         self._when_full = when_full
         self._reserved: dict[Name, ExitStack] = {}
+        self._is_reserving = False
         self._faults: dict[Device, Fault] = {}
         self._occupancy: dict[Device, Occupancy] = {}
 
@@ -98,8 +100,22 @@ class SlotPicker:
                 return name, self.slots[name]
         if self._free_count(taken):
             slot = self._reserve_best(taken)
+            if not self._is_reserving:
+                self.keep_only(taken)
             return name_of(slot), slot
         return _unused("cpu", taken), Slot()
+
+    @contextmanager
+    def reserving(self) -> Iterator[None]:
+        """A block whose picks will all be started, unless it fails."""
+        before, self._is_reserving = list(self._reserved), True
+        try:
+            yield
+        except BaseException:
+            self.keep_only(before)
+            raise
+        finally:
+            self._is_reserving = False
 
     def keep_only(self, names: Collection[Name]) -> None:
         """Give up the reservations of all other workers."""

@@ -1,5 +1,6 @@
 """The launchers, for workers with several GPUs and beside them."""
 
+import asyncio
 import os
 import signal
 import sys
@@ -79,8 +80,9 @@ def test_launchers_that_choose_at_once_get_different_gpus(simulate_gpus):
     def picks(picker, count):
         picker.refresh()
         taken = []
-        while len(taken) < count:
-            taken.append(picker.pick(taken)[0])
+        with picker.reserving():
+            while len(taken) < count:
+                taken.append(picker.pick(taken)[0])
         return taken
 
     def check():
@@ -100,6 +102,19 @@ def test_launchers_that_choose_at_once_get_different_gpus(simulate_gpus):
             picker.keep_only([])
 
     simulate_gpus(TWO_ISLANDS).run(check)
+
+
+@pytest.mark.slow
+def test_two_local_clusters_that_start_together_get_different_gpus(simulator):
+    async def both():
+        options = {"asynchronous": True, "start_method": "forkserver", **LOCAL}
+        clusters = [local_cluster(n_workers=1, **options) for _ in range(2)]
+        await asyncio.gather(*clusters)
+        names = [name for cluster in clusters for name in cluster.workers]
+        await asyncio.gather(*(cluster.close() for cluster in clusters))
+        return sorted(names)
+
+    assert simulator.run(lambda: asyncio.run(both())) == [0, 1]
 
 
 def test_a_launch_leaves_out_what_cannot_be_shared_and_pins_no_waiter(simulator):
