@@ -31,6 +31,7 @@ from dask_gpusetup.launch.host_options import (
 from dask_gpusetup.launch.typed_like import typed_like
 from dask_gpusetup.model.plain import plain
 from dask_gpusetup.pieces.ucx_config import comms
+from dask_gpusetup.runtime.exit_status import failure_of
 from dask_gpusetup.values import checked, whole_number
 
 _POLL_SECONDS = 0.25
@@ -246,6 +247,8 @@ class LocalGPUCluster(ClusterAttributes, SpecCluster):
     async def _watch(self, nanny: Nanny) -> None:
         await nanny.finished()
         del self._watches[nanny]
+        # A worker that waited for its slot fails after its start has returned.
+        self._failure = failure_of(nanny) or self._failure
         self._forget_ended()
 
     def _forget_ended(self) -> None:

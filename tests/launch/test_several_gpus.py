@@ -117,6 +117,29 @@ def test_two_local_clusters_that_start_together_get_different_gpus(simulator):
     assert simulator.run(lambda: asyncio.run(both())) == [0, 1]
 
 
+@pytest.mark.slow
+def test_a_waiting_set_joins_when_it_can_and_a_late_failure_is_raised(simulate_gpus):
+    def check():
+        options = {"gpus_per_worker": 2, "when_full": "wait", **LOCAL}
+        options |= {"start_method": "forkserver"}
+        with closing(Leases()) as neighbour:
+            neighbour.take(workers_per_gpu=2)
+            with local_cluster(**options) as cluster, Client(cluster) as client:
+                assert not cluster.scheduler.workers
+                neighbour.close()
+                cluster.wait_for_workers(1)
+                found = own_gpus(client)
+            neighbour.take()
+            with local_cluster(pre_import="no_such_module", **options) as cluster:
+                neighbour.close()
+                with pytest.raises(SetupError, match="no_such_module"):
+                    cluster.wait_for_workers(1)
+        return found
+
+    sim = simulate_gpus(2)
+    assert sim.run(check) == {"worker-0": sim.uuids}
+
+
 def test_a_launch_leaves_out_what_cannot_be_shared_and_pins_no_waiter(simulator):
     def names(**arguments):
         picker = launcher(**arguments).picker
