@@ -14,6 +14,7 @@ from dask_gpusetup import (
     SetupError,
     SpillPolicy,
 )
+from dask_gpusetup.spill.registry import release_caches
 from tests.on_worker import UPSTREAM
 from tests.share.work import drop, keep, on_worker, room, seed_of, status, upload
 from tests.simulator.calls import require
@@ -71,8 +72,10 @@ def test_torch_and_cupy_divide_one_share(simulator):
         assert await client.task(room, "cupy") == 80
         # CuPy's cache is full, and must give way.
         assert await client.task(room, "torch") == 80
-        await client.task(drop)
-        assert await client.task(room, "cupy") == 200
+        # Freeing, as a spill does, raises the other's cap with no task between.
+        drop()
+        release_caches()
+        assert room("cupy") == 200
 
         # Each library's data is twice the share, and takes the other's place.
         wanted = [(name, seed) for name in ("torch", "cupy") for seed in range(40)]
