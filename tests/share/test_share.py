@@ -1,7 +1,9 @@
 """The size of the share, and what draws on it. CuPy stands for the libraries."""
 
+import importlib
 import os
 import pickle
+import sys
 
 import pytest
 
@@ -171,3 +173,19 @@ def test_a_worker_whose_gpu_is_not_device_0_is_capped_on_it(simulate_gpus, clust
     assert client.run(driver.own_ordinal)[stock] == 1
     assert client.submit(room, "cupy", workers=[stock]).result() == 100
     assert [sim.used_memory(gpu) for gpu in (0, 1)] == [0, 100 * MiB]
+
+
+def test_a_library_that_refuses_its_cap_is_reported_and_still_imports(
+    simulator, tmp_path, capfd
+):
+    (tmp_path / "jax.py").write_text("version = 'one without a config'")
+
+    async def scenario(client, worker):
+        sys.path.insert(0, str(tmp_path))
+        assert await client.task(lambda: importlib.import_module("jax").version)
+        return status(worker)["libraries"]["jax"]
+
+    found = on_worker(simulator, scenario, MemoryShare())
+    assert (found["state"], found["cap"]) == ("failed", None)
+    assert "no attribute 'config'" in found["error"]
+    assert capfd.readouterr().err.count("JAX cannot be capped") == 1
