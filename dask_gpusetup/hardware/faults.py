@@ -28,6 +28,7 @@ _RESET = "Reset the GPU with `nvidia-smi --gpu-reset -i {}`, or reboot"
 
 class Fault(NamedTuple):
     #: One of `_KINDS`, or an Xid's number: what ``gpusetup.ignore-faults`` lists.
+    #: In a piece's status, the kind of problem.
     kind: str
     #: A sentence without its full stop, which names the device.
     cause: str
