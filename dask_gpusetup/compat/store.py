@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Hashable, Mapping, MutableMapping
+from collections.abc import Callable, Container, Hashable, Mapping, MutableMapping
+from concurrent import futures
 from concurrent.futures import Executor
 from contextlib import AbstractContextManager
 from itertools import islice
@@ -12,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 from dask.system import CPU_COUNT
 from dask.typing import Key
+from distributed import threadpoolexecutor
 from distributed.metrics import context_meter, time
 from distributed.spill import SpillBuffer, SpilledSize
 from distributed.worker_memory import WorkerMemoryManager
@@ -142,10 +144,11 @@ def reschedule(key: Key) -> RescheduleEvent:
     return RescheduleEvent(key=key, stimulus_id=f"gpusetup-reschedule-{time()}")
 
 
-def thread_pools(worker: Worker) -> set[Executor]:
-    """The executors whose threads run the worker's tasks."""
-    pools = (v for k, v in worker.executors.items() if k not in ("actor", "offload"))
-    return {pool for pool in pools if "ThreadPoolExecutor" in str(type(pool))}
+def thread_pools(worker: Worker, but: Container[str] = ()) -> set[Executor]:
+    """The worker's executors that run work in this process, less those named."""
+    kinds = futures.ThreadPoolExecutor, threadpoolexecutor.ThreadPoolExecutor
+    pools = (pool for name, pool in worker.executors.items() if name not in but)
+    return {pool for pool in pools if isinstance(pool, kinds)}
 
 
 class SpillBufferParts:

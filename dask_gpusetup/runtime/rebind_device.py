@@ -7,25 +7,21 @@ chosen GPU cannot become device 0, but it can become every thread's current devi
 
 from __future__ import annotations
 
-import concurrent.futures
 import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
-from distributed import Worker, threadpoolexecutor
+from distributed import Worker
 
 from dask_gpusetup.compat.patch import patched
 from dask_gpusetup.compat.plugins import has_joined
+from dask_gpusetup.compat.store import thread_pools
 from dask_gpusetup.errors import logger
 from dask_gpusetup.hardware.cuda import driver
 from dask_gpusetup.hardware.device import Device, bare_uuid
 
-_THREAD_POOLS = (
-    concurrent.futures.ThreadPoolExecutor,
-    threadpoolexecutor.ThreadPoolExecutor,
-)
 _thread = threading.local()
 
 
@@ -62,9 +58,8 @@ def binding_threads(worker: Worker, device: Device) -> Iterator[None]:
         # The profile function is the one hook that Python runs at a thread's start.
         threading.setprofile(on_thread_start)
         undo.callback(threading.setprofile, profiler)
-        for executor in set(worker.executors.values()):
-            if isinstance(executor, _THREAD_POOLS):
-                undo.enter_context(patched(executor, "submit", _submit))
+        for executor in thread_pools(worker):
+            undo.enter_context(patched(executor, "submit", _submit))
         yield
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import concurrent.futures
 import functools
 import sys
 import threading
@@ -11,9 +10,10 @@ from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 from dask.utils import format_bytes
-from distributed import Worker, threadpoolexecutor
+from distributed import Worker
 
 from dask_gpusetup.compat.patch import patched
+from dask_gpusetup.compat.store import thread_pools
 from dask_gpusetup.errors import SetupError, logger
 from dask_gpusetup.pieces.memory_share.caching import CuPy, PyTorch
 from dask_gpusetup.pieces.memory_share.library import Held, Library
@@ -23,10 +23,6 @@ from dask_gpusetup.runtime.import_hook import on_import
 from dask_gpusetup.spill import registry
 
 LIBRARIES = (PyTorch, CuPy, JAX, TensorFlow)
-_THREAD_POOLS = (
-    concurrent.futures.ThreadPoolExecutor,
-    threadpoolexecutor.ThreadPoolExecutor,
-)
 # To some libraries a cap of zero is no cap.
 _LEAST_CAP = 512
 # A part of the share that is worth emptying a cache for, or too little to work in.
@@ -69,9 +65,8 @@ class Budget:
                 attach = functools.partial(self._attach, library, attached)
                 undo.enter_context(on_import(library.module, attach))
             # The executor "offload" belongs to the process, and runs no task.
-            for pool in {v for k, v in worker.executors.items() if k != "offload"}:
-                if isinstance(pool, _THREAD_POOLS):
-                    undo.enter_context(patched(pool, "submit", self._submit))
+            for pool in thread_pools(worker, but=("offload",)):
+                undo.enter_context(patched(pool, "submit", self._submit))
             yield
 
     def _check_in_time(self) -> None:

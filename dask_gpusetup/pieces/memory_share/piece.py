@@ -12,11 +12,14 @@ from dask.utils import format_bytes
 from distributed import Worker
 
 from dask_gpusetup.errors import SetupError
+from dask_gpusetup.hardware.cuda import driver
+from dask_gpusetup.model.piece import attribute_errors_to
 from dask_gpusetup.model.plan import Applied, Plan
 from dask_gpusetup.model.sizes import Size, parse_size, to_bytes
 from dask_gpusetup.model.slot import Slot
 from dask_gpusetup.model.stage import Stage
 from dask_gpusetup.runtime.plugin import Piece
+from dask_gpusetup.runtime.worker_runtime import WorkerRuntime
 
 
 @dataclass(frozen=True, repr=False)
@@ -56,12 +59,17 @@ class MemoryShare(Piece):
         return slot.memory if size is None else max(size, 1)
 
     async def _wait_until_ready(self, worker: Worker, slot: Slot) -> None:
-        from dask_gpusetup.pieces.memory_share.budget import LIBRARIES
+        from dask_gpusetup.pieces.memory_share import budget, sizing
 
         # A task may be importing one. Importing it again waits until it is whole.
-        for module in (kind.module for kind in LIBRARIES if kind.module in sys.modules):
+        for module in sys.modules.keys() & {kind.module for kind in budget.LIBRARIES}:
             with suppress(Exception):
                 await asyncio.to_thread(importlib.import_module, module)
+        # Contexts are measured once. Those that exist are, here, off the event loop.
+        in_use = driver.started_on() and not driver.is_unused()
+        if in_use and WorkerRuntime.of(worker).slot == slot:
+            with attribute_errors_to(self):
+                await asyncio.to_thread(sizing.measure, worker, slot, slot.memory)
 
     def apply(self, worker: Worker, slot: Slot) -> Applied:
         from dask_gpusetup.pieces.memory_share import budget, sizing

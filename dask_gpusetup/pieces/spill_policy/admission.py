@@ -75,7 +75,7 @@ def admitting(
     admission = _Admission(store, schedule)
     with ExitStack() as undo:
         undo.enter_context(patched(worker, "execute", admission.execute, expects="key"))
-        for pool in thread_pools(worker):
+        for pool in thread_pools(worker, but=("actor", "offload")):
             undo.enter_context(patched(pool, "submit", admission.submit))
         yield
 
