@@ -69,8 +69,10 @@ class DeferredStart:
                 logger.exception("A preload has failed")
         # These are the plugins that the preloads have just added.
         added = private(worker, "_pending_plugins")
-        adding = [worker.plugin_add(plugin, catch_errors=False) for plugin in added]
-        adding += [add() for add in self._plugins]
+        adding = (
+            *(worker.plugin_add(plugin, catch_errors=False) for plugin in added),
+            *(add() for add in self._plugins),
+        )
         for outcome in await asyncio.gather(*adding, return_exceptions=True):
             if isinstance(outcome, Exception):
                 raise outcome
@@ -99,7 +101,7 @@ class NannyPlugins:
         )
         wanted = (await scheduler.read())["nanny-plugins"]
         await scheduler.write({"status": "ok"})
-        run = self._worker.rpc(self._worker.nanny).run
+        run = self._worker.rpc(str(self._worker.nanny)).run
         if self._known is None:
             # Another package's plugin may have come from a preload, and has to stay.
             self._known = {

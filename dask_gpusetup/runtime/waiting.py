@@ -102,7 +102,8 @@ class Wait:
 
     async def _connect(self) -> Comm:
         worker = self._worker
-        return await connect(worker.scheduler.address, **worker.connection_args)
+        comm: Comm = await connect(worker.scheduler.address, **worker.connection_args)
+        return comm
 
     def _begin(self, scheduler: Comm | None) -> None:
         task = asyncio.create_task(self._run(scheduler))

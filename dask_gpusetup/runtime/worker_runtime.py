@@ -216,7 +216,6 @@ class WorkerRuntime:
         if device and rebinds:
             on_error.callback(driver.move_to(bare_uuid(device.uuid)))
         lease.check_in_time(is_first)
-        on_error.callback(driver.set_own_count, len(driver.own_ordinals()))
         driver.set_own_count(len(lease.slot.devices))
 
         before = self.active.plans
@@ -258,6 +257,7 @@ class WorkerRuntime:
             self.damage = error
 
     def _set_environment(self) -> None:
+        driver.set_own_count(len(self.slot.devices) if self.slot else 1)
         self._environment.set(self.slot, self.active.plans)
 
     def _release_slot_if_unused(self) -> None:
@@ -265,7 +265,6 @@ class WorkerRuntime:
         if self.lease and not self.active.applied and not driver.started_on():
             self.lease.release()
             self.lease = None
-            driver.set_own_count(1)
             self._set_environment()
 
     def _refresh_claim(self) -> None:

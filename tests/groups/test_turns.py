@@ -22,7 +22,12 @@ from dask_gpusetup import (
 )
 from dask_gpusetup.hardware.claims import claims_directory, shares_by_device
 from dask_gpusetup.scheduling.groups import cluster_groups, rota
-from dask_gpusetup.scheduling.groups.turns import Contender, Holder, decide_turns
+from dask_gpusetup.scheduling.groups.turns import (
+    Contender,
+    Holder,
+    can_come,
+    decide_turns,
+)
 from tests.groups.work import decisions, group_name, hold, jobs
 from tests.harness import LOOPBACK, wait_until
 from tests.on_worker import driver_uuid
@@ -232,3 +237,11 @@ def group(slots, holders="", wanted=None, waiting=0, least=0, out_of_reach=""):
 def test_who_gives_way(holding, waiting, expected):
     turns = decide_turns([holding, waiting])
     assert [turn.yielding for turn in turns] == [set(expected.split()), set()]
+
+
+def test_of_two_groups_without_a_gpu_the_one_that_came_first_chooses():
+    half, pair = group("a a b b", waiting=1), group("ab", waiting=1)
+    groups = [half._replace(since=2), group("a b", "b!"), pair._replace(since=1)]
+    assert [turn.yielding for turn in decide_turns(groups)] == [set(), {"b!0"}, set()]
+    assert can_come(0, groups)
+    assert not can_come(1, [group("a b", "b!?", least=1), pair])

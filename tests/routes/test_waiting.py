@@ -1,6 +1,7 @@
 """``when_full="wait"``, by every route."""
 
 import asyncio
+import atexit
 import os
 import signal
 import sys
@@ -18,8 +19,9 @@ from dask_gpusetup import (
     SetupError,
     local_cluster,
     make_worker,
+    visible_devices,
 )
-from dask_gpusetup.hardware.claims import claims_directory
+from dask_gpusetup.hardware.claims import claimed_shares, claims_directory
 from dask_gpusetup.hardware.lock_file import LockFile
 from dask_gpusetup.model.slot_request import SlotsFull
 from dask_gpusetup.runtime.slot_lease import SlotLease
@@ -173,6 +175,10 @@ def test_starts_and_closes_that_return_and_waits_that_are_refused(simulate_gpus)
                     Worker(s.address, plugins=[WAITING], **options),
                 ):
                     assert not s.workers
+                async with Scheduler(dashboard=False, **LOOPBACK) as gone:
+                    address = gone.address
+                with pytest.raises(TimeoutError, match="start timed out"):
+                    await make_worker(address, death_timeout=0.1, **options)
             # Neither has kept a claim, or its place in the queue.
             queue = LockFile(claims_directory(), f"{uuid[4:]}.queue")
             await until(lambda: not queue.locked_by_others())
@@ -221,6 +227,21 @@ def test_a_restart_gives_the_slot_back_to_the_worker_that_had_it(
     assert [w.name for w in cluster.scheduler.workers.values()] == ["first"]
     cluster.client.retire_workers(list(cluster.scheduler.workers))
     wait_until(lambda: "second" in cluster.scheduler.aliases)
+
+
+@pytest.mark.slow
+def test_a_claim_lasts_as_long_as_the_context(simulate_gpus, cluster, tmp_path):
+    def at_exit(path):
+        (device,) = visible_devices()
+        path.write_text(str(claimed_shares(device, claims_directory())))
+
+    simulate_gpus(1)
+    command = cluster.worker(*PRELOAD)
+    workers = cluster.wait_for(1)
+    cluster.client.run(lambda: bool(atexit.register(at_exit, tmp_path / "seen")))
+    cluster.client.retire_workers(workers)
+    assert command.process.wait(90) == 0
+    assert (tmp_path / "seen").read_text() == "[1.0]"
 
 
 @pytest.mark.slow

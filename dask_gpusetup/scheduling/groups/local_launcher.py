@@ -44,7 +44,7 @@ async def _closed(job: Nanny | Worker) -> None:
     if isinstance(job, Nanny) and job.status is Status.closing_gracefully:
         # Unless its nanny asks too, the process lingers for two seconds, on its GPU.
         expect_exit("gpusetup-retired", job)
-    await job.finished()
+    await job.finished()  # type: ignore[no-untyped-call]
 
 
 class LocalLauncher(SpecLauncher):

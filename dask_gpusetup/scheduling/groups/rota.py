@@ -8,7 +8,12 @@ from collections.abc import Mapping
 from dask_gpusetup.routes.setup import GPUSetup
 from dask_gpusetup.scheduling.groups.group import WorkerGroup
 from dask_gpusetup.scheduling.groups.scaler import GroupScaler
-from dask_gpusetup.scheduling.groups.turns import Contender, Holder, decide_turns
+from dask_gpusetup.scheduling.groups.turns import (
+    Contender,
+    Holder,
+    can_come,
+    decide_turns,
+)
 from dask_gpusetup.scheduling.plugin.messages import KEEPER
 
 # A change of workers takes seconds, which must stay a small part of a turn.
@@ -46,14 +51,9 @@ class Rota:
         groups = [self._contender(s, holders[s], wanted[s], now) for s in scalers]
         for scaler, turn in zip(scalers, decide_turns(groups), strict=True):
             scaler.yielding = turn.yielding
-
-        later = [
-            g._replace(holders=[h._replace(had_turn=True) for h in g.holders])
-            for g in groups
-        ]
-        for scaler, turn in zip(scalers, decide_turns(later), strict=True):
-            is_long = now - self._waits_since.get(scaler, now) > _FREEING_SECONDS
-            if is_long and wanted[scaler] and not (holders[scaler] or turn.expected):
+        for i, (scaler, group) in enumerate(zip(scalers, groups, strict=True)):
+            is_long = now - group.since > _FREEING_SECONDS
+            if is_long and group.wanted and not (group.holders or can_come(i, groups)):
                 await scaler.warn(
                     "turn",
                     "waits for GPUs that are kept by another group's minimum or count, "
@@ -73,7 +73,9 @@ class Rota:
             if now - max(since, self._held_at.get(gpu, since)) > _FREEING_SECONDS
         )
         least = scaler.limits.least
-        return Contender(slots, holders, wanted, scaler.waiting, least, out_of_reach)
+        return Contender(
+            slots, holders, wanted, scaler.waiting, least, out_of_reach, since
+        )
 
 
 def _holders(scaler: GroupScaler, now: float) -> list[Holder]:

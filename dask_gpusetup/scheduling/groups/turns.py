@@ -31,6 +31,8 @@ class Contender(NamedTuple):
     least: int = 0
     #: GPUs that no group's worker has, and that the waiting ones still do not get.
     out_of_reach: GPUs = frozenset()
+    #: Since when none of the waiting workers has got a slot.
+    since: float = 0
 
 
 class Turn(NamedTuple):
@@ -47,10 +49,12 @@ def decide_turns(groups: Sequence[Contender]) -> list[Turn]:
 
     A worker that its group does not need always gives way. One that has had its turn
     gives way to a group without any GPU, and to one that will still have no more GPUs
-    than its own. No group goes below its minimum.
+    than its own. No group goes below its minimum. The group with the fewest GPUs
+    chooses first, and of equals the one that has waited longest.
     """
     turns = [Turn(set(), set()) for _ in groups]
-    for i in sorted(range(len(groups)), key=lambda i: len(_gpus(groups[i].holders))):
+    ranks = [(len(_gpus(group.holders)), group.since) for group in groups]
+    for i in sorted(range(len(groups)), key=ranks.__getitem__):
         group = groups[i]
         missing = min(group.waiting, group.wanted - len(group.holders))
         room = Counter(group.slots) - Counter(h.gpus for h in group.holders)
@@ -71,6 +75,16 @@ def decide_turns(groups: Sequence[Contender]) -> list[Turn]:
             turns[i].expected.update(slot)
             missing -= room[slot]
     return turns
+
+
+def can_come(i: int, groups: Sequence[Contender]) -> bool:
+    """Return whether group ``i`` gets a slot once all others have had their turn."""
+    later = [
+        group._replace(holders=[h._replace(had_turn=True) for h in group.holders])
+        for group in groups
+    ]
+    turns = [Turn(set(), set()) for _ in groups]
+    return any(_cost(slot, i, later, turns) is not None for slot in groups[i].slots)
 
 
 def _cost(
