@@ -38,10 +38,15 @@ def require(*modules):
         sys.exit(SKIPPED)
 
 
-def start(description, gpus=4):
-    """Return the options. Without a GPU, run the script again on the simulator."""
+def start(description, gpus=4, **lists):
+    """Return the options. Without a GPU, run the script again on the simulator.
+
+    ``lists`` are the help texts of further options, which take any number of values.
+    """
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("--quick", action="store_true", help="fewer, smaller rounds")
+    for name, text in lists.items():
+        parser.add_argument(f"--{name}", nargs="*", default=[], help=text)
     options = parser.parse_args()
     if not visible_devices():
         with Simulator(gpus) as simulator:

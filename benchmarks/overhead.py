@@ -6,10 +6,11 @@ import statistics
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import psutil
 from distributed import LocalCluster
-from harness import Figure, show, start
+from harness import Figure, at_most, show, start
 
 TIME_IMPORTS = """
 import json, time
@@ -37,8 +38,11 @@ def import_times(statement, rounds):
     return 1000 * alone, 1000 * (alone + added)
 
 
-def worker_start(cluster, preload):
-    """Milliseconds from the command to the first answered task, and MiB resident."""
+def worker_start(cluster, preload, checkout=None):
+    """Milliseconds from the command to the first answered task, and MiB resident.
+
+    ``python -m`` imports the package from ``checkout``, where the command runs.
+    """
     client = cluster.get_client()
     task = client.submit(int, pure=False)
     command = [sys.executable, "-m", "dask", "worker", cluster.scheduler_address]
@@ -46,7 +50,7 @@ def worker_start(cluster, preload):
     command += ["--no-dashboard", "--dashboard-address", "127.0.0.1:0"]
     began = time.perf_counter()
     with subprocess.Popen(
-        [*command, "--preload", preload], stderr=subprocess.DEVNULL
+        [*command, "--preload", preload], stderr=subprocess.DEVNULL, cwd=checkout
     ) as worker:
         try:
             task.result(timeout=120)
@@ -64,7 +68,7 @@ def added(what, peer, ours, unit, limit):
 
 
 def main():
-    options = start(__doc__)
+    options = start(__doc__, beside="other checkouts, to compare a worker's start with")
     rounds = 3 if options.quick else 15
     figures = [
         added(f"`{statement}`", *import_times(statement, rounds), "ms", 30)
@@ -76,16 +80,18 @@ def main():
         dashboard_address="127.0.0.1:0",
         silence_logs=logging.ERROR,
     ) as cluster:
-        runs = [
-            [worker_start(cluster, name) for name in (BARE_CONTEXT, "dask_gpusetup")]
-            for _ in range(rounds)
-        ]
+        checkouts = [Path(__file__).parents[1], *options.beside]
+        starts = [(BARE_CONTEXT,), *(("dask_gpusetup", path) for path in checkouts)]
+        runs = [[worker_start(cluster, *how) for how in starts] for _ in range(rounds)]
     for column, (what, unit, limit) in enumerate(
         [("a worker's start", "ms", 200), ("a worker's memory", "MiB", 40)]
     ):
         peer, ours = (statistics.median(r[i][column] for r in runs) for i in (0, 1))
         figures.append(added(what, peer, ours, unit, limit))
-    show("Overhead", figures, options, peer="stock Dask")
+    for place, path in enumerate(options.beside, 2):
+        peer, ours = (statistics.median(r[i][0] for r in runs) for i in (place, 1))
+        figures.append(at_most(f"a worker's start, beside {path}", ours, peer, "ms", 1))
+    show("Overhead", figures, options)
 
 
 if __name__ == "__main__":
