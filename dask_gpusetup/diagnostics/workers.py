@@ -167,7 +167,7 @@ def _slot(slot: Facts | None) -> Facts | None:
 
 def _devices(slot: Facts) -> list[Facts]:
     # The first releases name only one.
-    return list(slot.get("devices") or [slot["device"], *slot.get("other_devices", ())])
+    return list(slot.get("devices") or [slot["device"]])
 
 
 def _gpus(answer: Facts, slot: Facts | None, pieces: usage.Pieces) -> list[Facts]:

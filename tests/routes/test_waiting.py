@@ -112,8 +112,9 @@ def test_a_wait_ends_with_a_signal_or_with_the_scheduler(simulate_gpus, cluster)
             command.process.send_signal(signum)
             assert command.process.wait(90) == 0, command.output
         assert commands[2].process.poll() is None
+        local = cluster.client.cluster
         cluster.client.close()
-        cluster.scheduler.loop.add_callback(cluster.scheduler.close)
+        local.close()
         assert commands[2].process.wait(90) == 0, commands[2].output
     assert not any("Traceback" in command.output for command in commands)
 
