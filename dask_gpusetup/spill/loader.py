@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import pickle
 from collections.abc import Collection
 from contextlib import suppress
 from typing import Any
@@ -22,7 +23,7 @@ from dask_gpusetup.spill.ledger import (
 )
 from dask_gpusetup.spill.search import find
 from dask_gpusetup.spill.spilled_value import SpilledValue
-from dask_gpusetup.spill.undecoded import UndecodedValue
+from dask_gpusetup.spill.undecoded import PLACES, UndecodedValue
 
 #: How far above the limit a task's inputs may go, until others have left.
 _BORROWED = 0.25
@@ -82,11 +83,17 @@ class Loader:
         """Rebuild a value that has arrived, on the worker's own GPU if it has one."""
         if not self.has_gpu:
             return value.decode()
-        # Only decoding tells which GPUs it goes to. Most values go to the first.
         size, accounts = value.__sizeof__(), self._tier.accounts
-        self._evictor.enforce({accounts[0]: size})
+        places = pickle.loads(value.header).get(PLACES) if accounts[1:] else None
+        sizes = totals(
+            (accounts[position if position < len(accounts) else 0], nbytes)
+            for position, nbytes in places or [(0, size)]
+        )
+        # Views of one array each have its size, but arrive as one.
+        self._evictor.enforce({gpu: min(n, size) for gpu, n in sizes.items()})
         captures.wait()  # libraries copy on the default stream
         with copies.beside_tasks:
+            # A failed allocation does not say which GPU it was on.
             return self._evictor.with_room(value.decode, dict.fromkeys(accounts, size))
 
     def read_undecoded(self, key: Key) -> Any:

@@ -7,6 +7,9 @@ from distributed.protocol import decompress
 from distributed.protocol.serialize import merge_and_deserialize
 from distributed.utils import nbytes
 
+#: In a header: the position of each device array among its worker's GPUs, and its size.
+PLACES = "gpusetup-places"
+
 
 def decode(header: dict[str, Any], frames: list[Any]) -> Any:
     """Deserialize as Dask does a message's value, which may change ``header``."""

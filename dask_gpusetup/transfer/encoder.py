@@ -21,7 +21,7 @@ from dask.utils import typename
 from distributed.protocol import pickle as dask_pickle
 from distributed.protocol import serialize, to_serialize
 from distributed.protocol.serialize import check_dask_serializable
-from distributed.utils import ensure_memoryview
+from distributed.utils import ensure_memoryview, nbytes
 
 from dask_gpusetup.compat.remote import FunctionSource
 from dask_gpusetup.hardware.cuda import copies, driver
@@ -41,7 +41,7 @@ from dask_gpusetup.spill.registry import device_type, frame_type
 from dask_gpusetup.spill.search import ATOMS, find
 from dask_gpusetup.spill.spilled_value import may_use_gpu
 from dask_gpusetup.spill.strided_array import StridedArray
-from dask_gpusetup.spill.undecoded import UndecodedValue
+from dask_gpusetup.spill.undecoded import PLACES, UndecodedValue
 from dask_gpusetup.transfer import decoder, torch_pickling
 from dask_gpusetup.transfer.delivery import Call
 
@@ -81,11 +81,15 @@ def encode(
         # A value that is all on the host can be sent even if the GPU has failed.
         with copies.beside_tasks if wait_for(value, written) else nullcontext():
             try:
-                call = _Encoder(to, families, store, False).encode(value, written)
+                encoder = _Encoder(to, families, store, False)
+                call = encoder.encode(value, written)
             except Exception:
                 # As Dask does when pickling fails, use its serializers at any depth.
-                call = _Encoder(to, families, store, True).encode(value, written)
+                encoder = _Encoder(to, families, store, True)
+                call = encoder.encode(value, written)
         header, frames = serialize(call, ["pickle"], on_error="raise")
+        if any(position for position, _ in encoder.places):
+            header[PLACES] = encoder.places
         if to.has_gpu:
             kinds = (
                 item.type if type(item) is HostCopy else k for k, item in find(value)
@@ -138,12 +142,15 @@ class _Encoder(cloudpickle.Pickler):  # type: ignore[misc]
         #: By identity: each part's position and the object, which is kept alive.
         self._positions: dict[int, tuple[int, Any]] = {}
         self._parts: list[Call | tuple[HostCopy, Any]] = []
+        #: After `encode`: what the header is to have under `PLACES`.
+        self.places: list[tuple[int, int]] = []
 
     def encode(self, value: Any, written: Mapping[Span, Fence]) -> Call:
         self._find_host_parts(value)
         self.dump(value)
         leaves = [part for part in self._parts if isinstance(part, tuple)]
         blocks = _Blocks([leaf for leaf, _ in leaves], written, self._store)
+        self.places = [(leaf.position, blocks.size(leaf)) for leaf, _ in leaves]
         parts = [blocks.call(*p) if isinstance(p, tuple) else p for p in self._parts]
         return _call(decoder.unpickle, self._file.getvalue(), self._buffers, parts)
 
@@ -256,6 +263,11 @@ class _Blocks:
         for key, frame in group.items():
             offset = frame.start - start
             self._places[key] = frame.owner.module, block, offset, offset + frame.nbytes
+
+    def size(self, leaf: HostCopy) -> int:
+        """The bytes of all its frames."""
+        places = ((frame, self._places.get(id(frame))) for frame in leaf.frames)
+        return sum(at[3] - at[2] if at else nbytes(frame) for frame, at in places)
 
     def call(self, leaf: HostCopy, host_form: Any) -> Call:
         """Return the call that rebuilds ``leaf``, on the GPU of the same number."""

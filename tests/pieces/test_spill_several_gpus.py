@@ -1,6 +1,7 @@
 """A worker with several GPUs spills on each by itself, and returns what left."""
 
 import asyncio
+import sys
 
 import pytest
 from distributed import protocol, wait
@@ -11,6 +12,7 @@ from dask_gpusetup.spill.device_bytes import DeviceBytes
 from dask_gpusetup.spill.device_store import DeviceStore
 from dask_gpusetup.spill.limits import Limit
 from dask_gpusetup.testing import SimulatedGPU, queue_kernel
+from dask_gpusetup.transfer.encoder import Recipient, encode
 from tests.harness import MiB
 from tests.pieces.test_spill_policy import pool, status, worker_with
 from tests.simulator.calls import side_stream
@@ -135,6 +137,34 @@ def test_room_is_made_only_on_the_gpu_that_lacks_it(two_gpus):
         assert on_each(store) == [0, 0]
 
     two_gpus(main)
+
+
+def test_a_value_that_arrives_makes_room_where_it_goes(two_gpus):
+    def main():
+        sender, store = store_on_two(0, 0), store_on_two(2 * MiB, 2 * MiB)
+        for seed in range(4):
+            store[seed] = make(seed, seed % 2)
+        to = Recipient(serializers=("dask", "pickle"))
+        arrived = encode(make(4, 1), {}, to, sender, True)
+        assert found(store.loader.decode(arrived)) == (1, expected(4))
+        assert on_each(store) == [2 * MiB, MiB]
+
+    two_gpus(main)
+
+
+def test_memory_may_be_freed_at_any_moment_of_entering_a_context(simulator):
+    """The garbage collector runs finalizers wherever a thread happens to be."""
+
+    def main():
+        garbage = [copies.allocate_device(256) for _ in range(500)]
+        sys.setprofile(lambda *_: garbage.pop())
+        with copies.beside_tasks:
+            sys.setprofile(None)
+            inside = int(driver.call("cuCtxGetCurrent"))
+        assert inside == int(driver.primary_context())
+        assert not int(driver.call("cuCtxGetCurrent"))
+
+    simulator.run(main)
 
 
 def test_a_spill_waits_for_the_kernels_of_its_gpu(simulator):

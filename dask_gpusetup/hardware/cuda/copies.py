@@ -44,18 +44,21 @@ class _BesideTasks(threading.local):
 
     def __enter__(self) -> None:
         if not self._depth:
-            self._context = driver.current_context()
+            # Not kept on self yet: a finalizer may run a block of its own meanwhile.
+            context = driver.current_context()
             try:
-                self._context.__enter__()
+                context.__enter__()
             except SetupError as error:
                 raise CopyError(error.cause) from None
+            self._context = context
         self._depth += 1
 
     def __exit__(self, *exc_info: object) -> None:
+        context = self._context
         self._depth -= 1
         if not self._depth:
             with suppress(SetupError):  # the block's own calls have said what is wrong
-                self._context.__exit__(None, None, None)
+                context.__exit__(None, None, None)
 
 
 beside_tasks = _BesideTasks()
