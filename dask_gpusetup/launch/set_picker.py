@@ -46,11 +46,17 @@ class SetPicker(SlotPicker):
             )
 
     def _usable_slots(self) -> list[Slot]:
-        """Reserve every set that is free, so that a rival launch takes none of them."""
-        while self._free_count(self._reserved):
-            if name_of(self._reserve_best(self._reserved)) not in self._reserved:
+        """Reserve every set that is free, so that a rival launch takes none of them.
+
+        The claimed ones follow, for workers that are to fail or to do without a GPU.
+        """
+        names = list(self._reserved)
+        while self._free_count(names):
+            name = name_of(self._reserve_best(names))
+            if self._when_full == "share" and name not in self._reserved:
                 break
-        return [self.slots[name] for name in self._reserved]
+            names.append(name)
+        return [self.slots[name] for name in names]
 
     def devices(self) -> Sequence[Device]:
         return self._topology.devices

@@ -56,7 +56,7 @@ class SlotPicker:
             return [Slot()]
         if self._when_full == "wait":
             return [None] * len(slots)
-        usable = self._usable_slots() if self._when_full == "share" else slots
+        usable = self._usable_slots()
         if 0 < len(usable) < len(slots):
             logger.warning(
                 "Only %d of %d workers start: a worker with several GPUs shares none, "
@@ -68,7 +68,9 @@ class SlotPicker:
         return [*(usable or slots[:1])]
 
     def _usable_slots(self) -> list[Slot]:
-        """The slots that a worker would get, if it is ready to share."""
+        """All slots but, for workers that would share, those that none can have."""
+        if self._when_full != "share":
+            return list(self.slots.values())
         from dask_gpusetup.hardware.reservations import loads  # Linux only
 
         found = loads(self.devices())

@@ -165,6 +165,18 @@ def test_a_launch_leaves_out_what_cannot_be_shared_and_pins_no_waiter(simulator)
     simulator.run(check)
 
 
+def test_a_launch_takes_the_free_set_before_it_makes_cpu_workers(simulator):
+    def check():
+        with closing(Leases()) as others:
+            assert [others.take(devices=index) for index in (0, 2)] == [[0], [2]]
+            picker = launcher(gpus_per_worker=2, when_full="cpu").picker
+            given = [[d.uuid for d in slot.devices] for slot in picker.all_slots()]
+            picker.keep_only([])
+            return [others.take(2, uuids, when_full="cpu") for uuids in given]
+
+    assert simulator.run(check) == [[1, 3], []]
+
+
 def test_the_command_and_the_preload_share_out_the_islands(simulate_gpus, cluster):
     sim = simulate_gpus(TWO_ISLANDS)
     cluster.worker("--name", "stock", *PRELOAD, "--gpus-per-worker", "2")
