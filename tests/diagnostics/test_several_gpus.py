@@ -2,14 +2,17 @@
 
 import json
 import re
+from contextlib import closing
 
 import pytest
 
-from dask_gpusetup import report
+from dask_gpusetup import DeviceAssignment, GPUSetup, report
 from dask_gpusetup.diagnostics.dashboard_cards import as_html
+from dask_gpusetup.diagnostics.doctor.host_checks import check_claims
 from tests.diagnostics.commands import as_json, gpusetup
 from tests.diagnostics.test_metrics import scrape
 from tests.diagnostics.test_states import profile
+from tests.hardware.test_sets import TWO_ISLANDS, Leases
 from tests.harness import PRELOAD, MiB, wait_until
 from tests.health.test_several_gpus import PAIR, hold_on
 from tests.on_worker import UPSTREAM
@@ -82,6 +85,28 @@ def test_a_context_on_only_the_second_gpu_is_no_problem(simulator, cluster):
     found = report(cluster.client, 120)
     assert found.problems == []
     assert [gpu["held"] for gpu in found.workers[0]["gpus"]][1] == 600 * MiB
+
+
+def test_doctor_counts_the_sets_that_workers_would_get(simulate_gpus):
+    def shortage(count, nworkers, **arguments):
+        assignment = DeviceAssignment(gpus_per_worker=count, **arguments)
+        devices = [d for slot in GPUSetup(assignment).slots() for d in slot.devices]
+        _, *found = check_claims(devices, assignment, nworkers)
+        return [(finding.level, finding.message) for finding in found]
+
+    def check():
+        none = [("fault", "0 slots are free, so 1 of 1 new workers would fail")]
+        with closing(Leases()) as others:
+            others.take(devices=0)
+            assert shortage(3, 2) == []  # One has a GPU that is otherwise left over.
+            others.take(devices=1)
+            assert shortage(4, 1) == none
+            assert others.take(2, devices="2,4") == [2, 4]
+            assert shortage(1, 1, devices="2,4") == none
+            [(level, message)] = shortage(1, 1, devices="0,2")
+            assert (level, message[-11:]) == ("warning", "share a GPU")
+
+    simulate_gpus(TWO_ISLANDS).run(check)
 
 
 @pytest.mark.slow

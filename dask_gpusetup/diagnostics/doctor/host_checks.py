@@ -23,10 +23,12 @@ from dask_gpusetup.diagnostics.text import ranges
 from dask_gpusetup.errors import ConfigError, SetupError
 from dask_gpusetup.hardware import inventory
 from dask_gpusetup.hardware.cuda import nvml
+from dask_gpusetup.hardware.cuda.links import read_topology
 from dask_gpusetup.hardware.cuda.occupancy import read_occupancy
 from dask_gpusetup.hardware.device import Device, Host
 from dask_gpusetup.hardware.faults import find_faults
 from dask_gpusetup.hardware.visibility import Selection
+from dask_gpusetup.model.slot_request import candidates, whole_gpus, without_faulty
 from dask_gpusetup.pieces.device_assignment import DeviceAssignment
 
 _MPS_CONTROL = "nvidia-cuda-mps"
@@ -193,7 +195,12 @@ def check_claims(
 ) -> Iterator[Finding]:
     # Imported here, since it works only on Linux.
     from dask_gpusetup.hardware.claims import claims_directory, shares_by_device
+    from dask_gpusetup.hardware.reservations import loads
 
+    if (size := assignment.gpus_per_worker) > 1:
+        # Around others' claims, sets also form of GPUs that an empty host leaves over.
+        found = candidates(assignment, inventory.read_host()).devices
+        devices = whole_gpus(assignment, without_faulty(found, lambda warning: None))
     directory = claims_directory()
     if obstacle := _why_unusable(directory):
         fix = "Set gpusetup.claims-directory to a local directory that all can write to"
@@ -216,16 +223,22 @@ def check_claims(
         max(0, math.floor((1 - sum(parts)) * assignment.workers_per_gpu + 1e-9))
         for parts in shares.values()
     )
-    free //= assignment.gpus_per_worker
+    lever = "raise --workers-per-gpu for all"
+    if size > 1:
+        free = read_topology(devices).room(size, [d for d in devices if not shares[d]])
+        lever = "lower --gpus-per-worker"
     if nworkers > free:
-        lever = "raise --workers-per-gpu for all"
-        if assignment.gpus_per_worker > 1:
-            lever = "lower --gpus-per-worker"
+        when_full = assignment.when_full
+        # A set's GPUs are never shared.
+        if when_full == "share" and (
+            size > 1 or min(loads(devices).values()) == math.inf
+        ):
+            when_full = "error"
         yield Finding(
-            "fault" if assignment.when_full == "error" else "warning",
+            "fault" if when_full == "error" else "warning",
             "claims",
             f"{free} slots are free, so {nworkers - free} of {nworkers} new workers "
-            f"would {_WHEN_FULL[assignment.when_full]}",
+            f"would {_WHEN_FULL[when_full]}",
             f"Start fewer (--nworkers), stop others, or {lever}",
         )
 
