@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
+
 from distributed import get_worker
 
 from dask_gpusetup.errors import SetupError
@@ -15,13 +17,15 @@ def current_slot() -> Slot:
     On a CPU worker ``devices`` is empty. Raises `SetupError` outside a task, and on a
     worker that has no set-up.
     """
-    try:
+    worker = None
+    # Not chained to Dask's error, which cannot be pickled for the client.
+    with suppress(ValueError):
         worker = get_worker()
-    except ValueError:
+    if worker is None:
         raise SetupError(
             "current_slot() was called outside a task",
             "Call it in a task, as in client.submit(current_slot)",
-        ) from None
+        )
     runtime = WorkerRuntime.find(worker)
     if runtime is None or runtime.slot is None:
         raise SetupError(

@@ -59,5 +59,7 @@ def test_a_set_is_given_back_only_until_cuda_has_started(simulator):
             assert worker.state.total_resources["GPU"] == 2
             slot = await client.submit(current_slot)
             assert _own_uuids() == [device.uuid for device in slot.devices]
+            with pytest.raises(SetupError, match="outside a task"):
+                await client.run(current_slot)
 
     simulator.run(lambda: asyncio.run(main()))
