@@ -8,8 +8,18 @@ import dask
 import pytest
 from distributed.cli.dask_scheduler import main as scheduler_command
 
-from dask_gpusetup import ConfigError, Device, GPUSetup, RMMPool, Slot, UCXConfig
+from dask_gpusetup import (
+    ConfigError,
+    Device,
+    GPUSetup,
+    RMMPool,
+    Slot,
+    UCXConfig,
+    list_devices,
+)
+from dask_gpusetup.pieces.ucx_config.ucx_library import _why_no_nvlink
 from dask_gpusetup.routes.command_line import prepare_command
+from dask_gpusetup.testing import SimulatedGPU
 
 GPU = Slot(Device(0, "GPU-0", "NVIDIA H100", 2**30))
 
@@ -135,3 +145,20 @@ def test_a_scheduler_takes_transports_only_on_ucx(params, scheme, refused):
         else:
             prepare_command(command, ["--enable-infiniband"])
             assert dask.config.get("distributed-ucxx.infiniband")
+
+
+def test_nvlink_is_missed_on_any_of_a_workers_gpus(simulate_gpus):
+    def reasons():
+        first, linked, unlinked = list_devices()
+        slots = [
+            Slot(first, (unlinked,), other_devices=(linked,)),
+            Slot(first, (linked,), other_devices=(unlinked,)),
+            Slot(first, other_devices=(linked,)),
+        ]
+        return [_why_no_nvlink(slot, ["cuda_ipc"]) for slot in slots]
+
+    sim = simulate_gpus([SimulatedGPU(nvlink=index < 2) for index in range(3)])
+    fine, second, alone = sim.run(reasons)
+    assert fine is None
+    assert second.startswith(f"GPU 2 ({sim.uuids[2]}) has no active link")
+    assert alone == "this worker sees no other GPU than its own"
