@@ -2,6 +2,8 @@
 
 import os
 import sys
+import threading
+from types import SimpleNamespace
 
 import pytest
 from distributed import wait
@@ -14,7 +16,12 @@ from dask_gpusetup import (
     SetupError,
     SpillPolicy,
 )
+from dask_gpusetup.hardware.cuda import driver
+from dask_gpusetup.pieces.health_check.leaks import LeakWatch
+from dask_gpusetup.pieces.memory_share.budget import Budget
+from dask_gpusetup.runtime.worker_runtime import WorkerRuntime
 from dask_gpusetup.spill.registry import release_caches
+from tests.harness import MiB
 from tests.on_worker import UPSTREAM
 from tests.share.work import drop, keep, on_worker, room, seed_of, status, upload
 from tests.simulator.calls import require
@@ -27,6 +34,20 @@ PAIR = DeviceAssignment(gpus_per_worker=2)
 
 def state(worker, library):
     return status(worker)["libraries"][library]["state"]
+
+
+def take(mib):
+    """Hold memory that no allocator knows of, as a pool of JAX's or TensorFlow's is."""
+    with driver.current_context():
+        driver.call("cuMemAlloc", mib * MiB)
+
+
+async def leak_of(worker):
+    runtime = WorkerRuntime.of(worker)
+    watch = LeakWatch(runtime, runtime.slot.devices, 100 * MiB)
+    for _ in range(4):
+        await watch.look()
+    return watch.problem and watch.problem.cause
 
 
 def test_torch_is_capped_at_its_first_use_and_the_users_cap_wins(simulator):
@@ -54,6 +75,32 @@ def test_torch_is_capped_at_its_first_use_and_the_users_cap_wins(simulator):
     on_worker(simulator, scenario, PAIR)
 
 
+def test_no_thread_can_come_between_torchs_start_and_its_cap(simulator):
+    """It would hold the budget's lock and wait for PyTorch's, which is a deadlock."""
+
+    async def scenario(client, worker):
+        import torch
+
+        make_room, could_enter = Budget._make_room, []
+
+        def try_lock(lock):
+            could_enter.append(lock.acquire(blocking=False))
+            if could_enter[-1]:
+                lock.release()
+
+        def interrupted(budget):
+            other = threading.Thread(target=try_lock, args=[budget._lock])
+            other.start()
+            other.join()
+            make_room(budget)
+
+        Budget._make_room = interrupted
+        torch.cuda.init()
+        return could_enter
+
+    assert on_worker(simulator, scenario, MemoryShare()) == [False]
+
+
 def test_torch_can_still_be_routed_to_a_pool(simulator):
     async def scenario(client, worker):
         import torch
@@ -69,7 +116,9 @@ def test_torch_can_still_be_routed_to_a_pool(simulator):
 def test_torch_and_cupy_divide_one_share(simulator):
     async def scenario(client, worker):
         await client.task(keep, "torch", 120)
+        assert await client.task(room, "torch") == 80
         assert await client.task(room, "cupy") == 80
+        assert driver.free_memory() == (1024 - 200) * MiB
         # CuPy's cache is full, and must give way.
         assert await client.task(room, "torch") == 80
         # Freeing, as a spill does, raises the other's cap with no task between.
@@ -84,6 +133,11 @@ def test_torch_and_cupy_divide_one_share(simulator):
             arrays.append(client.submit(upload, name, seed))
             await wait(arrays[-1])
         assert [await client.task(seed_of, array) for array in arrays] == wanted
+
+        # Without PyTorch's figures CuPy's cap is too high, which must be reported.
+        sys.modules["torch"].cuda.memory_stats_as_nested_dict = lambda ordinal: {}
+        await client.task(drop)
+        assert state(worker, "torch") == "failed"
 
     on_worker(simulator, scenario, GPUSetup(MemoryShare("200MiB"), SpillPolicy()))
 
@@ -103,6 +157,8 @@ def test_jax_takes_the_cap_and_the_workers_own_gpus(simulator):
 
     async def scenario(client, worker):
         await client.register_plugin(MemoryShare(0.25), name="share")
+        # JAX would keep a cap that this idle cache held down.
+        assert await client.task(room, "torch") == 250
         assert await client.task(jax_options) == (0.25, [0, 1])
         # JAX's own default is not raised.
         await client.register_plugin(MemoryShare(), name="share")
@@ -142,6 +198,19 @@ def test_jax_takes_the_cap_and_the_workers_own_gpus(simulator):
         with pytest.raises(SetupError, match=r"outside the pool hold 256\.00 MiB"):
             await client.register_plugin(pool)
 
+        # This allocator takes the fraction for what to keep, and not for a limit.
+        os.environ["XLA_PYTHON_CLIENT_ALLOCATOR"] = "cuda_async"
+        assert state(worker, "jax") == "other allocator"
+
+        # The CPU's devices have no statistics. These are those of a GPU's pool.
+        stats = {"pool_bytes": 256 * MiB, "bytes_in_use": 0}
+        gpu = SimpleNamespace(local_hardware_id=0, memory_stats=lambda: stats)
+        backends["cuda"] = SimpleNamespace(local_devices=lambda: [gpu])
+        take(256)
+        assert await leak_of(worker) is None
+        stats["bytes_in_use"] = 200 * MiB
+        assert "holds 200.00 MiB" in await leak_of(worker)
+
     on_worker(simulator, scenario, PAIR)
 
 
@@ -151,7 +220,10 @@ def tensorflow_options():
     from tensorflow.python.eager import context
 
     options = context.get_config().gpu_options
-    return options.per_process_gpu_memory_fraction, options.visible_device_list
+    fraction = options.per_process_gpu_memory_fraction
+    limits = [list(d.memory_limit_mb) for d in options.experimental.virtual_devices]
+    assert not (fraction and limits), "a GPU build refuses to start with both"
+    return limits or fraction, options.visible_device_list
 
 
 def test_tensorflow_takes_the_cap_and_the_workers_own_gpus(simulator):
@@ -180,11 +252,31 @@ def test_tensorflow_takes_the_cap_and_the_workers_own_gpus(simulator):
         await client.unregister_worker_plugin("share")
         assert tensorflow_options() == (0, "0,1,2,3")
 
+        # Logical devices, even the CPU's, and no other task before TensorFlow starts.
+        await client.register_plugin(MemoryShare(0.5), name="share")
+        (cpu,) = tf.config.list_physical_devices("CPU")
+        logical = tf.config.LogicalDeviceConfiguration
+        tf.config.set_logical_device_configuration(cpu, [logical(), logical()])
+        assert tensorflow_options() == ([[512], [512]], "0,1")
+        tf.config.set_logical_device_configuration(gpus[0], [logical(700)])
+        assert tensorflow_options() == ([[700], [512]], "0,1")
+        await client.unregister_worker_plugin("share")
+        assert tensorflow_options() == ([[700], [], [], []], "0,1,2,3")
+        context.context()._virtual_device_map.clear()
+
         tf.config.set_visible_devices(gpus[1], "GPU")
         await client.register_plugin(MemoryShare(0.5), name="share")
         assert tensorflow_options() == (0.5, "1")
+        take(512)
+        assert "holds 512.00 MiB" in await leak_of(worker)
         assert int(tf.reduce_sum(tf.range(4))) == 6
+        # Now that TensorFlow has started, those bytes may be its pool.
+        assert await leak_of(worker) is None
         with pytest.raises(SetupError, match="TensorFlow keeps its cap"):
             await client.register_plugin(MemoryShare(0.25), name="share")
+
+        assert state(worker, "tensorflow") == "capped"
+        os.environ["TF_GPU_ALLOCATOR"] = "cuda_malloc_async"
+        assert state(worker, "tensorflow") == "other allocator"
 
     on_worker(simulator, scenario, PAIR)

@@ -119,7 +119,13 @@ class Budget:
             if self._is_over:  # PyTorch's queue of calls cannot be withdrawn from.
                 return
             self._ready.append(library)
-        self._make_room()
+            # The caller holds the library's lock for its start or import. Another
+            # thread that took ours now would wait for that one, and never let go.
+            self._make_room()
+            # An idle cache would lower JAX's or TensorFlow's cap for good, and CuPy
+            # would take its bytes a second time.
+            if len(self._ready) > 1:
+                registry.release_caches()
         for ordinal, cap in library.caps.copy().items():
             share = self._gpus[ordinal].share
             # CuPy may yet be routed to the pool, or never be used.
@@ -141,7 +147,7 @@ class Budget:
 
     def _make_room(self) -> None:
         """Adjust the caps, and empty the caches if one crowds another library out."""
-        # Outside the lock, since freeing may wait for the GPU.
+        # Not under the lock of `adjust`, since freeing may wait for the GPU.
         if self.adjust():
             registry.release_caches()
 
@@ -164,7 +170,8 @@ class Budget:
                 counts_idle = library in started or library.reads_cap_once
                 with self._reporting(library):
                     self._cap(library, others, counts_idle)
-                    self._errors.pop(library, None)
+                    if library in held or not rivals:
+                        self._errors.pop(library, None)
             return len(started) > 1 and any(
                 reserved - used > self._gpus[ordinal].share * _SMALL
                 for figures in held.values()

@@ -7,19 +7,20 @@ from __future__ import annotations
 
 import os
 import sys
-from abc import abstractmethod
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from typing import Any
 
 from dask_gpusetup.compat.patch import patched
 from dask_gpusetup.pieces.memory_share.library import Held, Library
+from dask_gpusetup.runtime import frameworks
 
 _JAX_FRACTION = "XLA_CLIENT_MEM_FRACTION"
 _JAX_OLDER_FRACTION = "XLA_PYTHON_CLIENT_MEM_FRACTION"
 _JAX_OPTIONS = "generate_pjrt_gpu_plugin_options"
 _JAX_VISIBLE = "jax_cuda_visible_devices"
 _JAX_DEFAULT = 0.75
+_TF_OPTIONS = "_compute_gpu_options"
 
 
 class _Preallocating(Library):
@@ -29,9 +30,8 @@ class _Preallocating(Library):
     #: The fraction that we have set.
     _ours: float | None = None
 
-    @abstractmethod
     def _set(self, fraction: float | None) -> None:
-        """Set the fraction. For None, take ours away if it is still there."""
+        """Put the fraction where the library reads it. None takes ours away."""
 
     def cap(self, caps: Mapping[int, int]) -> None:
         if all(map(self.is_users, caps)):
@@ -76,29 +76,27 @@ class JAX(_Preallocating):
             self.uncap()
         return options(*args, **kw)
 
-    def _backend(self) -> Any:
-        # Each public function that tells this would start the back ends.
-        return sys.modules["jax._src.xla_bridge"]._backends.get("cuda")
-
     def has_started(self) -> bool:
-        return self._backend() is not None
+        return frameworks.jax_backend() is not None
 
     def held(self, ordinal: int) -> Held:
-        devices = self._backend().local_devices() if self.has_started() else []
-        device = next((d for d in devices if d.local_hardware_id == ordinal), None)
-        if device is None:
+        if (device := frameworks.jax_device(ordinal)) is None:
             return Held()
         if os.environ.get("XLA_PYTHON_CLIENT_PREALLOCATE") in ("false", "False", "0"):
             nbytes = (device.memory_stats() or {}).get("pool_bytes", 0)
-        elif self.uses_other_allocator():
+        elif self._allocator() == "platform":
             nbytes = 0
         else:
             given = os.environ.get(_JAX_OLDER_FRACTION) or os.environ.get(_JAX_FRACTION)
             nbytes = round(float(given or _JAX_DEFAULT) * self.totals[ordinal])
         return Held(nbytes, nbytes)
 
+    def _allocator(self) -> str:
+        return os.environ.get("XLA_PYTHON_CLIENT_ALLOCATOR", "").lower()
+
     def uses_other_allocator(self) -> bool:
-        return os.environ.get("XLA_PYTHON_CLIENT_ALLOCATOR", "").lower() == "platform"
+        # To the driver's pool the fraction is how much to keep, and not a limit.
+        return self._allocator() in ("platform", "cuda_async")
 
     def is_users(self, ordinal: int) -> bool:
         is_other = os.environ.get(_JAX_FRACTION, "") not in ("", repr(self._ours))
@@ -112,18 +110,15 @@ class JAX(_Preallocating):
 
 
 class TensorFlow(_Preallocating):
-    """The cap is ``per_process_gpu_memory_fraction``, in the eager context's config.
+    """The cap is added to the GPU options as the eager context computes them.
 
-    A logical device with a memory limit is the public way, but the user's own call of
-    ``set_memory_growth`` would then raise. Theirs still wins over the fraction.
+    It cannot be set earlier, since the user's calls may follow. ``set_memory_growth``
+    raises after a logical device, and a fraction beside one keeps TensorFlow from
+    starting.
     """
 
     module = "tensorflow"
     title = "TensorFlow"
-
-    @property
-    def _context(self) -> Any:
-        return sys.modules["tensorflow.python.eager.context"].context()
 
     def _gpus(self) -> dict[int, Any]:
         """Return the GPUs that TensorFlow will use, by ordinal."""
@@ -137,17 +132,37 @@ class TensorFlow(_Preallocating):
             own = [gpus[ordinal] for ordinal in self.totals if ordinal in gpus]
             self.api.config.set_visible_devices(own, "GPU")
             undo.callback(self._show_peers, own, every)
+        context = frameworks.tensorflow_context()
+        if not hasattr(context, _TF_OPTIONS):  # `patched` would blame Dask
+            raise AttributeError(f"this version has no Context.{_TF_OPTIONS}")
+        undo.enter_context(patched(context, _TF_OPTIONS, self._options))
         ready()
+
+    def _options(self, compute: Callable[..., Any], /, *args: Any, **kw: Any) -> Any:
+        options, fraction = compute(*args, **kw), self._ours
+        if fraction and not self._users_fraction():
+            # Any logical device, even of the CPU, gives each GPU an entry.
+            entries = options.experimental.virtual_devices
+            if not entries:
+                options.per_process_gpu_memory_fraction = fraction
+            mebibytes = fraction * min(self.totals.values()) / 2**20
+            for entry in entries:
+                if not entry.memory_limit_mb:
+                    entry.memory_limit_mb.append(mebibytes)
+        return options
 
     def _show_peers(self, own: list[Any], every: list[Any]) -> None:
         if list(self._gpus().values()) == own and not self.has_started():
             self.api.config.set_visible_devices(every, "GPU")
 
     def has_started(self) -> bool:
-        return self._context._context_handle is not None and bool(self._gpus())
+        return frameworks.tensorflow_has_started()
 
-    def _fraction(self) -> float:
-        config = self._context._config
+    def uses_other_allocator(self) -> bool:
+        return os.environ.get("TF_GPU_ALLOCATOR", "").startswith("cuda_malloc")
+
+    def _users_fraction(self) -> float:
+        config = frameworks.tensorflow_context()._config
         return (
             0 if config is None else config.gpu_options.per_process_gpu_memory_fraction
         )
@@ -158,7 +173,8 @@ class TensorFlow(_Preallocating):
         return found or []
 
     def held(self, ordinal: int) -> Held:
-        if not self.has_started() or ordinal not in (gpus := self._gpus()):
+        has_pool = self.has_started() and not self.uses_other_allocator()
+        if not has_pool or ordinal not in (gpus := self._gpus()):
             return Held()
         experimental = self.api.config.experimental
         grows = os.environ.get("TF_FORCE_GPU_ALLOW_GROWTH") == "true"
@@ -168,17 +184,9 @@ class TensorFlow(_Preallocating):
             name = f"GPU:{list(gpus).index(ordinal)}"
             nbytes = experimental.get_memory_info(name)["peak"]
         else:
-            nbytes = round((self._fraction() or 1) * self.totals[ordinal])
+            fraction = self._users_fraction() or self._ours or 1
+            nbytes = round(fraction * self.totals[ordinal])
         return Held(nbytes, nbytes)
 
     def is_users(self, ordinal: int) -> bool:
-        is_other = self._fraction() not in (0, self._ours)
-        return is_other or bool(self._logical_devices(ordinal))
-
-    def _set(self, fraction: float | None) -> None:
-        if fraction is None and self._fraction() != self._ours:
-            return
-        if self._context._config is None:
-            self._context._config = self.api.compat.v1.ConfigProto()
-        options = self._context._config.gpu_options
-        options.per_process_gpu_memory_fraction = fraction or 0
+        return bool(self._users_fraction() or self._logical_devices(ordinal))
