@@ -50,7 +50,11 @@ def _add(*numbers, gate=None):
 def _nest(number, gate):
     _wait(gate.exists)
     with worker_client() as client:
-        child = client.submit(_add, number, resources={"SPARE": 1}, pure=False)
+        # A worker begins no restricted task while the first in line lacks a resource.
+        # So the child must come before the tasks that wait for this one's GPU.
+        child = client.submit(
+            _add, number, resources={"SPARE": 1}, priority=1, pure=False
+        )
         _wait(child.done)
         return child.result()
 
