@@ -101,7 +101,7 @@ def prepare_command(command: click.Context, argv: list[str]) -> None:
     is_worker = any(option.name == "scheduler" for option in command.command.params)
     with _exiting_on_error():
         pieces = pieces_from_flags(argv)
-        _guard_monitor(pieces if is_worker else None)
+        _check_host(pieces if is_worker else None)
         if is_worker:
             route = f"{params.get('worker_class')} {params.get('preload_nanny')}"
             comms.prepare_worker_command(pieces, is_early_route=PRELOAD in route)
@@ -117,17 +117,18 @@ def prepare_command_without_preload(is_worker: bool) -> None:
     """Do what cannot wait, in a command that builds a server before it calls us."""
     with _exiting_on_error():
         if monitor_would_fail():
-            _guard_monitor(pieces_from_flags([]) if is_worker else None)
+            _check_host(pieces_from_flags([]) if is_worker else None)
 
 
-def _guard_monitor(worker_pieces: Sequence[BasePiece] | None) -> None:
-    if not monitor_would_fail():
-        return
-    if worker_pieces is not None and (request := request_among(worker_pieces)):
-        # A refusal is made now, so that it quotes the visible list as it was written.
+def _check_host(worker_pieces: Sequence[BasePiece] | None) -> None:
+    would_fail, request = monitor_would_fail(), request_among(worker_pieces or ())
+    # A refusal is made now, so that it quotes the visible list as it was written, and
+    # so that a set which the host cannot give is one error, not one for each worker.
+    if request and (would_fail or request.gpus_per_worker > 1):
         with attribute_errors_to(request):
             list_slots(request)
-    guard_gpu_monitor()
+    if would_fail:
+        guard_gpu_monitor()
 
 
 @contextmanager

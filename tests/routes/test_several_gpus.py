@@ -16,7 +16,7 @@ from dask_gpusetup import (
 )
 from dask_gpusetup.hardware.cuda import driver
 from dask_gpusetup.runtime.worker_runtime import WorkerRuntime
-from tests.harness import in_process
+from tests.harness import PRELOAD, in_process
 from tests.on_worker import driver_uuid
 
 PAIR = GPUSetup(DeviceAssignment(gpus_per_worker=2), ResourceTags())
@@ -37,6 +37,13 @@ def test_the_nanny_plugin_gives_each_worker_a_set(simulator, cluster):
     first, second = cluster.client.run(_own_uuids).values()
     assert sorted(first + second) == sorted(simulator.uuids)
     assert [w.resources["GPU"] for w in cluster.scheduler.workers.values()] == [2, 2]
+
+
+def test_the_preload_refuses_too_many_gpus_in_one_line(simulator, cluster):
+    flags = ("--gpus-per-worker", "5", "--nworkers", "2")
+    command = cluster.worker(*PRELOAD, *flags, nanny=True)
+    assert "gpus_per_worker=5 is more than the 4" in command.failure()
+    assert "Traceback" not in command.output
 
 
 def test_a_set_is_given_back_only_until_cuda_has_started(simulator):
