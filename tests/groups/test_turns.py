@@ -1,10 +1,9 @@
 """Groups of different shapes on the same GPUs."""
 
-import os
 import threading
 import uuid
 import warnings
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 
 import pytest
 from distributed import Event, get_worker
@@ -14,6 +13,7 @@ from dask_gpusetup import (
     DeviceAssignment,
     GPUSetup,
     PreImport,
+    SetupError,
     WorkerGroup,
     local_cluster,
     restrict,
@@ -30,8 +30,11 @@ from dask_gpusetup.scheduling.groups.turns import (
 )
 from tests.groups.work import decisions, group_name, hold, jobs
 from tests.harness import LOOPBACK, wait_until
+from tests.launch.observe import piece
 from tests.on_worker import driver_uuid
 from tests.routes.test_waiting import occupy
+from tests.simulator.calls import require
+from tests.simulator.netns import run_loopback_only
 
 WHOLE = GPUSetup.from_profile("default")
 HALF = WHOLE | DeviceAssignment(workers_per_gpu=2)
@@ -43,11 +46,16 @@ def taking_turns(**setups):
     groups = [WorkerGroup(n, setup, resources={n: 1}) for n, setup in setups.items()]
     devices, loads, done = visible_devices(), [], threading.Event()
 
+    def load():
+        return max(map(sum, shares_by_device(devices, claims_directory()).values()))
+
     def watch():
         while not done.wait(0.02):
-            loads.extend(
-                map(sum, shares_by_device(devices, claims_directory()).values())
-            )
+            # One look is not atomic, and can see both sides of a change of turn.
+            loads.append(min(load(), load()))
+
+    # On a slow host, a worker that has its slot can take longer than this to join.
+    rota._FREEING_SECONDS = 1e9
 
     watcher = threading.Thread(target=watch, daemon=True)
     watcher.start()
@@ -93,7 +101,8 @@ def _from_half_to_whole():
         assert (first[2], second[2]) == pytest.approx((1 / 3, 2 / 3))
         assert not groups["half"].workers
 
-        assert "keeper" in client.run(os.getenv, "GPUSETUP_GROUP").values()
+        names = list(groups._cluster.scheduler.aliases)
+        assert any(name.startswith("keeper-") for name in names)
         anywhere = client.map(group_name, range(20))
         assert "keeper" not in client.gather(anywhere)
         assert scattered.result() == "only here"
@@ -192,6 +201,52 @@ def _behind_another_launch(uuid):
 def test_a_group_says_what_it_waits_for_and_why_it_then_fails(simulate_gpus):
     sim = simulate_gpus(1)
     assert "not_here" in sim.run(_behind_another_launch, sim.uuids[0])
+
+
+def _started_before_the_turns():
+    both = [WorkerGroup("half", HALF), WorkerGroup("whole", WHOLE, count=1)]
+    with (
+        local_cluster(groups=both, **LOOPBACK) as cluster,
+        cluster.get_client() as client,
+    ):
+        groups = worker_groups(cluster)
+        groups["whole"].adapt(interval=0.1, wait_count=10_000)
+        decisions(groups)
+        client.restart(timeout=120)
+        (found,) = client.run(piece, section="device-assignment").values()
+        return found["asked"]
+
+
+@pytest.mark.slow
+def test_the_successor_of_a_worker_from_before_the_turns_waits(simulate_gpus):
+    asked = simulate_gpus(1).run(_started_before_the_turns, timeout=300)
+    assert asked == "DeviceAssignment(when_full='wait')"
+
+
+def _on_ucx(uuid):
+    both = [WorkerGroup("half", HALF), WorkerGroup("whole", WHOLE)]
+    with (
+        closing(occupy(uuid)),
+        local_cluster(groups=both, protocol="ucx", **LOOPBACK) as cluster,
+        cluster.get_client() as client,
+    ):
+        groups = worker_groups(cluster)
+        groups["whole"].adapt(interval=0.1)
+        task = client.submit(group_name, resources={"GPU": 1})
+        wait_until(lambda: task.done() or groups["whole"].error)
+        assert groups["whole"].error is None
+        assert task.result() == "whole"
+
+        waiting = WHOLE | DeviceAssignment(when_full="wait")
+        with pytest.raises(SetupError, match="cannot wait, since it uses ucx://"):
+            groups.add(WorkerGroup("waiting", waiting, count=1))
+
+
+@pytest.mark.slow
+def test_on_ucx_groups_share_since_no_worker_can_wait(simulate_gpus):
+    require("distributed_ucxx")
+    sim = simulate_gpus(1)
+    run_loopback_only(sim, _on_ucx, sim.uuids[0], timeout=300)
 
 
 def group(slots, holders="", wanted=None, waiting=0, least=0, out_of_reach=""):

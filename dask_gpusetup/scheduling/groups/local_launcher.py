@@ -17,10 +17,12 @@ from distributed.system import MEMORY_LIMIT
 from distributed.utils import import_term
 from distributed.worker_memory import parse_memory_limit
 
-from dask_gpusetup.compat.on_nanny import expect_exit
+from dask_gpusetup.compat.launch import is_ucx
+from dask_gpusetup.compat.on_nanny import expect_exit, set_variables
 from dask_gpusetup.errors import ConfigError, logger
 from dask_gpusetup.launch.host_options import check_known
 from dask_gpusetup.launch.local_cluster import LocalGPUCluster
+from dask_gpusetup.routes.setup import GPUSetup
 from dask_gpusetup.scheduling.groups.group import (
     GROUP_VARIABLE,
     WorkerGroup,
@@ -30,7 +32,7 @@ from dask_gpusetup.scheduling.groups.group import (
 from dask_gpusetup.scheduling.groups.host_memory import MemoryUse, next_limit
 from dask_gpusetup.scheduling.groups.spec_launcher import SpecLauncher
 from dask_gpusetup.scheduling.plugin.messages import KEEPER
-from dask_gpusetup.settings.travel import SLOT_VARIABLE
+from dask_gpusetup.settings.travel import SETTINGS_VARIABLE, SLOT_VARIABLE, encode
 
 _CLOSE_SECONDS = 5
 # The host memory of the worker that keeps results, where that of a whole GPU is 1.
@@ -65,7 +67,7 @@ class LocalLauncher(SpecLauncher):
         #: The cluster's or the group's limit for a worker, and whether it may be less.
         self._limit, self._divides = 0, False
         self._expected = 0
-        #: The jobs that were started with `when_full="wait"`.
+        #: The jobs whose workers start with `when_full="wait"`.
         self._waiters: set[str] = set()
         self._ending: set[asyncio.Task[None]] = set()
         specs: list[Any] = [cluster.new_spec, *cluster.worker_spec.values()]
@@ -136,30 +138,42 @@ class LocalLauncher(SpecLauncher):
     def takes_turns(self) -> bool:
         rivals = [o for o in self._neighbours() if o is not self and o.gpus & self.gpus]
         when_full = self.setup._assignment.when_full
-        if when_full == "share" and self.limits.least < self.limits.most:
+        can_wait = not is_ucx(self.address.partition("://")[0])
+        if when_full == "share" and can_wait and self.limits.least < self.limits.most:
             # Sharing is the default, but is needless where a group can give way.
             return any(o.limits.least < max(o.limits.most, 1) for o in rivals)
         return when_full == "wait" and bool(rivals)
 
     def may_wait(self) -> Collection[str]:
         self._waiters &= self.starts.keys()
+        if self.takes_turns():
+            self._make_successors_wait()
         started = (name for name in self._waiters if self.starts[name].done())
         return [name for name in started if not self.starts[name].exception()]
+
+    def _make_successors_wait(self) -> None:
+        """Update the nannies from before the turns: a restart may lose its slot."""
+        for name in self.jobs.keys() - self._waiters:
+            if (nanny := self.jobs[name]).status is Status.running:
+                set_variables({SETTINGS_VARIABLE: encode(self._present_setup())}, nanny)
+                self._waiters.add(name)
+
+    def _present_setup(self) -> GPUSetup:
+        """Return the group's set-up, with "wait" while it takes turns."""
+        if self.takes_turns():
+            return self.setup | replace(self.setup._assignment, when_full="wait")
+        return self.setup
 
     async def start(self, count: int) -> list[str]:
         await self._all_ended()  # Retired workers hold their GPUs until then.
         limit = self._next_limit(count) if self._divides else self._limit
         if self._divides:
             self.options = {**self.options, "memory_limit": limit}
-        assignment = self.setup._assignment
-        if self.takes_turns():
-            assignment = replace(assignment, when_full="wait")
+        setup = self._present_setup()
         if self.slots:
-            is_changed = assignment != self.setup._assignment
-            setup = self.setup | assignment if is_changed else self.setup
             self.options = setup.worker_options(**self.options)
         names = await super().start(count)
-        if assignment.when_full == "wait":
+        if setup._assignment.when_full == "wait":
             self._waiters.update(names)
         self._limits = {n: self._limits.get(n, limit) for n in self.starts}
         return names
