@@ -8,6 +8,7 @@ from distributed import Client, Event
 
 from dask_gpusetup import (
     ConfigError,
+    DeviceAssignment,
     GPUSetup,
     PreImport,
     WorkerGroup,
@@ -142,6 +143,12 @@ def test_a_groups_job_script_and_limits():
             gpu.adapt(maximum=3)
         gpu.adapt(maximum=11)
         assert "adapts from 0 to 8" in repr(gpu)
+        pair = DEFAULT | DeviceAssignment(gpus_per_worker=2)
+        pairs = groups.add(WorkerGroup("pair", pair, options={"gpus": 4}))._scaler
+        assert (pairs.launcher.workers_per_job, pairs.offer().kinds) == (
+            2,
+            [{"GPU": 2}],
+        )
         with pytest.raises(ConfigError, match="unexpected keyword argument 'qeue'"):
             groups.add(WorkerGroup("typo", options={"qeue": "gpu"}))
 
