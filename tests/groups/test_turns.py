@@ -203,6 +203,24 @@ def test_a_group_says_what_it_waits_for_and_why_it_then_fails(simulate_gpus):
     assert "not_here" in sim.run(_behind_another_launch, sim.uuids[0])
 
 
+def _beside_the_clusters_own_worker():
+    rota._FREEING_SECONDS = rota._SHARING_SECONDS = 0
+    both = [
+        WorkerGroup("half", HALF, resources={"half": 1}),
+        WorkerGroup("whole", WHOLE),
+    ]
+    with local_cluster(**LOOPBACK) as cluster, cluster.get_client() as client:
+        groups = worker_groups(cluster)
+        for group in map(groups.add, both):
+            group.adapt(interval=0.1)
+        return client.submit(group_name, resources={"half": 1}).result()
+
+
+@pytest.mark.slow
+def test_a_group_shares_a_gpu_that_no_turn_can_free(simulate_gpus):
+    assert simulate_gpus(1).run(_beside_the_clusters_own_worker, timeout=170) == "half"
+
+
 def _started_before_the_turns():
     both = [WorkerGroup("half", HALF), WorkerGroup("whole", WHOLE, count=1)]
     with (

@@ -53,6 +53,10 @@ class JobLauncher(ABC):
         """Return the jobs that, if their worker has not joined, wait for a slot."""
         return ()
 
+    def share_next(self) -> bool:
+        """Have the next jobs share a full GPU, if their set-up allows. Say if so."""
+        return False
+
     def offer(self) -> GroupOffer:
         """Return what the scheduler can expect of the group's workers."""
         kinds = [self._resources(slot) for slot in self.slots or [Slot()]]

@@ -69,6 +69,7 @@ class LocalLauncher(SpecLauncher):
         self._expected = 0
         #: The jobs whose workers start with `when_full="wait"`.
         self._waiters: set[str] = set()
+        self._shares_next = False
         self._ending: set[asyncio.Task[None]] = set()
         specs: list[Any] = [cluster.new_spec, *cluster.worker_spec.values()]
         spec: Mapping[str, Any] = next(filter(None, specs), {})
@@ -151,6 +152,11 @@ class LocalLauncher(SpecLauncher):
         started = (name for name in self._waiters if self.starts[name].done())
         return [name for name in started if not self.starts[name].exception()]
 
+    def share_next(self) -> bool:
+        is_allowed = self.setup._assignment.when_full == "share"
+        self._shares_next = is_allowed and self.gpus_per_worker == 1
+        return self._shares_next
+
     def _make_successors_wait(self) -> None:
         """Update the nannies from before the turns: a restart may lose its slot."""
         for name in self.jobs.keys() - self._waiters:
@@ -169,7 +175,8 @@ class LocalLauncher(SpecLauncher):
         limit = self._next_limit(count) if self._divides else self._limit
         if self._divides:
             self.options = {**self.options, "memory_limit": limit}
-        setup = self._present_setup()
+        setup = self.setup if self._shares_next else self._present_setup()
+        self._shares_next = False
         if self.slots:
             self.options = setup.worker_options(**self.options)
         names = await super().start(count)

@@ -20,6 +20,8 @@ from dask_gpusetup.scheduling.plugin.messages import KEEPER
 _TURN_SECONDS = 30
 # A GPU that has looked free for this long is held by something outside the groups.
 _FREEING_SECONDS = 20
+# A group that no turn can bring a GPU then shares one, as it would without turns.
+_SHARING_SECONDS = 60
 
 
 def keeper_group() -> WorkerGroup:
@@ -52,8 +54,13 @@ class Rota:
         for scaler, turn in zip(scalers, decide_turns(groups), strict=True):
             scaler.yielding = turn.yielding
         for i, (scaler, group) in enumerate(zip(scalers, groups, strict=True)):
-            is_long = now - group.since > _FREEING_SECONDS
-            if is_long and group.wanted and not (group.holders or can_come(i, groups)):
+            waited = now - group.since
+            is_long = waited > _FREEING_SECONDS and group.wanted
+            is_stuck = is_long and not (group.holders or can_come(i, groups))
+            scaler.stops_waiting = bool(
+                is_stuck and waited > _SHARING_SECONDS and scaler.launcher.share_next()
+            )
+            if is_stuck:
                 await scaler.warn(
                     "turn",
                     "waits for GPUs that are kept by another group's minimum or count, "

@@ -48,6 +48,8 @@ class GroupScaler:
         self.stall, self.expects_keeper = "", False
         #: How many workers wait for a slot, and the jobs that give way to others.
         self.waiting, self.yielding = 0, set[str]()
+        #: Whether the waiting jobs are to end, so that others can start in their place.
+        self.stops_waiting = False
         self._may_wait: Collection[str] = ()
         self._stalled_since = math.inf
         self._scheduler = scheduler
@@ -134,7 +136,8 @@ class GroupScaler:
         while len(self._targets) > 1 and self._targets[1][0] <= now - limits.patience:
             self._targets.popleft()
         kept = min(limits.most, max(jobs for _, jobs in self._targets))
-        if self.yielding:  # A new worker would only take the slots that are freed.
+        # A new worker would only take the slots that are freed.
+        if self.yielding or self.stops_waiting:
             present = sum(bool(job.workers) for job in self.jobs.values())
             wanted, kept = 0, min(kept, present - len(self.yielding))
         if self._awaited:  # A restart counts on these workers, whatever the limits.
