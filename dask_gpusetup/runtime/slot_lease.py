@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack, nullcontext
 from functools import cache
 from typing import TYPE_CHECKING
@@ -41,6 +41,8 @@ _CHOOSE_EARLIER = (
 )
 _START_ANEW = "Start new workers with this assignment"
 
+MayTake = Callable[[Device], bool]
+
 
 class SlotLease:
     """Holds one slot. The share of the GPU can change later, but the GPU cannot.
@@ -68,11 +70,13 @@ class SlotLease:
         # Later requests are read against the list that the slot's own has replaced.
         self._inherited = dict(os.environ)
 
-    def acquire(self, request: SlotRequest) -> Slot:
+    def acquire(
+        self, request: SlotRequest, may_take: MayTake = lambda device: True
+    ) -> Slot:
         """Hold a slot that meets ``request``, or raise and keep the present one.
 
-        This may wait for NVML and for other processes, so keep it off a running
-        worker's event loop.
+        Only GPUs that it ``may_take`` are newly claimed. This may wait for NVML and for
+        other processes, so keep it off a running worker's event loop.
         """
         with ExitStack() as on_error:
             on_error.callback(self.restore, self.request, self.slot)
@@ -80,7 +84,7 @@ class SlotLease:
             is_default = type(request) is SlotRequest
             with nullcontext() if is_default else attribute_errors_to(request):
                 with warnings_unless_waiting() as warn:
-                    slot = self._choose(request, warn)
+                    slot = self._choose(request, warn, may_take)
                 if self.request and slot.devices != self.slot.devices:
                     raise self._cannot_move()
             on_error.pop_all()
@@ -139,7 +143,7 @@ class SlotLease:
             _START_ANEW,
         )
 
-    def _choose(self, request: SlotRequest, warn: Warn) -> Slot:
+    def _choose(self, request: SlotRequest, warn: Warn, may_take: MayTake) -> Slot:
         if request.devices == ():
             return Slot()
         host = inventory.read_host()
@@ -172,7 +176,7 @@ class SlotLease:
             if count > 1:
                 choices = whole_gpus(request, choices)
             take = self._claim_set if count > 1 else self._claim_one
-            self._claims = take(request, choices)
+            self._claims = take(request, choices, may_take)
         if not self._claims or self._claims[0].overcommits:
             shared = self._claims[0].device if self._claims else None
             if not may_share(request, choices, shared):
@@ -182,10 +186,14 @@ class SlotLease:
         own = [held.device for held in self._claims]
         return make_slot(request, devices, own, self._claims[0].index, by_uuid)
 
-    def _claim_one(self, request: SlotRequest, devices: list[Device]) -> list[Claim]:
+    def _claim_one(
+        self, request: SlotRequest, devices: list[Device], may_take: MayTake
+    ) -> list[Claim]:
         # Not at the top: it is for Linux, and a CPU worker may be elsewhere.
         from dask_gpusetup.hardware.claims import claim, claims_directory
 
+        if not (devices := list(filter(may_take, devices))):
+            return []
         held = claim(
             self._best_first(devices),
             request.workers_per_gpu,
@@ -197,7 +205,9 @@ class SlotLease:
         )
         return [held] if held else []
 
-    def _claim_set(self, request: SlotRequest, devices: list[Device]) -> list[Claim]:
+    def _claim_set(
+        self, request: SlotRequest, devices: list[Device], may_take: MayTake
+    ) -> list[Claim]:
         from dask_gpusetup.hardware.claims import claim_set, claims_directory
         from dask_gpusetup.hardware.reservations import reserved
 
@@ -212,7 +222,7 @@ class SlotLease:
         occupancy = cache(lambda: read_occupancy(devices))
 
         def choose(free: list[Device]) -> Sequence[Device] | None:
-            if len(free) < count:
+            if len(free := list(filter(may_take, free))) < count:
                 return None
             is_free = len(preferred) == count and set(preferred) <= set(free)
             if is_free and not self._given and topology().room(count, preferred):

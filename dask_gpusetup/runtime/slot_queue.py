@@ -8,7 +8,7 @@ from contextlib import closing, suppress
 from typing import TYPE_CHECKING
 
 from dask_gpusetup.hardware import inventory
-from dask_gpusetup.hardware.device import bare_uuid
+from dask_gpusetup.hardware.device import Device, bare_uuid
 from dask_gpusetup.model.slot import Slot
 from dask_gpusetup.model.slot_request import SlotRequest, SlotsFull, candidates
 from dask_gpusetup.runtime.slot_lease import SlotLease
@@ -46,14 +46,12 @@ class QueuePlace:
         if request.when_full != "wait" or lease.request is not None:
             return lease.acquire(request)
         arrival = self._arrival = self._arrival or time.monotonic_ns()
+
+        def may_take(device: Device) -> bool:
+            return not must_hold_back(_arrivals(device), arrival, time.monotonic_ns())
+
         try:
-            slot = lease.acquire(request)
-            if must_hold_back(_arrivals(slot), arrival, time.monotonic_ns()):
-                lease.restore(None, Slot())
-                raise SlotsFull(
-                    f"a worker that has waited longer comes first on {slot.device}",
-                    "Start fewer workers",
-                )
+            slot = lease.acquire(request, may_take)
         except SlotsFull:
             self._enter(request, arrival)
             raise
@@ -83,12 +81,10 @@ class QueuePlace:
                 self._files[-1].try_lock(range(arrival, arrival + 1))
 
 
-def _arrivals(slot: Slot) -> list[int]:
-    found: list[int] = []
-    for device in slot.devices:
-        with suppress(OSError), closing(_queue_file(device.uuid)) as file:
-            found += (span.start for span in file.locked_by_others())
-    return found
+def _arrivals(device: Device) -> list[int]:
+    with suppress(OSError), closing(_queue_file(device.uuid)) as file:
+        return [span.start for span in file.locked_by_others()]
+    return []
 
 
 def _queue_file(uuid: str) -> LockFile:

@@ -49,7 +49,7 @@ def may_share(
         full = "every GPU belongs to a worker with several, which shares none"
         fix = _FREE_SOME
     if request.when_full == "wait":
-        raise SlotsFull(full, fix)
+        raise SlotsFull(f"{full}, or is left to a worker that has waited longer", fix)
     if request.when_full == "cpu":
         logger.info("This is a CPU worker: %s", full)
         return False

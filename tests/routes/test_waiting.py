@@ -275,7 +275,7 @@ def test_a_free_half_is_left_to_a_whole_worker_that_came_first(simulate_gpus):
         early._arrival = 1  # as the host started
         with pytest.raises(SlotsFull, match="every slot is claimed"):
             early.acquire(large, whole)
-        with pytest.raises(SlotsFull, match="has waited longer"):
+        with pytest.raises(SlotsFull):
             late.acquire(small, half)
         holder.release()
         assert early.acquire(large, whole).workers_per_gpu == 1
@@ -283,6 +283,19 @@ def test_a_free_half_is_left_to_a_whole_worker_that_came_first(simulate_gpus):
         assert late.acquire(small, half).workers_per_gpu == 2
 
     simulate_gpus(1).run(main)
+
+
+def test_a_worker_that_holds_back_on_one_gpu_takes_another(simulate_gpus):
+    def main():
+        half = DeviceAssignment(workers_per_gpu=2, when_full="wait")
+        holder, early = SlotLease(), QueuePlace()
+        assert holder.acquire(half).device.index == 0
+        early._arrival = 1
+        with pytest.raises(SlotsFull):
+            early.acquire(SlotLease(), DeviceAssignment([0], when_full="wait"))
+        return QueuePlace().acquire(SlotLease(), half).device.index
+
+    assert simulate_gpus(2).run(main) == 1
 
 
 @pytest.mark.parametrize(
