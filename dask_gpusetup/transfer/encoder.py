@@ -9,45 +9,34 @@ from __future__ import annotations
 
 import io
 import pickle
-import sys
-from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from typing import Any
 
 import cloudpickle
-from dask.utils import typename
-from distributed.protocol import pickle as dask_pickle
 from distributed.protocol import serialize, to_serialize
 from distributed.protocol.serialize import check_dask_serializable
-from distributed.utils import ensure_memoryview, nbytes
+from distributed.utils import ensure_memoryview
 
-from dask_gpusetup.compat.remote import FunctionSource
 from dask_gpusetup.hardware.cuda import copies, driver
-from dask_gpusetup.spill import captures, copy_engine, fences, undecoded
+from dask_gpusetup.spill import captures, fences, undecoded
 from dask_gpusetup.spill.array_interface import (
     Span,
-    has_gaps_only,
-    hull,
-    is_device_frame,
-    overlapping,
 )
 from dask_gpusetup.spill.device_store import DeviceStore
-from dask_gpusetup.spill.device_type import DeviceType, HostCopy, HostFrame
+from dask_gpusetup.spill.device_type import DeviceType, HostCopy
 from dask_gpusetup.spill.fences import Fence
 from dask_gpusetup.spill.libraries.torch import TorchTensor
-from dask_gpusetup.spill.registry import device_type, frame_type
+from dask_gpusetup.spill.registry import device_type
 from dask_gpusetup.spill.search import ATOMS, find
 from dask_gpusetup.spill.spilled_value import may_use_gpu
-from dask_gpusetup.spill.strided_array import StridedArray
 from dask_gpusetup.spill.undecoded import PLACES, UndecodedValue
 from dask_gpusetup.transfer import decoder, torch_pickling
+from dask_gpusetup.transfer.blocks import Blocks, travelling_call
 from dask_gpusetup.transfer.delivery import Call
 
 _COLLECTIONS = (dict, list, set, tuple)
-#: In a `HostFrame`, this buffer means that the bytes are still on the device.
-_DEVICE = memoryview(b"")
 _NEEDS_GPU = "gpusetup-needs-gpu"
 _LEFT_TO_DASK = "A device value is left to Dask's own serializers"
 
@@ -149,10 +138,12 @@ class _Encoder(cloudpickle.Pickler):  # type: ignore[misc]
         self._find_host_parts(value)
         self.dump(value)
         leaves = [part for part in self._parts if isinstance(part, tuple)]
-        blocks = _Blocks([leaf for leaf, _ in leaves], written, self._store)
+        blocks = Blocks([leaf for leaf, _ in leaves], written, self._store)
         self.places = [(leaf.position, blocks.size(leaf)) for leaf, _ in leaves]
         parts = [blocks.call(*p) if isinstance(p, tuple) else p for p in self._parts]
-        return _call(decoder.unpickle, self._file.getvalue(), self._buffers, parts)
+        return travelling_call(
+            decoder.unpickle, self._file.getvalue(), self._buffers, parts
+        )
 
     def reducer_override(self, item: Any) -> Any:
         return torch_pickling.reduce(item) or super().reducer_override(item)
@@ -173,7 +164,7 @@ class _Encoder(cloudpickle.Pickler):  # type: ignore[misc]
             with suppress(TypeError):  # pickle takes some values that Dask refuses
                 header, frames = serialize(item, self._families, on_error="raise")
                 buffers = [pickle.PickleBuffer(ensure_memoryview(f)) for f in frames]
-                part = _call(undecoded.decode, header, buffers)
+                part = travelling_call(undecoded.decode, header, buffers)
         if part is None:
             return None
         self._positions[id(item)] = len(self._parts), item
@@ -214,98 +205,3 @@ class _Encoder(cloudpickle.Pickler):  # type: ignore[misc]
     def _is_for_dask(self, item: Any) -> bool:
         ahead = self._families[: self._families.index("pickle")]
         return check_dask_serializable(item) if ahead == ["dask"] else bool(ahead)
-
-
-class _Blocks:
-    """The bytes of a value's device frames. Frames that overlap share one block."""
-
-    def __init__(
-        self, leaves: list[HostCopy], written: Mapping[Span, Fence], store: DeviceStore
-    ) -> None:
-        #: By the identity of each frame: the arguments of `decoder.Block.part`.
-        self._places: dict[int, tuple[str | None, Call, int, int]] = {}
-        #: The bytes of the frames that overlap no other.
-        self._alone: dict[int, memoryview] = {}
-        by_buffer: defaultdict[int, dict[int, HostFrame]] = defaultdict(dict)
-        is_new = False
-        for frame in (frame for leaf in leaves for frame in leaf.frames):
-            if type(frame) is HostFrame:
-                by_buffer[id(frame.buffer)][id(frame)] = frame
-            elif is_device_frame(frame):
-                owner = frame_type(frame)
-                on_device = HostFrame(owner, _DEVICE, *owner.locate(frame))
-                by_buffer[id(_DEVICE)][id(frame)] = on_device
-                is_new |= (
-                    on_device.nbytes > 0 and owner.allocation(frame) not in written
-                )
-        if is_new:  # splitting has queued work of its own
-            fences.upcoming().wait()
-        for frames in by_buffer.values():
-            spans = {key: (f.start, f.nbytes) for key, f in frames.items()}
-            groups = [[key] for key in frames if not frames[key].nbytes]
-            groups += overlapping((k for k in frames if spans[k][1]), spans.__getitem__)
-            for group in groups:
-                self._add({key: frames[key] for key in group}, store)
-
-    def _add(self, group: dict[int, HostFrame], store: DeviceStore) -> None:
-        start, stop = hull([(frame.start, frame.nbytes) for frame in group.values()])
-        key, first = next(iter(group.items()))
-        if first.buffer is not _DEVICE:
-            data = first.buffer[start:stop]
-        elif stop > start:
-            data = copy_engine.to_host(start, stop - start, store.buffers).view
-        else:
-            data = memoryview(bytearray())
-        if len(group) == 1:
-            self._alone[key] = data
-        widest = (f.owner.module for f in group.values() if f.nbytes == len(data))
-        block = _call(decoder.Block, pickle.PickleBuffer(data), "rmm" in widest)
-        for key, frame in group.items():
-            offset = frame.start - start
-            self._places[key] = frame.owner.module, block, offset, offset + frame.nbytes
-
-    def size(self, leaf: HostCopy) -> int:
-        """The bytes of all its frames."""
-        places = ((frame, self._places.get(id(frame))) for frame in leaf.frames)
-        return sum(at[3] - at[2] if at else nbytes(frame) for frame, at in places)
-
-    def call(self, leaf: HostCopy, host_form: Any) -> Call:
-        """Return the call that rebuilds ``leaf``, on the GPU of the same number."""
-        function, *args = self._recipe(leaf, host_form)
-        if leaf.position:
-            return _call(
-                decoder.at_position, leaf.position, FunctionSource(function), *args
-            )
-        return _call(function, *args)
-
-    def _recipe(self, leaf: HostCopy, host_form: Any) -> tuple[Any, ...]:
-        """Return a function of `decoder`, and its arguments."""
-        if isinstance(leaf.type, StridedArray):
-            return self._array(leaf.type, leaf.description[:4], id(leaf.frames[0]))
-        frames = [
-            self._places.get(id(f)) or pickle.PickleBuffer(ensure_memoryview(f))
-            for f in leaf.frames
-        ]
-        if isinstance(leaf.type, TorchTensor):
-            return decoder.tensor, (*leaf.description[:-1], {}), frames
-        # These two are pickled apart, since a receiver reads only the one that it can.
-        cls, header = leaf.description
-        header = None if header is None else dask_pickle.dumps(header)
-        if host_form is not None:
-            host_form = pickle.PickleBuffer(dask_pickle.dumps(host_form))
-        return decoder.other, typename(cls), header, frames, host_form
-
-    def _array(self, kind: DeviceType, layout: Any, key: int) -> tuple[Any, ...]:
-        shape, strides, dtype, first = layout
-        if key not in self._alone or not has_gaps_only(shape, strides, dtype.itemsize):
-            return decoder.array, layout, *self._places[key]
-        # Leave out the gaps: this may be one column of a large matrix.
-        data, raw = self._alone[key], f"V{dtype.itemsize}"
-        items = sys.modules["numpy"].ndarray(shape, raw, data, first, strides).copy()
-        block = _call(decoder.Block, pickle.PickleBuffer(items.reshape(-1).view("u1")))
-        layout = shape, items.strides, dtype, 0
-        return decoder.array, layout, kind.module, block, 0, items.nbytes
-
-
-def _call(function: Callable[..., Any], *args: Any) -> Call:
-    return Call(FunctionSource(function), *args)
