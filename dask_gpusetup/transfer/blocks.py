@@ -1,4 +1,4 @@
-"""Copying a value's device frames to the host, and the calls that rebuild its arrays."""
+"""A value's device frames as host bytes, and the calls that rebuild its arrays."""
 
 from __future__ import annotations
 
