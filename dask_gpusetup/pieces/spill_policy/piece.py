@@ -110,10 +110,8 @@ class SpillPolicy(Piece):
         reason = figures.get("stands-down")
         if reason and slot.device:
             logger.info("%r keeps no device tier: %s", self, reason)
-        runtime, ordinals = (
-            WorkerRuntime.of(worker),
-            () if reason else driver.own_ordinals(),
-        )
+        runtime = WorkerRuntime.of(worker)
+        ordinals = () if reason else driver.own_ordinals()
         memories = [runtime.memories[ordinal] for ordinal in ordinals]
         limits = [self._limit(slot, n, runtime.memories[n]) for n in ordinals]
         with ExitStack() as undo:
