@@ -23,6 +23,8 @@ class DeviceType:
     spills = True
     #: Whether its form for a host must be made by the sender, from the whole value.
     has_host_form = False
+    #: Whether it leaves as host frames, and then needs all its `allocations` again.
+    returns_as_allocated = False
 
     def of(self, value: Any) -> DeviceType | None:
         """What handles this one value; None if it is on the host after all."""

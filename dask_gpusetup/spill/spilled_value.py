@@ -129,12 +129,14 @@ class SpilledValue:
             captures.wait()
         # Serializers may allocate, and so cause a spill: add no frame before they end.
         pieces = []
+        unframed: list[tuple[Account, int]] = []
         for kind, item in found:
             account = ledger.gpu_of(kind, item)
             with copies.on_gpu(account.ordinal):
                 pieces.append((kind, account, *kind.split(item)))
+            for span in kind.allocations(item) if kind.returns_as_allocated else ():
+                unframed.append((ledger.account_of(kind, item, span), span[1]))
         host_frames: list[HostBytes] = []
-        unframed: list[tuple[Account, int]] = []
         on_device: list[tuple[Frame, Any, Span, Account]] = []
         for kind, account, description, frames in pieces:
             leaf = _Leaf(kind, description, [], account)
@@ -143,7 +145,8 @@ class SpilledValue:
                 if not is_device_frame(data):
                     leaf.frames.append(len(host_frames))
                     host_frames.append(HostBytes(data))
-                    unframed.append((account, host_frames[-1].capacity))
+                    if not kind.returns_as_allocated:
+                        unframed.append((account, host_frames[-1].capacity))
                     continue
                 owner = frame_type(data)
                 leaf.frames.append(frame := Frame(owner, *owner.locate(data)))
@@ -161,7 +164,7 @@ class SpilledValue:
             self._refuse_foreign_views(set(kept), copied)
         if host_frames or outline is not BARE:
             self.unframed_bytes = totals(unframed)
-            nbytes = sum(self.unframed_bytes.values())
+            nbytes = sum(frame.capacity for frame in host_frames)
             self._part = self._host.add_part(_HostPart(outline, host_frames), nbytes)
 
     def _refuse_foreign_views(self, kept: set[Span], copied: list[Span]) -> None:

@@ -109,7 +109,7 @@ class Blocks:
         if isinstance(leaf.type, TorchTensor):
             return decoder.tensor, (*leaf.description[:-1], {}), frames
         # These two are pickled apart, since a receiver reads only the one that it can.
-        cls, header = leaf.description
+        cls, header, *_ = leaf.description
         header = None if header is None else dask_pickle.dumps(header)
         if host_form is not None:
             host_form = pickle.PickleBuffer(dask_pickle.dumps(host_form))

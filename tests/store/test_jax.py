@@ -2,6 +2,7 @@
 
 import asyncio
 import importlib.metadata
+import operator
 import os
 import weakref
 from unittest import mock
@@ -10,7 +11,7 @@ import numpy as np
 import pytest
 from distributed import wait
 
-from dask_gpusetup import SpillPolicy
+from dask_gpusetup import SpillPolicy, visible_devices
 from dask_gpusetup.hardware.cuda import driver
 from dask_gpusetup.spill.device_store import DeviceStore
 from dask_gpusetup.spill.libraries import jax as jax_arrays
@@ -43,7 +44,7 @@ def _configure():
 
 def describe(array):
     host = np.asarray(array)
-    placement = array.devices(), array.committed
+    placement = array.sharding, array.committed, array.aval
     return (
         type(array),
         array.weak_type,
@@ -108,7 +109,7 @@ def test_arrays_are_counted_and_let_go():
 
 
 @on_gpu
-def test_only_whole_arrays_on_the_workers_own_device_spill():
+def test_only_arrays_that_are_all_on_the_workers_own_device_spill():
     import jax
 
     mesh = jax.sharding.Mesh(jax.devices(), "i")
@@ -125,25 +126,88 @@ def test_only_whole_arrays_on_the_workers_own_device_spill():
     assert kept == [False, True, True, True]
 
 
-def test_on_two_gpus_each_array_returns_to_its_own(simulate_gpus):
+def two_gpus(limit):
+    """A store on two devices, and the shardings that halve and that repeat an array."""
+    import jax
+
+    driver.set_own_count(2)
+    mesh = jax.sharding.Mesh(jax.devices(), "i")
+    specs = jax.sharding.PartitionSpec("i"), jax.sharding.PartitionSpec()
+    shardings = [jax.sharding.NamedSharding(mesh, spec) for spec in specs]
+    return DeviceStore({}, [Limit(limit), Limit(limit)]), *shardings
+
+
+def check_round_trips_on_two_gpus():
+    store, halves, repeated = two_gpus(0)
+    import jax
+    from jax import numpy as jnp
+
+    explicit = jax.make_mesh((2,), ("i",), (jax.sharding.AxisType.Explicit,))
+    columns = jax.NamedSharding(explicit, jax.P(None, "i"))
+    data = np.arange(24, dtype=jnp.bfloat16).reshape(4, 6)
+    places = *jax.devices(), halves, repeated, columns
+    arrays = [jax.device_put(data, place) for place in places]
+    arrays.append(jax.device_put(jnp.asarray(2.0), repeated))  # weakly typed
+    with jax.default_device(jax.devices()[1]):
+        arrays.append(jnp.arange(3))  # not committed
+    keys = jax.device_put(jax.random.split(jax.random.key(7), 4), halves)
+
+    store["x"] = arrays, keys
+    assert store.statistics().device_bytes == 0
+    assert [a.tolist() for a in sent(store, "x")[0]] == [a.tolist() for a in arrays]
+    back, keys_back = store["x"]
+    assert not any(map(operator.is_, back, arrays))
+    assert list(map(describe, back)) == list(map(describe, arrays))
+    assert keys_back.sharding.is_equivalent_to(halves, 1)
+    assert (keys_back == keys).all()
+
+
+def test_on_two_gpus_each_array_and_shard_returns_to_its_own(simulate_gpus):
     def main():
         _configure()
+        with cpu_as_device():
+            check_round_trips_on_two_gpus()
+
+    simulate_gpus(2).run(main)
+
+
+def test_room_is_made_on_each_gpu_that_an_array_returns_to(simulate_gpus):
+    def main():
+        _configure()
+        store, _, repeated = two_gpus(MiB)
         import jax
 
-        devices = jax.devices()
-        mesh = jax.sharding.Mesh(devices, "i")
-        halves = jax.sharding.NamedSharding(mesh, jax.sharding.PartitionSpec("i"))
-        arrays = [jax.device_put(np.ones(MiB, "u1"), at) for at in (*devices, halves)]
-        driver.set_own_count(2)
-        with cpu_as_device():
-            store = DeviceStore({}, [Limit(0), Limit(0)])
-            store["x"] = arrays
-            now = store.statistics()
-            assert [gpu.device_bytes for gpu in now.by_device] == [MiB // 2] * 2
-            assert list(map(describe, store["x"])) == list(map(describe, arrays))
-        return now.host_bytes // MiB
+        def held():
+            return [gpu.device_bytes for gpu in store.statistics().by_device]
 
-    assert simulate_gpus(2).run(main) == 2
+        with cpu_as_device():
+            store["both"] = jax.device_put(np.ones(MiB, "u1"), repeated)
+            assert held() == [MiB, MiB]
+            store["second"] = jax.device_put(np.ones(MiB, "u1"), jax.devices()[1])
+            assert held() == [0, MiB]
+            assert store.statistics().host_bytes // MiB == 1, "one copy of the two"
+            assert store["both"].sharding == repeated
+            assert held() == [MiB, MiB]
+            assert store.is_spilled("second")
+
+    simulate_gpus(2).run(main)
+
+
+def test_partial_sums_stay_on_their_gpus(simulate_gpus):
+    def main():
+        _configure()
+        store, *_ = two_gpus(0)
+        import jax
+        from jax import numpy as jnp
+
+        mesh = jax.make_mesh((2,), ("i",), (jax.sharding.AxisType.Explicit,))
+        with cpu_as_device(), jax.set_mesh(mesh):
+            x = jax.device_put(np.ones((2, 2), "f4"), jax.P(None, "i"))
+            partial = jnp.dot(x, x.T, out_sharding=jax.P(unreduced={"i"}))
+            store["x"] = partial
+            assert store["x"] is partial
+
+    simulate_gpus(2).run(main)
 
 
 @on_gpu
@@ -161,13 +225,29 @@ def _filled(value, nbytes):
     return jnp.full(nbytes // 4, value, "i4") + 1
 
 
-@pytest.mark.gpu
-@pytest.mark.timeout(900)
-def test_four_times_jaxs_pool_spills_on_a_gpu():
+@pytest.fixture
+def cuda_plugin():
     names = {dist.name.replace("_", "-") for dist in importlib.metadata.distributions()}
     if not any(name.startswith("jax-cuda") for name in names):
         missing("needs JAX's CUDA plugin: pip install 'jax[cuda13]'")
 
+
+@pytest.mark.gpu
+def test_shards_return_to_their_real_gpus(cuda_plugin):
+    if len(devices := visible_devices()) < 2:
+        pytest.skip("needs two GPUs")
+
+    def main():
+        os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(d.uuid for d in devices[:2])
+        os.environ["XLA_CLIENT_MEM_FRACTION"] = "0.05"
+        check_round_trips_on_two_gpus()
+
+    Machine()(main)
+
+
+@pytest.mark.gpu
+@pytest.mark.timeout(900)
+def test_four_times_jaxs_pool_spills_on_a_gpu(cuda_plugin):
     async def main():
         os.environ["XLA_CLIENT_MEM_FRACTION"] = "0.05"
         import jax

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import pickle
 import sys
 from typing import Any
 
@@ -14,7 +15,6 @@ from dask_gpusetup.hardware.cuda import driver
 from dask_gpusetup.spill.array_interface import Span
 from dask_gpusetup.spill.device_type import DeviceType
 from dask_gpusetup.spill.libraries.jax_rebuild import rebuild
-from dask_gpusetup.spill.serialized_types import SerializedType
 from dask_gpusetup.spill.usage import Usage
 
 #: JAX's names for the back ends whose arrays are device data.
@@ -25,8 +25,10 @@ _seen: dict[int, Any] = {}
 _ORDINAL_BITS = 16
 
 
-class JaxArray(SerializedType):
+class JaxArray(DeviceType):
     """JAX queues work from threads of its own, so only it can order a copy."""
+
+    returns_as_allocated = True
 
     def of(self, value: Any) -> DeviceType | None:
         value = _data_of(value)
@@ -37,7 +39,10 @@ class JaxArray(SerializedType):
             return None
         own = _own_devices(value)
         _seen.update(own)
-        return self if own and len(value.sharding.device_set) == 1 else _KEPT
+        # An unreduced array has a different partial sum on each GPU, and no one value.
+        is_partial = getattr(getattr(value.sharding, "spec", None), "unreduced", None)
+        is_own = len(own) == len(value.sharding.device_set)
+        return self if is_own and not is_partial else _KEPT
 
     def allocations(self, value: Any) -> list[Span]:
         # The address is known only once the array is computed, and asking may wait
@@ -56,15 +61,23 @@ class JaxArray(SerializedType):
         return True
 
     def split(self, value: Any) -> tuple[Any, list[Any]]:
-        header, frames = serialize(_OnHost(value), ["pickle"], on_error="raise")
-        return (type(value), header), list(frames)
+        array = _data_of(value)
+        key = None if array is value else sys.modules["jax"].random.key_impl(value)
+        form = array.dtype, array.shape, array.weak_type, array.committed, key
+        # As bytes, since NumPy has no buffer for bfloat16 and the like.
+        data = sys.modules["numpy"].asarray(array).ravel().view("u1")
+        # The frames are a pickle, so that a spilled array can be sent as it is.
+        header, frames = serialize(_OnHost(data, form), ["pickle"], on_error="raise")
+        sharding = array.sharding if array.committed else None
+        return (type(value), header, form, sharding), list(frames)
 
     def join(self, description: Any, frames: list[Any]) -> Any:
+        *_, form, sharding = description
         with sys.modules["jax"].default_device(_seen[driver.current_ordinal()]):
-            return super().join(description, frames)
+            return rebuild(frames[-1], *form, sharding)
 
 
-#: For an array that is sharded, or on a GPU that is not the worker's.
+#: For an array that could not be put back as it is.
 _KEPT = JaxArray()
 _KEPT.spills = False
 
@@ -77,18 +90,11 @@ def _own_devices(array: Any) -> dict[int, Any]:
 class _OnHost:
     """Unpickles as a copy of a JAX array, also where this package is not installed."""
 
-    def __init__(self, value: Any) -> None:
-        array = _data_of(value)
-        self._key = (
-            None if array is value else sys.modules["jax"].random.key_impl(value)
-        )
-        host = sys.modules["numpy"].asarray(array)
-        # As bytes, since NumPy copies an array of bfloat16 or the like to pickle it.
-        data = host.ravel().view("u1")
-        self._arguments = data, host.dtype, host.shape, array.weak_type, array.committed
+    def __init__(self, data: Any, form: tuple[Any, ...]) -> None:
+        self._arguments = pickle.PickleBuffer(data), *form
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return apply, (FunctionSource(rebuild), self._arguments, {"key": self._key})
+        return apply, (FunctionSource(rebuild), self._arguments)
 
 
 def _data_of(value: Any) -> Any:

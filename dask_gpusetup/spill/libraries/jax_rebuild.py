@@ -5,15 +5,25 @@ from typing import Any
 
 
 def rebuild(
-    data: Any, dtype: Any, shape: Any, weak_type: bool, committed: bool, key: Any
+    data: Any,
+    dtype: Any,
+    shape: Any,
+    weak_type: bool,
+    committed: bool,
+    key: Any,
+    sharding: Any = None,
 ) -> Any:
-    """Return the array on JAX's default device; with ``key``, as such random keys."""
+    """Return the array; with ``key``, as such random keys.
+
+    Without a ``sharding`` it goes to JAX's default device.
+    """
     jax = importlib.import_module("jax")
+    host = importlib.import_module("numpy").frombuffer(data, dtype).reshape(shape)
     # Outside this mode, which a task may have set for itself alone, JAX narrows types.
     home = "jax" if hasattr(jax, "enable_x64") else "jax.experimental"
     with importlib.import_module(home).enable_x64(True):
-        array = jax.device_put(data.view(dtype).reshape(shape))
-        if committed:
+        array = jax.device_put(host, sharding)
+        if committed and sharding is None:
             array = jax.device_put(array, array.sharding)
     if weak_type:  # JAX has no public way to ask for one
         array.aval = array.aval.update(weak_type=True)
