@@ -168,7 +168,8 @@ def _not_capped(worker: Facts) -> Finding | None:
         "warning",
         "not capped",
         f"on worker {worker['name']}, MemoryShare could not cap {', '.join(failed)}",
-        "Remove that cause and restart the worker, or set the library's own limit",
+        "Install another version of the library, or remove MemoryShare and set a cap "
+        "of your own",
     )
 
 

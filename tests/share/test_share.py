@@ -175,17 +175,44 @@ def test_a_worker_whose_gpu_is_not_device_0_is_capped_on_it(simulate_gpus, clust
     assert [sim.used_memory(gpu) for gpu in (0, 1)] == [0, 100 * MiB]
 
 
-def test_a_library_that_refuses_its_cap_is_reported_and_still_imports(
-    simulator, tmp_path, capfd
-):
+def test_a_library_that_cannot_be_capped_does_not_import(simulator, tmp_path, capfd):
     (tmp_path / "jax.py").write_text("version = 'one without a config'")
+    refusal = r"cannot cap JAX \(.*no attribute 'config'.*remove MemoryShare"
 
     async def scenario(client, worker):
         sys.path.insert(0, str(tmp_path))
-        assert await client.task(lambda: importlib.import_module("jax").version)
+        for _ in range(2):
+            with pytest.raises(SetupError, match=refusal):
+                await client.task(lambda: importlib.import_module("jax").version)
+        assert await client.task(abs, -1) == 1
         return status(worker)["libraries"]["jax"]
+
+    async def imported_already(client, worker):
+        sys.path.insert(0, str(tmp_path))
+        importlib.import_module("jax")
+        with pytest.raises(SetupError, match=refusal):
+            await client.register_plugin(MemoryShare())
+        assert WorkerRuntime.of(worker).memory.share is None
 
     found = on_worker(simulator, scenario, MemoryShare())
     assert (found["state"], found["cap"]) == ("failed", None)
-    assert "no attribute 'config'" in found["error"]
     assert capfd.readouterr().err.count("JAX cannot be capped") == 1
+    on_worker(simulator, imported_already)
+
+
+@pytest.mark.torch
+def test_pytorch_does_not_start_on_the_gpu_without_its_cap(simulator):
+    async def scenario(client, worker):
+        import torch
+
+        setter = torch.cuda.set_per_process_memory_fraction
+        del torch.cuda.set_per_process_memory_fraction  # as another version might
+        for _ in range(2):
+            with pytest.raises(Exception, match="MemoryShare cannot cap PyTorch"):
+                await client.task(keep, "torch", 150)
+        assert await client.task(lambda: torch.ones(2).sum().item()) == 2
+        torch.cuda.set_per_process_memory_fraction = setter
+        assert await client.task(room, "torch") == 100
+        return status(worker)["libraries"]["torch"]["state"]
+
+    assert on_worker(simulator, scenario, MemoryShare("100MiB")) == "capped"

@@ -113,6 +113,21 @@ class Budget:
     def _attach(self, library: Library, undo: ExitStack) -> None:
         with self._reporting(library):
             library.attach(functools.partial(self._on_ready, library), undo)
+        self._require_cap(library)
+
+    def _require_cap(self, library: Library) -> None:
+        """Fail the import, or the first use of the GPU, of a library with no cap."""
+        error = self._errors.get(library)
+        # CuPy refuses one only if it cannot use the GPU, and Dask itself imports CuPy.
+        if error and not library.caps and not isinstance(library, CuPy):
+            with self._lock, suppress(ValueError):
+                self._ready.remove(library)
+            raise SetupError(
+                f"MemoryShare cannot cap {library.title} ({error}), which could then "
+                "take the memory of other workers",
+                f"Install another version of {library.title}, or remove MemoryShare "
+                "and set a cap of your own",
+            )
 
     def _on_ready(self, library: Library) -> None:
         with self._lock:
@@ -126,6 +141,7 @@ class Budget:
             # would take its bytes a second time.
             if len(self._ready) > 1:
                 registry.release_caches()
+        self._require_cap(library)
         for ordinal, cap in library.caps.copy().items():
             share = self._gpus[ordinal].share
             # CuPy may yet be routed to the pool, or never be used.
@@ -204,13 +220,13 @@ class Budget:
 
     @contextmanager
     def _reporting(self, library: Library) -> Iterator[None]:
-        """Log a library's error once. The user's import or task must not fail by it."""
+        """Note a library's error, and log it once. A cap that it has stays."""
         try:
             yield
         except Exception as error:
             if library not in self._errors:
                 logger.warning("%s cannot be capped: %r", library.title, error)
-            self._errors[library] = repr(error)
+                self._errors[library] = repr(error)
 
     def _lift(self) -> None:
         with self._lock:
