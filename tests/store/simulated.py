@@ -9,9 +9,11 @@ import logging
 import multiprocessing
 import os
 import resource
+import sys
 import tempfile
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager
+from unittest import mock
 
 import pytest
 from distributed import protocol
@@ -88,11 +90,13 @@ def disk_store(target, **options):
 def failing_disk():
     """Writes to any file fail, after their first 4 kB."""
     before = resource.getrlimit(resource.RLIMIT_FSIZE)
-    resource.setrlimit(resource.RLIMIT_FSIZE, (4096, before[1]))
-    try:
-        yield
-    finally:
-        resource.setrlimit(resource.RLIMIT_FSIZE, before)
+    # An import meanwhile would leave a cut-off .pyc, which breaks every later one.
+    with mock.patch.object(sys, "dont_write_bytecode", True):
+        resource.setrlimit(resource.RLIMIT_FSIZE, (4096, before[1]))
+        try:
+            yield
+        finally:
+            resource.setrlimit(resource.RLIMIT_FSIZE, before)
 
 
 @contextmanager
