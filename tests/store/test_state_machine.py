@@ -12,7 +12,7 @@ from contextlib import ExitStack, contextmanager
 
 import numpy as np
 import pytest
-from hypothesis import HealthCheck, seed, settings
+from hypothesis import HealthCheck, Phase, seed, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import (
     RuleBasedStateMachine,
@@ -86,6 +86,24 @@ def has_lock(*contents):
     return any(isinstance(each, list) and each[0] is LOCK for each in contents)
 
 
+class OneTask(UnknownSchedule):
+    inputs = frozenset()
+
+    def running(self):
+        return self.inputs
+
+    def in_use(self, key):
+        return key in self.inputs
+
+    @contextmanager
+    def reading(self, key):
+        self.inputs = frozenset([key])
+        try:
+            yield
+        finally:
+            self.inputs = frozenset()
+
+
 class StoreAgainstDict(RuleBasedStateMachine):
     immutable = False
 
@@ -97,6 +115,7 @@ class StoreAgainstDict(RuleBasedStateMachine):
         self.flight = self.cleanup.enter_context(copies_in_flight())
         self.threads = self.cleanup.enter_context(ThreadPoolExecutor(64))
         self.pending = []
+        self.task = OneTask()
         self.start(2 * SIZE)
         self.model = {}
         #: The same object for keys that share their memory.
@@ -106,7 +125,7 @@ class StoreAgainstDict(RuleBasedStateMachine):
 
     def start(self, limit):
         self.store = DeviceStore(self.host, limits(limit), **self.options)
-        self.store.serve(UnknownSchedule())
+        self.store.serve(self.task)
         self.cleanup.callback(self.store.stop_serving)
 
     @contextmanager
@@ -148,12 +167,14 @@ class StoreAgainstDict(RuleBasedStateMachine):
     @precondition(lambda self: self.model)
     @rule(data=st.data(), key=KEYS, start=st.integers(0, 99), step=st.integers(1, 3))
     def store_a_view_or_the_same(self, data, key, start, step):
-        with self.waiting():
-            value = self.store[source := self.held(data)]
-        self.origin[key] = self.origin[source]
-        if hasattr(value, "gpu_data") and start and value.size > 200:
-            value = value[start : value.size // 2 : step]
-        self.put(key, value)
+        # As a task does: a source that spilled meanwhile would return as a copy.
+        with self.task.reading(source := self.held(data)):
+            with self.waiting():
+                value = self.store[source]
+            self.origin[key] = self.origin[source]
+            if hasattr(value, "gpu_data") and start and value.size > 200:
+                value = value[start : value.size // 2 : step]
+            self.put(key, value)
 
     @rule(key=KEYS)
     def read(self, key):
@@ -231,9 +252,9 @@ class StoreAgainstDict(RuleBasedStateMachine):
         if self.model[key][0] != "Cached":  # others may be views of each other
             return
         self.settle()
-        with self.waiting():
+        with self.task.reading(key), self.waiting():
             block = self.store[key]
-        block.fill(n)
+            block.fill(n)
         for other in self.model:
             if other == key or self.origin.get(other) is self.origin[key]:
                 self.model[other] = contents(block)
@@ -329,6 +350,7 @@ def run_machine(immutable, examples):
         stateful_step_count=40,
         deadline=None,
         database=None,
+        phases=[Phase.generate],  # With threads, shrinking only hides the failure.
         suppress_health_check=list(HealthCheck),
     )
     with logged():
