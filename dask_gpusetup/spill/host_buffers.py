@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import ctypes
 import mmap
-import pickle
 import threading
 import time
 import weakref
@@ -16,6 +15,7 @@ from dask_gpusetup.hardware.cuda import copies
 from dask_gpusetup.hardware.cuda.copies import CopyError
 from dask_gpusetup.spill.background import Background
 from dask_gpusetup.spill.faults import FaultLog
+from dask_gpusetup.spill.undecoded import out_of_band
 
 #: Below this size, pinning memory costs more than it saves.
 _SMALL = 64 * 1024
@@ -45,7 +45,7 @@ class HostBytes:
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]:
         if int(protocol) >= 5:
-            return HostBytes, (pickle.PickleBuffer(self.view),)
+            return HostBytes, (out_of_band(self.view),)
         return HostBytes, (bytearray(self.view),)
 
 

@@ -1,6 +1,7 @@
 """A value that is kept as it arrived. This module travels: see ``compat/remote.py``."""
 
 import pickle
+import sys
 from typing import Any
 
 from distributed.protocol import decompress
@@ -9,6 +10,16 @@ from distributed.utils import nbytes
 
 #: In a header: the position of each device array among its worker's GPUs, and its size.
 PLACES = "gpusetup-places"
+
+
+def out_of_band(frame: Any) -> pickle.PickleBuffer:
+    """Return what pickles as ``frame`` with no copy. Use it for every memoryview.
+
+    Python 3.11 crashes if it collects a memoryview and a `PickleBuffer` of it in one
+    cycle, as a traceback makes. It does not collect what a NumPy array refers to.
+    """
+    numpy = type(frame) is memoryview and sys.modules.get("numpy")
+    return pickle.PickleBuffer(numpy.frombuffer(frame, "u1") if numpy else frame)
 
 
 def decode(header: dict[str, Any], frames: list[Any]) -> Any:
@@ -29,7 +40,7 @@ class UndecodedValue:
         return decode(pickle.loads(self.header), list(self.frames))
 
     def to_pickle(self, protocol: int) -> tuple[bytes, list[Any]]:
-        wrap = pickle.PickleBuffer if protocol >= 5 else bytearray  # 4 to a scheduler
+        wrap = out_of_band if protocol >= 5 else bytearray  # 4 to a scheduler
         return self.header, list(map(wrap, self.frames))
 
     def __sizeof__(self) -> int:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import pickle
 import sys
 from collections import defaultdict
 from collections.abc import Callable, Mapping
@@ -27,6 +26,7 @@ from dask_gpusetup.spill.fences import Fence
 from dask_gpusetup.spill.libraries.torch import TorchTensor
 from dask_gpusetup.spill.registry import frame_type
 from dask_gpusetup.spill.strided_array import StridedArray
+from dask_gpusetup.spill.undecoded import out_of_band
 from dask_gpusetup.transfer import decoder
 from dask_gpusetup.transfer.delivery import Call
 
@@ -77,9 +77,7 @@ class Blocks:
         if len(group) == 1:
             self._alone[key] = data
         widest = (f.owner.module for f in group.values() if f.nbytes == len(data))
-        block = travelling_call(
-            decoder.Block, pickle.PickleBuffer(data), "rmm" in widest
-        )
+        block = travelling_call(decoder.Block, out_of_band(data), "rmm" in widest)
         for key, frame in group.items():
             offset = frame.start - start
             self._places[key] = frame.owner.module, block, offset, offset + frame.nbytes
@@ -103,7 +101,7 @@ class Blocks:
         if isinstance(leaf.type, StridedArray):
             return self._array(leaf.type, leaf.description[:4], id(leaf.frames[0]))
         frames = [
-            self._places.get(id(f)) or pickle.PickleBuffer(ensure_memoryview(f))
+            self._places.get(id(f)) or out_of_band(ensure_memoryview(f))
             for f in leaf.frames
         ]
         if isinstance(leaf.type, TorchTensor):
@@ -112,7 +110,7 @@ class Blocks:
         cls, header, *_ = leaf.description
         header = None if header is None else dask_pickle.dumps(header)
         if host_form is not None:
-            host_form = pickle.PickleBuffer(dask_pickle.dumps(host_form))
+            host_form = out_of_band(dask_pickle.dumps(host_form))
         return decoder.other, typename(cls), header, frames, host_form
 
     def _array(self, kind: DeviceType, layout: Any, key: int) -> tuple[Any, ...]:
@@ -123,7 +121,7 @@ class Blocks:
         data, raw = self._alone[key], f"V{dtype.itemsize}"
         items = sys.modules["numpy"].ndarray(shape, raw, data, first, strides).copy()
         block = travelling_call(
-            decoder.Block, pickle.PickleBuffer(items.reshape(-1).view("u1"))
+            decoder.Block, out_of_band(items.reshape(-1).view("u1"))
         )
         layout = shape, items.strides, dtype, 0
         return decoder.array, layout, kind.module, block, 0, items.nbytes

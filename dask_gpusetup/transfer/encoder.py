@@ -21,9 +21,7 @@ from distributed.utils import ensure_memoryview
 
 from dask_gpusetup.hardware.cuda import copies, driver
 from dask_gpusetup.spill import captures, fences, undecoded
-from dask_gpusetup.spill.array_interface import (
-    Span,
-)
+from dask_gpusetup.spill.array_interface import Span
 from dask_gpusetup.spill.device_store import DeviceStore
 from dask_gpusetup.spill.device_type import DeviceType, HostCopy
 from dask_gpusetup.spill.fences import Fence
@@ -31,7 +29,7 @@ from dask_gpusetup.spill.libraries.torch import TorchTensor
 from dask_gpusetup.spill.registry import device_type
 from dask_gpusetup.spill.search import ATOMS, find
 from dask_gpusetup.spill.spilled_value import may_use_gpu
-from dask_gpusetup.spill.undecoded import PLACES, UndecodedValue
+from dask_gpusetup.spill.undecoded import PLACES, UndecodedValue, out_of_band
 from dask_gpusetup.transfer import decoder, torch_pickling
 from dask_gpusetup.transfer.blocks import Blocks, travelling_call
 from dask_gpusetup.transfer.delivery import Call
@@ -163,7 +161,7 @@ class _Encoder(cloudpickle.Pickler):  # type: ignore[misc]
         ):
             with suppress(TypeError):  # pickle takes some values that Dask refuses
                 header, frames = serialize(item, self._families, on_error="raise")
-                buffers = [pickle.PickleBuffer(ensure_memoryview(f)) for f in frames]
+                buffers = [out_of_band(ensure_memoryview(f)) for f in frames]
                 part = travelling_call(undecoded.decode, header, buffers)
         if part is None:
             return None

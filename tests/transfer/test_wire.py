@@ -1,6 +1,8 @@
 """What goes on the wire for a value, and what that costs."""
 
 import datetime
+import gc
+import sys
 from types import SimpleNamespace
 
 import numpy as np
@@ -10,10 +12,12 @@ from distributed import protocol
 from dask_gpusetup.hardware.cuda import copies
 from dask_gpusetup.spill.array_interface import extent, is_device_frame
 from dask_gpusetup.spill.device_store import DeviceStore
+from dask_gpusetup.spill.host_buffers import HostBytes
 from dask_gpusetup.spill.limits import Limit
 from tests.gpu.kernels import queue_kernel
 from tests.simulator.calls import side_stream
 from tests.store.arrays import (
+    Labelled,
     MiB,
     checksum,
     expected,
@@ -204,3 +208,25 @@ def test_over_ucx_what_dask_would_change_goes_through_the_host():
         if type(value) is list:
             back = sent(store, "x", **OVER_UCX)[0]
             assert (back.dtype, checksum(back)) == (value[0].dtype, checksum(value[0]))
+
+
+def test_frames_in_a_reference_cycle_do_not_crash_the_collector(simulator):
+    """A failed send leaves such a cycle: its error, through the traceback's locals."""
+
+    def main():
+        complaints = []
+        sys.unraisablehook = lambda unraisable: complaints.append(unraisable.exc_value)
+        value = [numba_array(1), Labelled("a", numba_array(2)), pattern(3)]
+        for make in [
+            lambda: on_the_wire(holding(value), "x"),
+            lambda: on_the_wire(holding(value, limit=0), "x"),
+            lambda: protocol.serialize(HostBytes(bytearray(MiB))),
+        ]:
+            gc.disable()  # so that objects are collected in the order of their making
+            cycle = [make()]
+            cycle.append(cycle)
+            del cycle
+            gc.collect()
+        return complaints
+
+    assert simulator.run(main) == []

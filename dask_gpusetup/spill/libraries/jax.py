@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import pickle
 import sys
 from typing import Any
 
@@ -15,6 +14,7 @@ from dask_gpusetup.hardware.cuda import driver
 from dask_gpusetup.spill.array_interface import Span
 from dask_gpusetup.spill.device_type import DeviceType
 from dask_gpusetup.spill.libraries.jax_rebuild import rebuild
+from dask_gpusetup.spill.undecoded import out_of_band
 from dask_gpusetup.spill.usage import Usage
 
 #: JAX's names for the back ends whose arrays are device data.
@@ -91,7 +91,7 @@ class _OnHost:
     """Unpickles as a copy of a JAX array, also where this package is not installed."""
 
     def __init__(self, data: Any, form: tuple[Any, ...]) -> None:
-        self._arguments = pickle.PickleBuffer(data), *form
+        self._arguments = out_of_band(data), *form
 
     def __reduce__(self) -> tuple[Any, ...]:
         return apply, (FunctionSource(rebuild), self._arguments)
