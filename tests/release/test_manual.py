@@ -5,7 +5,7 @@ import pytest
 
 from tests.conftest import ROOT
 from tests.harness import Command
-from tests.recipes.pages import BLOCK, tested_pages
+from tests.recipes.pages import BLOCK, pages_under_test
 from tests.simulator.netns import loopback_only
 
 PAGES = {
@@ -16,7 +16,7 @@ SCRIPTS = {
     page: script
     for page, blocks in PAGES.items()
     if (script := "\n".join(code for excuse, code in blocks if not excuse))
-    and ROOT / page not in tested_pages()
+    and ROOT / page not in pages_under_test()
 }
 
 

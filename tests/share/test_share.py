@@ -16,6 +16,7 @@ from dask_gpusetup import (
     RMMPool,
     SetupError,
     Slot,
+    SpillPolicy,
 )
 from dask_gpusetup.hardware.cuda import driver
 from dask_gpusetup.runtime.worker_runtime import WorkerRuntime
@@ -65,6 +66,18 @@ def test_the_share_is_the_slot_less_the_context(simulate_gpus, gpu, options, sha
 
     sim = simulate_gpus([gpu], **options)
     assert on_worker(sim, scenario, GPUSetup(HALF, MemoryShare())) == share * MiB
+
+
+def test_a_fixed_spill_limit_is_lowered_to_the_share_while_there_is_one(simulator):
+    async def scenario(client, worker):
+        limits = [status(worker, "spill-policy")["limit"]]
+        await client.register_plugin(MemoryShare("100MiB"), name="share")
+        limits.append(status(worker, "spill-policy")["limit"])
+        await client.unregister_worker_plugin("share")
+        return [*limits, status(worker, "spill-policy")["limit"]]
+
+    limits = on_worker(simulator, scenario, SpillPolicy("500MiB"))
+    assert limits == [500 * MiB, 100 * MiB, 500 * MiB]
 
 
 def test_a_slot_that_the_context_fills_is_refused(simulate_gpus):
@@ -177,7 +190,7 @@ def test_a_worker_whose_gpu_is_not_device_0_is_capped_on_it(simulate_gpus, clust
 
 def test_a_library_that_cannot_be_capped_does_not_import(simulator, tmp_path, capfd):
     (tmp_path / "jax.py").write_text("version = 'one without a config'")
-    refusal = r"cannot cap JAX \(.*no attribute 'config'.*remove MemoryShare"
+    refusal = r"cannot cap JAX \(\w+Error\(.*remove MemoryShare"
 
     async def scenario(client, worker):
         sys.path.insert(0, str(tmp_path))
@@ -196,6 +209,7 @@ def test_a_library_that_cannot_be_capped_does_not_import(simulator, tmp_path, ca
 
     found = on_worker(simulator, scenario, MemoryShare())
     assert (found["state"], found["cap"]) == ("failed", None)
+    assert "no attribute 'config'" in found["error"]
     assert capfd.readouterr().err.count("JAX cannot be capped") == 1
     on_worker(simulator, imported_already)
 

@@ -74,7 +74,7 @@ class JaxArray(DeviceType):
     def join(self, description: Any, frames: list[Any]) -> Any:
         *_, form, sharding = description
         with sys.modules["jax"].default_device(_seen[driver.current_ordinal()]):
-            return rebuild(frames[-1], *form, sharding)
+            return rebuild(frames[-1], form, sharding)
 
 
 #: For an array that could not be put back as it is.
@@ -91,7 +91,7 @@ class _OnHost:
     """Unpickles as a copy of a JAX array, also where this package is not installed."""
 
     def __init__(self, data: Any, form: tuple[Any, ...]) -> None:
-        self._arguments = out_of_band(data), *form
+        self._arguments = out_of_band(data), form
 
     def __reduce__(self) -> tuple[Any, ...]:
         return apply, (FunctionSource(rebuild), self._arguments)

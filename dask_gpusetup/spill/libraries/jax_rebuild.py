@@ -4,19 +4,10 @@ import importlib
 from typing import Any
 
 
-def rebuild(
-    data: Any,
-    dtype: Any,
-    shape: Any,
-    weak_type: bool,
-    committed: bool,
-    key: Any,
-    sharding: Any = None,
-) -> Any:
-    """Return the array; with ``key``, as such random keys.
-
-    Without a ``sharding`` it goes to JAX's default device.
-    """
+def rebuild(data: Any, form: tuple[Any, ...], sharding: Any = None) -> Any:
+    """Return the array. Without a ``sharding`` it goes to JAX's default device."""
+    # ``key`` is the kind of random keys that the array holds, if it does.
+    dtype, shape, weak_type, committed, key = form
     jax = importlib.import_module("jax")
     host = importlib.import_module("numpy").frombuffer(data, dtype).reshape(shape)
     # Outside this mode, which a task may have set for itself alone, JAX narrows types.
