@@ -46,7 +46,12 @@ def _prepare_dask_command() -> None:
     if is_ours and "--preload dask_gpusetup" not in line:
         from dask_gpusetup.routes.command_line import prepare_command_without_preload
 
-        prepare_command_without_preload(is_worker=name == "worker")
+        # Another preload might bring settings of its own, which cannot be known here.
+        is_alone = line.count("--preload") == 1 and not any(preloads)
+        prepare_command_without_preload(
+            is_worker=name == "worker",
+            has_all_settings=is_alone and "--preload-nanny dask_gpusetup" in line,
+        )
 
 
 _prepare_dask_command()

@@ -113,10 +113,10 @@ def prepare_command(command: click.Context, argv: list[str]) -> None:
             comms.prepare_scheduler(pieces, [p.removesuffix("://") for p in protocols])
 
 
-def prepare_command_without_preload(is_worker: bool) -> None:
+def prepare_command_without_preload(*, is_worker: bool, has_all_settings: bool) -> None:
     """Do what cannot wait, in a command that builds a server before it calls us."""
     with _exiting_on_error():
-        if monitor_would_fail():
+        if has_all_settings or monitor_would_fail():
             _check_host(pieces_from_flags([]) if is_worker else None)
 
 

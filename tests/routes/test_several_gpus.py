@@ -46,6 +46,22 @@ def test_the_preload_refuses_too_many_gpus_in_one_line(simulator, cluster):
     assert "Traceback" not in command.output
 
 
+@pytest.mark.parametrize(
+    ("section", "refusal"),
+    [
+        ("{'gpus-per-worker': 5}", "gpus_per_worker=5 is more than the 4"),
+        ("{'gpus-per-worker': 2, 'workers-per-gpu': 2}", "workers_per_gpu=2"),
+    ],
+)
+def test_the_nannys_preload_refuses_in_one_line(simulator, cluster, section, refusal):
+    flags = ("--preload-nanny", "dask_gpusetup", "--nworkers", "2")
+    env = {"DASK_GPUSETUP__DEVICE_ASSIGNMENT": section}
+    command = cluster.worker(*flags, nanny=True, env=env)
+    assert refusal in command.failure()
+    assert command.output.count(refusal) == 1
+    assert "Traceback" not in command.output
+
+
 def test_a_set_is_given_back_only_until_cuda_has_started(simulator):
     async def main():
         # Without Dask's metrics, of which RMM's would start CUDA.
