@@ -24,6 +24,17 @@ print(json.dumps([state() == before, sorted(set(sys.modules) - modules)]))
 """  # noqa: E501
 
 
+def test_a_client_loads_nothing_that_only_workers_run():
+    script = (
+        "import sys; from dask_gpusetup import GPUSetup; GPUSetup.from_profile()\n"
+        "print(*sys.modules)"
+    )
+    loaded = subprocess.check_output([sys.executable, "-c", script], text=True)
+    assert "dask_gpusetup.pieces.spill_policy.piece" in loaded
+    for part in ("spill.", "transfer.", "pieces.health_check.supervisor"):
+        assert f"dask_gpusetup.{part}" not in loaded
+
+
 def test_importing_the_package_changes_nothing(simulator):
     output = subprocess.check_output([sys.executable, "-c", IMPORT])
     assert json.loads(output) == [True, ["dask_gpusetup"]]

@@ -250,7 +250,7 @@ def test_registering_refuses_what_cannot_work():
 
 def test_the_store_imports_no_gpu_library():
     script = (
-        "import sys, dask_gpusetup.pieces.spill_policy.piece\n"
+        "import sys, dask_gpusetup.pieces.spill_policy.install\n"
         "print({'cupy', 'cudf', 'numba', 'rmm', 'torch', 'nvtx'} & set(sys.modules))"
     )
     hidden = "import sys, distributed; sys.modules.pop('rmm', None)\n"

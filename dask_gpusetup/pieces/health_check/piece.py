@@ -11,8 +11,6 @@ from distributed import Worker
 from dask_gpusetup.errors import ConfigError, SetupError
 from dask_gpusetup.model.plan import Applied, Plan
 from dask_gpusetup.model.slot import Slot
-from dask_gpusetup.pieces.health_check.replacement import Limits
-from dask_gpusetup.pieces.health_check.supervisor import Supervisor
 from dask_gpusetup.runtime.plugin import Piece
 from dask_gpusetup.runtime.worker_runtime import WorkerRuntime
 from dask_gpusetup.values import boolean, whole_number
@@ -63,6 +61,10 @@ class HealthCheck(Piece):
         return Plan(figures={"leak-threshold": int(self.leak_threshold * slot.memory)})
 
     def apply(self, worker: Worker, slot: Slot) -> Applied:
+        # Imported late, since only a GPU worker needs them.
+        from dask_gpusetup.pieces.health_check.replacement import Limits
+        from dask_gpusetup.pieces.health_check.supervisor import Supervisor
+
         if (self.replace_leaking or self.max_tasks) and not worker.nanny:
             raise SetupError(
                 "this worker has no nanny that could replace it",

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from contextlib import ExitStack
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
@@ -12,19 +11,11 @@ from distributed.system import MEMORY_LIMIT
 
 from dask_gpusetup import values
 from dask_gpusetup.errors import ConfigError, SetupError, logger
-from dask_gpusetup.hardware.cuda import driver
 from dask_gpusetup.model.plan import Applied, Plan
 from dask_gpusetup.model.sizes import Size, parse_size, to_bytes
 from dask_gpusetup.model.slot import Slot
 from dask_gpusetup.model.stage import Stage
-from dask_gpusetup.pieces.spill_policy import binding, spill_cudf
-from dask_gpusetup.pieces.spill_policy.allocator_upkeep import allocator_upkeep
-from dask_gpusetup.pieces.spill_policy.out_of_memory import OnDemand
-from dask_gpusetup.runtime.device_memory import DeviceMemory
 from dask_gpusetup.runtime.plugin import Piece
-from dask_gpusetup.runtime.worker_runtime import WorkerRuntime
-from dask_gpusetup.spill.limits import AutoLimit, CappedLimit, Limit
-from dask_gpusetup.spill.statistics import SpillStatistics
 
 #: The part of its memory that ``"auto"`` lets stored values fill. Tasks get the rest.
 AUTO_FRACTION = 0.8
@@ -104,50 +95,28 @@ class SpillPolicy(Piece):
         return Plan(env=env if self.cudf else {}, figures={"device-limit": limit})
 
     def apply(self, worker: Worker, slot: Slot) -> Applied:
-        if binding.is_dask_cudas(worker.data):
-            return self._leave_to_dask_cuda()
-        figures = self.plan(slot).figures
-        reason = figures.get("stands-down")
-        if reason and slot.device:
-            logger.info("%r keeps no device tier: %s", self, reason)
-        runtime = WorkerRuntime.of(worker)
-        ordinals = () if reason else driver.own_ordinals()
-        memories = [runtime.memories[ordinal] for ordinal in ordinals]
-        limits = [self._limit(slot, n, runtime.memories[n]) for n in ordinals]
-        with ExitStack() as undo:
-            if self.cudf and not reason:
-                undo.enter_context(
-                    spill_cudf.spilling(self.cudf_statistics, memories[0])
-                )
-            store = binding.bound_store(worker, slot.device is not None)
-            undo.callback(store.retire)
-            pinned = self._pinned_bytes(worker, slot)
-            store.resume(limits or None, immutable=self.immutable, pinned_limit=pinned)
-            if limits:
-                undo.enter_context(allocator_upkeep(worker, store, memories))
-            for n, memory in enumerate(memories):
-                memory.on_out_of_memory = OnDemand(worker, store, n, memory, self.cudf)
-                undo.callback(setattr, memory, "on_out_of_memory", None)
-            return Applied(
-                undo=undo.pop_all().close,
-                status=lambda: _status(store.statistics(), reason),
-            )
+        # Imported late, since only a worker needs the store.
+        from dask_gpusetup.pieces.spill_policy import binding, install
 
-    def _limit(self, slot: Slot, ordinal: int, memory: DeviceMemory) -> Limit:
-        if self.device_limit == "auto":
-            return AutoLimit(
-                AUTO_FRACTION,
-                lambda: memory.share or slot.memory,
-                lambda: driver.free_memory(ordinal),
-                lambda: memory.pool,
-                ordinal,
-            )
-        nbytes = to_bytes(self.device_limit, slot.memory)
-        return (
-            Limit(None) if nbytes is None else CappedLimit(nbytes, lambda: memory.share)
+        if binding.is_dask_cudas(worker.data):
+            return install.inactive(self._leave_to_dask_cuda())
+        figures = self.plan(slot).figures
+        if (reason := figures.get("stands-down")) and slot.device:
+            logger.info("%r keeps no device tier: %s", self, reason)
+        return install.install(
+            worker,
+            slot,
+            inactive_because=reason,
+            limit=figures.get("device-limit"),
+            auto_fraction=AUTO_FRACTION if self.device_limit == "auto" else None,
+            cudf_statistics=self.cudf_statistics if self.cudf else None,
+            immutable=self.immutable,
+            pinned_limit=self._pinned_bytes(worker, slot),
         )
 
     def _worker_options(self, options: dict[str, Any], slot: Slot) -> dict[str, Any]:
+        from dask_gpusetup.pieces.spill_policy import binding
+
         return binding.with_device_store(options)
 
     def _pinned_bytes(self, worker: Worker, slot: Slot) -> int:
@@ -156,7 +125,8 @@ class SpillPolicy(Piece):
         size = 0.5 if self.pinned_limit == "auto" else self.pinned_limit
         return to_bytes(size, worker.memory_manager.memory_limit or share) or 0
 
-    def _leave_to_dask_cuda(self) -> Applied:
+    def _leave_to_dask_cuda(self) -> str:
+        """Return why the piece is inactive, or raise if it would lose a setting."""
         reason = "the worker has dask-cuda's store, which does its own spilling"
         if self != SpillPolicy():
             raise SetupError(
@@ -165,16 +135,7 @@ class SpillPolicy(Piece):
                 "(dask worker --preload dask_gpusetup)",
             )
         logger.warning("%r is inactive: %s", self, reason)
-        return Applied(status=lambda: _status(SpillStatistics(), reason))
-
-
-def _status(statistics: SpillStatistics, reason: str | None) -> dict[str, Any]:
-    each = [_dashed(gpu._asdict()) for gpu in statistics.by_device]
-    return {"stands-down": reason, **_dashed(vars(statistics)), "by-device": each}
-
-
-def _dashed(figures: dict[str, Any]) -> dict[str, Any]:
-    return {name.replace("_", "-"): value for name, value in figures.items()}
+        return reason
 
 
 def _size_or_auto(value: Any) -> Size:
