@@ -15,7 +15,7 @@ def page_of(test_file):
     return _RECIPES / f"{name}.md"
 
 
-def tested_pages():
+def pages_under_test():
     return [page_of(test_file) for test_file in _HERE.glob("test_*.py")]
 
 
