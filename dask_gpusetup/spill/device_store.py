@@ -120,8 +120,12 @@ class DeviceStore(MutableMapping[Key, Any]):
             self._host.trim()
             return
         self.tasks.lookahead.newest = key
+        if fence is None:
+            for account in list(sizes):
+                if account.limit.is_sure_of(account.nbytes, sizes[account]):
+                    del sizes[account]
         # A task's own thread has measured the limit, and made room if it could.
-        if fence is None or tier.is_over_limit():
+        if sizes and (fence is None or tier.is_over_limit()):
             self._background.off_loop("spill", self._evictor.enforce_after, key, sizes)
 
     def __getitem__(self, key: Key) -> Any:

@@ -34,6 +34,14 @@ class Limit:
         """The limit as ``size`` bytes arrive; ``held`` are on the device."""
         return self.nbytes
 
+    def is_sure_of(self, held: int, size: int) -> bool:
+        """Whether ``held`` bytes fit without an `update` for the last ``size`` of them.
+
+        This never waits.
+        """
+        limit = self.nbytes
+        return limit is None or held <= limit
+
     def shortfall(self, held: int) -> int:
         """How much more must spill, since what has spilled is stuck in caches."""
         return 0
@@ -84,7 +92,8 @@ class AutoLimit(Limit):
         self._is_outside_pool = False
         self._given_way: int | None = None
         self._measured_at = float("-inf")
-        self._allowance = 0
+        #: Since that measurement: the bytes that may yet arrive, and the limit.
+        self._allowance = self._measured = 0
         self._large = 0
         self._recent: deque[int] = deque([0], maxlen=4)
         #: The idle bytes in caches that the last measurement did not count as free.
@@ -95,13 +104,23 @@ class AutoLimit(Limit):
         full, given_way = int(self._budget() * self._fraction), self._given_way
         return full if given_way is None else min(full, given_way)
 
+    def is_sure_of(self, held: int, size: int) -> bool:
+        # Asking the driver costs more than storing a small array.
+        is_fresh = time.monotonic() < self._measured_at + _FRESH
+        if is_sure := is_fresh and size < self._allowance and held <= self._measured:
+            self._note(size)
+        return is_sure
+
+    def _note(self, size: int) -> None:
+        self._allowance -= size
+        # The size of a large recent value, which tasks are likely to make again.
+        fading = self._large - self._large // 8
+        self._large = size if size > fading else fading
+        self._recent.append(size)
+
     def update(self, held: int, size: int, release_caches: Callable[[], None]) -> int:
         if size:
-            # The size of a large recent value, which tasks are likely to make again.
-            self._large = max(size, self._large - self._large // 8)
-            self._recent.append(size)
-        # Asking the driver costs more than storing a small array.
-        self._allowance -= size
+            self._note(size)
         if self._allowance > 0 and time.monotonic() < self._measured_at + _FRESH:
             return self.nbytes
         found = self._measure(held)
@@ -169,6 +188,6 @@ class AutoLimit(Limit):
             if is_binding and available < self._budget() * _SHORT:
                 limits.append(limit)
         self._given_way = min(limits, default=None)
-        self._measured_at = time.monotonic()
+        self._measured, self._measured_at = self.nbytes, time.monotonic()
         self._allowance = min(room.free for room in found) // 32
         return found
