@@ -9,6 +9,7 @@ from __future__ import annotations
 import asyncio
 import pickle
 import uuid
+from collections.abc import Sequence
 from contextlib import suppress
 
 from dask.typing import Key
@@ -19,7 +20,9 @@ from distributed.worker_state_machine import RescheduleEvent
 from dask_gpusetup.compat.on_nanny import expect_exit
 from dask_gpusetup.compat.remote import run_remotely
 from dask_gpusetup.errors import logger
+from dask_gpusetup.hardware.device import Device
 from dask_gpusetup.runtime.exit_status import fail_command, fail_nanny
+from dask_gpusetup.runtime.slot_queue import keep_for_replacement
 
 #: The topic under which ``client.get_events`` lists why workers have left.
 TOPIC = "gpusetup-health"
@@ -61,10 +64,11 @@ async def announce(worker: Worker, action: str, reason: str) -> None:
                 await asyncio.sleep(_POLL_SECONDS)
 
 
-async def restart(worker: Worker, reason: str) -> None:
-    """Close the worker, and leave its nanny to start another."""
+async def restart(worker: Worker, devices: Sequence[Device], reason: str) -> None:
+    """Close the worker, and leave its nanny to start another on ``devices``."""
     # A heartbeat that finds the worker gone from the scheduler would close the nanny.
     nanny, worker.nanny = worker.rpc(str(worker.nanny)), None
+    await keep_for_replacement(nanny.run, devices)
     await _unregister(worker, _RESTART)
     with suppress(OSError):
         await run_remotely(nanny.run, expect_exit, reason)

@@ -2,19 +2,40 @@
 
 from __future__ import annotations
 
+import os
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import closing, suppress
-from typing import TYPE_CHECKING
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
+from dask_gpusetup.compat.remote import run_remotely
 from dask_gpusetup.hardware import inventory
 from dask_gpusetup.hardware.device import Device, bare_uuid
 from dask_gpusetup.model.slot import Slot
 from dask_gpusetup.model.slot_request import SlotRequest, SlotsFull, candidates
-from dask_gpusetup.runtime.slot_lease import SlotLease
+from dask_gpusetup.runtime.slot_lease import PREVIOUS_GPU, SlotLease
 
 if TYPE_CHECKING:
     from dask_gpusetup.hardware.lock_file import LockFile
+
+# For how long a GPU is kept for the replacement of its worker, at most.
+_KEPT_NS = 120 * 10**9
+
+
+async def keep_for_replacement(
+    run_on_nanny: Callable[..., Any], devices: Sequence[Device]
+) -> None:
+    """Keep waiting workers off ``devices`` until the nanny's next worker has started.
+
+    The nanny takes a place in each queue, at the time when its right runs out.
+    """
+    from dask_gpusetup.compat.restart_locks import lock_until_restarted  # Linux only
+
+    paths = [str(_queue_path(device.uuid)) for device in devices]
+    deadline = time.monotonic_ns() + _KEPT_NS
+    with suppress(OSError):
+        await run_remotely(run_on_nanny, lock_until_restarted, paths, deadline)
 
 
 def must_hold_back(others: Iterable[int], arrival: int, now: int) -> bool:
@@ -31,8 +52,9 @@ class QueuePlace:
     """A worker's place among those that wait for the same GPUs.
 
     For each GPU that it could take, it locks one byte of a file. The byte's offset is
-    its time of arrival, by a clock that all of the host's processes share. The queue
-    only sets an order: the claims alone keep a GPU from being given twice.
+    its time of arrival, by a clock that all of the host's processes share. A time in
+    the future comes from `keep_for_replacement`. The queue only sets an order: the
+    claims alone keep a GPU from being given twice.
     """
 
     def __init__(self, given: Sequence[str] | None = None) -> None:
@@ -48,7 +70,10 @@ class QueuePlace:
         arrival = self._arrival = self._arrival or time.monotonic_ns()
 
         def may_take(device: Device) -> bool:
-            return not must_hold_back(_arrivals(device), arrival, time.monotonic_ns())
+            others, now = _arrivals(device), time.monotonic_ns()
+            if now < max(others, default=0):
+                return device.uuid in os.environ.get(PREVIOUS_GPU, "").split(",")
+            return not must_hold_back(others, arrival, now)
 
         try:
             slot = lease.acquire(request, may_take)
@@ -87,9 +112,15 @@ def _arrivals(device: Device) -> list[int]:
     return []
 
 
-def _queue_file(uuid: str) -> LockFile:
-    # Not at the top: these are for Linux, and a CPU worker may be elsewhere.
+def _queue_path(uuid: str) -> Path:
+    # Not at the top: it is for Linux, and a CPU worker may be elsewhere.
     from dask_gpusetup.hardware.claims import claims_directory
+
+    return claims_directory() / f"{bare_uuid(uuid).replace('/', '-')}.queue"
+
+
+def _queue_file(uuid: str) -> LockFile:
     from dask_gpusetup.hardware.lock_file import LockFile
 
-    return LockFile(claims_directory(), f"{bare_uuid(uuid).replace('/', '-')}.queue")
+    path = _queue_path(uuid)
+    return LockFile(path.parent, path.name)

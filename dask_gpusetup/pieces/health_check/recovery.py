@@ -93,7 +93,7 @@ class Recovery:
             if error:
                 await departure.leave_for_good(worker, error, reason)
             else:
-                await departure.restart(worker, reason)
+                await departure.restart(worker, self._devices, reason)
 
     async def _why_not_replaced(self) -> SetupError | None:
         cause, count = self.problem.cause, len(replacement.recent_restarts())

@@ -62,7 +62,7 @@ class Renewal:
         try:
             if await self._drain() and await self._hand_over(reason):
                 logger.warning("The worker is replaced: %s.", reason)
-                await departure.restart(worker, "gpusetup-renewal")
+                await departure.restart(worker, self._devices, "gpusetup-renewal")
                 return
             logger.info("The worker will be replaced later: %s.", reason)
         finally:

@@ -1,0 +1,40 @@
+"""Have a nanny hold locks from the end of one worker to the start of the next.
+
+A worker sends this module as source text. It is for Linux only.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import time
+from contextlib import ExitStack, closing
+from pathlib import Path
+from typing import Any
+
+from dask_gpusetup.hardware.lock_file import LockFile
+
+_POLL_SECONDS = 0.05
+_holding: set[asyncio.Future[None]] = set()
+
+
+def lock_until_restarted(paths: list[str], deadline: int, dask_worker: Any) -> None:
+    """Lock the byte at ``deadline`` in each file, and let go by that `monotonic_ns`."""
+    nanny, old = dask_worker, dask_worker.pid
+
+    def is_restarting() -> bool:
+        if nanny.status.name != "running" or time.monotonic_ns() > deadline:
+            return False
+        return nanny.pid in (old, None) or nanny.process.status.name != "running"
+
+    async def hold(files: ExitStack) -> None:
+        with files:
+            while is_restarting():
+                await asyncio.sleep(_POLL_SECONDS)
+
+    with ExitStack() as files:
+        for path in map(Path, paths):
+            file = files.enter_context(closing(LockFile(path.parent, path.name)))
+            file.try_lock(range(deadline, deadline + 1))
+        task = asyncio.ensure_future(hold(files.pop_all()))
+    _holding.add(task)
+    task.add_done_callback(_holding.discard)
