@@ -1,13 +1,22 @@
 """What each manager is asked for when a worker takes several GPUs."""
 
+import pickle
 import re
+import sys
+from contextlib import ExitStack
+from pathlib import Path
 
 import pytest
 import yaml
+from distributed import Client
+from distributed.system import MEMORY_LIMIT
 
 from dask_gpusetup import ConfigError, DeviceAssignment, GPUSetup, deploy
+from tests.harness import LOOPBACK, Command
+from tests.managers.evidence import SETUP, check, gather
 from tests.managers.rendering import CLUSTERS, setup_in
 from tests.managers.test_plan_for import REQUESTS, plan, variables_in
+from tests.servers.host import need_package
 
 GiB = 2**30
 PAIRS = GPUSetup(DeviceAssignment(gpus_per_worker=2))
@@ -109,3 +118,38 @@ def _on_this_host():
 
 def test_a_spec_cluster_has_a_nanny_for_each_of_the_hosts_slots(simulator):
     assert simulator.run(_on_this_host) == [2, 1, 3]
+
+
+def rank(worker_class):
+    from dask_jobqueue.slurm import SLURMRunner
+
+    options = deploy.jobqueue.runner_options(
+        SETUP | DeviceAssignment(gpus_per_worker=2),
+        scheduler_options={"dashboard": False, **LOOPBACK},
+        worker_class=worker_class,
+        worker_options={"dashboard": False, **LOOPBACK},
+    )
+    with SLURMRunner(**options) as runner, Client(runner.scheduler_address) as client:
+        Path("found").write_bytes(pickle.dumps(gather(client, 2)))
+
+
+@pytest.mark.slow
+def test_runner_ranks_take_a_pair_each(simulator, tmp_path):
+    need_package("dask_jobqueue", "dask-jobqueue")
+    # The runner knows Slurm only by its variables. One of its workers has a nanny.
+    job = {"SLURM_JOB_ID": "1", "SLURM_STEP_GPUS": "0,1,2,3"}
+    job |= dict.fromkeys(["SLURM_NTASKS", "SLURM_TASKS_PER_NODE"], "4")
+    with ExitStack() as stack:
+        ranks = []
+        for number, kind in enumerate(["Worker"] * 3 + ["Nanny"]):
+            script = f"import {__name__} as test; test.rank('distributed.{kind}')"
+            env, log = job | {"SLURM_PROCID": str(number)}, tmp_path / f"{number}.log"
+            ranks.append(Command([sys.executable, "-c", script], log, env, tmp_path))
+            stack.callback(ranks[-1].kill)
+        ranks[1].process.wait(170)
+    assert (tmp_path / "found").exists(), "\n".join(each.output for each in ranks)
+    found = pickle.loads((tmp_path / "found").read_bytes())
+    workers = check(found, simulator.uuids[::2])
+    assert sorted(u for w in workers for u in w["uuids"]) == sorted(simulator.uuids)
+    for worker in workers:
+        assert (worker["resources"]["GPU"], worker["memory"]) == (2, MEMORY_LIMIT // 4)
