@@ -7,7 +7,10 @@ from __future__ import annotations
 
 import asyncio
 import time
+from contextlib import suppress
 from typing import Any
+
+from distributed.comm import connect
 
 #: The annotation that counts the contexts that died while a task was under suspicion.
 SUSPECT = "gpusetup-suspect"
@@ -67,10 +70,16 @@ class _Reservation(set[str]):
 
     async def _keep(self) -> None:
         deadline = time.monotonic() + _REPLACEMENT_SECONDS
-        while not (new := self._replacement()) and time.monotonic() < deadline:
-            if self._scheduler.status.name != "running":
-                return
-            await asyncio.sleep(_POLL_SECONDS)
+        nanny_gone = asyncio.ensure_future(self._nanny_gone())
+        try:
+            while not (new := self._replacement()) and time.monotonic() < deadline:
+                if self._scheduler.status.name != "running":
+                    return
+                if nanny_gone.done() and nanny_gone.result():
+                    break
+                await asyncio.sleep(_POLL_SECONDS)
+        finally:
+            nanny_gone.cancel()
         if new:
             self.add(new.address)
             self._wake()
@@ -82,6 +91,19 @@ class _Reservation(set[str]):
         for task in self._own:
             self.give_back(task)
         self._wake()
+
+    async def _nanny_gone(self) -> bool:
+        """Wait for the nanny's end, as in a scale-down. False if it is out of reach."""
+        try:
+            comm = await connect(self._old.nanny, **self._scheduler.connection_args)
+        except OSError:
+            return False
+        try:
+            with suppress(OSError):
+                await comm.read()
+        finally:
+            comm.abort()
+        return True
 
     def _replacement(self) -> Any:
         old, running = self._old, self._scheduler.running

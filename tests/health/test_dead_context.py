@@ -232,3 +232,26 @@ def test_a_peer_that_fetches_from_a_dead_context_fails_no_task(
     assert np.array_equal(fetched.result(timeout=60), work.on_host(0))
     assert (tmp_path / "calls-0").read_text() == ".."
     assert "during execution of task" not in command.output
+
+
+@pytest.mark.slow
+def test_a_suspect_runs_elsewhere_once_the_nanny_has_gone(
+    simulate_gpus, cluster, tmp_path
+):
+    simulate_gpus(2)
+    # The replacement never joins, as when an adapting group has ended its job.
+    (tmp_path / "once.py").write_text(
+        "import os, threading\n"
+        "def dask_setup(worker):\n"
+        "    os.path.exists('started') and threading.Event().wait()\n"
+        "    os.mkdir('started')"
+    )
+    command = cluster.worker("--preload", "once.py", *PRELOAD, nanny=True)
+    cluster.wait_for(1)
+    task = cluster.client.submit(work.poison)
+    wait_until(lambda: not cluster.scheduler.workers, "the worker to leave")
+    cluster.worker(*PRELOAD)
+    cluster.wait_for(1)
+    assert task.status == "pending"
+    command.kill()
+    assert type(task.exception(timeout=60)) is work.KernelError

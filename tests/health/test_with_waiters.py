@@ -2,7 +2,7 @@
 
 import pytest
 
-from dask_gpusetup import DeviceAssignment, visible_devices
+from dask_gpusetup import visible_devices
 from dask_gpusetup.hardware.claims import claims_directory, shares_by_device
 from dask_gpusetup.runtime.worker_runtime import WorkerRuntime
 from tests.harness import PRELOAD, wait_until
