@@ -161,16 +161,20 @@ def make_slot(
     )
 
 
-def list_slots(request: SlotRequest) -> list[Slot]:
+def list_slots(
+    request: SlotRequest,
+    environ: Mapping[str, str] = os.environ,
+    warn: Callable[[str], None] = logger.warning,
+) -> list[Slot]:
     """This host's slots, the first of every GPU first. One CPU slot without a GPU."""
     if request.devices == ():
         return [Slot()]
     host = inventory.read_host()
-    devices = without_faulty(candidates(request, host).devices)
+    devices = without_faulty(candidates(request, host, environ).devices, warn)
     if not devices:
-        check_gpu_not_required(request, why_no_gpu(request, host))
+        check_gpu_not_required(request, why_no_gpu(request, host, environ))
         return [Slot()]
-    by_uuid = inventory.needs_uuids(host)
+    by_uuid = inventory.needs_uuids(host, environ)
     if request.gpus_per_worker > 1:
         topology = read_topology(whole_gpus(request, devices))
         sets = topology.partition(request.gpus_per_worker)

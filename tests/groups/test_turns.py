@@ -3,6 +3,7 @@
 import threading
 import uuid
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
 
 import pytest
@@ -30,6 +31,7 @@ from dask_gpusetup.scheduling.groups.turns import (
 )
 from tests.groups.work import decisions, group_name, hold, jobs
 from tests.harness import LOOPBACK, wait_until
+from tests.health.work import wait_for_file
 from tests.launch.observe import piece
 from tests.on_worker import driver_uuid
 from tests.routes.test_waiting import occupy
@@ -151,6 +153,31 @@ def _is_running(dask_worker):
 @pytest.mark.slow
 def test_busy_workers_give_way_after_their_turn(simulate_gpus):
     simulate_gpus(1).run(_busy_groups, timeout=300)
+
+
+def _beside_a_faulty_card(directory):
+    with taking_turns(half=HALF, whole=WHOLE) as (client, _):
+        rota._TURN_SECONDS = 0
+        (directory / "added").touch()
+        wait_for_file(directory / "damaged")
+        busy = client.submit(hold, resources={"whole": 1})
+        workers = client.cluster.scheduler.workers
+        wait_until(lambda: any(w.executing for w in list(workers.values())))
+        small = client.submit(driver_uuid, resources={"half": 1})
+        wait_until(lambda: not client.cluster.scheduler.running, "the turn to end")
+        Event("go").set()
+        return busy.result(), small.result()
+
+
+@pytest.mark.slow
+def test_a_faulty_card_is_not_taken_for_a_free_one(simulate_gpus, tmp_path):
+    sim = simulate_gpus(2)
+    with ThreadPoolExecutor(1) as thread:
+        job = thread.submit(sim.run, _beside_a_faulty_card, tmp_path, timeout=170)
+        wait_until(lambda: job.done() or (tmp_path / "added").exists())
+        sim.damage_memory(0)
+        (tmp_path / "damaged").touch()
+        assert job.result() == ("whole", sim.uuids[1])
 
 
 def _own_gpus():

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
@@ -11,9 +12,9 @@ from typing import Any
 from dask_gpusetup.errors import ConfigError, SetupError
 from dask_gpusetup.hardware.inventory import VISIBLE
 from dask_gpusetup.model.slot import Slot
+from dask_gpusetup.model.slot_request import list_slots
 from dask_gpusetup.pieces.resource_tags import ResourceTags
 from dask_gpusetup.routes.setup import GPUSetup
-from dask_gpusetup.runtime.environment import temporary_environment
 from dask_gpusetup.values import FrozenMapping, checked, whole_number
 
 #: Holds the group's name in each of its workers' processes.
@@ -123,7 +124,9 @@ def host_slots(group: WorkerGroup, env: Mapping[str, Any] | None) -> list[Slot]:
     env = {**(env or {}), **((group.options or {}).get("env") or {})}
     visible = {name: str(value) for name, value in env.items() if name == VISIBLE}
     # Ignore a fault of this host here: the workers report it when they start.
-    with temporary_environment(visible), suppress(SetupError):
+    with suppress(SetupError):
         if takes_gpu(setup):
-            return [slot for slot in setup.slots() if slot.device]
+            environ = {**os.environ, **visible}
+            slots = list_slots(setup._assignment, environ, lambda warning: None)
+            return [slot for slot in slots if slot.device]
     return []

@@ -45,6 +45,9 @@ class JobLauncher(ABC):
         """The UUIDs of the GPUs in `slots`."""
         return frozenset(device.uuid for slot in self.slots for device in slot.devices)
 
+    async def refresh_slots(self) -> None:  # noqa: B027
+        """Bring `slots` up to date: a card may have become faulty, or sound again."""
+
     def takes_turns(self) -> bool:
         """Whether the workers wait for GPUs that another group uses too."""
         return False

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import inspect
+import time
 from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import replace
@@ -35,6 +36,7 @@ from dask_gpusetup.scheduling.plugin.messages import KEEPER
 from dask_gpusetup.settings.travel import SETTINGS_VARIABLE, SLOT_VARIABLE, encode
 
 _CLOSE_SECONDS = 5
+_REFRESH_SECONDS = 2
 # The host memory of the worker that keeps results, where that of a whole GPU is 1.
 _KEEPER_SHARES = 0.5
 
@@ -70,6 +72,7 @@ class LocalLauncher(SpecLauncher):
         #: The jobs whose workers start with `when_full="wait"`.
         self._waiters: set[str] = set()
         self._shares_next = False
+        self._next_refresh = 0.0
         self._ending: set[asyncio.Task[None]] = set()
         specs: list[Any] = [cluster.new_spec, *cluster.worker_spec.values()]
         spec: Mapping[str, Any] = next(filter(None, specs), {})
@@ -135,6 +138,13 @@ class LocalLauncher(SpecLauncher):
         with suppress(TimeoutError):
             await asyncio.wait_for(closed, _CLOSE_SECONDS)
         await self.stop(jobs)
+
+    async def refresh_slots(self) -> None:
+        if time.monotonic() > self._next_refresh:
+            found = await asyncio.to_thread(host_slots, self.group, self.options["env"])
+            # With none left, the workers fail, and say why.
+            self.slots = found or self.slots
+            self._next_refresh = time.monotonic() + _REFRESH_SECONDS
 
     def takes_turns(self) -> bool:
         rivals = [o for o in self._neighbours() if o is not self and o.gpus & self.gpus]

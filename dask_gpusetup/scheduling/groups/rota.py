@@ -47,6 +47,8 @@ class Rota:
             for scaler in scalers
             if scaler.waiting
         }
+        for scaler in self._waits_since:
+            await scaler.launcher.refresh_slots()  # A faulty card would look free.
         holders = {scaler: _holders(scaler, now) for scaler in scalers}
         for found in holders.values():
             self._held_at |= {gpu: now for holder in found for gpu in holder.gpus}
