@@ -12,6 +12,7 @@ from dask_gpusetup.errors import SetupError
 from dask_gpusetup.hardware import inventory
 from dask_gpusetup.hardware.cuda import driver
 from dask_gpusetup.hardware.cuda.links import read_topology
+from dask_gpusetup.hardware.cuda.nvml import REPAIR_DRIVER
 from dask_gpusetup.hardware.cuda.occupancy import read_occupancy
 from dask_gpusetup.hardware.device import Device, Host, bare_uuid
 from dask_gpusetup.model.piece import attribute_errors_to
@@ -71,7 +72,10 @@ class SlotLease:
         self._inherited = dict(os.environ)
 
     def acquire(
-        self, request: SlotRequest, may_take: MayTake = lambda device: True
+        self,
+        request: SlotRequest,
+        may_take: MayTake = lambda device: True,
+        has_waited: bool = False,
     ) -> Slot:
         """Hold a slot that meets ``request``, or raise and keep the present one.
 
@@ -84,7 +88,7 @@ class SlotLease:
             is_default = type(request) is SlotRequest
             with nullcontext() if is_default else attribute_errors_to(request):
                 with warnings_unless_waiting() as warn:
-                    slot = self._choose(request, warn, may_take)
+                    slot = self._choose(request, warn, may_take, has_waited)
                 if self.request and slot.devices != self.slot.devices:
                     raise self._cannot_move()
             on_error.pop_all()
@@ -143,7 +147,9 @@ class SlotLease:
             _START_ANEW,
         )
 
-    def _choose(self, request: SlotRequest, warn: Warn, may_take: MayTake) -> Slot:
+    def _choose(
+        self, request: SlotRequest, warn: Warn, may_take: MayTake, has_waited: bool
+    ) -> Slot:
         if request.devices == ():
             return Slot()
         host = inventory.read_host()
@@ -153,6 +159,9 @@ class SlotLease:
                 why_none = why_no_gpu(request, host, self._inherited)
             else:  # the request's `devices` were for the launcher to read
                 why_none = inventory.why_hidden(host, self._inherited)
+            if has_waited:
+                cause = f"the GPUs that this worker waited for are gone: {why_none}"
+                raise SetupError(cause, REPAIR_DRIVER)
             # A launcher gives no GPU to the workers for which it has no slot left.
             if not (self._given == [] and request.when_full == "cpu"):
                 check_gpu_not_required(request, why_none)

@@ -6,6 +6,7 @@ import os
 import time
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import closing, suppress
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -21,6 +22,8 @@ if TYPE_CHECKING:
 
 # For how long a GPU is kept for the replacement of its worker, at most.
 _KEPT_NS = 120 * 10**9
+# For how long a slot stays idle for the sake of a worker that came earlier, at most.
+_HOLD_BACK_NS = 60 * 10**9
 
 
 async def keep_for_replacement(
@@ -38,14 +41,14 @@ async def keep_for_replacement(
         await run_remotely(run_on_nanny, lock_until_restarted, paths, deadline)
 
 
-def must_hold_back(others: Iterable[int], arrival: int, now: int) -> bool:
+def must_hold_back(others: Iterable[int], arrival: int, held: int) -> bool:
     """Return whether to leave a free slot to workers that arrived at other times.
 
-    A worker holds back for as long as the first one had waited when it arrived. So a
-    large slot gathers at last, however many small workers come. And a worker that can
-    never be served, or is suspended, keeps no slot empty for ever.
+    ``held`` is for how long this worker has done so since the GPU's claims changed. It
+    holds back for as long as the first one had waited when it arrived, so that a large
+    slot can gather. The limit is for one that cannot be served, or is suspended.
     """
-    return now - arrival < arrival - min(others, default=arrival)
+    return held < min(arrival - min(others, default=arrival), _HOLD_BACK_NS)
 
 
 class QueuePlace:
@@ -62,21 +65,17 @@ class QueuePlace:
         self._given = given
         self._arrival: int | None = None
         self._files: list[LockFile] = []
+        #: Each GPU's claims when they were last seen to change, and when that was.
+        self._changes: dict[Device, tuple[list[float], int]] = {}
 
     def acquire(self, lease: SlotLease, request: SlotRequest) -> Slot:
         """`SlotLease.acquire`, in turn. If it raises `SlotsFull`, the worker queues."""
         if request.when_full != "wait" or lease.request is not None:
             return lease.acquire(request)
+        has_waited = self._arrival is not None
         arrival = self._arrival = self._arrival or time.monotonic_ns()
-
-        def may_take(device: Device) -> bool:
-            others, now = _arrivals(device), time.monotonic_ns()
-            if now < max(others, default=0):
-                return device.uuid in os.environ.get(PREVIOUS_GPU, "").split(",")
-            return not must_hold_back(others, arrival, now)
-
         try:
-            slot = lease.acquire(request, may_take)
+            slot = lease.acquire(request, partial(self._may_take, arrival), has_waited)
         except SlotsFull:
             self._enter(request, arrival)
             raise
@@ -91,6 +90,21 @@ class QueuePlace:
     def leave(self) -> None:
         self.step_aside()
         self._arrival = None
+        self._changes.clear()
+
+    def _may_take(self, arrival: int, device: Device) -> bool:
+        from dask_gpusetup.hardware.claims import claimed_shares, claims_directory
+
+        if not (others := _arrivals(device)):
+            return True
+        now = time.monotonic_ns()
+        if now < max(others):
+            return device.uuid in os.environ.get(PREVIOUS_GPU, "").split(",")
+        claims = sorted(claimed_shares(device, claims_directory()))
+        known, since = self._changes.get(device, (claims, now))
+        since = since if claims == known else now
+        self._changes[device] = claims, since
+        return not must_hold_back(others, arrival, now - since)
 
     def _enter(self, request: SlotRequest, arrival: int) -> None:
         if self._files and all(file.is_current() for file in self._files):

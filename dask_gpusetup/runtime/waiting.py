@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import asyncio
 import itertools
-from collections.abc import Awaitable, Callable, Sequence
-from contextlib import suppress
+import os
+import threading
+from collections.abc import Awaitable, Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from distributed.comm import Comm, connect
@@ -30,6 +32,8 @@ from dask_gpusetup.runtime.worker_runtime import WorkerRuntime
 _POLL_SECONDS = 0.4
 # Each look at the nanny plugins fetches all of them, and they may hold files.
 _POLLS_PER_LOOK = 5
+# A timeout on the event loop closes the worker in good order, so it comes first.
+_GRACE_SECONDS = 1
 
 
 def check_plans(pieces: Sequence[BasePiece]) -> None:
@@ -116,8 +120,9 @@ class Wait:
             if not await self._gets_slot(scheduler):
                 worker.loop.add_callback(worker.close, reason="gpusetup-no-scheduler")
             elif self._start:
-                async with asyncio.timeout(worker.death_timeout or None):
-                    await self._start.finish()
+                with self._exit_if_hung():
+                    async with asyncio.timeout(worker.death_timeout or None):
+                        await self._start.finish()
             elif worker.status is Status.closing_gracefully:
                 worker.status = Status.running
         except Exception as error:
@@ -153,12 +158,28 @@ class Wait:
                 # The slots that a restart frees are for the workers that had them.
                 self._runtime.queue_place.step_aside()
             elif worker.status is not Status.closing:
-                with suppress(SlotsFull):
+                with suppress(SlotsFull), self._exit_if_hung():
                     await _to_its_end(self._attempt())
                     break
             await asyncio.sleep(_POLL_SECONDS)
         if self._start:
             await plugins.follow(scheduler)
+
+    @contextmanager
+    def _exit_if_hung(self) -> Iterator[None]:
+        """Hold a step of the start to ``death_timeout``, even if it blocks the loop.
+
+        A nanny would do that, but takes this worker to have started.
+        """
+        seconds = self._worker.death_timeout or 0
+        timer = threading.Timer(seconds + _GRACE_SECONDS, _exit, [seconds])
+        if seconds and self._start and self._runtime.ends_process:
+            timer.daemon = True
+            timer.start()
+        try:
+            yield
+        finally:
+            timer.cancel()
 
     async def _fail(self, error: Exception) -> None:
         worker = self._worker
@@ -173,6 +194,15 @@ class Wait:
                     workers=[worker.contact_address], remove=False
                 )
         await departure.leave_for_good(worker, error, "gpusetup-failed")
+
+
+def _exit(seconds: float) -> None:
+    logger.critical(
+        "The worker ends: after the wait, its set-up has taken longer than its "
+        "death_timeout of %g s. Find what hangs, or raise --death-timeout.",
+        seconds,
+    )
+    os._exit(1)
 
 
 async def _to_its_end(attempt: Awaitable[None]) -> None:

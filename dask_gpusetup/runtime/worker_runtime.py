@@ -71,10 +71,11 @@ class WorkerRuntime:
         self.damage: SetupError | None = None
         #: The pieces that the worker was built for, until its first change.
         self.early_pieces: tuple[BasePiece, ...] = ()
+        #: Whether the process is there only for the worker.
+        self.ends_process = bool(worker.nanny) or is_worker_command()
         self._environment = environment or Environment()
         self._tags: set[str] = set()
         self._is_closed = False
-        self._ends_process = bool(worker.nanny) or is_worker_command()
         worker.extensions[_EXTENSION] = self
         self.on_close.enter_context(
             periodically(worker, "claim", self._refresh_claim, _CLAIM_REFRESH_SECONDS)
@@ -168,7 +169,7 @@ class WorkerRuntime:
         self.active.undo_what_can_be()
         self.on_close.close()
         self.queue_place.leave()
-        if self.lease and self._ends_process and driver.started_on():
+        if self.lease and self.ends_process and driver.started_on():
             # The context and its memory last until the process ends, so the claim must
             # too. This reference keeps even Python's shutdown from closing its file.
             ctypes.pythonapi.Py_IncRef(ctypes.py_object(self.lease))

@@ -6,6 +6,7 @@ import os
 import signal
 import sys
 from contextlib import closing
+from types import SimpleNamespace
 
 import pytest
 from distributed import Client, NannyPlugin, Scheduler, Worker
@@ -24,6 +25,7 @@ from dask_gpusetup import (
 from dask_gpusetup.hardware.claims import claimed_shares, claims_directory
 from dask_gpusetup.hardware.lock_file import LockFile
 from dask_gpusetup.model.slot_request import SlotsFull
+from dask_gpusetup.runtime import slot_queue
 from dask_gpusetup.runtime.slot_lease import SlotLease
 from dask_gpusetup.runtime.slot_queue import QueuePlace, must_hold_back
 from dask_gpusetup.testing import SimulatedGPU
@@ -126,6 +128,21 @@ def test_a_setup_that_fails_after_the_wait_fails_the_command(simulate_gpus, clus
         wait_for_message(command)
     assert command.failure().startswith("SetupError: PreImport(")
     assert not cluster.scheduler.workers
+
+
+@pytest.mark.slow
+def test_death_timeout_ends_a_setup_that_hangs_after_the_wait(
+    simulate_gpus, cluster, tmp_path
+):
+    (tmp_path / "hangs.py").write_text("import threading; threading.Event().wait()")
+    # Set this late, the timeout leaves a slow host its time for the start itself.
+    (tmp_path / "hasty.py").write_text("def dask_setup(w): w.death_timeout = 0.5")
+    with closing(occupy(simulate_gpus(1).uuids[0])):
+        command = cluster.worker(
+            "--preload", "hasty.py", *WAIT, "--pre-import", "hangs"
+        )
+        wait_for_message(command)
+    assert "has taken longer than its death_timeout" in command.failure()
 
 
 def test_workers_that_have_joined_take_no_task_while_they_wait(simulate_gpus, cluster):
@@ -285,6 +302,39 @@ def test_a_free_half_is_left_to_a_whole_worker_that_came_first(simulate_gpus):
     simulate_gpus(1).run(main)
 
 
+def test_a_worker_holds_back_anew_when_the_claims_change(simulate_gpus):
+    def main():
+        half = DeviceAssignment(workers_per_gpu=2, when_full="wait")
+        holders, early, late = [SlotLease(), SlotLease()], QueuePlace(), QueuePlace()
+        for holder in holders:
+            holder.acquire(half)
+        hours = iter(range(10**13, 10**18, 10**13))
+        slot_queue.time = SimpleNamespace(monotonic_ns=hours.__next__)
+        for place, request in (early, DeviceAssignment(when_full="wait")), (late, half):
+            with pytest.raises(SlotsFull):
+                place.acquire(SlotLease(), request)
+        holders[0].release()
+        with pytest.raises(SlotsFull):
+            late.acquire(SlotLease(), half)
+        # The other half stays claimed, so the whole GPU is not coming.
+        assert late.acquire(SlotLease(), half).device
+
+    simulate_gpus(1).run(main)
+
+
+@pytest.mark.slow
+def test_a_waiter_whose_gpu_is_lost_does_not_become_a_cpu_worker(
+    simulate_gpus, cluster
+):
+    sim = simulate_gpus(2)
+    sim.lose_gpu(1)
+    with closing(occupy(sim.uuids[0])):
+        wait_for_message(command := cluster.worker(*WAIT))
+        sim.lose_gpu(0)
+        assert "the GPUs that this worker waited for are gone" in command.failure()
+    assert command.output.count("GPU 1 is left out") == 1
+
+
 def test_a_worker_that_holds_back_on_one_gpu_takes_another(simulate_gpus):
     def main():
         half = DeviceAssignment(workers_per_gpu=2, when_full="wait")
@@ -299,8 +349,9 @@ def test_a_worker_that_holds_back_on_one_gpu_takes_another(simulate_gpus):
 
 
 @pytest.mark.parametrize(
-    ("others", "now", "expected"),
-    [([], 100, False), ([110], 120, False), ([90, 40], 159, True), ([40], 160, False)],
+    ("others", "seconds"), [([], 0), ([9010], 0), ([8990, 8960], 40), ([1], 60)]
 )
-def test_a_worker_holds_back_as_long_as_the_first_had_waited(others, now, expected):
-    assert must_hold_back(others, 100, now) is expected
+def test_a_worker_holds_back_as_long_as_the_first_had_waited(others, seconds):
+    others, arrival, held = [t * 10**9 for t in others], 9000 * 10**9, seconds * 10**9
+    assert not must_hold_back(others, arrival, held)
+    assert not held or must_hold_back(others, arrival, held - 1)

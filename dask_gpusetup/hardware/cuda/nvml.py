@@ -7,6 +7,7 @@ import threading
 from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import suppress
+from functools import cache
 from typing import Any, TypeVar
 
 import pynvml
@@ -96,11 +97,17 @@ def _read_host() -> Host | None:
         try:
             cards.append(_read_card(index))
         except _UNREACHABLE as error:
-            logger.warning("GPU %d is left out: %s", index, error)
+            _warn_once(f"GPU {index} is left out: {error}")
             unexplained += isinstance(error, pynvml.NVMLError_Unknown)
     if count and unexplained == count:
         return None  # The fault may be NVML's own, so the driver is asked.
     return Host(tuple(cards), has_gaps=len(cards) < count)
+
+
+@cache
+def _warn_once(message: str) -> None:
+    """A worker that waits for a slot reads the host again at each try."""
+    logger.warning("%s", message)
 
 
 def _read_card(index: int) -> Card:
