@@ -10,6 +10,7 @@ from distributed import wait
 from dask_gpusetup.runtime.departure import TOPIC
 from tests.harness import PRELOAD, Cluster, wait_until
 from tests.health import work
+from tests.health.test_several_gpus import poison
 from tests.on_worker import driver_uuid
 
 
@@ -255,3 +256,19 @@ def test_a_suspect_runs_elsewhere_once_the_nanny_has_gone(
     assert task.status == "pending"
     command.kill()
     assert type(task.exception(timeout=60)) is work.KernelError
+
+
+@pytest.mark.slow
+def test_a_worker_that_is_closed_while_it_recovers_ends_quietly(simulate_gpus, cluster):
+    simulate_gpus(1)
+    command = cluster.worker(*PRELOAD, nanny=True)
+    [address] = cluster.wait_for(1)
+    # The worker asks for its own event until it gets it, and so stays in recovery.
+    asked = []
+    cluster.scheduler.handlers["events"] = lambda topic: asked.append(topic)
+    cluster.client.run(poison, 0)
+    wait_until(lambda: asked, "the recovery")
+    cluster.client.sync(cluster.scheduler.remove_worker, address, stimulus_id="test")
+    assert command.process.wait(90) == 0
+    assert "Recovery" not in command.output
+    assert "without handing its results on" not in command.output

@@ -10,6 +10,7 @@ from typing import Any
 
 from dask.typing import Key
 from distributed import Worker
+from distributed.core import Status
 from distributed.worker_state_machine import ExecuteFailureEvent
 
 from dask_gpusetup.compat.remote import run_remotely
@@ -88,12 +89,17 @@ class Recovery:
                 await departure.announce(worker, action, problem.cause)
                 await results.move_to_peers(worker)
             except Exception:
-                logger.exception("The worker leaves without handing its results on")
+                if not self._is_closing():
+                    logger.exception("The worker leaves without handing its results on")
             reason = f"gpusetup-{problem.kind}"
             if error:
                 await departure.leave_for_good(worker, error, reason)
-            else:
+            elif not self._is_closing():
                 await departure.restart(worker, self._devices, reason)
+
+    def _is_closing(self) -> bool:
+        """A script that ends on the guilty task's error closes its cluster just now."""
+        return self._worker.status in (Status.closing, Status.closed)
 
     async def _why_not_replaced(self) -> SetupError | None:
         cause, count = self.problem.cause, len(replacement.recent_restarts())
