@@ -7,14 +7,16 @@ scheduler was told to expect it.
 from __future__ import annotations
 
 import asyncio
+import os
 import pickle
 import uuid
 from collections.abc import Sequence
 from contextlib import suppress
+from typing import Any
 
 from dask.typing import Key
 from distributed import Worker
-from distributed.core import Status
+from distributed.core import Status, rpc
 from distributed.worker_state_machine import RescheduleEvent
 
 from dask_gpusetup.compat.on_nanny import expect_exit
@@ -79,14 +81,33 @@ async def leave_for_good(worker: Worker, error: Exception, reason: str) -> None:
     """Close the worker and its nanny, and have their command fail with ``error``."""
     fail_command(error)
     if worker.nanny:
-        # The command runs in the nanny's process, and would end with status 0.
-        with suppress(OSError):
-            await worker.rpc(str(worker.nanny)).run(
-                function=pickle.dumps(fail_nanny), args=pickle.dumps((error,))
-            )
+        await _fail_nanny(worker.rpc(str(worker.nanny)), error)
     if worker.contact_address:  # It has none until it registers.
         await _unregister(worker, STIMULUS)
     await worker.close(executor_wait=False, reason=reason)
+
+
+def exit_for_good(worker: Worker, error: Exception) -> None:
+    """Like `leave_for_good`, from a thread, for a worker that hangs before it joins."""
+
+    async def end_nanny() -> None:
+        nanny = rpc(worker.nanny, connection_args=worker.connection_args)
+        async with asyncio.timeout(_PATIENCE_SECONDS):
+            await _fail_nanny(nanny, error)
+            await nanny.close_gracefully(reason="gpusetup-failed")
+
+    try:
+        logger.critical("The worker ends: %s", error)
+        if worker.nanny:
+            asyncio.run(end_nanny())
+    finally:
+        os._exit(1)
+
+
+async def _fail_nanny(nanny: Any, error: Exception) -> None:
+    # The command runs in the nanny's process, and would end with status 0.
+    with suppress(OSError):
+        await nanny.run(function=pickle.dumps(fail_nanny), args=pickle.dumps((error,)))
 
 
 async def _unregister(worker: Worker, stimulus_id: str) -> None:

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import asyncio
 import itertools
-import os
 import threading
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from functools import partial
 from typing import Any
 
 from distributed.comm import Comm, connect
@@ -169,10 +169,16 @@ class Wait:
     def _exit_if_hung(self) -> Iterator[None]:
         """Hold a step of the start to ``death_timeout``, even if it blocks the loop.
 
-        A nanny would do that, but takes this worker to have started.
+        The nanny's own timeout is over, since it takes this worker to have started.
         """
         seconds = self._worker.death_timeout or 0
-        timer = threading.Timer(seconds + _GRACE_SECONDS, _exit, [seconds])
+        error = SetupError(
+            "after the wait, its set-up has taken longer than its death_timeout of "
+            f"{seconds:g} s",
+            "Find what hangs, or raise --death-timeout",
+        )
+        end = partial(departure.exit_for_good, self._worker, error)
+        timer = threading.Timer(seconds + _GRACE_SECONDS, end)
         if seconds and self._start and self._runtime.ends_process:
             timer.daemon = True
             timer.start()
@@ -194,15 +200,6 @@ class Wait:
                     workers=[worker.contact_address], remove=False
                 )
         await departure.leave_for_good(worker, error, "gpusetup-failed")
-
-
-def _exit(seconds: float) -> None:
-    logger.critical(
-        "The worker ends: after the wait, its set-up has taken longer than its "
-        "death_timeout of %g s. Find what hangs, or raise --death-timeout.",
-        seconds,
-    )
-    os._exit(1)
 
 
 async def _to_its_end(attempt: Awaitable[None]) -> None:

@@ -139,7 +139,7 @@ def test_death_timeout_ends_a_setup_that_hangs_after_the_wait(
     (tmp_path / "hasty.py").write_text("def dask_setup(w): w.death_timeout = 0.5")
     with closing(occupy(simulate_gpus(1).uuids[0])):
         command = cluster.worker(
-            "--preload", "hasty.py", *WAIT, "--pre-import", "hangs"
+            "--preload", "hasty.py", *WAIT, "--pre-import", "hangs", nanny=True
         )
         wait_for_message(command)
     assert "has taken longer than its death_timeout" in command.failure()
