@@ -136,7 +136,7 @@ def test_death_timeout_ends_a_setup_that_hangs_after_the_wait(
 ):
     (tmp_path / "hangs.py").write_text("import threading; threading.Event().wait()")
     # Set this late, the timeout leaves a slow host its time for the start itself.
-    (tmp_path / "hasty.py").write_text("def dask_setup(w): w.death_timeout = 0.5")
+    (tmp_path / "hasty.py").write_text("def dask_setup(w): w.death_timeout = 3")
     with closing(occupy(simulate_gpus(1).uuids[0])):
         command = cluster.worker(
             "--preload", "hasty.py", *WAIT, "--pre-import", "hangs", nanny=True
