@@ -193,6 +193,23 @@ def test_room_is_made_on_each_gpu_that_an_array_returns_to(simulate_gpus):
     simulate_gpus(2).run(main)
 
 
+def test_replicas_that_differ_stay_on_their_gpus(simulate_gpus):
+    def main():
+        _configure()
+        store, halves, _ = two_gpus(0)
+        import jax
+
+        specs = {"in_specs": halves.spec, "out_specs": jax.P()}
+        unchecked = jax.shard_map(abs, mesh=halves.mesh, check_vma=False, **specs)
+        with cpu_as_device(), logged() as messages:
+            store["x"] = unchecked(jax.numpy.arange(4))
+            shards = [shard.data.tolist() for shard in store["x"].addressable_shards]
+        assert shards == [[0, 1], [2, 3]]
+        assert "replicas differ" in messages[0]
+
+    simulate_gpus(2).run(main)
+
+
 def test_partial_sums_stay_on_their_gpus(simulate_gpus):
     def main():
         _configure()

@@ -64,8 +64,9 @@ class JaxArray(DeviceType):
         array = _data_of(value)
         key = None if array is value else sys.modules["jax"].random.key_impl(value)
         form = array.dtype, array.shape, array.weak_type, array.committed, key
-        # As bytes, since NumPy has no buffer for bfloat16 and the like.
-        data = sys.modules["numpy"].asarray(array).ravel().view("u1")
+        host = sys.modules["numpy"].asarray(array)
+        _check_replicas(array, host)
+        data = _bytes_of(host)
         # The frames are a pickle, so that a spilled array can be sent as it is.
         header, frames = serialize(_OnHost(data, form), ["pickle"], on_error="raise")
         sharding = array.sharding if array.committed else None
@@ -85,6 +86,25 @@ _KEPT.spills = False
 def _own_devices(array: Any) -> dict[int, Any]:
     found = {d.local_hardware_id: d for d in array.sharding.addressable_devices}
     return {n: found[n] for n in driver.own_ordinals() if n in found}
+
+
+def _bytes_of(array: Any) -> Any:
+    """NumPy has no buffer for bfloat16 and the like, and a NaN equals nothing."""
+    return sys.modules["numpy"].asarray(array).ravel().view("u1")
+
+
+def _check_replicas(array: Any, host: Any) -> None:
+    """Raise unless ``host``, which JAX takes from one replica, stands for them all."""
+    if len(array.sharding.device_set) == 1:
+        return
+    shards, equal = array.addressable_shards, sys.modules["numpy"].array_equal
+    if any(shard.replica_id for shard in shards) and not all(
+        equal(_bytes_of(shard.data), _bytes_of(host[shard.index])) for shard in shards
+    ):
+        raise TypeError(
+            "it has a JAX array whose replicas differ, as an unchecked shard_map can "
+            "leave them, and they would come back equal"
+        )
 
 
 class _OnHost:
