@@ -90,7 +90,9 @@ def encode(
             header, frames = serialize(to_serialize(value), families)
         else:
             header, frames = failure(error)
-    return UndecodedValue(pickle.dumps(header), list(map(ensure_memoryview, frames)))
+    # `ensure_memoryview` flattens a view by means of a `PickleBuffer` of it.
+    frames = [out_of_band(ensure_memoryview(frame)).raw() for frame in frames]
+    return UndecodedValue(pickle.dumps(header), frames)
 
 
 def needs_gpu(value: UndecodedValue) -> bool:

@@ -14,6 +14,7 @@ from dask_gpusetup.spill.array_interface import extent, is_device_frame
 from dask_gpusetup.spill.device_store import DeviceStore
 from dask_gpusetup.spill.host_buffers import HostBytes
 from dask_gpusetup.spill.limits import Limit
+from dask_gpusetup.transfer.encoder import Recipient, encode
 from tests.gpu.kernels import queue_kernel
 from tests.simulator.calls import side_stream
 from tests.store.arrays import (
@@ -217,9 +218,11 @@ def test_frames_in_a_reference_cycle_do_not_crash_the_collector(simulator):
         complaints = []
         sys.unraisablehook = lambda unraisable: complaints.append(unraisable.exc_value)
         value = [numba_array(1), Labelled("a", numba_array(2)), pattern(3)]
+        value.append(SimpleNamespace(on_gpu=numba_array(4), on_host=np.ones((3, 3))))
         for make in [
             lambda: on_the_wire(holding(value), "x"),
             lambda: on_the_wire(holding(value, limit=0), "x"),
+            lambda: encode(value, {}, Recipient(("pickle",)), holding(value), True),
             lambda: protocol.serialize(HostBytes(bytearray(MiB))),
         ]:
             gc.disable()  # so that objects are collected in the order of their making
