@@ -19,7 +19,7 @@ def on_import(module: str, callback: Callable[[], object]) -> Iterator[None]:
     If it is imported already, the call is made at once. Otherwise it is made by the
     thread that imports the module, and an error in it fails that import.
     """
-    if module in sys.modules:
+    if sys.modules.get(module) is not None:  # None is there to block the import.
         callback()
         yield
     else:

@@ -214,6 +214,15 @@ def test_a_library_that_cannot_be_capped_does_not_import(simulator, tmp_path, ca
     on_worker(simulator, imported_already)
 
 
+def test_a_library_whose_import_is_blocked_needs_no_cap(simulator):
+    async def scenario(client, worker):
+        sys.modules["tensorflow"] = None  # Python's way to make an import fail
+        await client.register_plugin(MemoryShare())
+        return status(worker)["libraries"]
+
+    assert "tensorflow" not in on_worker(simulator, scenario)
+
+
 @pytest.mark.torch
 def test_pytorch_does_not_start_on_the_gpu_without_its_cap(simulator):
     async def scenario(client, worker):

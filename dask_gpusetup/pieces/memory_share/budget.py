@@ -82,7 +82,7 @@ class Budget:
                 )
         for library in self._libraries:
             reason = None
-            if library.module in sys.modules:
+            if sys.modules.get(library.module) is not None:
                 with self._reporting(library):
                     reason = self._why_too_late(library)
             if reason:
