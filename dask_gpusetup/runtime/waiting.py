@@ -120,9 +120,7 @@ class Wait:
             if not await self._gets_slot(scheduler):
                 worker.loop.add_callback(worker.close, reason="gpusetup-no-scheduler")
             elif self._start:
-                with self._exit_if_hung():
-                    async with asyncio.timeout(worker.death_timeout or None):
-                        await self._start.finish()
+                await self._finish(self._start)
             elif worker.status is Status.closing_gracefully:
                 worker.status = Status.running
         except Exception as error:
@@ -165,6 +163,23 @@ class Wait:
         if self._start:
             await plugins.follow(scheduler)
 
+    async def _finish(self, start: DeferredStart) -> None:
+        try:
+            with self._exit_if_hung():
+                async with asyncio.timeout(self._worker.death_timeout or None) as limit:
+                    await start.finish()
+        except TimeoutError:
+            if limit.expired():  # Its own error has no text.
+                raise self._too_slow() from None
+            raise
+
+    def _too_slow(self) -> SetupError:
+        return SetupError(
+            "after the wait, its set-up has taken longer than its death_timeout of "
+            f"{self._worker.death_timeout or 0:g} s",
+            "Find what hangs, or raise --death-timeout",
+        )
+
     @contextmanager
     def _exit_if_hung(self) -> Iterator[None]:
         """Hold a step of the start to ``death_timeout``, even if it blocks the loop.
@@ -172,12 +187,7 @@ class Wait:
         The nanny's own timeout is over, since it takes this worker to have started.
         """
         seconds = self._worker.death_timeout or 0
-        error = SetupError(
-            "after the wait, its set-up has taken longer than its death_timeout of "
-            f"{seconds:g} s",
-            "Find what hangs, or raise --death-timeout",
-        )
-        end = partial(departure.exit_for_good, self._worker, error)
+        end = partial(departure.exit_for_good, self._worker, self._too_slow())
         timer = threading.Timer(seconds + _GRACE_SECONDS, end)
         if seconds and self._start and self._runtime.ends_process:
             timer.daemon = True

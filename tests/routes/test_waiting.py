@@ -145,6 +145,20 @@ def test_death_timeout_ends_a_setup_that_hangs_after_the_wait(
     assert "has taken longer than its death_timeout" in command.failure()
 
 
+@pytest.mark.slow
+def test_death_timeout_is_named_when_a_later_preload_hangs(
+    simulate_gpus, cluster, tmp_path
+):
+    (tmp_path / "hangs.py").write_text(
+        "import asyncio\nasync def dask_setup(w): await asyncio.Event().wait()"
+    )
+    (tmp_path / "hasty.py").write_text("def dask_setup(w): w.death_timeout = 3")
+    with closing(occupy(simulate_gpus(1).uuids[0])):
+        preloads = "--preload", "hasty.py", *PRELOAD, "--preload", "hangs.py"
+        wait_for_message(command := cluster.worker(*preloads, *WAIT[2:]))
+    assert "has taken longer than its death_timeout" in command.failure()
+
+
 def test_workers_that_have_joined_take_no_task_while_they_wait(simulate_gpus, cluster):
     sim, client = simulate_gpus(1), cluster.client
     held = occupy(sim.uuids[0])
