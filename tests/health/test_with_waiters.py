@@ -22,7 +22,8 @@ def start_listening(dask_worker):
 
 
 def names(cluster):
-    return [worker.name for worker in cluster.scheduler.workers.values()]
+    # Unlike `workers`, this is copied in one step, while the scheduler's thread runs.
+    return list(cluster.scheduler.aliases)
 
 
 def test_a_replaced_worker_gets_its_gpu_back_before_a_waiter(simulate_gpus, cluster):
