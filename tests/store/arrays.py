@@ -154,19 +154,3 @@ def _dump_labelled(value):
 @cuda_deserialize.register(Labelled)
 def _load_labelled(header, frames):
     return Labelled(bytes(frames[0]).decode(), frames[1])
-
-
-class Opaque:
-    """Hides an array where nothing looks, and copies it when pickled."""
-
-    def __init__(self, array):
-        self.array = array
-
-    def __reduce__(self):
-        return _load_opaque, (to_host(self.array),)
-
-
-def _load_opaque(host):
-    from numba import cuda
-
-    return Opaque(cuda.to_device(host))

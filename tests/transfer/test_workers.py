@@ -14,16 +14,10 @@ from dask_gpusetup.testing import Simulator
 from dask_gpusetup.transfer import decoder, sending
 from tests.harness import LOOPBACK, MiB, wait_until
 from tests.simulator.calls import require
-from tests.store.arrays import (
-    Labelled,
-    Opaque,
-    checksum,
-    expected,
-    numba_array,
-    pattern,
-)
+from tests.store.arrays import Labelled, checksum, expected, numba_array, pattern
 from tests.store.simulated import gpu_process, logged, on_gpu
 from tests.transfer import values
+from tests.transfer.values import Opaque
 from tests.transfer.workers import started
 
 __all__ = ["gpu_process"]

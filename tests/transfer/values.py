@@ -42,6 +42,22 @@ dask_serialize.register(Handle, lambda handle: ({"number": handle.number}, []))
 dask_deserialize.register(Handle, lambda header, frames: Handle(header["number"]))
 
 
+class Opaque:
+    """Hides an array where nothing looks, and copies it when pickled."""
+
+    def __init__(self, array):
+        self.array = array
+
+    def __reduce__(self):
+        return _load_opaque, (self.array.copy_to_host(),)
+
+
+def _load_opaque(host):
+    from numba import cuda
+
+    return Opaque(cuda.to_device(host))
+
+
 class AttributeDict(dict):
     def __init__(self, **items):
         super().__init__(items)
