@@ -10,7 +10,8 @@ import dask.multiprocessing
 
 import dask_gpusetup.hardware.claims
 import dask_gpusetup.launch.nanny
-import dask_gpusetup.pieces.spill_policy.binding
+import dask_gpusetup.pieces.health_check.supervisor
+import dask_gpusetup.pieces.spill_policy.install
 import dask_gpusetup.routes.preload
 from dask_gpusetup.hooks import load_hook
 
