@@ -85,11 +85,16 @@ async def correct_process_status(nanny: Nanny) -> None:
     """Call this before ``kill``, which could otherwise leave ``close`` hanging.
 
     If a worker fails and ends at once, distributed 2025.7 may record its process as
-    failed and not as stopped. ``kill`` then uses queues that have been released.
+    failed and not as stopped. ``kill`` then uses queues that have been released. And
+    after a start that a signal or a timeout has cancelled, ``kill`` refuses to act.
     """
     if (child := nanny.process) is not None:
         if child.status == Status.starting:
             await child.running.wait()
+        if child.status == Status.starting and child.process:
+            # As Dask ends a failed start. A worker cannot close cleanly in mid-start.
+            child.status = Status.failed
+            await child.process.terminate()
         if child.status == Status.failed and child.process is None:
             child.status = Status.stopped
 

@@ -1,5 +1,6 @@
 import asyncio
 import json
+import multiprocessing
 import os
 import re
 import socket
@@ -7,6 +8,7 @@ import sys
 from contextlib import ExitStack
 from importlib.metadata import version
 
+import psutil
 import pytest
 from click.testing import CliRunner
 from distributed.system import MEMORY_LIMIT
@@ -178,3 +180,37 @@ def test_bad_flags_get_one_line(flags, message, cluster):
 def test_the_version(words):
     result = CliRunner().invoke(gpusetup, words)
     assert result.output == f"dask-gpusetup, version {version('dask-gpusetup')}\n"
+
+
+def test_a_signal_while_a_worker_starts_ends_the_command(
+    simulate_gpus, cluster, tmp_path
+):
+    simulate_gpus(1)
+    (tmp_path / "slow.py").write_text(
+        "import asyncio, os\n"
+        "async def dask_setup(worker):\n"
+        "    os.mkdir(f'pid-{os.getpid()}')\n"
+        "    await asyncio.Event().wait()\n"
+    )
+    command = cluster.run(*WORKER, *HOST, cluster.address, "--preload", "slow.py")
+    wait_until(lambda: list(tmp_path.glob("pid-*")), "the worker's preload")
+    command.process.terminate()
+    assert command.process.wait(120) == 0, command.output
+    assert "Traceback" not in command.output
+    [started] = tmp_path.glob("pid-*")
+    assert not psutil.pid_exists(int(started.name.removeprefix("pid-")))
+
+
+def test_a_start_can_be_cancelled_before_the_process_is_there(simulate_gpus, cluster):
+    async def main():
+        workers = GPUWorkers(address, host="127.0.0.1", dashboard=False)
+        [nanny], starting = workers.nannies, asyncio.ensure_future(workers.start())
+        while nanny.process is None:
+            await asyncio.sleep(0)
+        starting.cancel()
+        await asyncio.wait([starting])
+        await workers.close()
+        return nanny.status.name, multiprocessing.active_children()
+
+    address = cluster.address
+    assert simulate_gpus(1).run(lambda: asyncio.run(main())) == ("closed", [])
