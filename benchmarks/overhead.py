@@ -82,7 +82,11 @@ def main():
     ) as cluster:
         checkouts = [Path(__file__).parents[1], *options.beside]
         starts = [(BARE_CONTEXT,), *(("dask_gpusetup", path) for path in checkouts)]
-        runs = [[worker_start(cluster, *how) for how in starts] for _ in range(rounds)]
+        runs = []
+        for number in range(3 * rounds):
+            # Each goes first in turn, so that none gains from its place in a round.
+            order = [(number + i) % len(starts) for i in range(len(starts))]
+            runs.append({i: worker_start(cluster, *starts[i]) for i in order})
     for column, (what, unit, limit) in enumerate(
         [("a worker's start", "ms", 200), ("a worker's memory", "MiB", 40)]
     ):
