@@ -222,7 +222,7 @@ def test_frames_in_a_reference_cycle_do_not_crash_the_collector(simulator):
         for make in [
             lambda: on_the_wire(holding(value), "x"),
             lambda: on_the_wire(holding(value, limit=0), "x"),
-            lambda: encode(value, {}, Recipient(("pickle",)), holding(value), True),
+            lambda: encode(value, {}, Recipient(), holding(value), True),
             lambda: protocol.serialize(HostBytes(bytearray(MiB))),
         ]:
             gc.disable()  # so that objects are collected in the order of their making
