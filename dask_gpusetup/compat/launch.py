@@ -92,7 +92,7 @@ async def correct_process_status(nanny: Nanny) -> None:
         if child.status == Status.starting:
             await child.running.wait()
         if child.status == Status.starting and child.process:
-            # As Dask ends a failed start. A worker cannot close cleanly in mid-start.
+            # Terminate it, since a worker cannot close cleanly while it starts.
             child.status = Status.failed
             await child.process.terminate()
         if child.status == Status.failed and child.process is None:

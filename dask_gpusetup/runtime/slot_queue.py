@@ -31,7 +31,7 @@ async def keep_for_replacement(
 ) -> None:
     """Keep waiting workers off ``devices`` until the nanny's next worker has started.
 
-    The nanny takes a place in each queue, at the time when its right runs out.
+    The nanny locks a byte in each GPU's queue file, whose offset is the deadline.
     """
     from dask_gpusetup.compat.restart_locks import lock_until_restarted  # Linux only
 
@@ -98,7 +98,7 @@ class QueuePlace:
         if not (others := _arrivals(device)):
             return True
         now = time.monotonic_ns()
-        if now < max(others):
+        if now < max(others):  # The GPU is kept for the replacement of its last worker.
             return device.uuid in os.environ.get(PREVIOUS_GPU, "").split(",")
         claims = sorted(claimed_shares(device, claims_directory()))
         known, since = self._changes.get(device, (claims, now))

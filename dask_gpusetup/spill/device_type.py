@@ -23,7 +23,8 @@ class DeviceType:
     spills = True
     #: Whether its form for a host must be made by the sender, from the whole value.
     has_host_form = False
-    #: Whether it leaves as host frames, and then needs all its `allocations` again.
+    #: Whether the room that it needs to return is its `allocations`, on each GPU, and
+    #: not the size of the host frames that `split` gives.
     returns_as_allocated = False
 
     def of(self, value: Any) -> DeviceType | None:

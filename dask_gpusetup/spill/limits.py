@@ -35,9 +35,9 @@ class Limit:
         return self.nbytes
 
     def is_sure_of(self, held: int, size: int) -> bool:
-        """Whether ``held`` bytes fit without an `update` for the last ``size`` of them.
+        """Return True if ``held`` bytes, of which ``size`` are new, are known to fit.
 
-        This never waits.
+        The new bytes are then counted, and need no `update`. This never waits.
         """
         limit = self.nbytes
         return limit is None or held <= limit
@@ -92,8 +92,9 @@ class AutoLimit(Limit):
         self._is_outside_pool = False
         self._given_way: int | None = None
         self._measured_at = float("-inf")
-        #: Since that measurement: the bytes that may yet arrive, and the limit.
-        self._allowance = self._measured = 0
+        self._measured_limit = 0
+        #: The bytes that may still arrive before free memory is measured again.
+        self._allowance = 0
         self._large = 0
         self._recent: deque[int] = deque([0], maxlen=4)
         #: The idle bytes in caches that the last measurement did not count as free.
@@ -107,20 +108,20 @@ class AutoLimit(Limit):
     def is_sure_of(self, held: int, size: int) -> bool:
         # Asking the driver costs more than storing a small array.
         is_fresh = time.monotonic() < self._measured_at + _FRESH
-        if is_sure := is_fresh and size < self._allowance and held <= self._measured:
-            self._note(size)
-        return is_sure
+        if is_fresh and size < self._allowance and held <= self._measured_limit:
+            self._count_arrival(size)
+            return True
+        return False
 
-    def _note(self, size: int) -> None:
+    def _count_arrival(self, size: int) -> None:
         self._allowance -= size
         # The size of a large recent value, which tasks are likely to make again.
-        fading = self._large - self._large // 8
-        self._large = size if size > fading else fading
+        self._large = max(size, self._large - self._large // 8)
         self._recent.append(size)
 
     def update(self, held: int, size: int, release_caches: Callable[[], None]) -> int:
         if size:
-            self._note(size)
+            self._count_arrival(size)
         if self._allowance > 0 and time.monotonic() < self._measured_at + _FRESH:
             return self.nbytes
         found = self._measure(held)
@@ -188,6 +189,6 @@ class AutoLimit(Limit):
             if is_binding and available < self._budget() * _SHORT:
                 limits.append(limit)
         self._given_way = min(limits, default=None)
-        self._measured, self._measured_at = self.nbytes, time.monotonic()
+        self._measured_limit, self._measured_at = self.nbytes, time.monotonic()
         self._allowance = min(room.free for room in found) // 32
         return found

@@ -90,7 +90,8 @@ def encode(
             header, frames = serialize(to_serialize(value), families)
         else:
             header, frames = failure(error)
-    # `ensure_memoryview` flattens a view by means of a `PickleBuffer` of it.
+    # Wrap each frame: `ensure_memoryview` may leave a `PickleBuffer` of a memoryview
+    # behind it, on which Python 3.11's cycle collector crashes.
     frames = [out_of_band(ensure_memoryview(frame)).raw() for frame in frames]
     return UndecodedValue(pickle.dumps(header), frames)
 

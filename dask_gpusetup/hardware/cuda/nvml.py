@@ -106,7 +106,7 @@ def _read_host() -> Host | None:
 
 @cache
 def _warn_once(message: str) -> None:
-    """A worker that waits for a slot reads the host again at each try."""
+    """Log each message once, since a worker that waits for a slot polls the host."""
     logger.warning("%s", message)
 
 

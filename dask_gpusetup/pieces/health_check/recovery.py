@@ -98,7 +98,7 @@ class Recovery:
                 await departure.restart(worker, self._devices, reason)
 
     def _is_closing(self) -> bool:
-        """A script that ends on the guilty task's error closes its cluster just now."""
+        """Whether other code closes the worker, as a script that has failed does."""
         return self._worker.status in (Status.closing, Status.closed)
 
     async def _why_not_replaced(self) -> SetupError | None:

@@ -89,7 +89,7 @@ def _own_devices(array: Any) -> dict[int, Any]:
 
 
 def _bytes_of(array: Any) -> Any:
-    """NumPy has no buffer for bfloat16 and the like, and a NaN equals nothing."""
+    """Return an array as bytes: bfloat16 has no buffer, and a NaN equals nothing."""
     return sys.modules["numpy"].asarray(array).ravel().view("u1")
 
 
