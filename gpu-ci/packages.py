@@ -14,7 +14,7 @@ _REPORTED += ("hypothesis", "jax", "nvidia-ml-py", "pytest", "torch", "ucxx")
 _REPORTED += ("cuml", "nvidia-nccl", "raft-dask", "xgboost")
 # What some tests or benchmarks need, by the start of a distribution's name.
 _OPTIONAL = ("cudf", "cupy", "dask-cuda", "distributed-ucxx", "hypothesis")
-_OPTIONAL += ("numba-cuda", "rmm", "torch", "xgboost", *_RAPIDS)
+_OPTIONAL += ("numba-cuda", "rmm", "torch", "xarray", "xgboost", *_RAPIDS)
 # An older PyTorch brings NCCL for CUDA 12, whose files replace those for CUDA 13.
 _TORCH = {"12": "torch>=2.5", "13": "torch>=2.11"}
 _LIST = """
@@ -36,6 +36,7 @@ def wanted(root, cuda, rapids=False):
         f"cudf-cu{cuda}>=26.2",
         f"{root}[ucx-cu{cuda}]",
         "dask[dataframe]",
+        "xarray",
     ]
     # PyTorch pins CUDA's libraries, on CUDA 12 to versions that cuML does not accept.
     if rapids:

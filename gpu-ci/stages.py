@@ -57,6 +57,12 @@ def _uses_arrays(case):
     return bool(re.search("cupy|torch", words)) and not re.search(_LATER, case.module)
 
 
+def with_arrays(cases):
+    """The tests of CuPy and PyTorch. Whole jobs say the most, and so come first."""
+    found = filter(_uses_arrays, cases)
+    return sorted(found, key=lambda case: not case.module.startswith("tests/jobs/"))
+
+
 def run_stages(setting, results, expression):
     def stage(title, share=1):
         """When it must end. The first stages leave time for those that follow."""
@@ -73,8 +79,8 @@ def run_stages(setting, results, expression):
 
     run_tests(setting, facts, stage("the driver's facts", 0.35))
     until = stage(f"CuPy and PyTorch, up to {jobs} at once", 0.65)
-    run_tests(setting, filter(_uses_arrays, sharing), until, jobs)
-    run_tests(setting, filter(_uses_arrays, alone), until)
+    run_tests(setting, with_arrays(sharing), until, jobs)
+    run_tests(setting, with_arrays(alone), until)
     for name, share in GPU_BENCHMARKS.items():
         if early := benchmarks.pop(name, None):
             run_benchmark(setting, early, stage(f"benchmark {name}", share))
