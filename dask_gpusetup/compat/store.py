@@ -77,6 +77,9 @@ class WorkerSchedule:
         """The running tasks, but for those that have seceded to wait for others."""
         return {task.key for task in list(self._executing)} - self.waiting
 
+    def seceded_keys(self) -> set[Key]:
+        return {task.key for task in list(self._seceded)}
+
     def in_use(self, key: Key) -> bool:
         held = self._tasks.get(key)
         return any(held in task.dependencies for task in self.running())

@@ -21,6 +21,7 @@ _REPORTED: dict[str, tuple[Literal["warning", "fault"], str]] = {
     "dead-context": ("fault", "dead context"),
     "faulty-gpu": ("fault", "faulty GPU"),
     "leak": ("warning", "leak"),
+    "stays": ("warning", "stays on the GPU"),
 }
 
 

@@ -28,9 +28,9 @@ class DeviceMemory:
     pool: Pool | None = None
     #: The most that the worker may allocate here, if that is less than its slot.
     share: int | None = None
-    #: Called in the allocating thread with the bytes that the pool could not give.
-    #: It returns whether it freed any, so that trying again is worth while.
-    on_out_of_memory: Callable[[int], bool] | None = None
+    #: Called in the allocating thread with the bytes that an allocator could not give,
+    #: and its maximum if it has one. It returns whether to try again.
+    on_out_of_memory: Callable[[int, int | None], bool] | None = None
     #: Returns the bytes of the share that libraries hold outside the pool.
     held_outside_pool: Callable[[], int] = lambda: 0
     #: Sets the libraries' caps anew. Call it when the pool or a cache has changed.
@@ -49,5 +49,6 @@ class DeviceMemory:
             self.share, self.held_outside_pool, self.adjust_caps = before
 
     def make_room(self, nbytes: int) -> bool:
-        handler = self.on_out_of_memory
-        return handler is not None and handler(nbytes)
+        """The pool's failure callback."""
+        handler, pool = self.on_out_of_memory, self.pool
+        return handler is not None and handler(nbytes, pool.maximum if pool else None)

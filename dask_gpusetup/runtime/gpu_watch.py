@@ -7,20 +7,26 @@ import socket
 import threading
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from concurrent.futures import Future
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any, TypeVar
 
 from distributed import Worker
+from distributed.worker_state_machine import ExecuteFailureEvent
 
-from dask_gpusetup.compat.patch import patched
 from dask_gpusetup.errors import SetupError, logger
 from dask_gpusetup.hardware import inventory
 from dask_gpusetup.hardware.cuda import driver
 from dask_gpusetup.hardware.cuda.nvml import REPAIR_DRIVER, TIMEOUT_SECONDS
 from dask_gpusetup.hardware.device import Device
 from dask_gpusetup.hardware.faults import Fault
+from dask_gpusetup.model.stage import Stage
+from dask_gpusetup.runtime import departure
+from dask_gpusetup.runtime.gate import Gate, Proceed, TaskHooks, Ticket
+from dask_gpusetup.runtime.hook_list import HookList
+from dask_gpusetup.runtime.periodic import periodically
 
 T = TypeVar("T")
+FaultHandler = Callable[[Fault], Awaitable[None]]
 
 _INTERVAL_SECONDS = 1
 DEAD_CONTEXT = "dead-context"
@@ -91,55 +97,78 @@ async def unless_slow(function: Callable[[], T]) -> T | None:
     return done.pop().result() if done else None
 
 
-@contextmanager
-def watching(
-    worker: Worker, execute: Callable[..., Any], *looks: Callable[[], Awaitable[None]]
-) -> Iterator[None]:
-    """Within a block, run tasks through ``execute``, and repeat each of ``looks``."""
+class GPUWatch:
+    """Examines a worker's contexts once a second, and whenever a task fails.
 
-    async def repeat(look: Callable[[], Awaitable[None]]) -> None:
-        has_failed = False
-        while True:
-            await asyncio.sleep(_INTERVAL_SECONDS)
-            try:
-                await look()
-            except Exception:
-                if not has_failed:
-                    logger.exception("A check of the GPU has failed")
-                has_failed = True
+    A piece may take on the faults that it finds. Otherwise a dead context is only
+    noted, and a worker whose GPU is lost closes: it would fail every task at once, and
+    so be sent all of them.
+    """
 
-    with ExitStack() as undo:
-        undo.enter_context(patched(worker, "execute", execute, expects="key"))
-        for look in looks:
-            undo.callback(asyncio.create_task(repeat(look)).cancel)
-        yield
+    def __init__(self, worker: Worker, gate: Gate) -> None:
+        self._worker = worker
+        self._gate = gate
+        self._devices: Sequence[Device] = ()
+        self._handlers: HookList[FaultHandler] = HookList(self._looking)
+        self._leaving: asyncio.Task[None] | None = None
+        #: What has been found, if no piece has taken it on.
+        self.problem: Fault | None = None
 
+    def running(
+        self, devices: Sequence[Device], handler: FaultHandler | None = None
+    ) -> AbstractContextManager[None]:
+        """Within a block, watch ``devices``. A ``handler`` gets what is found."""
+        self._devices, self.problem = devices, None
+        return self._handlers.adding(bool(handler), handler or self._note_or_leave)
 
-class Watches:
-    """Runs one watch on a worker's GPU: of those offered, the one of highest rank."""
-
-    def __init__(self) -> None:
-        self._offered: dict[int, Callable[[], AbstractContextManager[object]]] = {}
-        self._running: int | None = None
-        self._stop = ExitStack()
+    async def look(self) -> None:
+        found = await unless_slow(lambda: examine_context(self._devices))
+        if found and self._handlers.inner_first:
+            await self._handlers.inner_first[0](found)
 
     @contextmanager
-    def offering(
-        self, rank: int, watch: Callable[[], AbstractContextManager[object]]
-    ) -> Iterator[None]:
-        self._offered[rank] = watch
-        try:
-            self._choose()
+    def _looking(self) -> Iterator[None]:
+        with (
+            self._gate.hooked(Stage.CONTEXT + 1, TaskHooks(around=self._around_task)),
+            checking(self._worker, "context", self.look),
+        ):
             yield
-        finally:
-            del self._offered[rank]
-            self._choose()
 
-    def _choose(self) -> None:
-        best = max(self._offered, default=None)
-        if best != self._running:
-            self._stop.close()
-            self._running = None
-            if best is not None:
-                self._stop.enter_context(self._offered[best]())
-                self._running = best
+    async def _around_task(self, proceed: Proceed, ticket: Ticket) -> Any:
+        event = await proceed()
+        if type(event) is ExecuteFailureEvent:
+            await self.look()
+            if self._leaving:
+                return await departure.hold(ticket.key)
+        return event
+
+    async def _note_or_leave(self, fault: Fault) -> None:
+        if not self._leaving:
+            self.problem = fault
+            if fault.kind == FAULTY_GPU:
+                logger.critical("The worker ends: %s", fault.error())
+                departure.stop_taking_tasks(self._worker)
+                self._leaving = asyncio.create_task(self._leave(fault))
+
+    async def _leave(self, fault: Fault) -> None:
+        log_faulty_card(self._worker, self._devices, fault)
+        await departure.announce(self._worker, "leave", fault.cause)
+        await departure.leave_for_good(self._worker, fault.error(), "gpusetup-lost-gpu")
+
+
+def checking(
+    worker: Worker, name: str, look: Callable[[], Awaitable[None]]
+) -> AbstractContextManager[None]:
+    """Within a block, await ``look`` once a second. Only its first error is logged."""
+    has_failed = False
+
+    async def check() -> None:
+        nonlocal has_failed
+        try:
+            await look()
+        except Exception:
+            if not has_failed:
+                logger.exception("A check of the GPU has failed")
+            has_failed = True
+
+    return periodically(worker, name, check, _INTERVAL_SECONDS)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
 
 from distributed import Worker
@@ -11,7 +11,10 @@ from tornado.ioloop import PeriodicCallback
 
 @contextmanager
 def periodically(
-    worker: Worker, name: str, callback: Callable[[], None], seconds: float
+    worker: Worker,
+    name: str,
+    callback: Callable[[], Awaitable[None] | None],
+    seconds: float,
 ) -> Iterator[None]:
     """Within a block, call ``callback`` at this interval, until the worker closes."""
     key = f"gpusetup-{name}"

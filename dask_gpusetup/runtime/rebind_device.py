@@ -15,12 +15,12 @@ from typing import Any
 
 from distributed import Worker
 
-from dask_gpusetup.compat.patch import patched
 from dask_gpusetup.compat.plugins import has_joined
-from dask_gpusetup.compat.store import thread_pools
 from dask_gpusetup.errors import logger
 from dask_gpusetup.hardware.cuda import driver
 from dask_gpusetup.hardware.device import Device, bare_uuid
+from dask_gpusetup.model.stage import Stage
+from dask_gpusetup.runtime.gate import Gate, TaskHooks, Ticket
 
 _thread = threading.local()
 
@@ -36,7 +36,7 @@ def needs_rebinding(device: Device | None) -> bool:
 
 
 @contextmanager
-def binding_threads(worker: Worker, device: Device) -> Iterator[None]:
+def binding_threads(worker: Worker, gate: Gate, device: Device) -> Iterator[None]:
     """Make the process's own device current in the worker's threads and new ones."""
     logger.warning(
         "%s is this worker's current device, but is device %d, not 0, since Dask's RMM "
@@ -58,18 +58,14 @@ def binding_threads(worker: Worker, device: Device) -> Iterator[None]:
         # The profile function is the one hook that Python runs at a thread's start.
         threading.setprofile(on_thread_start)
         undo.callback(threading.setprofile, profiler)
-        for executor in thread_pools(worker):
-            undo.enter_context(patched(executor, "submit", _submit))
+        undo.enter_context(gate.hooked(Stage.DEVICE, TaskHooks(on_thread=_call_bound)))
+        worker.executors["offload"].submit(_bind_thread)  # it has only one thread
         yield
 
 
-def _submit(submit: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    return submit(_call_bound, *args, **kwargs)
-
-
-def _call_bound(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+def _call_bound(call: Callable[[], Any], ticket: Ticket | None) -> Any:
     _bind_thread()
-    return function(*args, **kwargs)
+    return call()
 
 
 def _bind_thread() -> None:

@@ -31,8 +31,10 @@ from dask_gpusetup.runtime.active_pieces import ActivePieces, Step, must_precede
 from dask_gpusetup.runtime.device_memory import DeviceMemory
 from dask_gpusetup.runtime.environment import Environment
 from dask_gpusetup.runtime.exit_status import is_worker_command
-from dask_gpusetup.runtime.gpu_watch import Watches
+from dask_gpusetup.runtime.gate import Gate
+from dask_gpusetup.runtime.gpu_watch import GPUWatch
 from dask_gpusetup.runtime.periodic import periodically
+from dask_gpusetup.runtime.replies import reply_hooks
 from dask_gpusetup.runtime.slot_lease import SlotLease
 from dask_gpusetup.runtime.slot_queue import QueuePlace
 
@@ -58,7 +60,9 @@ class WorkerRuntime:
         self.queue_place = QueuePlace()
         #: By the GPU's ordinal in this process.
         self.memories: defaultdict[int, DeviceMemory] = defaultdict(DeviceMemory)
-        self.watches = Watches()
+        self.gate = Gate(worker)
+        self.replies = reply_hooks(worker)
+        self.watch = GPUWatch(worker, self.gate)
         #: After a failed use of the GPU, in any thread: whether the worker is leaving
         #: for that, so that its results and tasks will be had from others.
         self.is_doomed: Callable[[], bool] = lambda: False
@@ -230,7 +234,7 @@ class WorkerRuntime:
             self.active.apply(step)
             on_error.callback(self.active.undo, step)
         if device and rebinds:
-            threads = rebind_device.binding_threads(self.worker, device)
+            threads = rebind_device.binding_threads(self.worker, self.gate, device)
             self.on_close.enter_context(threads)
         self.lease = lease
 

@@ -14,6 +14,11 @@ T = TypeVar("T")
 _ALIGNMENT = 16
 
 
+def has_address(span: Span) -> bool:
+    """False for memory that only its library can copy, whose spans lie beyond all."""
+    return span[0] < 2**64
+
+
 def reach(
     shape: Sequence[int], strides: Sequence[int] | None, itemsize: int
 ) -> tuple[int, int]:

@@ -8,7 +8,9 @@ from __future__ import annotations
 
 import functools
 import pkgutil
+import sys
 import threading
+import weakref
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -37,6 +39,22 @@ PATIENCE = 60.0
 _changed = threading.Condition()
 #: The number of open captures, by thread.
 _open: Counter[int] = Counter()
+#: For each thread that runs a task, the graphs that it has captured.
+_graphs: dict[int, list[Graph]] = {}
+
+
+class Graph:
+    """A captured graph, which keeps the addresses of the arrays that it works on."""
+
+    def __init__(self, module: str, arguments: tuple[Any, ...], result: Any) -> None:
+        self._weak = weakref.ref(arguments[0]) if module == "torch" else None
+        self._strong = result if module == "cupy" else None  # which takes no weak one
+
+    def is_alive(self) -> bool:
+        """Always true of the driver's own handles, which outlive their objects."""
+        if self._weak is not None:
+            return self._weak() is not None
+        return self._strong is None or sys.getrefcount(self._strong) > 2
 
 
 def is_open() -> bool:
@@ -62,11 +80,25 @@ def wait() -> None:
             pass
 
 
-def forget_own() -> None:
-    """Stop waiting for this thread, whose task may have failed in mid-capture."""
-    if _open:
-        with _changed:
-            del _open[threading.get_ident()]
+@contextmanager
+def in_task() -> Iterator[list[Graph]]:
+    """For a task's thread: yield the list of the graphs that a block captures."""
+    thread = threading.get_ident()
+    graphs = _graphs[thread] = []
+    try:
+        yield graphs
+    finally:
+        del _graphs[thread]
+        if thread in _open:  # the task has failed in mid-capture
+            _count(-_open[thread])
+
+
+def _count(change: int) -> None:
+    thread = threading.get_ident()
+    with _changed:
+        _open[thread] += change
+        if _open[thread] <= 0:
+            del _open[thread]
             _changed.notify_all()
 
 
@@ -76,16 +108,18 @@ def watching() -> Iterator[None]:
     with ExitStack() as undo:
         for module, names in _FUNCTIONS.items():
             undo.enter_context(
-                on_import(module, functools.partial(_wrap, undo, *names))
+                on_import(module, functools.partial(_wrap, undo, module, *names))
             )
         yield
 
 
-def _wrap(undo: ExitStack, path: str, begin: str, end: str) -> None:
+def _wrap(undo: ExitStack, module: str, path: str, begin: str, end: str) -> None:
     # A release that is laid out otherwise must still be importable.
     with suppress(AttributeError, ImportError, TypeError):
         owner = pkgutil.resolve_name(path)
-        for name, wrapper in [(end, _ending), (begin, _beginning)]:
+        ending = functools.partial(_ending, module)
+        wrappers: list[tuple[str, Any]] = [(end, ending), (begin, _beginning)]
+        for name, wrapper in wrappers:
             original = getattr(owner, name)
             setattr(owner, name, functools.wraps(original)(wrapper(original)))
             undo.callback(setattr, owner, name, original)
@@ -93,21 +127,28 @@ def _wrap(undo: ExitStack, path: str, begin: str, end: str) -> None:
 
 def _beginning(function: Callable[..., Any]) -> Callable[..., Any]:
     def begin(*args: Any, **kwargs: Any) -> Any:
-        with _changed:
-            _open[threading.get_ident()] += 1
-        return function(*args, **kwargs)
+        _count(+1)
+        has_begun = False
+        try:
+            result = function(*args, **kwargs)
+            # `cuda.bindings` returns a status, where the others raise.
+            has_begun = not (type(result) is tuple and result[0])
+            return result
+        finally:
+            if not has_begun:
+                _count(-1)
 
     return begin
 
 
-def _ending(function: Callable[..., Any]) -> Callable[..., Any]:
+def _ending(module: str, function: Callable[..., Any]) -> Callable[..., Any]:
     def end(*args: Any, **kwargs: Any) -> Any:
         try:
-            return function(*args, **kwargs)
+            result = function(*args, **kwargs)
         finally:
-            with _changed:
-                _open[threading.get_ident()] -= 1
-                if _open[threading.get_ident()] <= 0:
-                    forget_own()
+            _count(-1)
+        if (graphs := _graphs.get(threading.get_ident())) is not None:
+            graphs.append(Graph(module, args, result))
+        return result
 
     return end

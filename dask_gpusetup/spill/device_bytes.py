@@ -34,6 +34,9 @@ class DeviceBytes:
         rmm = sys.modules.get("rmm.mr")
         ordinal = driver.current_ordinal()
         resource = rmm.get_per_device_resource(ordinal) if rmm else None
+        if rmm and isinstance(resource, rmm.FailureCallbackResourceAdaptor):
+            inner = resource.upstream_mr
+            resource = inner if isinstance(inner, rmm.CudaMemoryResource) else resource
         if rmm and resource and not isinstance(resource, rmm.CudaMemoryResource):
             address = resource.allocate(nbytes)
             memory = Memory(

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import asyncio
 import threading
+import time
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, MutableMapping, Sequence
 from contextvars import ContextVar
 from typing import Any, TypeVar
@@ -11,7 +13,6 @@ from typing import Any, TypeVar
 from dask.typing import Key
 from distributed.spill import SpillBuffer
 
-from dask_gpusetup.spill import fences
 from dask_gpusetup.spill.background import Background
 from dask_gpusetup.spill.device_tier import DeviceTier
 from dask_gpusetup.spill.disk_tier import DiskBackedTier
@@ -22,7 +23,8 @@ from dask_gpusetup.spill.host_buffers import HostBuffers
 from dask_gpusetup.spill.host_tier import HostTier
 from dask_gpusetup.spill.limits import Limit
 from dask_gpusetup.spill.loader import Loader
-from dask_gpusetup.spill.statistics import OnDevice, SpillStatistics
+from dask_gpusetup.spill.statistics import OnDevice, SpillStatistics, Staying
+from dask_gpusetup.spill.stays import Stay
 from dask_gpusetup.spill.tasks import Tasks
 
 T = TypeVar("T")
@@ -39,9 +41,9 @@ class DeviceStore(MutableMapping[Key, Any]):
     """A device tier over ``host``, which may already hold values.
 
     Device values stay on the GPU up to a limit, and beyond it are copied into
-    ``host``; all other values go straight there. Only reading a value moves it to the
-    device. A failure to spill is logged, never raised, and loses nothing. All methods
-    may be called from any thread.
+    ``host``, unless other code holds them. All other values go straight there. Only
+    reading a value moves it to the device. A failure to spill is logged, never raised,
+    and loses nothing. All methods may be called from any thread.
 
     Once it `serve`s an event loop, that thread leaves all moves to others, unless it
     reads a spilled value by key. A worker's tasks and peers never make it do that.
@@ -90,6 +92,7 @@ class DeviceStore(MutableMapping[Key, Any]):
         self.tasks = Tasks(tier, self._evictor, self.loader)
         self._keys: dict[Key, None] = dict.fromkeys(host)
         self._is_retiring = False
+        self._next_try = 0.0
         self.resume(limit, immutable=immutable, pinned_limit=pinned_limit)
 
     @property
@@ -136,15 +139,14 @@ class DeviceStore(MutableMapping[Key, Any]):
             with self._lock:
                 entry = tier.entries.get(key)
                 if entry is not None and entry.is_whole:
-                    tier.note_use(entry, fences.upcoming())
+                    entry.is_unfenced = True
                     return tier.hand_out(key, entry)
                 if entry is None and self._is_plain(key) and self._host.in_memory(key):
                     return self._host.get(key)
             if entry is None:
                 return self._read_from_host(key)
             if values := self.loader.read([key], to_change=True):
-                with self._lock:
-                    tier.note_use(entry, fences.upcoming())
+                entry.is_unfenced = True
                 return values[key]
         raise KeyError(key)
 
@@ -199,7 +201,7 @@ class DeviceStore(MutableMapping[Key, Any]):
         return SpillStatistics(
             sum(limits) if limits else None,
             tier.ledger.device_bytes,
-            max(0, host.part_bytes - host.disk_bytes),
+            max(0, host.part_bytes + host.arrived_bytes - host.disk_bytes),
             host.disk_bytes,
             host.buffers.pinned_bytes,
             *(spills.count, spills.nbytes, spills.seconds),
@@ -209,6 +211,13 @@ class DeviceStore(MutableMapping[Key, Any]):
             self._evictor.failing or host.failing,
             each,
         )
+
+    def staying(self) -> list[Staying]:
+        """What could not leave the GPU when it was to, by reason, the most first."""
+        totals: Counter[Stay] = Counter()
+        for allocation, stay in self.tier.ledger.staying.copy().items():
+            totals[stay] += allocation.span[1]
+        return [Staying(n, why.cause, why.fix) for why, n in totals.most_common() if n]
 
     def is_device_value(self, key: Key) -> bool:
         """Whether device data has been found in the value of ``key``."""
@@ -255,14 +264,14 @@ class DeviceStore(MutableMapping[Key, Any]):
         """Whether the calling thread is inside the store, holding others up."""
         return self._evictor.thread.turns > 0
 
-    def is_prefetching(self) -> bool:
-        """Whether the calling thread is allocating what nobody needs yet."""
-        return self._evictor.thread.is_prefetching
+    def evicts_nothing(self) -> bool:
+        """Whether the calling thread's allocations are to fail rather than spill."""
+        return self._evictor.thread.evicts_nothing
 
     def maintain(self) -> None:
         """Give way to a neighbour, retry a disk, free old buffers. Call it often."""
         self.tasks.forget_unclaimed()
-        if self.tier.ledger.device_bytes or self._evictor.has_garbage:
+        if self.tier.ledger.device_bytes:
             self._background.off_loop("spill", self._give_way)
         self.buffers.expire(_KEEP_BUFFERS)
         self._host.trim()
@@ -324,7 +333,11 @@ class DeviceStore(MutableMapping[Key, Any]):
         return value
 
     def _give_way(self) -> None:
-        self._evictor.collect_garbage()
+        if self.tier.ledger.staying and time.monotonic() >= self._next_try:
+            # Each try walks a value, so many are tried less often.
+            self._next_try = time.monotonic() + len(self.tier.ledger.staying) / 100
+            with self._lock:
+                self.tier.try_again()
         # What a running task holds would be taken for a shortage.
         if self.tier.ledger.device_bytes and not self.tier.schedule.running():
             self._evictor.enforce()

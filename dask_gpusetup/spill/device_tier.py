@@ -9,8 +9,9 @@ from typing import Any, NamedTuple
 from dask.typing import Key
 
 from dask_gpusetup.spill import fences
-from dask_gpusetup.spill.array_interface import Span
+from dask_gpusetup.spill.array_interface import Span, has_address
 from dask_gpusetup.spill.background import Background
+from dask_gpusetup.spill.captures import Graph
 from dask_gpusetup.spill.eviction import Schedule
 from dask_gpusetup.spill.faults import FaultLog
 from dask_gpusetup.spill.fences import Fence
@@ -20,6 +21,7 @@ from dask_gpusetup.spill.limits import Limit
 from dask_gpusetup.spill.moves import Moves
 from dask_gpusetup.spill.search import Leaves, find, sample_for_device_values
 from dask_gpusetup.spill.spilled_value import SpilledValue
+from dask_gpusetup.spill.stays import Stay
 from dask_gpusetup.spill.undecoded import UndecodedValue
 
 STAYS = "A value cannot be spilled, so it stays on the GPU"
@@ -28,13 +30,25 @@ STAYS = "A value cannot be spilled, so it stays on the GPU"
 class StoredValue:
     """One key's value: whole, taken apart, or both until a task may change it."""
 
-    __slots__ = ("held", "is_unfenced", "is_whole", "reads", "spilled", "value")
+    __slots__ = (
+        "held",
+        "is_unfenced",
+        "is_whole",
+        "key",
+        "reads",
+        "ready",
+        "spilled",
+        "value",
+    )
 
-    def __init__(self, value: object, held: list[Allocation]) -> None:
-        self.value = value
-        self.is_whole = True
+    def __init__(self, key: Key, ready: Fence) -> None:
+        self.key = key
+        #: When the kernels of the task that made it have ended.
+        self.ready = ready
+        self.value: Any = None
+        self.is_whole = False
         #: Its allocations. A value that is not whole has some if it is prefetched.
-        self.held = held
+        self.held: list[Allocation] = []
         self.spilled: SpilledValue | None = None
         #: Counts reads, so that a thread that is taking it apart can notice one.
         self.reads = 0
@@ -49,6 +63,11 @@ class Contents(NamedTuple):
     spans: dict[Span, Account] | None
     #: Whether only a sample of it was looked at, which showed no device data.
     is_sampled: bool = False
+    #: The graphs that its task captured.
+    graphs: tuple[Graph, ...] = ()
+
+    def needs_fence(self) -> bool:
+        return any(map(has_address, self.spans or ()))
 
 
 _ON_HOST, _SAMPLED = Contents(None), Contents(None, True)
@@ -84,8 +103,12 @@ class DeviceTier:
         #: Host values that were only sampled, and those not looked at at all.
         self._sampled: set[Key] = set()
         self.unseen: set[Key] = set()
+        #: The device bytes outside the store, after the last value without any.
+        self.unexplained_bytes = 0
         #: Host values that are device values as they arrived from a peer.
         self.undecoded: set[Key] = set()
+        #: Whole values that are left out of the order of eviction, until `try_again`.
+        self.set_aside: dict[Key, StoredValue] = {}
 
     def is_over_limit(self) -> bool:
         return any(map(Account.is_over_limit, self.accounts))
@@ -100,12 +123,12 @@ class DeviceTier:
         for allocation in entry.held:
             allocation.account.order.touch(key)
 
-    def examine(self, key: Key, value: object) -> Contents:
-        """Look for device data in a value. This needs no lock."""
+    def examine(self, key: Key, value: object, *, whole: bool = False) -> Contents:
+        """Look for device data in a value, or in a sample. This needs no lock."""
         if not self.is_in_charge:
             return _ON_HOST
         try:
-            leaves = sample_for_device_values(value)
+            leaves = find(value) if whole else sample_for_device_values(value)
         except Exception as error:  # a class that cannot be hashed, say
             self.faults.report("A value cannot be searched for arrays", error, key)
             return _ON_HOST
@@ -134,64 +157,103 @@ class DeviceTier:
                 self._sampled.add(key)
             elif type(value) is UndecodedValue:
                 self.undecoded.add(key)
+                self.host.add_arrived(key, value.__sizeof__())
             return {}
-        fence = fence or fences.upcoming()
-        held: list[Allocation] = []
-        self.entries[key] = StoredValue(value, held)
+        if fence is None:
+            fence = fences.upcoming() if contents.needs_fence() else fences.NEEDLESS
+        entry = self.entries[key] = StoredValue(key, fence)
+        self.make_whole(entry, value, contents.spans, fence)
         sizes: Sizes = {}
-        for span, account in contents.spans.items():
-            held.append(allocation := self.ledger.add(span, account, fence))
-            account.order.touch(key)
-            if span[1]:
-                sizes[account] = sizes.get(account, 0) + span[1]
+        for allocation in entry.held:
+            allocation.graphs += contents.graphs
+            if nbytes := allocation.span[1]:
+                sizes[allocation.account] = sizes.get(allocation.account, 0) + nbytes
             if allocation.holders > 1 or allocation.frames:
                 self._write(allocation, fence)
         return sizes
+
+    def make_whole(
+        self,
+        entry: StoredValue,
+        value: object,
+        spans: dict[Span, Account],
+        fence: Fence | None = None,
+    ) -> None:
+        """Give an entry its value, and holds on that value's allocations."""
+        prefetched = entry.held
+        entry.value, entry.is_whole = value, True
+        entry.held = [self.ledger.add(*each, fence) for each in spans.items()]
+        for allocation in entry.held:
+            allocation.keys[entry.key] = None
+        self.ledger.release(prefetched)
+        self.touch(entry.key, entry)
 
     def delete(self, key: Key) -> None:
         entry = self.entries.pop(key, None)
         if entry is None:
             self._sampled.discard(key)
             self.unseen.discard(key)
-            self.undecoded.discard(key)
+            if key in self.undecoded:
+                self.undecoded.remove(key)
+                self.host.forget_arrived(key)
             self.host.delete(key)
             return
         for account in self.accounts:
             account.order.discard(key)
-        if entry.spilled is not None:
-            self.drop_spilled(entry)
+        self.drop_spilled(entry)
         self.let_go(entry)
 
     def hand_out(self, key: Key, entry: StoredValue) -> Any:
         """Return a whole value to code that may change it. `note_use` must follow."""
         entry.reads += 1
         if not self.immutable:
-            if entry.spilled is not None:
-                self.drop_spilled(entry)
+            self.drop_spilled(entry)
             for allocation in entry.held:
                 self.ledger.expose(allocation)
         self.touch(key, entry)
         return entry.value
 
-    def note_use(self, entry: StoredValue, fence: Fence) -> None:
-        """Have later moves of a value wait for ``fence``."""
+    def note_use(self, entry: StoredValue) -> None:
+        """Have later moves of a value wait for the work that is queued now."""
         for allocation in entry.held:
-            if allocation.used.number < fence.number:
-                allocation.used = fence
+            if allocation.used is not fences.NEEDLESS:
+                allocation.used = fences.upcoming()
                 if not self.immutable:
-                    allocation.written = fence
+                    allocation.written = allocation.used
 
     def let_go(self, entry: StoredValue) -> None:
         """Drop the whole value, and the holds on its allocations."""
         held, entry.held, entry.is_whole = entry.held, [], False
-        self.background.discard(entry.value)
-        entry.value = None
+        if entry.value is not None:
+            self.background.discard(entry.value)
+            entry.value = None
+        self.set_aside.pop(entry.key, None)
+        for allocation in held:
+            allocation.keys.pop(entry.key, None)
         self.ledger.release(held)
 
     def drop_spilled(self, entry: StoredValue) -> None:
         spilled, entry.spilled = entry.spilled, None
         if spilled is not None:
-            spilled.discard()
+            del spilled.positions[entry.key]
+            if not spilled.positions:
+                spilled.discard()
+
+    def note_stay(self, allocation: Allocation, stay: Stay) -> None:
+        self.ledger.note_stay(allocation, stay)
+        if not stay.may_end:  # the others are often over within a moment
+            self.faults.report_stay(stay)
+
+    def try_again(self) -> None:
+        """Let what other code held take its turn at eviction again."""
+        set_aside, self.set_aside = self.set_aside, {}
+        for key, entry in set_aside.items():
+            entry.is_unfenced = True  # that code may have queued kernels
+            self.touch(key, entry)
+        for allocation, stay in self.ledger.staying.items():
+            if stay.may_end and not allocation.holders:
+                allocation.used = allocation.written = fences.upcoming()
+                allocation.account.loose[allocation] = None
 
     def take_over(self, keys: Iterable[Key], limits: Sequence[Limit]) -> None:
         """Adopt the host's device values: those in memory now, the rest when read."""
@@ -241,7 +303,7 @@ class DeviceTier:
         """When each allocation of a whole value is ready to be copied."""
         if entry.is_unfenced:
             entry.is_unfenced = self.schedule.in_use(key)
-            self.note_use(entry, fences.upcoming())
+            self.note_use(entry)
         return {allocation.span: allocation.written for allocation in entry.held}
 
     def search_host(self) -> bool:
@@ -258,15 +320,10 @@ class DeviceTier:
                 if not self.host.in_memory(key):
                     continue
                 value = self.host.peek(key)
-            try:
-                leaves = find(value)
-            except Exception as error:
-                self.faults.report("A value cannot be searched", error, key)
-                continue
-            contents = Contents(self.spans_of(leaves))
+            contents = self.examine(key, value, whole=True)
             with self.lock:
                 is_there = key not in self.entries and self.host.has(key, value)
-                if leaves and is_there and self.is_in_charge:
+                if contents.spans and is_there and self.is_in_charge:
                     found |= bool(self.adopt(key, value, contents))
 
     def _write(self, allocation: Allocation, fence: Fence) -> None:

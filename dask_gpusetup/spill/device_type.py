@@ -26,6 +26,10 @@ class DeviceType:
     #: Whether the room that it needs to return is its `allocations`, on each GPU, and
     #: not the size of the host frames that `split` gives.
     returns_as_allocated = False
+    #: Whether a value is a layout over memory that its frames keep alive.
+    is_array = False
+    #: Whether its library hides the sharing of memory, by copying before a write.
+    copies_on_write = False
 
     def of(self, value: Any) -> DeviceType | None:
         """What handles this one value; None if it is on the host after all."""
@@ -34,6 +38,10 @@ class DeviceType:
     def attributes(self, value: Any) -> Sequence[Any]:
         """The user's own objects that ``value`` carries, which may hold device data."""
         return ()
+
+    def is_interchangeable(self, value: Any) -> bool:
+        """Whether another object over the same memory is as good as ``value``."""
+        return self.is_array
 
     def allocations(self, value: Any) -> list[Span]:
         """The whole of each allocation that ``value`` keeps alive."""

@@ -121,6 +121,11 @@ class DiskBackedTier(HostTier):
     def in_memory(self, key: Key) -> bool:
         return key in self._layers.in_memory or key in self._kept
 
+    def forget_arrived(self, key: Key) -> None:
+        if not self.in_memory(key):
+            self.disk_bytes -= self._arrived[key]
+        super().forget_arrived(key)
+
     def trim(self) -> None:
         if (over := self._excess() + self.buffers.idle_bytes) <= 0:
             return
@@ -202,7 +207,7 @@ class DiskBackedTier(HostTier):
                 self._count(self._on_disk + self._layers.sizes_on_disk[key])
                 if in_memory.get(key, _GONE) is value:
                     del self._layers.memory[key]
-                    self.disk_bytes += self._parts.get(key, 0)
+                    self.disk_bytes += self._parts.get(key) or self._arrived.get(key, 0)
                 else:
                     self._erase(key)
         return is_written

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import gc
 import threading
+from collections import Counter
 from collections.abc import Callable, Container, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
@@ -12,12 +13,15 @@ from dask.typing import Key
 
 from dask_gpusetup.hardware.cuda import copies
 from dask_gpusetup.hardware.cuda.copies import CaptureError, CopyError
+from dask_gpusetup.spill import captures, stays
 from dask_gpusetup.spill.device_tier import STAYS, DeviceTier
 from dask_gpusetup.spill.faults import is_out_of_memory
 from dask_gpusetup.spill.ledger import Account, Allocation, Sizes
 from dask_gpusetup.spill.moves import Uncopied
+from dask_gpusetup.spill.references import memory_is_shared
 from dask_gpusetup.spill.registry import release_caches
-from dask_gpusetup.spill.spilled_value import SpilledValue
+from dask_gpusetup.spill.stays import Stay
+from dask_gpusetup.spill.take_apart import Busy, take_apart
 
 #: How long a thread waits for its turn to choose, in seconds. It may hold a library's
 #: lock that the thread which is choosing needs.
@@ -27,9 +31,8 @@ _PATIENCE = 120.0
 class _ThreadState(threading.local):
     #: How many turns it is inside.
     turns = 0
-    #: Whether it is allocating ahead of need, for which nothing may be evicted.
-    is_prefetching = False
-    freed = 0
+    #: Whether its allocations are to fail rather than spill.
+    evicts_nothing = False
 
 
 class Evictor:
@@ -44,8 +47,9 @@ class Evictor:
         self._tier = tier
         self._turn = threading.RLock()
         self.thread = _ThreadState()
-        #: Whether a spilled value was cyclic, so that only a collection frees it.
-        self.has_garbage = False
+        #: What the ledger had freed when each thread last asked for room. A thread of
+        #: compiled code's gets new thread-local data at each call, but keeps its ident.
+        self._freed: Counter[int] = Counter()
         self._failure: str | None = None
 
     @property
@@ -69,11 +73,11 @@ class Evictor:
     @contextmanager
     def evicting_nothing(self) -> Iterator[None]:
         """Within a block, let this thread's allocations fail rather than spill."""
-        self.thread.is_prefetching = True
+        before, self.thread.evicts_nothing = self.thread.evicts_nothing, True
         try:
             yield
         finally:
-            self.thread.is_prefetching = False
+            self.thread.evicts_nothing = before
 
     def update_limit(
         self, account: Account, size: int, uncounted: int = 0
@@ -112,25 +116,20 @@ class Evictor:
 
     def make_room(self, sizes: Sizes) -> bool:
         """Try to free ``sizes``; say whether a failed allocation may now succeed."""
-        tier, thread = self._tier, self.thread
-        if thread.is_prefetching:
+        tier, thread = self._tier, threading.get_ident()
+        if self.thread.evicts_nothing:
             return False
+        with tier.lock:
+            tier.try_again()
         for account, nbytes in sizes.items():
             if not account.nbytes:
                 tier.search_host()
             self.spill_until(account, account.nbytes - max(1, nbytes))
         # This counts room that another thread made while this one waited, too.
-        before, thread.freed = thread.freed, tier.ledger.freed_bytes
+        before, self._freed[thread] = self._freed[thread], tier.ledger.freed_bytes
         tier.background.free_now()
-        self.collect_garbage()
         release_caches()
-        return thread.freed != before
-
-    def collect_garbage(self) -> None:
-        """Free cyclic values that their task still held when they were spilled."""
-        if self.has_garbage:
-            self.has_garbage = False
-            gc.collect()
+        return self._freed[thread] != before
 
     def with_room(self, allocating: Callable[[], Any], sizes: Sizes) -> Any:
         """Spill on demand for a call that allocates, whoever's allocator it uses."""
@@ -170,7 +169,6 @@ class Evictor:
             if excess() <= 0:
                 return
         postponed: list[Key] = []
-        had_garbage = self.has_garbage
         with ExitStack() as stack:
             stack.callback(self._put_back, account, postponed)
             with suppress(CopyError):  # each step then reports it
@@ -181,8 +179,6 @@ class Evictor:
                     if excess() <= 0:
                         break
         tier.background.empty_trash()
-        if self.has_garbage and not had_garbage:
-            gc.collect()
         tier.host.trim()
 
     def _step(
@@ -194,18 +190,28 @@ class Evictor:
     ) -> bool:
         """Make one move, or wait for one. Return False if there is no more to do."""
         tier, moves = self._tier, self._tier.moves
-        spill, spared = None, []
+        spill, spared, has_emptied = None, [], False
         with self.turn() as has_turn:
             while has_turn:
                 with tier.lock:
                     if excess() <= account.leaving_bytes:
                         break
-                    if account.loose:
-                        allocation = next(iter(account.loose))
+                    allocation = next(iter(account.loose), None)
+                    if allocation is None:
+                        key = account.order.pop()
+                    elif not (stay := _why_it_stays(allocation)):
+                        tier.ledger.note_stay(allocation, None)
                         spill = allocation, moves.reserve_spill(allocation)
                         break
-                    key = account.order.pop()
-                if key is None:
+                    elif has_emptied:
+                        del account.loose[allocation]
+                        tier.note_stay(allocation, stay)
+                if allocation is not None:
+                    # What holds it may only be waiting to be freed by the store.
+                    has_emptied = not has_emptied
+                    if has_emptied and not captures.is_open():
+                        tier.background.free_now()
+                elif key is None:
                     if not tier.search_host():
                         break
                 elif key in spare:
@@ -235,35 +241,21 @@ class Evictor:
     def _take_apart(self, key: Key) -> bool:
         """Return False if this should be tried again later for the same key."""
         tier = self._tier
-        with tier.lock:
-            entry = tier.entries.get(key)
-            if entry is None or tier.schedule.in_use(key):
-                return False
-            if entry.spilled is not None:
-                tier.let_go(entry)
-                return True
-            value, reads = entry.value, entry.reads
-            written = set(tier.written(key, entry).values())
-            shared = {a.span for a in entry.held if a.holders > 1}
         try:
-            with copies.beside_tasks:
-                spilled = SpilledValue(
-                    value, written, shared, tier.ledger, tier.host, tier.lock
-                )
+            # A serializer that allocates would otherwise come back here, for each key.
+            with self.evicting_nothing():
+                take_apart(tier, key)
+        except Busy:
+            return False
         except Exception as error:
             self._failure = tier.faults.report_spill(STAYS, error, key)
-            is_passing = isinstance(error, OSError | CaptureError)
-            return not (is_passing or is_out_of_memory(error))
-        finally:
-            tier.background.discard(value)
-            del value
-        with tier.lock:
-            if tier.entries.get(key) is not entry or entry.reads != reads:
-                spilled.discard()
+            if isinstance(error, OSError | CaptureError) or is_out_of_memory(error):
                 return False
-            entry.spilled = spilled
-            tier.let_go(entry)
-        self.has_garbage |= spilled.is_cyclic
+            with tier.lock:
+                for allocation in (
+                    entry.held if (entry := tier.entries.get(key)) else ()
+                ):
+                    tier.ledger.note_stay(allocation, stays.refused(error))
         return True
 
     def _spill(self, allocation: Allocation, uncopied: Uncopied) -> bool:
@@ -280,3 +272,15 @@ class Evictor:
         tier.background.empty_trash()
         tier.host.trim()
         return True
+
+
+def _why_it_stays(allocation: Allocation) -> Stay | None:
+    """Why memory that no whole value needs cannot leave. Call this under the lock."""
+    if allocation.source is not None:  # no task has had it yet
+        return None
+    if allocation.is_captured():
+        return stays.CAPTURED
+    if len({frame.owner.module for frame in allocation.frames} - {None}) > 1:
+        return stays.TWO_LIBRARIES
+    arrays = (f.device for f in allocation.frames if not f.owner.copies_on_write)
+    return stays.VIEWED if memory_is_shared(arrays, or_arrays=True) else None

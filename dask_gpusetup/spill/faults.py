@@ -3,6 +3,11 @@
 from __future__ import annotations
 
 from dask_gpusetup.errors import logger
+from dask_gpusetup.spill.stays import Stay
+
+_GPU_PACKAGES = {"cupy", "cupy_backends", "dask_gpusetup", "numba", "torch"}
+_GPU_PACKAGES |= {"jax", "jaxlib", "tensorflow"}
+_CUDA_OUT_OF_MEMORY = 2
 
 
 class FaultLog:
@@ -21,6 +26,11 @@ class FaultLog:
         self.report(consequence, error, key)
         root = _root(error)
         return f"{consequence} ({type(root).__name__}: {root})"
+
+    def report_stay(self, stay: Stay) -> None:
+        if (stay,) not in self._seen:
+            self._seen.add((stay,))
+            logger.warning("Device data stays on the GPU, since %s. %s.", *stay[:2])
 
     def report(
         self, consequence: str, error: BaseException, key: object = None
@@ -45,9 +55,25 @@ def _root(error: BaseException) -> BaseException:
     return error
 
 
-def is_out_of_memory(error: BaseException) -> bool:
-    """Whether an allocator ran out. PyTorch and Numba raise no `MemoryError`."""
-    text = str(error).lower().replace("_", " ")
-    if isinstance(error, MemoryError) or "out of memory" in text:
+def is_out_of_memory(error: BaseException | None, *, or_host: bool = True) -> bool:
+    """Whether an allocator ran out, by the class and the code of an error or its cause.
+
+    RMM raises a plain `MemoryError`, which counts only with ``or_host``.
+    """
+    while error is not None:
+        if (or_host and isinstance(error, MemoryError)) or _is_of_a_gpu(error):
+            return True
+        error = error.__cause__
+    return False
+
+
+def _is_of_a_gpu(error: BaseException) -> bool:
+    cls = type(error)
+    if str(cls.__module__).partition(".")[0] not in _GPU_PACKAGES:
+        return False
+    if cls.__name__ in ("OutOfMemoryError", "ResourceExhaustedError"):
         return True
-    return error.__cause__ is not None and is_out_of_memory(error.__cause__)
+    if cls.__name__ in ("JaxRuntimeError", "XlaRuntimeError"):
+        return str(error).partition(":")[0] == "RESOURCE_EXHAUSTED"  # XLA's status code
+    codes = (getattr(error, name, None) for name in ("status", "code", "error_code"))
+    return _CUDA_OUT_OF_MEMORY in codes

@@ -3,12 +3,18 @@
 from __future__ import annotations
 
 import itertools
+import sys
 import threading
 import time
 from contextlib import suppress
 
 from dask_gpusetup.errors import logger
-from dask_gpusetup.hardware.cuda.copies import CaptureError, ContextEvent, CopyError
+from dask_gpusetup.hardware.cuda.copies import (
+    CaptureError,
+    ContextEvent,
+    CopyError,
+    DefaultStreamEvent,
+)
 from dask_gpusetup.spill import captures
 
 _numbers = itertools.count()
@@ -16,6 +22,8 @@ _creating = threading.Lock()
 _upcoming: Fence | None = None
 #: Whether a fence has met a capture that `captures` knew nothing of.
 _has_hidden_captures = False
+#: These capture graphs in compiled code, without being asked to.
+_CAPTURING_LIBRARIES = ("jax", "tensorflow")
 
 
 class Fence:
@@ -35,8 +43,27 @@ class Fence:
 
     def wait(self) -> None:
         """Block until the work is done. Raises `CopyError` if the GPU has failed."""
-        if self._has_passed:
+        if not self._has_passed:
+            self._recorded().wait()
+            self._has_passed = True
+
+    def wait_for_default_stream(self, patience: float = 0) -> None:
+        """As `wait`, but give non-blocking streams no more than ``patience`` seconds.
+
+        Their work may be a collective, which cannot end before this thread's has.
+        """
+        if self._has_passed or (event := self._recorded()).is_done():
             return
+        deadline = time.monotonic() + patience
+        with captures.excluded(captures.PATIENCE):
+            default_stream = DefaultStreamEvent()
+        # Either may end first, and the driver has no call that waits for one of two.
+        while not event.is_done():
+            if default_stream.is_done() and time.monotonic() >= deadline:
+                return
+            time.sleep(0.001)
+
+    def _recorded(self) -> ContextEvent:
         deadline = time.monotonic() + captures.PATIENCE
         while self._event is None:
             try:
@@ -46,8 +73,7 @@ class Fence:
                 if captures.is_open() or time.monotonic() > deadline:
                     raise
                 time.sleep(0.01)  # nothing tells when a hidden capture ends
-        self._event.wait()
-        self._has_passed = True
+        return self._event
 
     def _record(self) -> None:
         global _upcoming, _has_hidden_captures
@@ -68,6 +94,15 @@ class Fence:
             raise
 
 
+#: For memory whose library orders its own copies. No fence ever replaces it.
+NEEDLESS = Fence()
+NEEDLESS.number, NEEDLESS._has_passed = sys.maxsize, True
+
+
+def _may_void_a_capture() -> bool:
+    return _has_hidden_captures or any(n in sys.modules for n in _CAPTURING_LIBRARIES)
+
+
 def upcoming() -> Fence:
     """The fence for all work queued until now. This makes no call to the driver."""
     global _upcoming
@@ -84,7 +119,7 @@ def record(*, is_alone: bool) -> None:
     ``is_alone`` says that no task is running. An error is left for `Fence.wait`.
     """
     fence = _upcoming
-    if fence is not None and (is_alone or not _has_hidden_captures):
+    if fence is not None and (is_alone or not _may_void_a_capture()):
         with suppress(CopyError, MemoryError), captures.excluded(0) as is_clear:
             if is_clear:
                 fence._record()

@@ -35,11 +35,13 @@ class HostTier:
     ) -> None:
         self.data = data
         self.buffers = buffers
-        #: The device data in all parts, and in those that are on disk.
+        #: The device data in all parts, in values as they arrived, and on disk.
         self.part_bytes = 0
+        self.arrived_bytes = 0
         self.disk_bytes = 0
         self._lock = lock
         self._parts: dict[Key, int] = {}
+        self._arrived: dict[Key, int] = {}
         #: How many more owners than one a part has.
         self._shared: Counter[Key] = Counter()
         self._prefix = f"{_PART}{uuid.uuid4().hex[:12]}"
@@ -79,6 +81,18 @@ class HostTier:
     def has(self, key: Key, value: object) -> bool:
         """Whether this very object is in memory under ``key``."""
         return self.in_memory(key) and key in self.data and self.peek(key) is value
+
+    def add_arrived(self, key: Key, nbytes: int) -> None:
+        """Under the lock, count a value that is device data as a peer sent it."""
+        self._arrived[key] = nbytes
+        self.arrived_bytes += nbytes
+
+    def arrived_size(self, key: Key) -> int:
+        return self._arrived.get(key, 0)
+
+    def forget_arrived(self, key: Key) -> None:
+        """Under the lock, stop counting such a value, before it is deleted."""
+        self.arrived_bytes -= self._arrived.pop(key)
 
     def add_part(self, part: object, nbytes: int) -> Key:
         """Store something that holds ``nbytes`` of device data, and return its name.

@@ -19,13 +19,15 @@ from dask.typing import Key
 from dask_gpusetup.hardware.cuda import driver
 from dask_gpusetup.hardware.cuda.copies import CopyError
 from dask_gpusetup.spill import fences
-from dask_gpusetup.spill.array_interface import Span, hull
+from dask_gpusetup.spill.array_interface import Span, has_address, hull
 from dask_gpusetup.spill.background import Background
+from dask_gpusetup.spill.captures import Graph
 from dask_gpusetup.spill.device_type import DeviceType
 from dask_gpusetup.spill.eviction import EvictionOrder, Schedule
 from dask_gpusetup.spill.fences import Fence
 from dask_gpusetup.spill.host_tier import HostTier
 from dask_gpusetup.spill.limits import Limit
+from dask_gpusetup.spill.stays import Stay
 
 
 class Account:
@@ -82,8 +84,10 @@ class Allocation:
     __slots__ = (
         "account",
         "frames",
+        "graphs",
         "holders",
         "is_changed",
+        "keys",
         "source",
         "span",
         "used",
@@ -94,13 +98,22 @@ class Allocation:
         self.span = span
         self.account = account
         self.holders = 0
+        #: The whole values among its holders.
+        self.keys: dict[Key, None] = {}
         self.frames: dict[Frame, None] = {}
+        #: The graphs that tasks captured while they had it.
+        self.graphs: tuple[Graph, ...] = ()
         #: When the kernels that may write it have ended, and when those that read it.
         self.written = self.used = fence
         #: Set while it has been allocated for a segment, and has yet to be filled.
         self.source: Source | None = None
         #: Whether a task may have written to it since its spill began.
         self.is_changed = False
+
+    def is_captured(self) -> bool:
+        """Whether a graph may still use its address."""
+        self.graphs = tuple(graph for graph in self.graphs if graph.is_alive())
+        return bool(self.graphs)
 
 
 class Segment:
@@ -146,6 +159,8 @@ class Ledger:
         self.device_bytes = 0
         #: Grows whenever an allocation is let go.
         self.freed_bytes = 0
+        #: The allocations that could not leave when that was last tried.
+        self.staying: dict[Allocation, Stay] = {}
 
     def account_of(self, kind: DeviceType, value: Any, span: Span) -> Account:
         """Find the GPU of one of a value's allocations. Call this without the lock.
@@ -173,7 +188,8 @@ class Ledger:
         allocation = self.allocations.get(span)
         if allocation is not None:
             return self.hold(allocation)
-        allocation = Allocation(span, account, fence or fences.upcoming())
+        fence = (fence or fences.upcoming()) if has_address(span) else fences.NEEDLESS
+        allocation = Allocation(span, account, fence)
         allocation.holders = 1
         self.allocations[span] = allocation
         self.device_bytes += span[1]
@@ -191,6 +207,12 @@ class Ledger:
         for allocation in allocations:
             allocation.holders -= 1
             self._settle(allocation)
+
+    def note_stay(self, allocation: Allocation, stay: Stay | None) -> None:
+        if stay is None:
+            self.staying.pop(allocation, None)
+        else:
+            self.staying[allocation] = stay
 
     def expose(self, allocation: Allocation) -> None:
         """Forget the host's copies of an allocation that is about to be written to."""
@@ -236,6 +258,7 @@ class Ledger:
             allocation.account.loose.pop(allocation, None)
             allocation.account.nbytes -= allocation.span[1]
             del self.allocations[allocation.span]
+            self.staying.pop(allocation, None)
             if allocation.source is not None:
                 self.filled(allocation)
             self.device_bytes -= allocation.span[1]

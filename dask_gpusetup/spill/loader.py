@@ -105,7 +105,7 @@ class Loader:
             return self.read([key], to_change=True)[key]
         if type(value) is UndecodedValue:
             value = self.decode(value)
-            contents = tier.examine(key, value)
+            contents = tier.examine(key, value, whole=True)
             with tier.lock:
                 if self.has_gpu and key in tier.undecoded:
                     tier.delete(key)
@@ -161,6 +161,7 @@ class Loader:
             if key in values or (entry := tier.entries.get(key)) is None:
                 continue
             if entry.is_whole:
+                entry.reads += 1
                 values[key] = tier.hand_out(key, entry) if to_change else entry.value
                 held += map(tier.ledger.hold, entry.held)
             else:
@@ -192,20 +193,21 @@ class Loader:
                 return
             snapshot = spilled.snapshot(prefer_host=False)
         with snapshot:
-            value = self._evictor.with_room(snapshot.join, spilled.unframed_bytes)
-        spans = tier.spans_of(find(value))
+            joined = self._evictor.with_room(snapshot.join, spilled.unframed_bytes)
+        spans = [tier.spans_of(find(value)) for value in joined]
         with tier.lock:
             if not is_current():
-                tier.background.discard(value)
+                tier.background.discard(joined)
                 return
-            prefetched = entry.held
-            entry.held = [tier.ledger.add(*each) for each in spans.items()]
-            entry.value, entry.is_whole = value, True
-            # A value that was rebuilt by copying would be on the device twice.
-            if any(
+            for name, at in list(spilled.positions.items()):
+                tier.make_whole(tier.entries[name], joined[at], spans[at])
+            # A value that was rebuilt by copying would be on the device twice, and of
+            # several values, a change to one may be a change to all.
+            if len(joined) > 1 or any(
                 f.nbytes and f.allocation not in entry.held for f in spilled.frames()
             ):
-                tier.drop_spilled(entry)
-            tier.ledger.release(prefetched)
-            tier.touch(key, entry)
-            values[key] = tier.hand_out(key, entry) if to_change else value
+                tier.background.discard(joined)
+                for name in list(spilled.positions):
+                    tier.drop_spilled(tier.entries[name])
+            entry.reads += 1
+            values[key] = tier.hand_out(key, entry) if to_change else entry.value

@@ -81,6 +81,10 @@ def release_caches() -> None:
         callback()
 
 
+def has_registered_types() -> bool:
+    return bool(_registered)
+
+
 def has_unmeasured_cache() -> bool:
     """Whether `release_caches` may free more than `usages` shows."""
     return any(found.has_cache for found in _registered.copy().values())

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from dask.typing import Key
 
-from dask_gpusetup.spill import captures, fences
+from dask_gpusetup.spill import fences
+from dask_gpusetup.spill.captures import Graph
 from dask_gpusetup.spill.device_tier import Contents, DeviceTier
 from dask_gpusetup.spill.evictor import Evictor
 from dask_gpusetup.spill.fences import Fence
@@ -49,6 +50,8 @@ class RunningTask:
         self.result: Result | None = None
         #: The device bytes that its result adds to the store's, once it has ended.
         self.added_bytes: Sizes = {}
+        self._had_company = bool(lookahead.executing)
+        self._stored_bytes = 0
         lookahead.executing.add(key)
         entries = (tier.entries.get(name) for name in inputs)
         self._values = [entry.value for entry in entries if entry]
@@ -57,19 +60,35 @@ class RunningTask:
         """Start the copies that are to run beside the task."""
         tier = self._tier
         tier.background.empty_trash()
+        self._stored_bytes = tier.ledger.device_bytes
         if tier.entries:
             allocated = self._lookahead.allocate()
             fences.record(is_alone=self._is_alone())
             self._lookahead.start(allocated)
 
-    def end(self, value: object) -> None:
-        """Fence the task's work, and make room for its result, which may be None."""
+    def end(
+        self, value: object, graphs: list[Graph], unstored: Callable[[], int]
+    ) -> None:
+        """Fence the task's work, and make room for its result, which may be None.
+
+        ``graphs`` are those that it has captured. ``unstored()`` gives the device bytes
+        that are in use outside the store.
+        """
         tier = self._tier
-        captures.forget_own()
         contents = tier.examine(self._key, value)
+        if contents.is_sampled:
+            # A large value is searched in full only if new memory could be in it.
+            nbytes = unstored()
+            if nbytes > tier.unexplained_bytes:
+                contents = tier.examine(self._key, value, whole=True)
+            if contents.spans is None:
+                tier.unexplained_bytes = nbytes
+        if graphs:
+            contents = contents._replace(graphs=tuple(graphs))
         fence = None
         if self._inputs or contents.spans is not None:
-            fence = self._note_use()
+            self._note_use(contents.graphs)
+            fence = fences.upcoming() if contents.needs_fence() else fences.NEEDLESS
             fences.record(is_alone=self._is_alone())
         self.result = Result(id(value), contents, fence)
         with tier.lock:
@@ -87,6 +106,20 @@ class RunningTask:
                 with self._waits.record(0):
                     self._evictor.spill_until(account, limit - size)
 
+    @property
+    def had_company(self) -> bool:
+        """Whether other tasks ran as it started, or do now."""
+        return self._had_company or len(self._lookahead.executing) > 1
+
+    def idle_bytes(self) -> int:
+        """The most that spilling other values would have freed for it."""
+        tier = self._tier
+        with tier.lock:
+            entries = filter(None, map(tier.entries.get, self._inputs))
+            kept = {a for entry in entries for a in entry.held} | {*tier.ledger.staying}
+            stored = max(self._stored_bytes, tier.ledger.device_bytes)
+            return stored - sum(allocation.span[1] for allocation in kept)
+
     def close(self, *unwanted: object) -> None:
         """End the attempt. For a cancelled task, ``unwanted`` is its result.
 
@@ -99,14 +132,14 @@ class RunningTask:
         if self._inputs:
             self._note_use()
 
-    def _note_use(self) -> Fence:
-        tier, fence = self._tier, fences.upcoming()
+    def _note_use(self, graphs: tuple[Graph, ...] = ()) -> None:
+        tier = self._tier
         inputs, self._inputs = self._inputs, ()
         with tier.lock:
-            for key in inputs:
-                if entry := tier.entries.get(key):
-                    tier.note_use(entry, fence)
-        return fence
+            for entry in filter(None, map(tier.entries.get, inputs)):
+                tier.note_use(entry)
+                for allocation in entry.held if graphs else ():
+                    allocation.graphs += graphs
 
     def _is_alone(self) -> bool:
         return len(self._tier.schedule.running()) <= 1

@@ -41,16 +41,18 @@ def sample_for_device_values(
     """Like `find`, but quick on a large value that holds nothing on the device.
 
     Return None if a sample showed no device value and the rest was not looked at. The
-    sample has up to ``budget`` objects, chosen by type among about ``scan`` items.
+    sample is chosen by type among about ``scan`` items. It has up to ``budget`` objects
+    from the top levels, and as many again on the way down.
     """
     kind = device_type(value)
     if kind is not None:
         return find(value) if kind.attributes(value) else [(kind, value)]
     is_complete = True
-    pending: list[Any] = [value]
-    for looked_at, item in enumerate(pending):
-        if looked_at == budget:
-            return None
+    pending: deque[Any] = deque([value])
+    for looked_at in range(2 * budget):
+        if not pending:
+            return [] if is_complete else None
+        item = pending.popleft() if looked_at < budget else pending.pop()
         if type(item) in _PLAIN and len(item) <= _SAMPLE:  # the usual case, in short
             pending += [i for i in gc.get_referents(item) if type(i) not in ATOMS]
             continue
@@ -71,23 +73,21 @@ def sample_for_device_values(
             is_complete = False
             children = [*by_type.values(), *children[:: len(children) // _SAMPLE]]
         pending += [child for child in children if type(child) not in ATOMS]
-    return [] if is_complete else None
+    return None
 
 
 def find(value: object) -> Leaves:
     """Return every device value in ``value``, each once."""
-    return [(kind, item) for item, kind, _ in walk(value, referents) if kind]
+    return [(kind, item) for item, kind, _ in walk(value) if kind]
 
 
-def walk(
-    value: object, children_of: Callable[[Any], Sequence[Any]]
-) -> Iterator[tuple[Any, DeviceType | None, list[Any]]]:
+def walk(value: object) -> Iterator[tuple[Any, DeviceType | None, list[Any]]]:
     """Yield each object once, with its device type and its children but for atoms."""
     seen = {id(value)}
     pending = [value]
     for item in pending:
         kind = device_type(item)
-        found = children_of(item) if kind is None else kind.attributes(item)
+        found = referents(item) if kind is None else kind.attributes(item)
         children = [i for i in found if type(i) not in ATOMS] if found else []
         yield item, kind, children
         for child in children:
@@ -103,10 +103,15 @@ def referents(item: Any) -> Sequence[Any]:
     if base is None:
         return ()
     if base is types.FunctionType:  # without its module's globals
-        return item.__closure__, item.__defaults__, item.__kwdefaults__
+        return item.__closure__, item.__defaults__, item.__kwdefaults__, vars(item)
     if base == "ndarray":
         return item.ravel().tolist() if item.dtype.kind == "O" else ()
     return gc.get_referents(item)
+
+
+def is_entered(cls: type) -> bool:
+    """Whether a search looks inside the instances of a class."""
+    return _base_of(cls) is not None
 
 
 def _sample(item: Any, count: int) -> Sequence[Any] | None:

@@ -18,11 +18,12 @@ from dask_gpusetup.spill.host_tier import HostTier
 from dask_gpusetup.spill.ledger import Account, Allocation, Frame, Ledger, Sizes, totals
 from dask_gpusetup.spill.libraries.rmm import RMMBuffer
 from dask_gpusetup.spill.libraries.torch import TorchTensor
-from dask_gpusetup.spill.outline import BARE, Outline, take_apart
+from dask_gpusetup.spill.outline import BARE, Outline
 from dask_gpusetup.spill.registry import frame_type
 from dask_gpusetup.spill.search import Leaves, find
 from dask_gpusetup.spill.serialized_types import HostSerialized
 from dask_gpusetup.spill.strided_array import StridedArray
+from dask_gpusetup.spill.survey import Survey
 
 
 def may_use_gpu(leaves: Leaves) -> bool:
@@ -56,6 +57,7 @@ _BARE = _HostPart(BARE, [])
 class SpilledValue:
     """The frames of a value, and what it takes to put the value together again.
 
+    It may stand for several values that share objects, each under its own key.
     Objects in it that cannot be taken apart are kept as they are, and their device
     memory stays counted.
     """
@@ -69,24 +71,24 @@ class SpilledValue:
         "_lock",
         "_part",
         "has_pickling_hooks",
-        "is_cyclic",
+        "positions",
         "unframed_bytes",
     )
 
     def __init__(
         self,
-        value: object,
+        survey: Survey,
         written: Iterable[Fence],
-        shared: set[Span],
         ledger: Ledger,
         host: HostTier,
         lock: threading.RLock,
     ) -> None:
-        """Take ``value`` apart, without ``lock``. If that fails, nothing has changed.
+        """Take values apart, without ``lock``. If that fails, nothing has changed.
 
-        ``shared`` are its allocations that other values hold too.
         The other methods are called under the lock.
         """
+        #: For each key that is still stored, the place of its value among the values.
+        self.positions: dict[Key, int] = {}
         #: The device data that the value's own serializers copied to the host.
         self.unframed_bytes: Sizes = {}
         self._ledger = ledger
@@ -96,24 +98,18 @@ class SpilledValue:
         self._held: list[Allocation] = []
         self._part: Key | None = None
         try:
-            self._split(value, written, shared)
+            self._split(survey, written)
         except BaseException:
             with lock:
                 self.discard()
             raise
 
-    def _split(
-        self, value: object, written: Iterable[Fence], shared: set[Span]
-    ) -> None:
-        outline, found, self._kept = take_apart(value)
-        for kind, item in found if shared else ():
-            is_trained = isinstance(kind, TorchTensor) and item.requires_grad
-            if is_trained and kind.allocation(item) in shared:
-                raise TypeError(
-                    "another value has its parameters, and would no longer see their "
-                    "gradients; keep a model and its optimizer in one value"
-                )
-        self.is_cyclic = outline.is_cyclic
+    def _split(self, survey: Survey, written: Iterable[Fence]) -> None:
+        found, containers = survey.leaves(), survey.containers()
+        holes = [item for _, item in found] + survey.kept()
+        is_bare = len(survey.values) == 1 and not containers
+        outline = BARE if is_bare else Outline(survey.values, holes, containers)
+        self._kept = holes[len(found) :]
         self.has_pickling_hooks = outline.has_pickling_hooks
         staying = find(self._kept) if self._kept else ()
         ledger = self._ledger
@@ -183,7 +179,7 @@ class SpilledValue:
             if len({how for _, how in group}) > 1:
                 raise TypeError(
                     "it has arrays of different kinds over the same memory, which "
-                    "would come back as separate copies"
+                    "would come back as separate copies; return one of the views"
                 )
 
     def frames(self) -> Iterator[Frame]:
@@ -246,8 +242,8 @@ class Snapshot:
         for name in self._names:
             self._spilled._host.release(name)
 
-    def join(self) -> Any:
-        """Return the value. All of its frames must have been on the device."""
+    def join(self) -> list[Any]:
+        """Return the values. All of their frames must have been on the device."""
         spilled, part = self._spilled, self._read_part()
 
         def whole(frame: Frame | int) -> Any:
@@ -265,8 +261,8 @@ class Snapshot:
                     values.append(leaf.type.join(leaf.description, frames))
         return part.outline.build(values + spilled._kept)
 
-    def for_sending(self) -> Any:
-        """Return the value with a `HostCopy` for each device value."""
+    def for_sending(self) -> list[Any]:
+        """Return the values with a `HostCopy` for each device value."""
         spilled, part = self._spilled, self._read_part()
         views: dict[Key, memoryview] = {}  # so that no file is read twice
 

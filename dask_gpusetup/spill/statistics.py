@@ -16,6 +16,12 @@ class OnDevice(NamedTuple):
     limit: int | None
 
 
+class Staying(NamedTuple):
+    nbytes: int
+    cause: str
+    fix: str
+
+
 @dataclass(frozen=True)
 class SpillStatistics:
     """A snapshot. Sizes are of device data, in bytes, before any compression."""

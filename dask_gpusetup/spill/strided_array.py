@@ -16,6 +16,8 @@ class StridedArray(DeviceType):
     drop the fields of a record type. So the bytes are taken as they lie.
     """
 
+    is_array = True
+
     def bytes_of(self, array: Any, start: int, nbytes: int) -> Any:
         """Return a frame of the bytes from ``start``, relative to the first element."""
         raise NotImplementedError

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import functools
 import gc
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from dask.typing import Key
 
 from dask_gpusetup.spill.device_tier import DeviceTier
 from dask_gpusetup.spill.evictor import Evictor
-from dask_gpusetup.spill.ledger import Sizes
+from dask_gpusetup.spill.ledger import Sizes, missing_bytes, totals
 from dask_gpusetup.spill.loader import Loader
 from dask_gpusetup.spill.lookahead import Lookahead
 from dask_gpusetup.spill.running_task import Result, RunningTask
@@ -27,24 +27,24 @@ class Tasks:
         self._loader = loader
         self.lookahead = Lookahead(tier, evictor, loader)
         self.waits = Traffic("wait")
-        #: Called on a task's thread once its inputs are on the device.
-        self.before_each: Callable[[], None] | None = None
-        #: Called on the event loop with the error of a task that has failed.
-        self.on_failure: Callable[[str], None] | None = None
         #: Results that Dask is about to store, unless their tasks have been cancelled.
         self.results: dict[Key, Result] = {}
         self._unclaimed: dict[Key, Result] = {}
 
-    def holds_more_than(self, keys: Iterable[Key]) -> bool:
-        """Whether values other than these take device memory, or are being freed."""
-        if self._tier.background.is_freeing:
-            return True
-        if not self._tier.ledger.device_bytes:
-            return False
-        with self._tier.lock:
-            entries = filter(None, map(self._tier.entries.get, keys))
-            own = {allocation.span for entry in entries for allocation in entry.held}
-            return self._tier.ledger.device_bytes > sum(nbytes for _, nbytes in own)
+    def bytes_of(self, keys: Sequence[Key]) -> Sizes:
+        """The device memory that these values take when they are whole."""
+        tier = self._tier
+        with tier.lock:
+            entries = list(filter(None, map(tier.entries.get, keys)))
+            held = {a for entry in entries if entry.is_whole for a in entry.held}
+            spilled = {e.spilled for e in entries if e.spilled and not e.is_whole}
+            frames = [frame for each in spilled for frame in each.frames()]
+            held |= {frame.allocation for frame in frames if frame.allocation}
+            sizes = [(allocation.account, allocation.span[1]) for allocation in held]
+            sizes += missing_bytes(frames).items()
+            sizes += [n for each in spilled for n in each.unframed_bytes.items()]
+            arrived = sum(map(tier.host.arrived_size, keys))
+        return totals([*sizes, (tier.accounts[0], arrived)])
 
     def read_if_ready(self, keys: Sequence[Key]) -> dict[Key, Callable[[], Any]] | None:
         """As `read`, if there is nothing to wait for. Otherwise return None."""

@@ -21,11 +21,12 @@ from distributed import Worker
 from distributed.comm import Comm
 from distributed.protocol import Serialized, msgpack, to_serialize
 
-from dask_gpusetup.compat.patch import patched
 from dask_gpusetup.compat.remote import FunctionSource, run_remotely
+from dask_gpusetup.model.stage import Stage
 from dask_gpusetup.runtime.worker_runtime import WorkerRuntime
 from dask_gpusetup.spill.array_interface import Span, extent, overlapping
 from dask_gpusetup.spill.device_store import DeviceStore, intercepted
+from dask_gpusetup.spill.device_tier import StoredValue
 from dask_gpusetup.spill.device_type import DeviceType
 from dask_gpusetup.spill.fences import Fence
 from dask_gpusetup.spill.search import find, sample_for_device_values
@@ -39,14 +40,22 @@ from dask_gpusetup.transfer.encoder import (
     needs_gpu,
     wait_for,
 )
+from dask_gpusetup.transfer.readiness import may_be_written_elsewhere, wait_until_ready
 
 #: How long a peer has to say whether it has a GPU, and how soon one that did not say
 #: is asked again, in seconds.
 _ANSWER_TIMEOUT = 10
 _ASK_AGAIN_AFTER = 60
+#: How long a task that lacks room waits for a reader to confirm device frames.
+_CONFIRM_TIMEOUT = 60
 _NO_ANSWER = (
     "A peer does not say whether it has a GPU, so device values reach it through the "
     "host until it does"
+)
+_WAITS = (
+    "Sending %r waits for the GPU, to finish the work that was queued when that result "
+    "was made. If this includes a collective that needs the result, synchronize its "
+    "stream in the task that queues it, and use one thread for each worker."
 )
 _NO_HOST_FORM = (
     "A spilled value cannot return to the GPU to be converted, so it is sent in a "
@@ -60,6 +69,7 @@ def sending_from(worker: Worker, store: DeviceStore) -> AbstractContextManager[N
     # answer, and until when it holds.
     answers: weakref.WeakKeyDictionary[Comm, tuple[bool, float]]
     answers = weakref.WeakKeyDictionary()
+    runtime = WorkerRuntime.of(worker)
 
     async def has_gpu(comm: Comm, peer: str) -> bool:
         if comm not in answers or answers[comm][1] < time.monotonic():
@@ -76,6 +86,9 @@ def sending_from(worker: Worker, store: DeviceStore) -> AbstractContextManager[N
     ) -> Any:
         who, scheme = options.get("who"), comm.peer_address.partition("://")[0]
         if scheme == "inproc":  # nothing is serialized
+            spilled = list(filter(store.is_spilled, keys))
+            # Held here, they stay on the device until Dask has read them.
+            _ = spilled and await store.in_thread(list, map(store.get, spilled))
             return await stock(comm, keys=keys, **options)
         is_ucx = scheme.startswith("ucx")
         # Ask whether the receiver has a GPU only if that changes what is sent.
@@ -86,17 +99,15 @@ def sending_from(worker: Worker, store: DeviceStore) -> AbstractContextManager[N
         if not is_ucx:
             families = [name for name in families if name != "cuda"]
         to = Recipient(who, gpu, gpu and "cuda" in families, families)
-        reply = _Reply(comm, store, to, WorkerRuntime.of(worker))
+        reply = _Reply(comm, store, to, runtime)
         token = intercepted.set({k: functools.partial(reply.value_of, k) for k in keys})
         try:
             return await stock(reply, keys=keys, **options)
         finally:
             intercepted.reset(token)
-            store.sends.discard(reply)
+            reply.release()
 
-    return patched(
-        worker.handlers, "get_data", get_data, expects="comm keys who serializers"
-    )
+    return runtime.replies.adding(Stage.SPILL, get_data)
 
 
 class _Reply:
@@ -113,6 +124,7 @@ class _Reply:
         self._store = store
         self._to = to
         self._postponed: list[Key] = []
+        self._timer: asyncio.TimerHandle | None = None
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._comm, name)
@@ -129,8 +141,20 @@ class _Reply:
     async def write(self, message: dict[str, Any], **options: Any) -> Any:
         if self._postponed:
             self._store.sends.add(self)
-            await self._store.in_thread(self._fill_in, message["data"])
+            with self._runtime.gate.warning_if_slow(_WAITS % (self._postponed[0],)):
+                await self._store.in_thread(self._fill_in, message["data"])
+            # Only device frames hold memory from here on, and a reader may stall.
+            delay = _CONFIRM_TIMEOUT if self._to.direct else 0
+            self._timer = asyncio.get_running_loop().call_later(delay, self.release)
         return await self._comm.write(message, **options)
+
+    def release(self) -> None:
+        """Stop counting as a holder of device memory that is worth waiting for."""
+        if self._timer:
+            self._timer.cancel()
+        if self in self._store.sends:
+            self._store.sends.remove(self)
+            self._runtime.gate.notify()
 
     def _fill_in(self, data: dict[Key, Any]) -> None:
         for key in self._postponed:
@@ -164,10 +188,11 @@ class OutgoingValue:
 def outgoing(store: DeviceStore, to: Recipient, key: Key) -> Any:
     """Return what Dask is to serialize for ``key``. This waits for the GPU and disk."""
     takes_pickle = "pickle" in to.serializers
+    is_shared = may_be_written_elsewhere(store.tier, key)
     if takes_pickle and (ready := _from_spilled(store, to, key, is_last_resort=False)):
         return ready
     try:
-        value, written = _whole(store, key)
+        value, entry, written = _whole(store, key)
         if type(value) is UndecodedValue:
             lacks_form = store.has_gpu and not to.has_gpu and needs_gpu(value)
             if lacks_form or not takes_pickle:
@@ -180,6 +205,8 @@ def outgoing(store: DeviceStore, to: Recipient, key: Key) -> Any:
         return ready
     if type(value) is UndecodedValue:
         return OutgoingValue(value, to.who)
+    if entry:
+        written = wait_until_ready(entry.ready, written, to.who, is_shared)
     is_device_value = written or store.is_device_value(key)
     if not store.has_gpu or not (is_device_value or _has_device_data(value)):
         return value
@@ -205,28 +232,35 @@ def _from_spilled(
         if (needs_whole or (to.direct and entry.is_whole)) and not is_last_resort:
             return None
         snapshot = entry.spilled.snapshot(prefer_host=True)
+        position = entry.spilled.positions[key]
+        is_shared = any(
+            store.tier.ledger.allocations[span] in store.tier.ledger.staying
+            for span in snapshot.written
+        )
     with snapshot:
-        value = snapshot.for_sending()
-    return OutgoingValue(encode(value, snapshot.written, to, store, False), to.who)
+        value = snapshot.for_sending()[position]
+    written = wait_until_ready(entry.ready, snapshot.written, to.who, is_shared)
+    return OutgoingValue(encode(value, written, to, store, False), to.who)
 
 
-def _whole(store: DeviceStore, key: Key) -> tuple[Any, Mapping[Span, Fence]]:
-    """Return a value as it is stored, and when each of its allocations is ready."""
+def _whole(
+    store: DeviceStore, key: Key
+) -> tuple[Any, StoredValue | None, Mapping[Span, Fence]]:
+    """Return a value as it is stored, its entry, and each allocation's last fence."""
     tier = store.tier
     while True:
         values = store.loader.read([key], to_change=False)
         with tier.lock:
             entry = tier.entries.get(key)
             if values:
-                is_same = entry is not None and entry.value is values[key]
-                return values[key], tier.written(
-                    key, entry
-                ) if entry and is_same else {}
+                if entry is not None and entry.value is values[key]:
+                    return values[key], entry, tier.written(key, entry)
+                return values[key], None, {}
             if entry is None and tier.host.in_memory(key):
-                return tier.host.peek(key), {}
+                return tier.host.peek(key), None, {}
         if entry is None:
             try:
-                return tier.host.peek(key), {}
+                return tier.host.peek(key), None, {}
             except (KeyError, FileNotFoundError):
                 if key not in tier.entries:  # or else a task has decoded it meanwhile
                     raise

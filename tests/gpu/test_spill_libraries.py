@@ -21,7 +21,7 @@ from tests.gpu.ramps import (
 )
 from tests.harness import MiB, in_process
 from tests.simulator.calls import allocate, cu, ok, require, use_gpu
-from tests.store.simulated import logged, round_trip
+from tests.store.simulated import logged, put, round_trip
 
 pytestmark = pytest.mark.timeout(900)
 
@@ -37,7 +37,7 @@ def test_copies_are_ordered_against_busy_streams(machine, library):
             store = DeviceStore({}, Limit(0), pinned_limit=pinned_limit)
             seeds = range(start, start + 4)
             for seed in seeds:
-                store[seed] = MAKE[library](seed)
+                put(store, seed, MAKE[library](seed))
             now = store.statistics()
             assert (now.device_bytes, now.host_bytes) == (0, 4 * NBYTES)
             for seed in seeds:

@@ -7,12 +7,13 @@ from dask_gpusetup.spill.device_store import DeviceStore
 from dask_gpusetup.spill.limits import Limit
 from tests.harness import MiB
 from tests.store.arrays import Cached
+from tests.store.simulated import put
 
 
 def _which_parts_are_pinned():
     store = DeviceStore({}, Limit(0), pinned_limit=2 * MiB)
     for key in range(3):
-        store[key] = Cached.filled(key)
+        put(store, key, Cached.filled(key))
     addresses = [
         ctypes.addressof(ctypes.c_ubyte.from_buffer(part.view))
         for part in store.host.values()

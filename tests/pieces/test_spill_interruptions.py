@@ -3,19 +3,14 @@
 import threading
 import weakref
 
-import pytest
-from distributed import wait, worker_client
-from distributed.worker import get_data_from_worker
+from distributed import wait
 
 from dask_gpusetup import SpillPolicy
 from dask_gpusetup.hardware.cuda import driver
-from dask_gpusetup.pieces.spill_policy import admission
 from tests.harness import MiB
 from tests.pieces.test_spill_overlap import (
     RUNS,
     go,
-    hungry,
-    neighbour,
     pause,
     reached,
     write_later,
@@ -23,11 +18,10 @@ from tests.pieces.test_spill_overlap import (
 from tests.pieces.test_spill_policy import fill, until, worker_with
 from tests.simulator.calls import host_function, side_stream
 from tests.store.arrays import Cached, checksum, expected, numba_array
-from tests.store.simulated import GPU_MEMORY, gpu_process, logged, on_gpu
+from tests.store.simulated import gpu_process, logged, on_gpu
 
 __all__ = ["gpu_process"]
 
-MOST = GPU_MEMORY - 28 * MiB
 FREED_BY = {}
 
 
@@ -57,74 +51,6 @@ async def test_a_task_does_not_fail_for_memory_that_is_still_being_freed():
             assert await task == 80 * MiB
 
 
-def fail_slowly():
-    try:
-        return Cached.empty(MOST).nbytes
-    finally:
-        pause("slowly")
-
-
-@on_gpu
-async def test_a_task_runs_again_if_what_filled_the_gpu_has_gone_by_its_end():
-    async with worker_with(SpillPolicy()) as (client, worker):
-        arrays = await fill(client, 4, nbytes=10 * MiB)
-        with logged():
-            task = client.submit(fail_slowly)
-            await reached("slowly")
-            await client.cancel(arrays)
-            await until(lambda: not worker.data)
-            go("slowly")
-            assert await task == MOST
-
-
-@on_gpu
-async def test_a_cancelled_task_neither_runs_again_nor_holds_others_back():
-    async with worker_with(SpillPolicy(), nthreads=3) as (client, worker):
-        other = client.submit(neighbour, "beside", 64 * MiB)
-        await reached("beside")
-        with logged() as messages:
-            task = client.submit(hungry, "cancelled", MOST)
-            await until(lambda: messages)
-        await client.cancel(task)
-        await until(lambda: task.key not in worker.state.tasks)
-        assert await client.submit(abs, -1) == 1
-        go("beside")
-        await other
-        assert RUNS["cancelled"] == 1
-
-
-def consumer():
-    block = Cached.empty(MOST)
-    pause("consumer")
-    return block.nbytes
-
-
-@on_gpu
-async def test_a_task_that_runs_alone_can_wait_for_a_later_one():
-    with pytest.MonkeyPatch.context() as patch, logged():
-        patch.setattr(admission, "_PATIENCE", 0.05)
-        async with worker_with(SpillPolicy(), nthreads=2) as (client, _):
-            arrays = await fill(client, 4, nbytes=10 * MiB)
-            task = client.submit(consumer)
-            await reached("consumer")
-            await client.submit(go, "consumer")
-            assert (await task, len(arrays)) == (MOST, 4)
-
-
-def parent():
-    RUNS["parent"] += 1
-    with worker_client() as client:
-        return client.submit(hungry, "child", 2 * GPU_MEMORY).result()
-
-
-@on_gpu
-async def test_a_task_that_passes_on_its_childs_error_is_not_run_again():
-    async with worker_with(SpillPolicy(), nthreads=2) as (client, _):
-        with logged(), pytest.raises(MemoryError):
-            await client.submit(parent)
-        assert RUNS["parent"] == 1
-
-
 def write_after_a_pause(array):
     pause("write")
     driver.bind_thread()
@@ -133,7 +59,7 @@ def write_after_a_pause(array):
 
 @on_gpu
 async def test_a_task_that_outlives_its_policy_is_still_waited_for():
-    async with worker_with(SpillPolicy(4 * MiB), nthreads=2) as (client, worker):
+    async with worker_with(SpillPolicy(4 * MiB), nthreads=2) as (client, _):
         array = client.submit(numba_array, 1)
         task = client.submit(write_after_a_pause, array)
         await reached("write")
@@ -141,11 +67,7 @@ async def test_a_task_that_outlives_its_policy_is_still_waited_for():
         await client.submit(abs, -1)  # which records a fence
         go("write")
         await task
-        address = worker.address
-        reply = await get_data_from_worker(
-            worker.rpc, [array.key], address, who=address
-        )
-        assert checksum(reply["data"][array.key].decode()) == expected(2)
+        assert checksum(await array) == expected(2)
 
 
 def watched(name, *inputs):

@@ -8,11 +8,10 @@ import pytest
 from distributed import wait
 
 from dask_gpusetup import SpillPolicy
-from dask_gpusetup.hardware.cuda import copies, driver
+from dask_gpusetup.hardware.cuda import driver
 from dask_gpusetup.testing import queue_kernel
 from tests.harness import MiB
 from tests.pieces.test_spill_policy import (
-    assert_intact,
     fill,
     status,
     until,
@@ -20,7 +19,7 @@ from tests.pieces.test_spill_policy import (
 )
 from tests.simulator.calls import cu, host_function, ok, side_stream
 from tests.store.arrays import Cached, checksum, expected, numba_array, pattern
-from tests.store.simulated import GPU_MEMORY, gpu_process, logged, on_gpu
+from tests.store.simulated import GPU_MEMORY, gpu_process, on_gpu
 
 __all__ = ["gpu_process"]
 
@@ -77,57 +76,6 @@ def neighbour(name, nbytes):
     block = Cached.empty(nbytes)
     pause(name)
     return block.nbytes
-
-
-@on_gpu
-async def test_without_a_pool_a_task_that_fits_alone_runs_again_alone():
-    most = GPU_MEMORY - 4 * MiB
-    async with worker_with(SpillPolicy(), nthreads=2) as (client, _):
-        arrays = await fill(client, 8)
-        other = client.submit(neighbour, "other", 32 * MiB)
-        await reached("other")
-        with logged() as messages:
-            task = client.submit(hungry, "fits", most, arrays[0])
-            await until(lambda: messages)
-            go("other")
-            assert (await other, await task, RUNS["fits"]) == (32 * MiB, most, 2)
-            assert "runs again alone" in messages[0]
-
-            with pytest.raises(MemoryError):
-                await client.submit(hungry, "never", GPU_MEMORY + MiB)
-            assert RUNS["never"] == 2
-        assert await client.submit(checksum, arrays[7]) == expected(7)
-
-
-def only_once():
-    RUNS["once"] += 1
-    if RUNS["once"] > 1:
-        raise ValueError("the group exists already")
-    copies.allocate_device(GPU_MEMORY + MiB)
-
-
-@on_gpu
-async def test_the_error_of_a_second_run_tells_of_the_first():
-    async with worker_with(SpillPolicy()) as (client, _):
-        arrays = await fill(client, 2)
-        with pytest.raises(ValueError, match="exists already") as caught:
-            await client.submit(only_once)
-        assert "cuMemAlloc failed: out of memory" in caught.value.__notes__[0]
-        await assert_intact(client, arrays)
-
-
-def host_memory_error():
-    RUNS["host"] += 1
-    raise MemoryError("std::bad_alloc: out of memory")
-
-
-@on_gpu
-async def test_a_host_memory_error_is_not_tried_again():
-    async with worker_with(SpillPolicy()) as (client, worker):
-        arrays = await fill(client, 2)
-        with pytest.raises(MemoryError):
-            await client.submit(host_memory_error)
-        assert (RUNS["host"], status(worker)["spill-count"], len(arrays)) == (1, 0, 2)
 
 
 async def known(client, function, *args):

@@ -8,7 +8,7 @@ from contextlib import asynccontextmanager
 import dask
 import distributed.worker
 import pytest
-from distributed import Event, get_worker, wait
+from distributed import Event, wait
 from distributed.spill import SpillBuffer
 
 from dask_gpusetup import ConfigError, Device, RMMPool, SetupError, Slot, SpillPolicy
@@ -332,14 +332,11 @@ async def test_on_demand_from_many_threads():
 
 
 BOTH_RUN = threading.Barrier(2)
-STARTED = set()
 
 
 def two_steps(first, second):
     held = Pooled.empty(first)
-    if get_worker().get_current_task() not in STARTED:
-        STARTED.add(get_worker().get_current_task())
-        BOTH_RUN.wait(120)
+    BOTH_RUN.wait(120)
     return held.nbytes + Pooled.empty(second).nbytes
 
 
@@ -349,9 +346,9 @@ async def test_tasks_that_fit_only_one_at_a_time_take_turns():
         turns = client.map(two_steps, [MiB, 20 * MiB], [20 * MiB, MiB])
         assert await client.gather(turns) == [21 * MiB] * 2
 
-        # Each holds what the other waits for: one gives way, and runs again.
+        # Each holds what the other waits for: one fails, and so lets the other go on.
         stuck = client.map(two_steps, [12 * MiB] * 2, [12 * MiB] * 2, pure=False)
-        assert await client.gather(stuck) == [24 * MiB] * 2
+        assert await client.gather(stuck, errors="skip") == [24 * MiB]
 
 
 @on_gpu
@@ -359,7 +356,7 @@ async def test_memory_that_is_freed_just_after_the_failure_is_tried():
     async with on_demand(32 * MiB) as (client, worker):
         memory, others = WorkerRuntime.of(worker).memory, [Pooled.empty(20 * MiB)]
         handler = memory.on_out_of_memory
-        memory.on_out_of_memory = lambda nbytes: others.clear() or handler(nbytes)
+        memory.on_out_of_memory = lambda *args: others.clear() or handler(*args)
         assert await client.submit(lambda: Pooled.empty(20 * MiB).nbytes) == 20 * MiB
 
 

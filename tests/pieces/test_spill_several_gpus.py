@@ -25,7 +25,7 @@ from tests.store.arrays import (
     pattern,
     synchronize,
 )
-from tests.store.simulated import logged, on_the_wire, sent
+from tests.store.simulated import logged, on_the_wire, put, sent
 
 TWO = DeviceAssignment(gpus_per_worker=2)
 LIBRARIES = [
@@ -75,8 +75,10 @@ def test_a_value_returns_to_the_gpu_that_it_left(two_gpus, library):
         store = store_on_two(0, 0)
         with logged() as messages:
             whole = make(2, 1, library)
-            store["x"] = [make(0, 0, library), make(1, 1, library), whole, whole[8:]]
-            store["labelled"] = Labelled("a", make(3, 1))
+            put(
+                store, "x", [make(0, 0, library), make(1, 1, library), whole, whole[8:]]
+            )
+            put(store, "labelled", Labelled("a", make(3, 1)))
             del whole
         assert (on_each(store), messages) == ([0, 0], [])
         wanted = [(0, expected(0)), (1, expected(1)), (1, expected(2))]
@@ -89,7 +91,7 @@ def test_a_value_returns_to_the_gpu_that_it_left(two_gpus, library):
         assert found(store["labelled"].array) == (1, expected(3))
 
         if library != "numba":  # whose empty arrays are on no GPU
-            store["empty"] = [make(0, 1, library)[:0], make(0, 0, library)]
+            put(store, "empty", [make(0, 1, library)[:0], make(0, 0, library)])
             device = store["empty"][0].device
             assert (device.id if library == "cupy" else device.index) == 1
 
@@ -110,7 +112,7 @@ def test_a_model_keeps_its_layers_where_they_were(two_gpus):
 
         model = nn.Sequential(*(nn.Linear(4, 4).to(f"cuda:{n % 2}") for n in range(4)))
         store, wanted = store_on_two(0, 0), layers(model)
-        store["x"] = model
+        put(store, "x", model)
         assert on_each(store) == [0, 0]
         assert layers(sent(store, "x")) == layers(store["x"]) == wanted
 
@@ -120,10 +122,10 @@ def test_a_model_keeps_its_layers_where_they_were(two_gpus):
 def test_room_is_made_only_on_the_gpu_that_lacks_it(two_gpus):
     def main():
         store = store_on_two(4 * MiB, 2 * MiB)
-        store["oldest"] = make(0, 0)
-        store["both"] = [make(1, 0), make(2, 1)]
+        put(store, "oldest", make(0, 0))
+        put(store, "both", [make(1, 0), make(2, 1)])
         for seed in (3, 4):
-            store[seed] = make(seed, 1)
+            put(store, seed, make(seed, 1))
         now = store.statistics()
         assert (on_each(store), now.spill_count) == ([2 * MiB, 2 * MiB], 1)
         assert (now.limit, now.device_bytes) == (6 * MiB, 4 * MiB)
@@ -143,7 +145,7 @@ def test_a_value_that_arrives_makes_room_where_it_goes(two_gpus):
     def main():
         sender, store = store_on_two(0, 0), store_on_two(2 * MiB, 2 * MiB)
         for seed in range(4):
-            store[seed] = make(seed, seed % 2)
+            put(store, seed, make(seed, seed % 2))
         to = Recipient(serializers=("dask", "pickle"))
         arrived = encode(make(4, 1), {}, to, sender, True)
         assert found(store.loader.decode(arrived)) == (1, expected(4))
@@ -175,7 +177,7 @@ def test_a_spill_waits_for_the_kernels_of_its_gpu(simulator):
         with driver.current_context(1):
             synchronize()
             queue_kernel(0.2, {address: pattern(1)}, stream=side_stream())
-        store["x"] = array
+        put(store, "x", array)
         del array
         return found(store["x"])
 

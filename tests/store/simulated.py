@@ -76,7 +76,19 @@ def _run(module, name, arguments):
         else:
             test(**arguments)
     except pytest.fail.Exception as error:  # which cannot be pickled
-        raise AssertionError(str(error)) from error
+        raise AssertionError(str(error)) from None
+
+
+def put(store, key, value):
+    """Hand a value over to a store that has no worker, and let it spill if it must.
+
+    During ``store[key] = value`` the caller holds the value, so that it stays.
+    """
+    store[key] = value
+    del value
+    with store.tier.lock:
+        store.tier.try_again()
+    store.maintain()
 
 
 @contextmanager
@@ -131,10 +143,12 @@ def sent(store, key, **recipient):
 
 
 def round_trip(value):
-    """``value`` after a trip through the host and the disk."""
+    """``value``, which nothing else holds, after a trip through host and disk."""
     with disk_store(target=1) as (host, _), logged() as messages:
         store = DeviceStore(host, Limit(0))
-        store["x"] = value
+        box = [value]
+        del value
+        put(store, "x", box.pop())
         now = store.statistics()
         assert (now.device_bytes, now.host_bytes, messages) == (0, 0, [])
         return store["x"]

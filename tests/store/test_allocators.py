@@ -294,5 +294,5 @@ async def test_a_displaced_pool_says_so_and_gives_its_memory_back():
         await until(lambda: in_use() == 8 * MiB)
         assert status()["reserved"] == 0
         await client.unregister_worker_plugin("rmm-pool")
-        assert mr.get_per_device_resource(0) is theirs
+    assert mr.get_per_device_resource(0) is theirs
     install(before)

@@ -2,10 +2,11 @@
 
 import collections
 import dataclasses
+import functools
 import gc
+import operator
 import threading
 import weakref
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -19,13 +20,58 @@ from tests.store.arrays import (
     checksum,
     expected,
     numba_array,
+    pattern,
     synchronize,
     to_host,
 )
-from tests.store.simulated import logged, on_gpu, round_trip, sent
+from tests.store.simulated import logged, on_gpu, put, round_trip, sent
 from tests.transfer import values
 
-SPILLABLE = sorted(values.CONTAINERS.keys() - values.STAY_ON_THE_GPU)
+
+class Plain:
+    def __init__(self, items):
+        self.items = items
+
+    def give(self):
+        return self.items
+
+
+def with_a_parent(items):
+    parent = Plain(Plain(items))
+    parent.items.parent, parent.items.weak = parent, weakref.ref(parent)
+    parent.hook = functools.partial(Plain.give, parent.items)
+    return parent
+
+
+def in_an_object_array(items):
+    holder = np.empty((2, 1), object)
+    holder[1, 0] = items
+    return holder
+
+
+def nested(items):
+    for _ in range(3000):
+        items = (Plain(items),)
+    return items
+
+
+def unnested(value):
+    for _ in range(3000):
+        value = value[0].items
+    return value
+
+
+#: These cannot all be pickled.
+ONLY_SPILLED = {
+    "plain class": (Plain, Plain.give),
+    "bound method": (lambda items: Plain(items).give, operator.call),
+    "default": (lambda items: lambda given=items: given, operator.call),
+    "deque": (lambda items: collections.deque(items, 3), list),
+    "object array": (in_an_object_array, lambda v: v[1, 0]),
+    "with a parent": (with_a_parent, lambda v: v.items.weak().items.parent.hook()),
+    "nested": (nested, unnested),
+}
+KINDS = {**values.CONTAINERS, **ONLY_SPILLED}
 
 
 @dataclasses.dataclass
@@ -43,12 +89,12 @@ def assert_alias(whole, head):
         assert list(to_host(head)) == [byte] * 4
 
 
-@pytest.mark.parametrize("kind", SPILLABLE)
+@pytest.mark.parametrize("kind", KINDS)
 @on_gpu
 def test_spilling_frees_the_memory_and_keeps_aliases(kind):
-    make, unpack = values.CONTAINERS[kind]
+    make, unpack = KINDS[kind]
     store = DeviceStore({}, Limit(None))
-    store["x"] = make([WithHead(numba_array(1, 8 * MiB))])
+    put(store, "x", make([WithHead(numba_array(1, 8 * MiB))]))
     release_caches()
     free = driver.free_memory()
     gc.disable()  # a cycle must be freed by the store, not by luck
@@ -58,7 +104,10 @@ def test_spilling_frees_the_memory_and_keeps_aliases(kind):
     finally:
         gc.enable()
     assert store.statistics().device_bytes == 0
-    for back in (store["x"], round_trip(store["x"]), sent(store, "x")):
+    others = []
+    if kind in values.CONTAINERS:
+        others = [sent(store, "x"), round_trip(make([WithHead(numba_array(1))]))]
+    for back in (store["x"], *others):
         assert type(back) is type(make([]))
         (item,) = unpack(back)
         assert_alias(item.data, item.head)
@@ -73,10 +122,12 @@ def test_a_dict_that_is_its_own_attributes_stays_so():
 
 @on_gpu
 def test_arrays_as_keys_and_in_attributes():
-    array = numba_array(1)
-    ordered = collections.OrderedDict({array: "first", "other": frozenset([array])})
-    ordered.note = array
-    back = round_trip(ordered)
+    def make(array):
+        ordered = collections.OrderedDict({array: "first", "other": frozenset([array])})
+        ordered.note = array
+        return ordered
+
+    back = round_trip(make(numba_array(1)))
     assert list(back.items()) == [(back.note, "first"), ("other", {back.note})]
     assert checksum(back.note) == expected(1)
 
@@ -94,14 +145,14 @@ Hostile = type("Hostile", (), {**ATTRIBUTES, "__getattribute__": _refuse})
 
 
 @on_gpu
-def test_no_hook_runs_and_the_original_is_not_changed():
-    array, inner = numba_array(1), list.__new__(HostileList)
-    value = dict.__new__(HostileDict)
-    list.extend(inner, [*range(100), array])
-    dict.update(value, inner=inner)
-    back = round_trip(value)
-    assert list.__getitem__(inner, -1) is array
-    assert dict.get(value, "inner") is inner
+def test_no_hook_runs():
+    def make():
+        inner, value = list.__new__(HostileList), dict.__new__(HostileDict)
+        list.extend(inner, [*range(100), numba_array(1)])
+        dict.update(value, inner=inner)
+        return value
+
+    back = round_trip(make())
     assert type(back) is HostileDict
     assert checksum(list.__getitem__(dict.get(back, "inner"), -1)) == expected(1)
 
@@ -119,60 +170,40 @@ class Closing:
         self.array = None
 
 
-def in_an_object_array(array):
-    holder = np.empty(1, object)
-    holder[0] = array
-    return holder
-
-
-def deeply(array):
-    for _ in range(150):
-        array = [array]
-    return array
-
-
 WATCHED = weakref.WeakValueDictionary()
+#: Each with what the report says of it.
 UNSAFE = {
-    "unknown": lambda array: SimpleNamespace(array=array),
-    "closure": lambda array: lambda: array,
-    "object array": in_an_object_array,
-    "finalizer": Closing,
-    "weakly referred to": lambda array: WATCHED.setdefault(0, WithHead(array)),
-    "in a key": lambda array: {(array, 1): 2},
+    "compiled": (lambda array: iter([array]), "a list_iterator cannot be rebuilt"),
+    "finalizer": (Closing, "a tests.Closing cannot be rebuilt"),
+    "weakly referred to": (
+        lambda array: WATCHED.setdefault(0, WithHead(array)),
+        "weak reference to a tests.WithHead",
+    ),
+    "in a key": (lambda array: {(array, 1): 2}, "a tuple that holds arrays is in a"),
+    "by its id": (
+        lambda array: {id(holder := Plain(array)): holder},
+        "tests.Plain of a result, or its id",
+    ),
 }
 
 
 @pytest.mark.parametrize("kind", UNSAFE)
 @on_gpu
 def test_what_cannot_be_rebuilt_stays_and_is_counted_while_the_rest_spills(kind):
-    store, array = DeviceStore({}, Limit(0)), numba_array(1)
-    holder = UNSAFE[kind](array)
-    with logged() as messages:
-        store["alone"] = holder
-    assert "stays on the GPU" in messages[0]
-    assert (store.statistics().device_bytes, store["alone"] is holder) == (MiB, True)
-    del store["alone"]
+    def make(array):
+        return [Plain({"a": hold(array)}), array[:4], numba_array(2), threading.Lock()]
 
-    store["x"] = [holder, array[:4], numba_array(2), threading.Lock()]
+    store, (hold, cause) = DeviceStore({}, Limit(0)), UNSAFE[kind]
+    with logged():
+        put(store, "x", make(numba_array(1)))
     now = store.statistics()
     assert (now.device_bytes, now.host_bytes) == (MiB, MiB)
-    same, head, other, _ = store["x"]
-    assert (same is holder, checksum(other)) == (True, expected(2))
-    assert_alias(array, head)
+    ((nbytes, said, _),) = store.staying()
+    assert (nbytes, cause in said, "dict" in said) == (MiB, True, kind == "in a key")
+    _, head, other, _ = store["x"]
+    assert (checksum(other), list(to_host(head))) == (expected(2), list(pattern(1)[:4]))
     del store["x"]
-    assert store.statistics().device_bytes == 0
-
-
-@on_gpu
-def test_a_container_that_an_unknown_object_refers_back_to_stays():
-    store = DeviceStore({}, Limit(0))
-    value = {"array": numba_array(1)}
-    value["child"] = SimpleNamespace(parent=value)
-    with logged():
-        store["x"], store["deep"] = value, deeply(numba_array(2))
-        store.spill_on_demand(2 * MiB)
-    assert store["x"] is value
-    assert store.statistics().spill_count == 0
+    assert (store.statistics().device_bytes, store.staying()) == (0, [])
 
 
 class Wrapper:
@@ -186,11 +217,12 @@ class Wrapper:
 def test_a_type_whose_pickle_keeps_an_address_stays():
     import cupy
 
-    store, value = DeviceStore({}, Limit(0)), Wrapper(cupy.asarray(np.arange(4)))
+    store = DeviceStore({}, Limit(0))
     with logged() as messages:
-        store["x"] = value
+        put(store, "x", Wrapper(cupy.asarray(np.arange(4))))
     assert "keeps the address" in messages[0]
-    assert store["x"] is value
+    assert "keeps the address" in store.staying()[0].cause
+    assert store.statistics().spill_count == 0
 
 
 @pytest.mark.cupy
@@ -198,9 +230,12 @@ def test_a_type_whose_pickle_keeps_an_address_stays():
 def test_two_libraries_over_the_same_memory_stay():
     import cupy
 
-    store, array = DeviceStore({}, Limit(0)), numba_array(1)
+    def make(array):
+        return [array, cupy.asarray(array)[:4]]
+
+    store = DeviceStore({}, Limit(0))
     with logged() as messages:
-        store["x"] = [array, cupy.asarray(array)[:4]]
+        put(store, "x", make(numba_array(1)))
     assert "over the same memory" in messages[0]
     assert store.statistics().spill_count == 0
     assert_alias(*store["x"])
@@ -209,7 +244,7 @@ def test_two_libraries_over_the_same_memory_stay():
 
 def assert_stays_and_can_be_sent(value):
     store = DeviceStore({}, Limit(0))
-    store["x"] = [value, numba_array(1)]
+    put(store, "x", [value, numba_array(1)])
     assert store.statistics().spill_count == 1
     assert store["x"][0] is value
     return sent(store, "x")[0]

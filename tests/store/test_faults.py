@@ -4,7 +4,6 @@ import os
 import subprocess
 import sys
 import threading
-from types import SimpleNamespace
 
 import numpy as np
 from distributed import protocol
@@ -25,7 +24,14 @@ from dask_gpusetup.transfer.encoder import Recipient
 from dask_gpusetup.transfer.sending import outgoing
 from tests.harness import missing, wait_until
 from tests.store.arrays import Labelled, MiB, checksum, expected, numba_array, pattern
-from tests.store.simulated import disk_store, failing_disk, logged, on_gpu, on_the_wire
+from tests.store.simulated import (
+    disk_store,
+    failing_disk,
+    logged,
+    on_gpu,
+    on_the_wire,
+    put,
+)
 
 
 class Converted(Labelled):
@@ -37,7 +43,7 @@ cuda_deserialize.register(Converted, lambda _, frames: Converted("a", frames[1])
 
 def fill(store, keys):
     for i in keys:
-        store[i] = pattern(i) if i % 2 else numba_array(i)
+        put(store, i, pattern(i) if i % 2 else numba_array(i))
 
 
 def assert_intact(store, keys):
@@ -98,7 +104,7 @@ def test_max_spill_and_dasks_figures():
     with disk_store(2 * MiB, max_spill=5 * MiB) as (host, _), logged() as messages:
         store = DeviceStore(host, Limit(0))
         for i in range(12):
-            store[i] = numba_array(i)
+            put(store, i, numba_array(i))
         now = store.statistics()
         assert (now.disk_bytes, now.host_bytes) == (4 * MiB, 8 * MiB)
         assert 4 * MiB < store.spilled_total.disk < 5 * MiB
@@ -121,7 +127,7 @@ def test_dasks_compression_applies():
     zlib = dask.config.set({"distributed.worker.memory.spill-compression": "zlib"})
     with zlib, disk_store(1) as (host, _):
         store = DeviceStore(host, Limit(0))
-        store["x"] = cuda.to_device(np.zeros(MiB, "u1"))
+        put(store, "x", cuda.to_device(np.zeros(MiB, "u1")))
         assert 0 < store.spilled_total.disk < MiB // 50
         assert checksum(store["x"]) == checksum(np.zeros(MiB, "u1"))
 
@@ -131,8 +137,8 @@ def test_a_value_that_cannot_be_pickled_holds_up_no_other():
     lock = threading.Lock()
     with disk_store(2 * MiB) as (host, _), logged() as messages:
         store = DeviceStore(host, Limit(2 * MiB))
-        store["mixed"] = [lock, numba_array(100)]
-        store["host"] = [lock, pattern(101)]
+        put(store, "mixed", [lock, numba_array(100)])
+        put(store, "host", [lock, pattern(101)])
         fill(store, range(14))
         assert len(host.disk) >= 11
         assert_intact(store, range(14))
@@ -148,22 +154,22 @@ def test_a_value_that_cannot_be_pickled_holds_up_no_other():
 @on_gpu
 def test_a_value_that_cannot_be_taken_apart_stays_on_the_gpu():
     store = DeviceStore({}, Limit(3 * MiB))
-    holder = SimpleNamespace(array=numba_array(101))
-    store["broken"], store["holder"] = Labelled("a", numba_array(100)), holder
+    store["broken"] = Labelled("a", numba_array(100))
+    store["holder"] = iter([numba_array(101)])
     Labelled.broken = True
     try:
         with logged() as messages:
             for i in range(8):
-                store[i] = numba_array(i)
+                put(store, i, numba_array(i))
             assert_intact(store, range(8))
     finally:
         Labelled.broken = False
     assert store.statistics().device_bytes == 3 * MiB
     assert checksum(store["broken"].array) == expected(100)
-    assert store["holder"] is holder
+    assert checksum(next(store["holder"])) == expected(101)
     assert len(messages) == 2
     assert "this serializer is broken" in messages[0]
-    assert "held by SimpleNamespace" in messages[1]
+    assert "a list_iterator cannot be rebuilt" in messages[1]
 
 
 @on_gpu
@@ -174,7 +180,7 @@ def test_a_value_that_cannot_return_to_be_converted_is_sent_as_it_is():
     register_device_type(Table)
     device_type(Table("a", None)).has_host_form = True  # as cuDF's tables have
     store = DeviceStore({}, Limit(0))
-    store["x"] = Table("a", numba_array(1, 8 * MiB))
+    put(store, "x", Table("a", numba_array(1, 8 * MiB)))
     release_caches()
     neighbour = copies.allocate_device(driver.free_memory() - MiB)
     with logged() as messages:
@@ -204,10 +210,10 @@ def _with_little_to_pin_and_a_second_gpu():
     store = DeviceStore({}, Limit(0))
     with logged() as messages:
         for i in range(6):
-            store[i] = numba_array(i)
+            put(store, i, numba_array(i))
         assert 2 * MiB <= store.statistics().pinned_bytes <= 2.5 * MiB
         with cuda.gpus[1]:
-            store["elsewhere"] = numba_array(7)
+            put(store, "elsewhere", numba_array(7))
         assert store.statistics().device_bytes == MiB
         assert_intact(store, range(6))
     with cuda.gpus[1]:

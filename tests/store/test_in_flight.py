@@ -14,7 +14,7 @@ from dask_gpusetup.spill.undecoded import UndecodedValue
 from tests.harness import wait_until
 from tests.store.arrays import MiB, checksum, expected, numba_array, pattern
 from tests.store.in_flight import copies_in_flight
-from tests.store.simulated import disk_store, logged, on_gpu, sent
+from tests.store.simulated import disk_store, logged, on_gpu, put, sent
 
 
 @contextmanager
@@ -30,7 +30,7 @@ def in_flight(function, *args):
 
 def holding(limit=None, **options):
     store = DeviceStore({}, Limit(limit), **options)
-    store["x"] = numba_array(1)
+    put(store, "x", numba_array(1))
     return store
 
 
@@ -96,7 +96,7 @@ def test_a_value_above_the_pinned_limit_goes_through_it_in_overlapping_chunks(nb
                 name,
                 lambda *a, n=name, f=real: events.append(n) or f(*a),
             )
-        store["x"] = numba_array(1, nbytes)
+        put(store, "x", numba_array(1, nbytes))
         assert checksum(store["x"]) == expected(1, nbytes)
     chunks = -(-nbytes // (MiB // 2))
     assert events.count("to_host") == events.count("to_device") == chunks
@@ -118,7 +118,8 @@ def test_the_event_loop_neither_writes_device_data_nor_waits_for_a_write():
 
         host.slow.data.dump = slow_dump
         store = DeviceStore(host, Limit(0))
-        store["a"], store["b"] = numba_array(1), numba_array(2)
+        put(store, "a", numba_array(1))
+        put(store, "b", numba_array(2))
         store.serve(UnknownSchedule())
         store["host"] = pattern(3)  # "a" must make way
         assert writing.wait(120)
@@ -139,7 +140,9 @@ def test_the_event_loop_does_not_write_a_device_value_that_has_arrived():
         host.slow.data.dump = lambda v: threads.append(threading.get_ident()) or dump(v)
         store = DeviceStore(host, Limit(0))
         store.serve(UnknownSchedule())
-        store["x"] = UndecodedValue(b"", [bytearray(MiB)])
-        wait_until(lambda: store.spilled_total.disk)
+        put(store, "x", UndecodedValue(b"", [bytearray(MiB)]))
+        wait_until(lambda: store.statistics().disk_bytes == MiB)
         assert threading.get_ident() not in threads
+        del store["x"]
+        assert store.statistics().disk_bytes == store.statistics().host_bytes == 0
         store.stop_serving()

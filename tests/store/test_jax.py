@@ -19,7 +19,7 @@ from dask_gpusetup.spill.limits import Limit
 from tests.conftest import Machine
 from tests.harness import MiB, in_process, missing
 from tests.simulator.calls import require
-from tests.store.simulated import disk_store, logged, on_gpu, round_trip, sent
+from tests.store.simulated import disk_store, logged, on_gpu, put, round_trip, sent
 
 pytestmark = pytest.mark.torch
 
@@ -71,7 +71,7 @@ def check_round_trips():
     ]
     for array in arrays:
         store = DeviceStore({}, Limit(0))
-        store["x"] = array
+        put(store, "x", array)
         assert describe(sent(store, "x")) == describe(array)
         assert store.statistics().device_bytes == 0
         back = round_trip(array)
@@ -119,7 +119,7 @@ def test_only_arrays_that_are_all_on_the_workers_own_device_spill():
     arrays[1].delete()  # as a donated argument is
     with cpu_as_device():
         store = DeviceStore({}, Limit(0))
-        store["x"] = arrays
+        put(store, "x", arrays)
         now = store.statistics()
         assert (now.device_bytes, now.host_bytes // MiB) == (MiB // 2, 1)
         kept = [a is b for a, b in zip(store["x"], arrays, strict=True)]
@@ -152,7 +152,7 @@ def check_round_trips_on_two_gpus():
         arrays.append(jnp.arange(3))  # not committed
     keys = jax.device_put(jax.random.split(jax.random.key(7), 4), halves)
 
-    store["x"] = arrays, keys
+    put(store, "x", arrays, keys)
     assert store.statistics().device_bytes == 0
     assert [a.tolist() for a in sent(store, "x")[0]] == [a.tolist() for a in arrays]
     back, keys_back = store["x"]
@@ -181,9 +181,9 @@ def test_room_is_made_on_each_gpu_that_an_array_returns_to(simulate_gpus):
             return [gpu.device_bytes for gpu in store.statistics().by_device]
 
         with cpu_as_device():
-            store["both"] = jax.device_put(np.ones(MiB, "u1"), repeated)
+            put(store, "both", jax.device_put(np.ones(MiB, "u1"), repeated))
             assert held() == [MiB, MiB]
-            store["second"] = jax.device_put(np.ones(MiB, "u1"), jax.devices()[1])
+            put(store, "second", jax.device_put(np.ones(MiB, "u1"), jax.devices()[1]))
             assert held() == [0, MiB]
             assert store.statistics().host_bytes // MiB == 1, "one copy of the two"
             assert store["both"].sharding == repeated
@@ -202,7 +202,7 @@ def test_replicas_that_differ_stay_on_their_gpus(simulate_gpus):
         specs = {"in_specs": halves.spec, "out_specs": jax.P()}
         unchecked = jax.shard_map(abs, mesh=halves.mesh, check_vma=False, **specs)
         with cpu_as_device(), logged() as messages:
-            store["x"] = unchecked(jax.numpy.arange(4))
+            put(store, "x", unchecked(jax.numpy.arange(4)))
             shards = [shard.data.tolist() for shard in store["x"].addressable_shards]
         assert shards == [[0, 1], [2, 3]]
         assert "replicas differ" in messages[0]
@@ -221,7 +221,7 @@ def test_partial_sums_stay_on_their_gpus(simulate_gpus):
         with cpu_as_device(), jax.set_mesh(mesh):
             x = jax.device_put(np.ones((2, 2), "f4"), jax.P(None, "i"))
             partial = jnp.dot(x, x.T, out_sharding=jax.P(unreduced={"i"}))
-            store["x"] = partial
+            put(store, "x", partial)
             assert store["x"] is partial
 
     simulate_gpus(2).run(main)

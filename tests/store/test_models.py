@@ -1,10 +1,12 @@
 """Tensors inside PyTorch's modules and optimizers."""
 
+import gc
+
 import pytest
 
 from dask_gpusetup.spill.device_store import DeviceStore
 from dask_gpusetup.spill.limits import Limit
-from tests.store.simulated import logged, on_gpu, round_trip, sent
+from tests.store.simulated import logged, on_gpu, put, round_trip, sent
 
 pytestmark = pytest.mark.torch
 
@@ -54,7 +56,7 @@ def test_a_module_leaves_the_gpu_and_returns_as_it_was():
     wanted, before = describe(make_model()), torch.cuda.memory_allocated()
     store = DeviceStore({}, Limit(0))
     with logged() as messages:
-        store["x"] = make_model().cuda()
+        put(store, "x", make_model().cuda())
     assert (torch.cuda.memory_allocated(), messages) == (before, [])
     assert store.statistics().host_bytes
 
@@ -70,10 +72,19 @@ def test_a_module_leaves_the_gpu_and_returns_as_it_was():
 def test_an_optimizer_returns_with_its_models_own_parameters():
     import torch
 
-    model = torch.nn.Linear(2, 2).cuda()
-    optimizer = torch.optim.SGD(model.parameters(), momentum=0.5)
-    optimizer.state[model.weight]["momentum_buffer"] = torch.eye(2).cuda()
-    model, optimizer = round_trip((model, optimizer))
+    def make():
+        model = torch.nn.Linear(2, 2).cuda()
+        optimizer = torch.optim.SGD(model.parameters(), 0.5, momentum=0.5)
+        optimizer.state[model.weight]["momentum_buffer"] = torch.eye(2).cuda()
+        return model, optimizer, torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.5)
+
+    store = DeviceStore({}, Limit(0))
+    put(store, "x", make())
+    assert (store.statistics().device_bytes, store.staying()) == (0, [])
+    model, optimizer, scheduler = store["x"]
+    optimizer.step()  # which the scheduler has wrapped, around a weak reference
+    scheduler.step()
+    assert (optimizer._opt_called, optimizer.param_groups[0]["lr"]) == (True, 0.25)
     assert optimizer.param_groups[0]["params"][0] is model.weight
     assert optimizer.state[model.weight]["momentum_buffer"].tolist() == [[1, 0], [0, 1]]
 
@@ -84,37 +95,108 @@ def test_a_recurrent_module_uses_the_weights_that_return():
 
     # cuDNN would pack the weights with a kernel.
     with torch.backends.cudnn.flags(enabled=False):
-        model, x = torch.nn.LSTM(2, 2), torch.ones(3, 2)
-        wanted = model(x)[0].tolist()
-        back = round_trip(model.cuda())
+        models, x = [torch.nn.LSTM(2, 2)], torch.ones(3, 2)
+        wanted = models[0](x)[0].tolist()
+        back = round_trip(models.pop().cuda())
         assert back._flat_weight_refs[0]() is back._flat_weights[0] is back.weight_ih_l0
         assert back.cpu()(x)[0].tolist() == wanted
 
 
 @on_gpu
-def test_a_module_stays_if_a_copy_would_not_be_the_one_that_is_used():
+def test_a_hook_that_refers_to_its_module_finds_the_one_that_returns():
     import torch
 
-    hooked, tracked = (torch.nn.Linear(2, 2, bias=False).cuda() for _ in range(2))
-    hooked.register_forward_pre_hook(lambda *_, own=hooked: own.zero_grad())
-    result = tracked.weight.clone()  # whose backward() writes to this very weight
-    for model in [hooked, tracked]:
-        store = DeviceStore({}, Limit(0))
-        with logged() as messages:
-            store["x"] = model
-        assert store["x"] is model
-        assert "stays on the GPU" in messages[0]
-    del result
+    def make():
+        model = torch.nn.Linear(2, 2, bias=False).cuda()
+        model.register_forward_pre_hook(lambda *_: setattr(model, "was_run", True))
+        return model
+
+    store = DeviceStore({}, Limit(0))
+    put(store, "x", make())
+    assert store.statistics().device_bytes == 0
+    store["x"].cpu()(torch.ones(2))
+    assert store["x"].was_run
 
 
 @on_gpu
-def test_a_model_and_an_optimizer_under_two_keys_keep_their_parameters():
+def test_a_parameter_stays_while_an_autograd_graph_refers_to_it():
     import torch
 
-    model = torch.nn.Linear(2, 2).cuda()
+    store, models = DeviceStore({}, Limit(0)), [torch.nn.Linear(2, 2, False).cuda()]
+    result = models[0].weight.clone()  # whose backward() writes to this very weight
+    with logged():
+        put(store, "x", models.pop())
+    assert "torch.Parameter" in store.staying()[0].cause
+    assert result.grad_fn.next_functions[0][0].variable is store["x"].weight
+
+
+@on_gpu
+def test_a_model_and_an_optimizer_under_two_keys_leave_and_return_together():
+    import torch
+
     store = DeviceStore({}, Limit(None))
-    store["model"], store["optimizer"] = model, torch.optim.SGD(model.parameters())
-    with logged() as messages:
-        store.spill_on_demand(2**20)
+    store["model"] = torch.nn.Linear(2, 2).cuda()
+    store["optimizer"] = torch.optim.SGD(store["model"].parameters())
+    assert store.spill_on_demand(2**20)
+    assert store.statistics().device_bytes == 0
     assert store["optimizer"].param_groups[0]["params"][0] is store["model"].weight
-    assert "in one value" in messages[0]
+
+
+@pytest.mark.parametrize("kept", ["model", "parameters", "view"])
+@on_gpu
+def test_what_the_worker_also_keeps_of_a_model_sees_every_step(kept):
+    import torch
+
+    store = DeviceStore({}, Limit(None))
+    store["x"] = torch.nn.Linear(2, 1, bias=False).cuda()
+    keep = {
+        "model": lambda model: model,
+        "parameters": lambda model: model.weight,
+        "view": lambda model: model.weight.detach()[0],
+    }
+    held = keep[kept](store["x"])
+    for step in range(1, 6):
+        store["x"].weight.detach().copy_(torch.full((1, 2), float(step)))
+        assert not store.spill_on_demand(2**20)
+        seen = getattr(held, "weight", held).detach().cpu()
+        assert seen.flatten().tolist() == [step] * 2
+    assert "other code" in store.staying()[0].cause
+    del held
+    assert store.spill_on_demand(2**20)
+    assert (store["x"].weight.tolist(), store.staying()) == ([[5, 5]], [])
+
+
+@on_gpu
+def test_a_hugging_face_pipeline_spills():
+    import tokenizers
+    import torch
+    import transformers
+
+    def make():
+        words = tokenizers.models.WordLevel({"a": 0, "b": 1, "?": 2}, "?")
+        sizes = ["hidden_size", "intermediate_size", "vocab_size"]
+        config = transformers.BertConfig(
+            num_hidden_layers=2, num_attention_heads=1, **dict.fromkeys(sizes, 8)
+        )
+        torch.manual_seed(0)
+        return transformers.pipeline(
+            "text-classification",
+            transformers.BertForSequenceClassification(config).eval(),
+            tokenizer=transformers.PreTrainedTokenizerFast(
+                tokenizer_object=tokenizers.Tokenizer(words)
+            ),
+            device="cuda:0",
+        )
+
+    def on_the_cpu(pipeline):  # the simulator runs no kernel
+        pipeline.model.cpu()
+        pipeline.device = torch.device("cpu")
+        return pipeline("b")
+
+    wanted, store = on_the_cpu(make()), DeviceStore({}, Limit(None))
+    store["x"] = make()
+    gc.collect()  # its constructor leaves cycles that refer to it
+    assert store.spill_on_demand(2**30)
+    assert (store.statistics().device_bytes, store.staying()) == (0, [])
+    assert all(tensor.is_cuda for tensor in store["x"].model.parameters())
+    assert on_the_cpu(store["x"]) == wanted

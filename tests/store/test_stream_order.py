@@ -10,20 +10,21 @@ from contextlib import contextmanager
 
 from dask_gpusetup.spill.device_store import DeviceStore
 from dask_gpusetup.spill.limits import Limit
+from dask_gpusetup.spill.registry import release_caches
 from dask_gpusetup.testing import queue_kernel
 from tests.simulator.calls import cu, ok, read_on, side_stream
 from tests.store.arrays import MiB, checksum, expected, numba_array, pattern
-from tests.store.simulated import on_gpu
+from tests.store.simulated import on_gpu, put
 
 
 def address_of(array):
     return array.__cuda_array_interface__["data"][0]
 
 
-def store_with_spilled(array):
+def store_with_spilled(make):
     # A copy from pinned memory would be complete on return, and so hide a missing wait.
     store = DeviceStore({}, Limit(0), pinned_limit=0)
-    store["x"] = array
+    put(store, "x", make())
     assert store.statistics().device_bytes == 0
     return store
 
@@ -62,17 +63,20 @@ def numba_allocating_on(stream):
 
 @on_gpu
 def test_a_spill_waits_for_the_kernel_that_writes_the_value():
-    array = numba_array(1)
-    ok(cu.cuCtxSynchronize())  # Numba does not wait for its own copy to land
-    queue_kernel(writes={address_of(array): pattern(2)}, stream=side_stream())
-    assert checksum(store_with_spilled(array)["x"]) == expected(2)
+    def make():
+        array = numba_array(1)
+        ok(cu.cuCtxSynchronize())  # Numba does not wait for its own copy to land
+        queue_kernel(writes={address_of(array): pattern(2)}, stream=side_stream())
+        return array
+
+    assert checksum(store_with_spilled(make)["x"]) == expected(2)
 
 
 @on_gpu
 def test_an_unspill_waits_for_the_last_user_of_the_memory_that_it_is_given():
     from numba import cuda
 
-    store, stream = store_with_spilled(numba_array(1)), side_stream()
+    store, stream = store_with_spilled(lambda: numba_array(1)), side_stream()
     with numba_allocating_on(stream):
         scratch = cuda.device_array(MiB, "u1")
         address = address_of(scratch)
@@ -86,8 +90,8 @@ def test_an_unspill_waits_for_the_last_user_of_the_memory_that_it_is_given():
 
 @on_gpu
 def test_an_unspilled_value_is_whole_for_every_stream():
-    # The original stays, so that the value cannot return to memory with its bytes.
-    store = store_with_spilled(original := numba_array(303))
+    store = store_with_spilled(lambda: numba_array(303))
+    release_caches()
+    numba_array(0)  # so that the value does not return to memory with its old bytes
     array = store["x"]
-    assert address_of(array) != address_of(original)
     assert zlib.crc32(read_on(side_stream(), address_of(array), MiB)) == expected(303)

@@ -23,7 +23,7 @@ from tests.store.arrays import (
     pattern,
     to_host,
 )
-from tests.store.simulated import GPU_MEMORY, disk_store, on_gpu, round_trip
+from tests.store.simulated import GPU_MEMORY, disk_store, on_gpu, put, round_trip
 
 Pair = collections.namedtuple("Pair", "left right")
 
@@ -53,19 +53,21 @@ def _load_only_interface(host):
 def test_arrays_keep_shape_strides_and_type():
     from numba import cuda
 
-    square = cuda.to_device(np.arange(4096, dtype="f4").reshape(64, 64))
+    def square():
+        return cuda.to_device(np.arange(4096, dtype="f4").reshape(64, 64))
+
     records = np.array([(1, 2.5), (3, 4.5)], dtype=[("a", "i4"), ("b", "f8")])
-    for array in [
+    for make in [
         square,
-        square[3:9],
-        square[:, 5:20:3],
-        square[7, :][::-1],
-        square[0:0],
-        cuda.to_device(np.asfortranarray(np.arange(12).reshape(3, 4))),
-        cuda.to_device(np.array(["2020-01-01"], "M8[D]")),
-        cuda.to_device(records),
+        lambda: square()[3:9],
+        lambda: square()[:, 5:20:3],
+        lambda: square()[7, :][::-1],
+        lambda: square()[0:0],
+        lambda: cuda.to_device(np.asfortranarray(np.arange(12).reshape(3, 4))),
+        lambda: cuda.to_device(np.array(["2020-01-01"], "M8[D]")),
+        lambda: cuda.to_device(records),
     ]:
-        back = round_trip(array)
+        array, back = make(), round_trip(make())
         assert (type(back), back.dtype) == (type(array), array.dtype)
         assert (back.shape, back.strides) == (array.shape, array.strides)
         np.testing.assert_array_equal(to_host(back), to_host(array))
@@ -73,12 +75,11 @@ def test_arrays_keep_shape_strides_and_type():
 
 @on_gpu
 def test_containers_and_users_types():
-    default = collections.defaultdict(list, {("a", 1): numba_array(2)})
     back = round_trip(
         {
             "pair": Pair(numba_array(0), np.arange(3)),
             "record": Record("r", numba_array(1)),
-            "default": default,
+            "default": collections.defaultdict(list, {("a", 1): numba_array(2)}),
             "nested": [1, (2, {Labelled("label", numba_array(3))})],
             "own allocator": Cached.filled(4),
             "interface": OnlyInterface(numba_array(5)),
@@ -104,8 +105,8 @@ def test_containers_and_users_types():
 def test_repeats_and_views_count_once_and_come_back_no_larger():
     store = DeviceStore({}, Limit(None))
     array = numba_array(1)
-    store["repeats"] = [array] * 4
-    store["views"] = [array[16:], array[: MiB // 2]]
+    put(store, "repeats", [array] * 4)
+    put(store, "views", [array[16:], array[: MiB // 2]])
     del array
     assert store.statistics().device_bytes == MiB
 
@@ -125,7 +126,7 @@ def test_repeats_and_views_count_once_and_come_back_no_larger():
 def test_tiny_slices_count_as_the_arrays_that_they_keep_alive():
     store = DeviceStore({}, Limit(16 * MiB))
     for i in range(64):  # twice the GPU
-        store[i] = numba_array(i, 4 * MiB)[80:160]
+        put(store, i, numba_array(i, 4 * MiB)[80:160])
         assert store.statistics().device_bytes == min(i + 1, 4) * 4 * MiB
     assert store.statistics().host_bytes == 60 * 80
     for i in range(64):
@@ -136,7 +137,7 @@ def test_tiny_slices_count_as_the_arrays_that_they_keep_alive():
 def test_a_change_in_place_survives_unless_values_were_promised_immutable():
     for immutable, seed, spills in [(False, 2, 2), (True, 1, 1)]:
         store = DeviceStore({}, Limit(None), immutable=immutable)
-        store["x"] = numba_array(1)
+        put(store, "x", numba_array(1))
         store.spill_on_demand(MiB)
         store["x"].copy_to_device(pattern(2))
         store.spill_on_demand(MiB)
@@ -147,7 +148,7 @@ def test_a_change_in_place_survives_unless_values_were_promised_immutable():
 @on_gpu
 def test_an_array_hidden_in_a_long_list_is_found_when_memory_is_short():
     store = DeviceStore({}, Limit(None))
-    store["x"] = [0, numba_array(1), *range(10_000)]
+    put(store, "x", [0, numba_array(1), *range(10_000)])
     assert store.spill_on_demand(1)
     assert store.statistics().host_bytes == MiB
     assert checksum(store["x"][1]) == expected(1)
@@ -159,7 +160,7 @@ def test_a_caching_allocator_survives_data_four_times_the_gpu():
     store = DeviceStore({}, limit)
     size = GPU_MEMORY // 16
     for i in range(64):
-        store[i] = Cached.filled(i, size)
+        put(store, i, Cached.filled(i, size))
     for i in range(64):
         assert checksum(store[i]) == expected(i, size)
         assert type(store[i]) is Cached
@@ -168,7 +169,7 @@ def test_a_caching_allocator_survives_data_four_times_the_gpu():
 @on_gpu
 def test_one_librarys_cache_gives_way_to_anothers_value():
     store = DeviceStore({}, Limit(0))
-    store["x"] = numba_array(1, 32 * MiB)
+    put(store, "x", numba_array(1, 32 * MiB))
     release_caches()
     Cached.empty(GPU_MEMORY - 8 * MiB)
     assert driver.free_memory() < 32 * MiB
@@ -178,7 +179,7 @@ def test_one_librarys_cache_gives_way_to_anothers_value():
 @on_gpu
 def test_a_read_that_cannot_fit_fails_and_loses_nothing():
     store = DeviceStore({}, Limit(0))
-    store["x"] = [numba_array(i, 8 * MiB) for i in range(2)]
+    put(store, "x", [numba_array(i, 8 * MiB) for i in range(2)])
     release_caches()
     neighbour = copies.allocate_device(driver.free_memory() - 12 * MiB)
     with pytest.raises(Exception, match=r"(?i)out.of.memory"):
@@ -192,11 +193,11 @@ def test_host_buffers_are_pinned_up_to_a_bound_and_used_again():
     store = DeviceStore({}, Limit(0), pinned_limit=2 * MiB)
     assert store.statistics().pinned_bytes == 0
     for i in range(5):
-        store[i] = numba_array(i)
+        put(store, i, numba_array(i))
         del store[i]
     assert store.statistics().pinned_bytes == MiB
     for i in range(5):
-        store[i] = numba_array(i)
+        put(store, i, numba_array(i))
     assert store.statistics().pinned_bytes == 2 * MiB
     assert [checksum(store[i]) for i in range(5)] == list(map(expected, range(5)))
 
@@ -206,10 +207,10 @@ def test_idle_buffers_count_against_the_host_target():
     with disk_store(target=5 * MiB) as (host, _):
         store = DeviceStore(host, Limit(0))
         for i in range(4):
-            store[i] = numba_array(i)
+            put(store, i, numba_array(i))
         store.clear()
         assert store.statistics().pinned_bytes == 4 * MiB
-        store["host"] = np.ones(3 * MiB, "u1")
+        put(store, "host", np.ones(3 * MiB, "u1"))
         assert store.statistics().pinned_bytes == 2 * MiB
         assert not host.disk
 
@@ -225,7 +226,7 @@ def test_asking_for_a_key_does_not_wait_for_a_spill():
             super().__setitem__(key, value)
 
     store = DeviceStore(Slow(), Limit(None))
-    store["x"] = numba_array(1)
+    put(store, "x", numba_array(1))
     spill = threading.Thread(target=store.spill_on_demand, args=[1])
     spill.start()
     assert started.wait(120)

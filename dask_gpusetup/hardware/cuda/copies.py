@@ -26,6 +26,10 @@ class CaptureError(CopyError):
     """A stream is capturing a graph, and the call has voided that capture."""
 
 
+class OutOfMemoryError(MemoryError):
+    """The driver has no more memory to give."""
+
+
 class Memory:
     """An address whose memory is freed, by ``free(*args)``, when this object dies."""
 
@@ -98,11 +102,22 @@ class ContextEvent:
         self._events: list[tuple[int, Any]] = []
         for ordinal in driver.own_ordinals():
             with on_gpu(ordinal):
-                if _records_contexts():
-                    self._events.append((ordinal, event := _take_event(ordinal)))
-                    _call("cuCtxRecordEvent", driver.primary_context(ordinal), event)
-                else:
-                    _call("cuCtxSynchronize")
+                self._record(ordinal)
+
+    def _record(self, ordinal: int) -> None:
+        if _records_contexts():
+            self._events.append((ordinal, event := _take_event(ordinal)))
+            _call("cuCtxRecordEvent", driver.primary_context(ordinal), event)
+        else:
+            _call("cuCtxSynchronize")
+
+    def is_done(self) -> bool:
+        with beside_tasks:
+            states = [driver.api().cuEventQuery(event)[0] for _, event in self._events]
+        if any(state.name == "CUDA_ERROR_NOT_READY" for state in states):
+            return False
+        self.wait()  # which raises any other error
+        return True
 
     def wait(self) -> None:
         for _, event in self._events:
@@ -111,6 +126,16 @@ class ContextEvent:
     def __del__(self) -> None:
         for ordinal, event in self._events:
             _idle_events[ordinal].append(event)
+
+
+class DefaultStreamEvent(ContextEvent):
+    """The end of the work on the default stream, and on the streams that block it."""
+
+    __slots__ = ()
+
+    def _record(self, ordinal: int) -> None:
+        self._events.append((ordinal, event := _take_event(ordinal)))
+        _call("cuEventRecord", event, driver.api().CU_STREAM_LEGACY)
 
 
 def _take_event(ordinal: int) -> Any:
@@ -199,6 +224,6 @@ def _call(function: str, *args: object) -> list[Any]:
     if not status:
         return list(results)
     if status.name == "CUDA_ERROR_OUT_OF_MEMORY":
-        raise MemoryError(f"{function} failed: out of memory")
+        raise OutOfMemoryError(f"{function} failed: out of memory")
     kind = CaptureError if "STREAM_CAPTURE" in status.name else CopyError
     raise kind(f"{function} failed with {status.name}")

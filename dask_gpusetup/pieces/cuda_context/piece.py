@@ -14,7 +14,6 @@ from dask_gpusetup.hardware.device import bare_uuid
 from dask_gpusetup.model.plan import Applied
 from dask_gpusetup.model.slot import Slot
 from dask_gpusetup.model.stage import Stage
-from dask_gpusetup.pieces.cuda_context.lost_gpu import LostGPUWatch
 from dask_gpusetup.runtime.plugin import Piece
 from dask_gpusetup.runtime.worker_runtime import WorkerRuntime
 
@@ -37,9 +36,9 @@ class CUDAContext(Piece):
                     f"CUDA started on GPU-{found}, not on the assigned {device}",
                     "Let nothing else in the worker change CUDA_VISIBLE_DEVICES",
                 )
-        watch = LostGPUWatch(worker, slot.devices)
+        watch = WorkerRuntime.of(worker).watch
         undo = ExitStack()
-        undo.enter_context(WorkerRuntime.of(worker).watches.offering(0, watch.running))
+        undo.enter_context(watch.running(slot.devices))
 
         def status() -> dict[str, Any]:
             problems = [watch.problem._asdict()] if watch.problem else []

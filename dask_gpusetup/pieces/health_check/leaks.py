@@ -66,10 +66,7 @@ class LeakWatch:
         store, count = self._runtime.worker.data, len(self._devices)
         if not isinstance(store, DeviceStore):
             return [self._state.nbytes] * count  # Some of it may be on the host.
-        if count == 1:
-            return [store.statistics().device_bytes]
-        status = self._runtime.active.applied["spill-policy"].status()
-        return [gpu["device-bytes"] for gpu in status["by-device"]]
+        return [gpu.device_bytes for gpu in store.statistics().by_device]
 
     def _find(self, stored: list[int]) -> Fault | None:
         """Describe the GPU with the most unexplained bytes, if those are too many."""

@@ -77,7 +77,7 @@ class HealthCheck(Piece):
         runtime = WorkerRuntime.of(worker)
         supervisor = Supervisor(runtime, slot.devices, limits)
         undo = ExitStack()
-        undo.enter_context(runtime.watches.offering(1, supervisor.running))
+        undo.enter_context(supervisor.running())
         return Applied(undo=undo.close, status=supervisor.status)
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from typing import Any
@@ -20,7 +19,7 @@ from dask_gpusetup.hardware.cuda import driver
 from dask_gpusetup.hardware.device import Device
 from dask_gpusetup.hardware.faults import Fault
 from dask_gpusetup.pieces.health_check import replacement, results, verdict
-from dask_gpusetup.pieces.health_check.tasks import POLL_SECONDS, Tasks
+from dask_gpusetup.pieces.health_check.tasks import Tasks
 from dask_gpusetup.runtime import departure
 from dask_gpusetup.runtime.gpu_watch import DEAD_CONTEXT, log_faulty_card
 
@@ -60,6 +59,7 @@ class Recovery:
     async def outcome(self, key: Key, event: Any) -> Any:
         """Return what to report of a task, given its own ``event`` if it has one."""
         self._ended[key] = own = event if type(event) is ExecuteFailureEvent else None
+        self._tasks.gate.notify()
         await self._judged.wait()
         if key not in self._guilty:
             return await departure.hold(key)
@@ -120,9 +120,9 @@ class Recovery:
         """Fail the guilty, and have the scheduler give the suspects a trial."""
         tasks, running = self._tasks, self._running
         if self._on_trial is not None:
-            await _until(lambda: self._on_trial in self._ended)
+            await self._until(lambda: self._on_trial in self._ended)
         elif len(running) == 1 and not is_replaced:
-            await _until(lambda: bool(self._ended))
+            await self._until(lambda: bool(self._ended))
         # A reset raises no error, and is noticed as soon as its task ends.
         is_reset, ended = driver.was_reset(), self._ended
         failed = [key for key in running if key in ended and (is_reset or ended[key])]
@@ -139,7 +139,7 @@ class Recovery:
         guilty = verdict.guilty(evidence)
         # The guilty are marked too, for the retries that they may have.
         suspects = list(dict.fromkeys([*running, *earlier]))
-        kept = [*running, *tasks.awaiting_trial, *lost.intersection(earlier)]
+        kept = [*running, *tasks.awaiting_trial(), *lost.intersection(earlier)]
         try:
             await run_remotely(
                 self._worker.scheduler.run_function,
@@ -159,18 +159,16 @@ class Recovery:
             tasks.abandon_trial()
         # Their failures must reach the scheduler before the worker's goodbye does.
         state = self._worker.state
-        await _until(lambda: guilty.isdisjoint(t.key for t in state.all_running_tasks))
+        await self._until(
+            lambda: guilty.isdisjoint(t.key for t in state.all_running_tasks)
+        )
+
+    async def _until(self, condition: Callable[[], bool]) -> None:
+        await self._tasks.gate.until(condition, _GRACE_SECONDS)
 
     async def _has_peers(self) -> bool:
         running = await self._worker.scheduler.ncores_running()
         return bool(set(running) - {self._worker.contact_address})
-
-
-async def _until(condition: Callable[[], bool]) -> None:
-    """Wait for ``condition``, but no longer than the grace."""
-    deadline = time.monotonic() + _GRACE_SECONDS
-    while not condition() and time.monotonic() < deadline:
-        await asyncio.sleep(POLL_SECONDS)
 
 
 def _note(worker: Worker, problem: Fault, evidence: verdict.Evidence) -> str:

@@ -6,6 +6,7 @@ import asyncio
 import random
 import time
 from collections.abc import Sequence
+from contextlib import ExitStack
 
 from distributed import Worker
 from distributed.core import Status
@@ -13,45 +14,46 @@ from distributed.core import Status
 from dask_gpusetup.errors import logger
 from dask_gpusetup.hardware.device import Device
 from dask_gpusetup.pieces.health_check import replacement, results
-from dask_gpusetup.pieces.health_check.tasks import (
-    PATIENCE_SECONDS,
-    POLL_SECONDS,
-    Tasks,
-)
 from dask_gpusetup.runtime import departure
+from dask_gpusetup.runtime.gate import Gate
 
 _FIRST_DELAY_SECONDS = 2
 _LONGEST_DELAY_SECONDS = 300
+#: How long running tasks are waited for. They may be waiting for one that is held back.
+_DRAIN_SECONDS = 300
 
 
 class Renewal:
     """Tries until it succeeds. Between attempts, the worker works as usual."""
 
-    def __init__(self, worker: Worker, devices: Sequence[Device], tasks: Tasks) -> None:
+    def __init__(self, worker: Worker, devices: Sequence[Device], gate: Gate) -> None:
         self._worker = worker
         self._devices = devices
-        self._tasks = tasks
+        self._gate = gate
         self._delay: float = _FIRST_DELAY_SECONDS
         self._not_before = 0.0
         self._lacked_peers = False
-        #: No task may start while this is set.
-        self.attempt: asyncio.Task[None] | None = None
+        self._attempt: asyncio.Task[None] | None = None
 
     def start(self, reason: str) -> None:
         """Make an attempt, unless one is under way, has just failed, or would fail."""
         worker = self._worker
         is_due = time.monotonic() >= self._not_before
-        if self.attempt or not (is_due or (self._lacked_peers and not worker.data)):
+        if self._attempt or not (is_due or (self._lacked_peers and not worker.data)):
             return
         # Another status means that something else is retiring the worker.
         if worker.status in (Status.running, Status.paused) and self._can_drain():
-            self.attempt = asyncio.create_task(self._try(reason))
+            # Closed here and now, since Dask is about to start the next task.
+            closure = ExitStack()
+            closure.enter_context(self._gate.closed())
+            self._attempt = asyncio.create_task(self._try(reason))
+            self._attempt.add_done_callback(lambda _: closure.close())
 
     def cancel(self) -> None:
         # Without its nanny, the worker is past the point of return.
-        if self.attempt and self._worker.nanny:
-            self.attempt.cancel()
-            self.attempt = None
+        if self._attempt and self._worker.nanny:
+            self._attempt.cancel()
+            self._attempt = None
 
     def _can_drain(self) -> bool:
         # An actor cannot move, and a task that has seceded is waiting for others.
@@ -66,21 +68,17 @@ class Renewal:
                 return
             logger.info("The worker will be replaced later: %s.", reason)
         finally:
-            self.attempt = None
+            self._attempt = None
             # Workers that come due together have refused each other's results.
             self._not_before = time.monotonic() + self._delay * random.uniform(0.5, 1.5)
             self._delay = min(2 * self._delay, _LONGEST_DELAY_SECONDS)
 
     async def _drain(self) -> bool:
-        deadline = time.monotonic() + PATIENCE_SECONDS
-        while True:
-            # Sleep first, so that Dask has taken in the outcome of the last task.
-            was_idle = not self._tasks.running
-            await asyncio.sleep(POLL_SECONDS)
-            if not self._can_drain() or time.monotonic() > deadline:
-                return False
-            if was_idle and not self._tasks.running:
-                return True
+        def is_settled() -> bool:
+            # By Dask's state, which has then taken in the outcome of the last task.
+            return not (self._gate.schedule.running() and self._can_drain())
+
+        return await self._gate.until(is_settled, _DRAIN_SECONDS) and self._can_drain()
 
     async def _hand_over(self, reason: str) -> bool:
         worker = self._worker

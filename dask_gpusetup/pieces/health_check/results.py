@@ -10,8 +10,9 @@ from typing import Any
 from dask.typing import Key
 from distributed import Worker
 
-from dask_gpusetup.compat.patch import patched
+from dask_gpusetup.model.stage import Stage
 from dask_gpusetup.runtime.departure import STIMULUS
+from dask_gpusetup.runtime.worker_runtime import WorkerRuntime
 from dask_gpusetup.spill.device_store import DeviceStore
 from dask_gpusetup.spill.search import sample_for_device_values
 
@@ -51,7 +52,7 @@ def withholding(worker: Worker, keys: set[Key]) -> AbstractContextManager[None]:
     ) -> Any:
         return await stock(comm, keys=[k for k in keys if k not in withheld], **rest)
 
-    return patched(worker.handlers, "get_data", get_data, expects="comm keys")
+    return WorkerRuntime.of(worker).replies.adding(Stage.CONTEXT, get_data)
 
 
 def give_up(worker: Worker, keys: set[Key]) -> None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import asyncio
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -11,25 +10,26 @@ from typing import Any
 
 from dask.typing import Key
 from distributed.core import Status
-from distributed.worker_state_machine import ExecuteFailureEvent
 
 from dask_gpusetup.errors import logger
 from dask_gpusetup.hardware.cuda import driver
 from dask_gpusetup.hardware.device import Device
 from dask_gpusetup.hardware.faults import Fault
+from dask_gpusetup.model.stage import Stage
 from dask_gpusetup.pieces.health_check.card import CardWatch
 from dask_gpusetup.pieces.health_check.leaks import LeakWatch
 from dask_gpusetup.pieces.health_check.recovery import Recovery
 from dask_gpusetup.pieces.health_check.renewal import Renewal
 from dask_gpusetup.pieces.health_check.replacement import Limits, recent_restarts
-from dask_gpusetup.pieces.health_check.tasks import POLL_SECONDS, Tasks
+from dask_gpusetup.pieces.health_check.tasks import Tasks
 from dask_gpusetup.runtime import departure
+from dask_gpusetup.runtime.gate import Alone, Proceed, TaskHooks, Ticket
 from dask_gpusetup.runtime.gpu_watch import (
     DEAD_CONTEXT,
+    checking,
     examine_context,
     in_thread,
     unless_slow,
-    watching,
 )
 from dask_gpusetup.runtime.worker_runtime import WorkerRuntime
 
@@ -53,20 +53,25 @@ class Supervisor:
         self._worker = worker = runtime.worker
         self._devices = devices
         self._limits = limits
-        self._tasks = Tasks(worker)
+        self._tasks = Tasks(worker, runtime.gate)
         self._card = CardWatch(*devices)
         self._leaks = None
         if limits.leak_bytes is not None:
             self._leaks = LeakWatch(runtime, devices, limits.leak_bytes)
-        self._renewal = Renewal(worker, devices, self._tasks)
+        self._renewal = Renewal(worker, devices, runtime.gate)
         self._recovery: Recovery | None = None
         self._tasks_left = limits.max_tasks or float("inf")
         self._next_id_read = 0.0
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        looks = self._look_at_context, self._look_at_card, self._look_at_memory
-        with watching(self._worker, self._execute, *looks):
+        runtime, hooks = self._runtime, TaskHooks(self._prepare, self._around_task)
+        with (
+            runtime.watch.running(self._devices, self._found),
+            runtime.gate.hooked(Stage.CONTEXT, hooks),
+            checking(self._worker, "card", self._look_at_card),
+            checking(self._worker, "leaks", self._look_at_memory),
+        ):
             in_thread(self._card.examine)  # to hear Xids from now on
             self._runtime.is_doomed = self._is_doomed
             try:
@@ -87,53 +92,28 @@ class Supervisor:
     def _is_doomed(self) -> bool:
         return bool(self._recovery or driver.context_fault())
 
-    async def _execute(self, stock: Any, key: Key, **options: Any) -> Any:
-        tasks = self._tasks
-        if tasks.strikes(key):
-            return await self._try_suspect(partial(stock, key, **options), key)
-        if monotonic() > self._next_id_read:
-            await self._look_for_reset()
-        while (
-            self._renewal.attempt or tasks.awaiting_trial or tasks.on_trial is not None
-        ):
-            await self._wait_for_renewal()
-            await tasks.wait_for_trials()
-            if not self._renewal.attempt:
-                break
+    def _prepare(self, ticket: Ticket) -> None:
+        if self._tasks.strikes(ticket.key):
+            ticket.alone = Alone.ON_WORKER
+
+    async def _around_task(self, proceed: Proceed, ticket: Ticket) -> Any:
+        """A suspect runs between two examinations that miss no queued kernel."""
+        tasks, key = self._tasks, ticket.key
+        is_suspect = ticket.alone is Alone.ON_WORKER
+        await (self._look_closely(key) if is_suspect else self._look_for_reset())
         if self._recovery:
             return await departure.hold(key)
+        # A task that starts beside a suspect, after a long wait, spoils the evidence.
+        is_alone = is_suspect and tasks.gate.admitted() == [ticket]
+        tasks.on_trial = key if is_alone else None
         tasks.running.add(key)
         try:
-            event = await stock(key, **options)
-            if type(event) is ExecuteFailureEvent:
-                await self._look_at_context()
-            elif monotonic() > self._next_id_read:
+            if is_suspect:
+                event = await tasks.unless_abandoned(proceed())
+                await self._look_closely(key)
+            else:
+                event = await proceed()
                 await self._look_for_reset()
-            if self._recovery:
-                return await self._recovery.outcome(key, event)
-        finally:
-            tasks.running.discard(key)
-        self._count(key)
-        return event
-
-    async def _try_suspect(self, execute: Any, key: Key) -> Any:
-        """Run a task alone, between two examinations that miss no queued kernel."""
-        tasks = self._tasks
-        await self._wait_for_renewal()
-        tasks.awaiting_trial.append(key)
-        try:
-            await tasks.wait_for_turn(key)
-            await self._look_closely(key)
-            await self._wait_for_renewal()
-            if self._recovery:
-                return await departure.hold(key)
-        finally:
-            tasks.awaiting_trial.remove(key)
-        tasks.on_trial = None if tasks.busy() else key
-        tasks.running.add(key)
-        try:
-            event = await tasks.unless_abandoned(execute())
-            await self._look_closely(key)
             if self._recovery:
                 return await self._recovery.outcome(key, event)
         finally:
@@ -142,10 +122,6 @@ class Supervisor:
                 tasks.on_trial = None
         self._count(key)
         return event
-
-    async def _wait_for_renewal(self) -> None:
-        while self._renewal.attempt:
-            await asyncio.sleep(POLL_SECONDS)
 
     def _count(self, key: Key) -> None:
         self._tasks.ended.append(key)
@@ -174,6 +150,8 @@ class Supervisor:
             self._tasks.ended.clear()
 
     async def _look_for_reset(self) -> None:
+        if monotonic() <= self._next_id_read:
+            return
         if driver.was_reset():
             await self._look_at_context()
         else:
@@ -181,9 +159,7 @@ class Supervisor:
 
     async def _look_at_context(self) -> None:
         if not self._recovery:
-            await self._found(
-                await unless_slow(partial(examine_context, self._devices))
-            )
+            await self._runtime.watch.look()
 
     async def _look_at_card(self) -> None:
         await self._found(await in_thread(self._card.examine))

@@ -10,15 +10,14 @@ from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 from dask.utils import format_bytes
-from distributed import Worker
 
-from dask_gpusetup.compat.patch import patched
-from dask_gpusetup.compat.store import thread_pools
 from dask_gpusetup.errors import SetupError, logger
+from dask_gpusetup.model.stage import Stage
 from dask_gpusetup.pieces.memory_share.caching import CuPy, PyTorch
 from dask_gpusetup.pieces.memory_share.library import Held, Library
 from dask_gpusetup.pieces.memory_share.preallocating import JAX, TensorFlow
 from dask_gpusetup.pieces.memory_share.sizing import GPU
+from dask_gpusetup.runtime.gate import Gate, TaskHooks, Ticket
 from dask_gpusetup.runtime.import_hook import on_import
 from dask_gpusetup.spill import registry
 
@@ -48,7 +47,7 @@ class Budget:
         self._is_over = False
 
     @contextmanager
-    def enforced(self, worker: Worker) -> Iterator[None]:
+    def enforced(self, gate: Gate) -> Iterator[None]:
         """Cap within a block. If it is too late, raise `SetupError` and do nothing."""
         self._check_in_time()
         with ExitStack() as undo:
@@ -64,9 +63,8 @@ class Budget:
                 attached = undo.enter_context(ExitStack())
                 attach = functools.partial(self._attach, library, attached)
                 undo.enter_context(on_import(library.module, attach))
-            # The executor "offload" belongs to the process, and runs no task.
-            for pool in thread_pools(worker, but=("offload",)):
-                undo.enter_context(patched(pool, "submit", self._submit))
+            hooks = TaskHooks(on_thread=self._run_task)
+            undo.enter_context(gate.hooked(Stage.POOL, hooks))
             yield
 
     def _check_in_time(self) -> None:
@@ -154,12 +152,9 @@ class Budget:
                 )
                 break
 
-    def _submit(self, submit: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        return submit(self._run_task, *args, **kwargs)
-
-    def _run_task(self, task: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    def _run_task(self, call: Callable[[], Any], ticket: Ticket | None) -> Any:
         self._make_room()
-        return task(*args, **kwargs)
+        return call()
 
     def _make_room(self) -> None:
         """Adjust the caps, and empty the caches if one crowds another library out."""

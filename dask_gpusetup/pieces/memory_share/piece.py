@@ -76,5 +76,5 @@ class MemoryShare(Piece):
 
         gpus = sizing.measure(worker, slot, self._bytes(slot))
         caps, undo = budget.Budget(gpus), ExitStack()
-        undo.enter_context(caps.enforced(worker))
+        undo.enter_context(caps.enforced(WorkerRuntime.of(worker).gate))
         return Applied(undo.close, caps.obstacle, caps.status)

@@ -9,7 +9,7 @@ from typing import Any
 from dask.typing import Key
 from distributed import Worker
 
-from dask_gpusetup.compat.store import WorkerSchedule, replace_store, stock_store
+from dask_gpusetup.compat.store import replace_store, stock_store
 from dask_gpusetup.pieces.spill_policy.admission import admitting
 from dask_gpusetup.runtime.periodic import periodically
 from dask_gpusetup.runtime.worker_runtime import WorkerRuntime
@@ -42,14 +42,13 @@ def bound_store(worker: Worker, has_gpu: bool) -> DeviceStore:
         store = DeviceStore(store, None)
     store.loader.has_gpu = has_gpu
     if store.on_retired is None:
-        schedule = WorkerSchedule(worker)
         with ExitStack() as undo:
             undo.callback(setattr, store, "on_retired", None)
-            store.serve(schedule)
+            store.serve(WorkerRuntime.of(worker).gate.schedule)
             undo.callback(store.stop_serving)
             if has_gpu:
                 undo.enter_context(captures.watching())
-                undo.enter_context(admitting(worker, store, schedule))
+                undo.enter_context(admitting(worker, store))
             undo.enter_context(sending_from(worker, store))
             undo.enter_context(receiving_into(worker))
             undo.enter_context(

@@ -5,18 +5,19 @@ from __future__ import annotations
 from contextlib import ExitStack
 from typing import Any
 
+from dask.utils import format_bytes
 from distributed import Worker
 
 from dask_gpusetup.hardware.cuda import driver
 from dask_gpusetup.model.plan import Applied
 from dask_gpusetup.model.slot import Slot
-from dask_gpusetup.pieces.spill_policy import binding, spill_cudf
+from dask_gpusetup.pieces.spill_policy import allocation_hooks, binding, spill_cudf
 from dask_gpusetup.pieces.spill_policy.allocator_upkeep import allocator_upkeep
 from dask_gpusetup.pieces.spill_policy.out_of_memory import OnDemand
 from dask_gpusetup.runtime.device_memory import DeviceMemory
 from dask_gpusetup.runtime.worker_runtime import WorkerRuntime
 from dask_gpusetup.spill.limits import AutoLimit, CappedLimit, Limit
-from dask_gpusetup.spill.statistics import SpillStatistics
+from dask_gpusetup.spill.statistics import SpillStatistics, Staying
 
 
 def install(
@@ -50,33 +51,58 @@ def install(
         return CappedLimit(limit, lambda: memory.share)
 
     ordinals = () if inactive_because else driver.own_ordinals()
-    memories = [WorkerRuntime.of(worker).memories[ordinal] for ordinal in ordinals]
+    runtime = WorkerRuntime.of(worker)
+    memories = [runtime.memories[ordinal] for ordinal in ordinals]
+
+    def make_room(ordinal: int, nbytes: int) -> bool:
+        handler = ordinal in ordinals and runtime.memories[ordinal].on_out_of_memory
+        return handler(nbytes, None) if handler else False
+
     limits = list(map(limit_of, ordinals, memories))
     with ExitStack() as undo:
-        if cudf_statistics is not None and memories:
-            undo.enter_context(spill_cudf.spilling(cudf_statistics, memories[0]))
+        if memories:
+            undo.enter_context(spill_cudf.configured(cudf_statistics))
         store = binding.bound_store(worker, slot.device is not None)
         undo.callback(store.retire)
         store.resume(limits or None, immutable=immutable, pinned_limit=pinned_limit)
-        if limits:
-            undo.enter_context(allocator_upkeep(worker, store, memories))
-        has_cudf = cudf_statistics is not None
         for n, memory in enumerate(memories):
-            memory.on_out_of_memory = OnDemand(worker, store, n, memory, has_cudf)
+            total = slot.devices[n].total_memory
+            memory.on_out_of_memory = OnDemand(runtime, store, n, total)
             undo.callback(setattr, memory, "on_out_of_memory", None)
+        if limits:
+            undo.enter_context(allocation_hooks.asking(make_room))
+            undo.enter_context(allocator_upkeep(runtime, store))
         return Applied(
             undo=undo.pop_all().close,
-            status=lambda: _status(store.statistics(), inactive_because),
+            status=lambda: _status(
+                store.statistics(), store.staying(), inactive_because
+            ),
         )
 
 
 def inactive(reason: str) -> Applied:
-    return Applied(status=lambda: _status(SpillStatistics(), reason))
+    return Applied(status=lambda: _status(SpillStatistics(), [], reason))
 
 
-def _status(statistics: SpillStatistics, reason: str | None) -> dict[str, Any]:
-    each = [_dashed(gpu._asdict()) for gpu in statistics.by_device]
-    return {"stands-down": reason, **_dashed(vars(statistics)), "by-device": each}
+def _status(
+    statistics: SpillStatistics, staying: list[Staying], reason: str | None
+) -> dict[str, Any]:
+    return {
+        "stands-down": reason,
+        **_dashed(vars(statistics)),
+        "by-device": [_dashed(gpu._asdict()) for gpu in statistics.by_device],
+        "staying-bytes": sum(each.nbytes for each in staying),
+        "problems": [_problem(staying)] if staying else [],
+    }
+
+
+def _problem(staying: list[Staying]) -> dict[str, str]:
+    causes = (
+        f"{format_bytes(each.nbytes)} cannot be spilled, since {each.cause}"
+        for each in staying[:3]
+    )
+    fixes = dict.fromkeys(each.fix for each in staying[:3])
+    return {"kind": "stays", "cause": ", and ".join(causes), "fix": ". ".join(fixes)}
 
 
 def _dashed(figures: dict[str, Any]) -> dict[str, Any]:

@@ -1,111 +1,109 @@
-"""What happens when device memory that is asked for cannot be had."""
+"""What happens inside an allocation of device memory that has failed."""
 
 from __future__ import annotations
 
+import asyncio
 import gc
 import threading
-import time
-from typing import Any, cast
+from contextlib import suppress
 
-from dask.typing import Key
-from distributed import Worker
-from distributed.utils import thread_state
+from dask.utils import format_bytes
 
-from dask_gpusetup.compat.store import WorkerSchedule
-from dask_gpusetup.pieces.spill_policy import admission, spill_cudf
-from dask_gpusetup.runtime.device_memory import DeviceMemory
+from dask_gpusetup.errors import SetupError
+from dask_gpusetup.hardware.cuda import driver
+from dask_gpusetup.pieces.spill_policy import spill_cudf
+from dask_gpusetup.pieces.spill_policy.neighbours import Neighbours
+from dask_gpusetup.runtime.gate import Ticket, current_ticket
+from dask_gpusetup.runtime.worker_runtime import WorkerRuntime
 from dask_gpusetup.spill.device_store import DeviceStore
-from dask_gpusetup.spill.registry import release_caches
 
 #: How long a task waits for another to finish, in seconds. That one may be waiting
 #: for it in turn, in a way that cannot be seen from here.
 _LONGEST_WAIT = 60.0
-_POLL = 0.02
 
 
 class OnDemand:
-    """Called with the size of a failed allocation. Returns True to try it again."""
+    """Is called for one GPU, in the thread that allocates. Returns True to try again.
+
+    RMM retries for as long as it is told to, and never says that it has succeeded. So
+    a second failure of one size gets another try only if there is more room by now.
+    """
 
     def __init__(
-        self,
-        worker: Worker,
-        store: DeviceStore,
-        position: int,
-        memory: DeviceMemory,
-        cudf: bool,
+        self, runtime: WorkerRuntime, store: DeviceStore, position: int, total: int
     ) -> None:
-        self._loop = worker.loop
-        self._loop_thread = threading.get_ident()
-        self._schedule = cast(WorkerSchedule, store.tier.schedule)
+        self._runtime = runtime
         self._store = store
         self._position = position
-        self._memory = memory
-        self._cudf = cudf
-        self._waiting: set[Key] = set()
-        self._lock = threading.Lock()
-        self._thread = threading.local()
+        self._total = total
+        self._loop = asyncio.get_running_loop()
+        self._loop_thread = threading.get_ident()
+        #: By thread, the size that last failed with nothing to spill, and the room.
+        #: A thread of compiled code's would get new thread-local data at each call.
+        self._failures: dict[int, tuple[int, int]] = {}
 
-    def __call__(self, nbytes: int) -> bool:
-        pool = self._memory.pool
-        if pool and pool.maximum and nbytes > pool.maximum:
-            admission.give_up()
+    def __call__(self, nbytes: int, maximum: int | None) -> bool:
+        if self._store.evicts_nothing():
             return False
-        if self._store.is_prefetching():
-            return False
-        before = self._schedule.executing_keys()
-        return (
-            (self._cudf and spill_cudf.spill(nbytes))
-            or self._store.spill_on_demand(nbytes, self._position)
-            or self._is_new_failure(nbytes, before)
-            or self._collect()
-            or self._wait_for_other_task(before)
-        )
+        ticket = current_ticket.get()
+        if nbytes <= (maximum or self._total) and (
+            self._free(nbytes) or (ticket and self._wait_for_neighbour(ticket, nbytes))
+        ):
+            return True
+        if ticket:
+            ticket.refused_bytes = nbytes
+        return False
 
-    def _is_new_failure(self, nbytes: int, running: set[Key]) -> bool:
-        """Return True to retry once, as a task may have freed memory since the failure.
-
-        Return False when this thread's last attempt failed for the same size while the
-        same tasks ran, since then none of them has ended.
-        """
-        is_task = getattr(thread_state, "key", None) in running
-        failure = nbytes, running if is_task else None
-        last, self._thread.failure = getattr(self._thread, "failure", None), failure
-        return failure != last
-
-    def _collect(self) -> bool:
-        """Collect garbage, since a failed task's traceback keeps its arrays alive."""
-        pool = self._memory.pool
-        if pool is None:
-            return False
-        before = pool.allocated()
+    def _free(self, nbytes: int) -> bool:
+        thread, room = threading.get_ident(), self._room()
+        last_size, last_room = self._failures.pop(thread, (0, 0))
+        if spill_cudf.spill(nbytes) or self._spill(nbytes):
+            return True
+        # A failed task's traceback keeps its arrays, and stored values, alive.
         gc.collect()
-        release_caches()
-        return pool.allocated() < before
+        if self._spill(nbytes):
+            return True
+        if nbytes == last_size and self._room() <= min(room, last_room):
+            return False
+        self._failures[thread] = nbytes, self._room()
+        return True
 
-    def _wait_for_other_task(self, running: set[Key]) -> bool:
-        """Wait for one of the other tasks to end, since they hold all that is left."""
-        key: Any = getattr(thread_state, "key", None)
-        # The event loop, and a thread inside the store, would hold those tasks up.
+    def _spill(self, nbytes: int) -> bool:
+        return self._store.spill_on_demand(nbytes, self._position)
+
+    def _room(self) -> int:
+        """A figure that rises when memory is freed, to the driver or to the pool."""
+        ordinal = driver.own_ordinal() + self._position
+        pool = self._runtime.memories[ordinal].pool
+        with suppress(SetupError):  # the context is dead
+            return driver.free_memory(ordinal) - (pool.allocated() if pool else 0)
+        return 0
+
+    def _wait_for_neighbour(self, ticket: Ticket, nbytes: int) -> bool:
+        """Wait for another task or a send to end, since they hold all that is left."""
+        # The event loop, and a thread inside the store, would hold those up.
         is_loop = threading.get_ident() == self._loop_thread
-        if key not in running or is_loop or self._store.is_entered():
+        if is_loop or self._store.is_entered() or not self._loop.is_running():
             return False
-        deadline = time.monotonic() + _LONGEST_WAIT
-        while self._must_wait(key, running, deadline):
-            time.sleep(_POLL)
-        if running <= self._schedule.executing_keys():
-            return False
-        # The result of the task that ended can spill once the loop has stored it.
-        stored = threading.Event()
-        self._loop.add_callback(stored.set)
-        return stored.wait(_LONGEST_WAIT)
+        waiting = self._wait(ticket, nbytes)
+        return asyncio.run_coroutine_threadsafe(waiting, self._loop).result()
 
-    def _must_wait(self, key: Key, running: set[Key], deadline: float) -> bool:
-        """Return True while all of ``running`` still run and one of them can end."""
-        with self._lock:
-            self._waiting.discard(key)
-            now = self._schedule.executing_keys()
-            # If all are waiting, the last to come gives way, and runs again later.
-            is_stuck = now - {key} <= self._waiting or time.monotonic() > deadline
-            if running <= now and not is_stuck:
-                self._waiting.add(key)
-            return key in self._waiting
+    async def _wait(self, ticket: Ticket, nbytes: int) -> bool:
+        gate, others = (
+            self._runtime.gate,
+            Neighbours(self._runtime, self._store, ticket),
+        )
+        # If all the others wait as well, the last to come fails, and so frees its part.
+        if not others.sends and all(other.awaits_memory for other in others.tasks):
+            return False
+        reason = (
+            f"Task {ticket.key!r} needs {format_bytes(nbytes)} of GPU memory, and "
+            f"waits up to {_LONGEST_WAIT:.0f} s for another task to end. Use fewer "
+            "threads (--nthreads) or smaller chunks."
+        )
+        ticket.awaits_memory = True
+        try:
+            with gate.warning_if_slow(reason):
+                return await gate.until(others.has_one_ended, _LONGEST_WAIT)
+        finally:
+            ticket.awaits_memory = False

@@ -89,7 +89,7 @@ class SpillPolicy(Piece):
         env = {
             "CUDF_SPILL": "on",
             "CUDF_SPILL_STATS": str(self.cudf_statistics),
-            # Turned on once it is known whether a pool reports failures in its place.
+            # The piece's own failure callback asks cuDF to spill.
             "CUDF_SPILL_ON_DEMAND": "off",
         }
         return Plan(env=env if self.cudf else {}, figures={"device-limit": limit})

@@ -3,39 +3,44 @@
 from __future__ import annotations
 
 import sys
-from contextlib import AbstractContextManager, suppress
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 
 from dask_gpusetup.errors import SetupError
-from dask_gpusetup.runtime.device_memory import DeviceMemory
 from dask_gpusetup.runtime.import_hook import on_import
 
 _MANAGER = "cudf.core.buffer.spill_manager"
 
 
-def spilling(level: int, memory: DeviceMemory) -> AbstractContextManager[None]:
-    """Turn cuDF's spilling on, now or when cuDF is imported.
+@contextmanager
+def configured(level: int | None) -> Iterator[None]:
+    """Within a block, have `spill` stand in for cuDF's own failure callback.
 
-    It cannot be turned off again: the buffers that it manages would be stranded.
+    With a ``level`` of statistics, also turn cuDF's spilling on. That cannot be turned
+    off again: the buffers that it manages would be stranded.
     """
 
-    def start() -> None:
-        cudf, module = sys.modules["cudf"], sys.modules[_MANAGER]
+    def configure() -> None:
+        cudf = sys.modules["cudf"]
+        # cuDF refuses to add its callback to a stack that has one.
+        before = cudf.get_option("spill_on_demand")
+        undo.callback(cudf.set_option, "spill_on_demand", before)
+        cudf.set_option("spill_on_demand", False)
+        if level is None:
+            return
         cudf.set_option("spill", True)
         cudf.set_option("spill_stats", level)
-        # cuDF refuses to add its callback to a stack that has one, as the pool's has.
-        cudf.set_option("spill_on_demand", False)
-        manager = module.get_global_manager()
+        manager = sys.modules[_MANAGER].get_global_manager()
         if manager is None:
             raise SetupError(
                 "cuDF has already made buffers on this worker, with its spilling off",
                 "Restart the workers, or set the piece up as they start",
             )
         manager.statistics.level = level
-        if memory.pool is None:
-            with suppress(ValueError):  # it is on already
-                module.set_spill_on_demand_globally()
 
-    return on_import("cudf", start)
+    with ExitStack() as undo:
+        undo.enter_context(on_import("cudf", configure))
+        yield
 
 
 def spill(nbytes: int) -> bool:

@@ -51,7 +51,18 @@ class TaskHistory:
         self._kind(key).added_bytes = added_bytes
 
     def ran_out_of_memory(self, key: Key) -> None:
+        """The one method that a task's thread may call."""
         self._kind(key).has_run_out = True
+
+    def has_run_out(self, key: Key) -> bool:
+        return self._kind(key).has_run_out
+
+    def adds_memory(self, key: Key) -> bool:
+        return bool(self._kind(key).added_bytes)
+
+    def may_add_memory(self, key: Key) -> bool:
+        """As `adds_memory`, but also true while nothing is known."""
+        return self._kind(key).added_bytes != {}
 
     def _is_resident(self, inputs: list[Key]) -> bool:
         on_device = self._store.device_keys(inputs)

@@ -50,6 +50,7 @@ class SpilledByCuDF(_BecomesPandas, HostSerialized):
 
 class CuDFObject(_BecomesPandas, CudaSerialized):
     module = "rmm"
+    copies_on_write = True
 
     def of(self, value: Any) -> DeviceType:
         manager = sys.modules[f"{_BUFFERS}.spill_manager"].get_global_manager()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import sys
 from typing import Any
 
@@ -57,6 +58,19 @@ def usage(large: int) -> Usage | None:
 def release_cache() -> None:
     for cache in _caches():
         cache.free_all_blocks()
+
+
+def owners(item: Any) -> list[Any]:
+    cupy = sys.modules["cupy"]
+    if isinstance(item, cupy.ndarray):
+        return [item.data, item.base]
+    if isinstance(item, cupy.cuda.MemoryPointer):
+        return [item.mem]
+    return gc.get_referents(item) if isinstance(item, cupy.cuda.UnownedMemory) else []
+
+
+def has_other_users(items: list[Any]) -> bool:
+    return False  # each would have a reference to one of the items
 
 
 def device_type_of(cls: type) -> DeviceType | None:

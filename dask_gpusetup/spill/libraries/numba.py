@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
@@ -73,6 +74,28 @@ def usage(large: int) -> Usage | None:
 def release_cache() -> None:
     if (manager := _manager()) is not None:
         manager.deallocations.clear()
+
+
+def owners(item: Any) -> list[Any]:
+    cudadrv = sys.modules["numba.cuda.cudadrv.driver"]
+    if type(item) is cudadrv.OwnedPointer:
+        found = item._view
+    elif type(item) is cudadrv.MemoryPointer:
+        found = item._owner
+    else:
+        found = getattr(item, "gpu_data", None)
+    # Numba's own manager holds this kind, and keeps a count of its own in it.
+    return [] if isinstance(found, cudadrv.AutoFreePointer) else [found]
+
+
+def has_other_users(items: list[Any]) -> bool:
+    cudadrv = sys.modules["numba.cuda.cudadrv.driver"]
+    pointers = [item for item in items if type(item) is cudadrv.OwnedPointer]
+    users = Counter(pointer.owner for pointer in pointers)
+    return any(
+        type(memory) is cudadrv.AutoFreePointer and memory.refct > count
+        for memory, count in users.items()
+    )
 
 
 def device_type_of(cls: type, frame_type: Any) -> DeviceType | None:

@@ -22,6 +22,7 @@ _SPARSE_PARTS = {
 
 class TorchTensor(DeviceType):
     module = "torch"
+    is_array = True
 
     def of(self, value: Any) -> DeviceType | None:
         if not value.is_cuda:
@@ -37,6 +38,11 @@ class TorchTensor(DeviceType):
 
     def attributes(self, value: Any) -> Sequence[Any]:
         return list(vars(value).values())
+
+    def is_interchangeable(self, value: Any) -> bool:
+        # Gradients and attributes are set on the object, and not in its memory.
+        is_plain = type(value) is sys.modules["torch"].Tensor
+        return is_plain and not (value.requires_grad or vars(value))
 
     def allocations(self, value: Any) -> list[Span]:
         return [self.allocation(tensor) for tensor in _with_gradient(value)]
@@ -87,6 +93,9 @@ class TorchTensor(DeviceType):
     def allocate(self, nbytes: int) -> Any:
         torch, device = sys.modules["torch"], f"cuda:{driver.current_ordinal()}"
         return torch.empty(nbytes, dtype=torch.uint8, device=device)
+
+    def view(self, frame: Any, start: int, stop: int) -> Any:
+        return _bytes_of(frame[start:stop])  # which does not keep ``frame`` as a base
 
 
 class _PickledTensor(TorchTensor):
@@ -141,6 +150,23 @@ def usage(large: int) -> Usage | None:
 
 def release_cache() -> None:
     sys.modules["torch"].cuda.empty_cache()
+
+
+def owners(item: Any) -> list[Any]:
+    return []  # a tensor holds its storage in C++
+
+
+def has_other_users(items: list[Any]) -> bool:
+    """Whether more tensors than these, and their bases, use one of their storages."""
+    users: dict[int, set[int]] = {}
+    for tensor in items:
+        storage = tensor.untyped_storage()._cdata
+        both = [tensor] if tensor._base is None else [tensor, tensor._base]
+        users.setdefault(storage, set()).update(each._cdata for each in both)
+    count = sys.modules["torch"]._C._storage_Use_Count
+    # The storage's own Python object is a user too, and is sure to exist only here.
+    storages = [tensor.untyped_storage() for tensor in items]
+    return any(count(s._cdata) > len(users[s._cdata]) + 1 for s in storages)
 
 
 def is_model_class(cls: type) -> bool:

@@ -1,0 +1,152 @@
+"""Having the allocators of CuPy, Numba and RMM ask for room when they run out.
+
+PyTorch, JAX and TensorFlow have no place for that. The hooks belong to the process,
+which may have several workers, so they are set once and ask each worker in turn.
+"""
+
+from __future__ import annotations
+
+import functools
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+from dask_gpusetup.hardware.cuda import driver
+from dask_gpusetup.runtime.gate import current_ticket
+from dask_gpusetup.runtime.import_hook import on_import
+from dask_gpusetup.spill import registry
+from dask_gpusetup.spill.faults import is_out_of_memory
+from dask_gpusetup.spill.libraries.rmm import layers
+
+#: Is given a GPU's ordinal and a number of bytes. Returns whether to try again.
+Handler = Callable[[int, int], bool]
+#: With one of these modules, a task may hold memory that no hook saw it allocate.
+_UNSEEN = ("cudf", "jax", "tensorflow", "torch", "rmm.allocators.cupy")
+
+_handlers: list[Handler] = []
+_undo = ExitStack()
+#: The libraries that are wholly imported, as functions that set their hook if need be.
+_setters: list[Callable[[], None]] = []
+_setting = threading.Lock()
+
+
+@contextmanager
+def asking(handler: Handler) -> Iterator[None]:
+    """Within a block, call ``handler`` in each thread whose allocation has failed."""
+    if not _handlers:
+        _undo.callback(_setters.clear)
+        _undo.enter_context(on_import("cupy", _hook_cupy))
+        _undo.enter_context(on_import("numba.cuda", _hook_numba))
+        _undo.enter_context(on_import("rmm", _hook_rmm))
+    _handlers.append(handler)
+    try:
+        yield
+    finally:
+        _handlers.remove(handler)
+        if not _handlers:
+            with _setting:
+                _undo.close()
+
+
+def renew() -> None:
+    """Hook an allocator that other code has put in the place of a hooked one."""
+    with _setting:
+        for set_hook in _setters:
+            set_hook()
+
+
+def sees_every_allocation() -> bool:
+    """Whether a task that has no device inputs holds memory only if it was seen to."""
+    is_imported = any(name in sys.modules for name in _UNSEEN)
+    return not (is_imported or registry.has_registered_types())
+
+
+def _make_room(ordinal: int, nbytes: int) -> bool:
+    return any(handler(ordinal, nbytes) for handler in _handlers.copy())
+
+
+def _allocate(allocate: Callable[[int], Any], nbytes: int, gpu: Any) -> Any:
+    if ticket := current_ticket.get():
+        ticket.holds_memory = True
+    while True:
+        try:
+            return allocate(nbytes)
+        except Exception as error:
+            if not (is_out_of_memory(error) and _make_room(gpu(), nbytes)):
+                raise
+
+
+class _CuPyAllocator:
+    def __init__(self, allocate: Callable[[int], Any]) -> None:
+        self.allocate = allocate
+        #: The pool, for code that finds it through the allocator.
+        self.__self__ = getattr(allocate, "__self__", None)
+        self._gpu = sys.modules["cupy"].cuda.runtime.getDevice
+
+    def __call__(self, nbytes: int) -> Any:
+        return _allocate(self.allocate, nbytes, self._gpu)
+
+
+def _hook_cupy() -> None:
+    cuda = sys.modules["cupy"].cuda
+
+    def set_hook() -> None:
+        current = cuda.get_allocator()
+        if type(current) is not _CuPyAllocator:
+            # RMM's own hook covers CuPy once it allocates from there.
+            module = getattr(current, "__module__", None)
+            if module != "rmm.allocators.cupy":
+                cuda.set_allocator(_CuPyAllocator(current))
+
+    def unset_hook() -> None:
+        if type(current := cuda.get_allocator()) is _CuPyAllocator:
+            cuda.set_allocator(current.allocate)
+
+    _keep_set(set_hook, unset_hook)
+
+
+def _hook_numba() -> None:
+    manager = sys.modules["numba.cuda.cudadrv.driver"].NumbaCUDAMemoryManager
+    original = manager.memalloc
+
+    def memalloc(self: Any, size: int) -> Any:
+        allocate = functools.partial(original, self)
+        return _allocate(allocate, size, lambda: int(self.context.device.id))
+
+    manager.memalloc = memalloc
+    _undo.callback(setattr, manager, "memalloc", original)
+
+
+def _hook_rmm() -> None:
+    mr = sys.modules["rmm"].mr
+    adaptor = mr.FailureCallbackResourceAdaptor
+
+    class Retrying(adaptor):  # type: ignore[valid-type,misc]
+        def __getattr__(self, name: str) -> Any:
+            return getattr(self.upstream_mr, name)  # such as a pool's ``pool_size``
+
+    def set_hook() -> None:
+        for ordinal in driver.own_ordinals():
+            top = mr.get_per_device_resource(ordinal)
+            # `rmm.statistics` looks for its adaptor only at the top.
+            if isinstance(top, Retrying | mr.StatisticsResourceAdaptor):
+                continue
+            if not any(isinstance(x, adaptor) for x in layers(top)):
+                callback = functools.partial(_make_room, ordinal)
+                mr.set_per_device_resource(ordinal, Retrying(top, callback))
+
+    def unset_hook() -> None:
+        for ordinal in driver.own_ordinals():
+            if isinstance(top := mr.get_per_device_resource(ordinal), Retrying):
+                mr.set_per_device_resource(ordinal, top.upstream_mr)
+
+    _keep_set(set_hook, unset_hook)
+
+
+def _keep_set(set_hook: Callable[[], None], unset_hook: Callable[[], None]) -> None:
+    with _setting:
+        set_hook()
+        _setters.append(set_hook)
+        _undo.callback(unset_hook)

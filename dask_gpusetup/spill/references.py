@@ -1,0 +1,62 @@
+"""Telling from reference counts whether other code holds an object, or its memory."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from dask_gpusetup.spill.libraries import cupy, numba, torch
+from dask_gpusetup.spill.registry import package_of
+
+#: Each has ``owners(item)``, the objects through which an array or a pointer keeps its
+#: memory alive, and ``has_other_users(items)``, by the library's own counts.
+_LIBRARIES: dict[str, Any] = {"cupy": cupy, "numba": numba, "torch": torch}
+_FOLLOWED = {*_LIBRARIES, "rmm"}
+
+
+def held_elsewhere(objects: dict[int, Any], known: Mapping[int, int]) -> set[int]:
+    """Return the ids of the objects that have more references than are ``known``.
+
+    The dict's own reference is allowed for. No variable of the caller's may have one.
+    """
+    objects[0] = object()  # which shows what counting itself adds
+    # In one call, during which no other thread runs.
+    counts = dict(zip(objects, map(sys.getrefcount, objects.values()), strict=True))
+    del objects[0]
+    least = counts.pop(0)
+    return {i for i, count in counts.items() if count - least > known.get(i, 0)}
+
+
+def memory_is_shared(arrays: Iterable[Any], *, or_arrays: bool) -> bool:
+    """Whether anything but ``arrays`` refers to their memory, as another view does.
+
+    With ``or_arrays``, a reference to one of them counts too, beyond one for each time
+    that it is among ``arrays``. Those must then come from an iterator.
+    """
+    objects, known, roots = _follow(arrays)
+    held = held_elsewhere(objects, known)
+    if held if or_arrays else held - roots:
+        return True
+    by_package: dict[str, list[Any]] = {name: [] for name in _LIBRARIES}
+    for item in objects.values():
+        by_package.get(package_of(type(item)), []).append(item)
+    return any(
+        items and _LIBRARIES[name].has_other_users(items)
+        for name, items in by_package.items()
+    )
+
+
+def _follow(arrays: Iterable[Any]) -> tuple[dict[int, Any], dict[int, int], set[int]]:
+    pending = list(arrays)
+    roots = set(map(id, pending))
+    objects: dict[int, Any] = {}
+    known: dict[int, int] = {}
+    for item in pending:
+        known[id(item)] = known.get(id(item), 0) + 1
+        if id(item) not in objects:
+            objects[id(item)] = item
+            library = _LIBRARIES.get(package_of(type(item)))
+            owners = library.owners(item) if library else ()
+            pending += [each for each in owners if package_of(type(each)) in _FOLLOWED]
+    return objects, known, roots

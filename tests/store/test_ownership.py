@@ -1,0 +1,176 @@
+"""Only what the store alone holds may move."""
+
+import ctypes
+
+import numpy as np
+import pytest
+
+from dask_gpusetup.spill.device_store import DeviceStore
+from dask_gpusetup.spill.limits import Limit
+from tests.store.arrays import (
+    Cached,
+    Labelled,
+    MiB,
+    checksum,
+    expected,
+    numba_array,
+    pattern,
+)
+from tests.store.simulated import logged, on_gpu, put, sent
+
+
+class Box:
+    def __init__(self, **fields):
+        vars(self).update(fields)
+
+
+def cupy_array(seed):
+    import cupy
+
+    return cupy.asarray(pattern(seed))
+
+
+def torch_array(seed):
+    import torch
+
+    return torch.from_numpy(pattern(seed)).cuda()
+
+
+def address_of(array):
+    return array.__cuda_array_interface__["data"][0]
+
+
+MAKERS = {"numba": numba_array, "cupy": cupy_array, "torch": torch_array}
+LIBRARIES = [
+    "numba",
+    pytest.param("cupy", marks=pytest.mark.cupy),
+    pytest.param("torch", marks=pytest.mark.torch),
+]
+#: From an array: the value to store, and what other code keeps.
+SHARED = {
+    "the array": lambda a: (a, a),
+    "a view": lambda a: (a, a[8:]),
+    "the base of a view": lambda a: (a[:], a),
+    "the container": lambda a: [Box(a=a)] * 2,
+    "an item": lambda a: (Box(a=a), a),
+    "what a serializer hands out": lambda a: (Labelled("a", a), a),
+}
+
+
+def array_in(value):
+    return getattr(value, "a", getattr(value, "array", value))
+
+
+@pytest.mark.parametrize("kept", SHARED)
+@pytest.mark.parametrize("library", LIBRARIES)
+@on_gpu
+def test_memory_stays_for_as_long_as_other_code_holds_it(library, kept):
+    store = DeviceStore({}, Limit(0))
+    pair = list(SHARED[kept](MAKERS[library](1)))
+    address = address_of(array_in(pair[0]))
+    put(store, "x", pair.pop(0))
+    assert store.statistics().device_bytes == MiB
+    assert [(n, "other code" in why) for n, why, _ in store.staying()] == [(MiB, True)]
+    assert address_of(array_in(store["x"])) == address
+
+    pair.clear()
+    assert store.spill_on_demand(1)
+    assert (store.statistics().device_bytes, store.staying()) == (0, [])
+    for _ in range(2):  # what has returned can leave again
+        assert checksum(array_in(store["x"])) == expected(1)
+        assert store.spill_on_demand(1)
+
+
+@pytest.mark.parametrize("library", LIBRARIES)
+@on_gpu
+def test_views_and_repeats_in_the_store_itself_are_no_obstacle(library):
+    store = DeviceStore({}, Limit(None))
+    store["x"] = MAKERS[library](1)
+    store["same"], store["view"] = store["x"], store["x"][8:]
+    store["both"] = Box(whole=store["x"], head=store["x"][:8])
+    for _ in range(2):
+        assert store.spill_on_demand(MiB)
+        assert (store.statistics().device_bytes, store.staying()) == (0, [])
+        assert address_of(store["view"]) == address_of(store["both"].head) + 8
+        assert checksum(store["same"]) == expected(1)
+
+
+@on_gpu
+def test_the_rest_of_a_value_spills_and_only_the_culprit_is_named():
+    store, cached = DeviceStore({}, Limit(0)), Box(a={"w": [numba_array(1)]})
+    put(store, "x", [{"cached": cached, "own": numba_array(2, 2 * MiB)}])
+    now = store.statistics()
+    assert (now.device_bytes, now.host_bytes) == (MiB, 2 * MiB)
+    assert store.staying()[0][:2] == (
+        MiB,
+        "other code also holds a tests.Box of a result",
+    )
+    assert store["x"][0]["cached"] is cached
+
+
+@on_gpu
+def test_values_that_share_objects_leave_and_return_together():
+    store = DeviceStore({}, Limit(None))
+    store["batch"] = [Box(n=n, a=Cached.filled(n)) for n in range(3)]
+    store["same"], store[0], store[1] = store["batch"], *store["batch"][:2]
+    store["apart"] = numba_array(9)
+    assert store.spill_on_demand(3 * MiB)
+    assert (store.statistics().device_bytes, store.staying()) == (MiB, [])
+    assert checksum(sent(store, 1).a) == expected(1)
+
+    del store["batch"]
+    store[1].n = "changed"
+    assert [box.n for box in store["same"]] == [0, "changed", 2]
+    assert store["same"][0] is store[0]
+    assert [checksum(box.a) for box in store["same"]] == list(map(expected, range(3)))
+    store.clear()
+    assert store.statistics().host_bytes == store.statistics().device_bytes == 0
+
+
+ADDRESSES = {
+    "number": lambda a: address_of(a) + 8,
+    "table": lambda a: np.array([0, address_of(a)], "u8"),
+    "pointer": lambda a: ctypes.c_void_p(address_of(a)),
+}
+
+
+@pytest.mark.parametrize("kind", ADDRESSES)
+@on_gpu
+def test_an_array_whose_address_is_kept_stays(kind):
+    def make(array):
+        return Box(a=array, kept={"at": ADDRESSES[kind](array)})
+
+    store = DeviceStore({}, Limit(0))
+    with logged() as messages:
+        put(store, "x", make(numba_array(1)))
+    assert store.statistics().device_bytes == MiB
+    assert "address" in messages[0]
+    assert "address" in store.staying()[0].cause
+
+
+@pytest.mark.cupy
+@on_gpu
+def test_streams_events_and_devices_keep_no_address():
+    import cupy
+    from numba import cuda
+
+    handles = [cupy.cuda.Stream(), cupy.cuda.Event(), cupy.cuda.Device(), cuda.stream()]
+    store = DeviceStore({}, Limit(0))
+    put(store, "x", Box(a=cupy_array(1), handles=handles, function=cupy.add))
+    assert store.statistics().device_bytes == 0
+    assert store["x"].handles is handles
+
+
+@pytest.mark.cupy
+@on_gpu
+def test_two_libraries_over_the_same_memory_stay_under_two_keys_too():
+    import cupy
+
+    store = DeviceStore({}, Limit(None))
+    store["numba"] = numba_array(1)
+    store["cupy"] = cupy.asarray(store["numba"])
+    assert not store.spill_on_demand(1)
+    assert address_of(store["numba"]) == address_of(store["cupy"])
+    del store["numba"]
+    assert store.spill_on_demand(1)
+    assert checksum(store["cupy"]) == expected(1)
