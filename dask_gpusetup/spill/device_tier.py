@@ -109,6 +109,8 @@ class DeviceTier:
         self.undecoded: set[Key] = set()
         #: Whole values that are left out of the order of eviction, until `try_again`.
         self.set_aside: dict[Key, StoredValue] = {}
+        #: Whether memory has been found held, since the last collection of garbage.
+        self.has_new_stay = False
 
     def is_over_limit(self) -> bool:
         return any(map(Account.is_over_limit, self.accounts))
@@ -240,6 +242,7 @@ class DeviceTier:
                 spilled.discard()
 
     def note_stay(self, allocation: Allocation, stay: Stay) -> None:
+        self.has_new_stay |= stay.may_end and allocation not in self.ledger.staying
         self.ledger.note_stay(allocation, stay)
         if not stay.may_end:  # the others are often over within a moment
             self.faults.report_stay(stay)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import gc
 import threading
+import time
 from collections import Counter
 from collections.abc import Callable, Container, Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -26,6 +27,8 @@ from dask_gpusetup.spill.take_apart import Busy, take_apart
 #: How long a thread waits for its turn to choose, in seconds. It may hold a library's
 #: lock that the thread which is choosing needs.
 _PATIENCE = 120.0
+#: The most of the time that goes into collecting garbage on suspicion.
+_COLLECTING_SHARE = 0.05
 
 
 class _ThreadState(threading.local):
@@ -50,6 +53,7 @@ class Evictor:
         #: What the ledger had freed when each thread last asked for room. A thread of
         #: compiled code's gets new thread-local data at each call, but keeps its ident.
         self._freed: Counter[int] = Counter()
+        self._next_collection = 0.0
         self._failure: str | None = None
 
     @property
@@ -173,13 +177,25 @@ class Evictor:
             stack.callback(self._put_back, account, postponed)
             with suppress(CopyError):  # each step then reports it
                 stack.enter_context(copies.beside_tasks)  # once for all steps
-            while self._step(account, excess, spare, postponed):
+            while self._step(account, excess, spare, postponed) or self._collect():
                 after_each()
                 with tier.lock:
                     if excess() <= 0:
                         break
         tier.background.empty_trash()
         tier.host.trim()
+
+    def _collect(self) -> bool:
+        """Collect garbage if a value was newly found held: a dead cycle may hold it."""
+        tier, start = self._tier, time.monotonic()
+        if not tier.has_new_stay or start < self._next_collection:
+            return False
+        tier.has_new_stay = False
+        gc.collect()
+        self._next_collection = start + (time.monotonic() - start) / _COLLECTING_SHARE
+        with tier.lock:
+            tier.try_again()
+        return True
 
     def _step(
         self,
@@ -218,9 +234,8 @@ class Evictor:
                     spared.append(key)
                 elif not self._take_apart(key):
                     postponed.append(key)
-            self._put_back(
-                account, spared
-            )  # at once: another thread may need their room
+            # At once, since another thread may need their room.
+            self._put_back(account, spared)
         if spill:
             return self._spill(*spill)
         with tier.lock:

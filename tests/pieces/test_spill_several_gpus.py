@@ -71,15 +71,14 @@ def on_each(store):
 
 @pytest.mark.parametrize("library", LIBRARIES)
 def test_a_value_returns_to_the_gpu_that_it_left(two_gpus, library):
+    def with_a_view(whole):
+        return [make(0, 0, library), make(1, 1, library), whole, whole[8:]]
+
     def main():
         store = store_on_two(0, 0)
         with logged() as messages:
-            whole = make(2, 1, library)
-            put(
-                store, "x", [make(0, 0, library), make(1, 1, library), whole, whole[8:]]
-            )
+            put(store, "x", with_a_view(make(2, 1, library)))
             put(store, "labelled", Labelled("a", make(3, 1)))
-            del whole
         assert (on_each(store), messages) == ([0, 0], [])
         wanted = [(0, expected(0)), (1, expected(1)), (1, expected(2))]
         # Sent first from its host copy, and then from the GPUs.
@@ -172,13 +171,12 @@ def test_memory_may_be_freed_at_any_moment_of_entering_a_context(simulator):
 def test_a_spill_waits_for_the_kernels_of_its_gpu(simulator):
     def main():
         store = store_on_two(0, 0)
-        array = make(0, 1)
-        address = array.__cuda_array_interface__["data"][0]
+        arrays = [make(0, 1)]
+        address = arrays[0].__cuda_array_interface__["data"][0]
         with driver.current_context(1):
             synchronize()
             queue_kernel(0.2, {address: pattern(1)}, stream=side_stream())
-        put(store, "x", array)
-        del array
+        put(store, "x", arrays.pop())
         return found(store["x"])
 
     assert simulator.run(main) == (1, expected(1))

@@ -1,8 +1,8 @@
 """JAX arrays. The simulator cannot carry its CUDA plugin, so its CPU stands in."""
 
 import asyncio
+import functools
 import importlib.metadata
-import operator
 import os
 import weakref
 from unittest import mock
@@ -13,6 +13,7 @@ from distributed import wait
 
 from dask_gpusetup import SpillPolicy, visible_devices
 from dask_gpusetup.hardware.cuda import driver
+from dask_gpusetup.spill import fences
 from dask_gpusetup.spill.device_store import DeviceStore
 from dask_gpusetup.spill.libraries import jax as jax_arrays
 from dask_gpusetup.spill.limits import Limit
@@ -59,30 +60,29 @@ def check_round_trips():
     import jax
     from jax import numpy as jnp
 
-    with jax.enable_x64(True):
-        wide = jnp.asarray([1 + 2**-40, 2])
-    arrays = [
-        jnp.arange(12.0).reshape(3, 4).T,
-        jnp.asarray(2.0),  # weakly typed
-        jnp.arange(4, dtype=jnp.bfloat16),
-        jnp.arange(4) > 1,
-        jax.device_put(np.arange(3), jax.devices()[0]),
-        wide,
-    ]
-    for array in arrays:
-        store = DeviceStore({}, Limit(0))
-        put(store, "x", array)
-        assert describe(sent(store, "x")) == describe(array)
-        assert store.statistics().device_bytes == 0
-        back = round_trip(array)
-        assert back is not array
-        assert describe(back) == describe(array)
+    def wide():
+        with jax.enable_x64(True):
+            return jnp.asarray([1 + 2**-40, 2])
 
-    key = jax.random.key(7, impl="rbg")
-    back = round_trip({"key": key, "twice": [wide, wide], "empty": jnp.zeros((0, 2))})
+    for make in [
+        lambda: jnp.arange(12.0).reshape(3, 4).T,
+        lambda: jnp.asarray(2.0),  # weakly typed
+        lambda: jnp.arange(4, dtype=jnp.bfloat16),
+        lambda: jnp.arange(4) > 1,
+        lambda: jax.device_put(np.arange(3), jax.devices()[0]),
+        wide,
+    ]:
+        store = DeviceStore({}, Limit(0))
+        put(store, "x", make())
+        assert describe(sent(store, "x")) == describe(make())
+        assert store.statistics().device_bytes == 0
+        assert describe(round_trip(make())) == describe(make())
+
+    key = functools.partial(jax.random.key, 7, impl="rbg")
+    back = round_trip({"key": key(), "twice": [wide()] * 2, "empty": jnp.zeros((0, 2))})
     assert back["twice"][0] is back["twice"][1]
     assert back["empty"].shape == (0, 2)
-    assert jax.random.uniform(back["key"]) == jax.random.uniform(key)
+    assert jax.random.uniform(back["key"]) == jax.random.uniform(key())
 
 
 @on_gpu
@@ -119,11 +119,11 @@ def test_only_arrays_that_are_all_on_the_workers_own_device_spill():
     arrays[1].delete()  # as a donated argument is
     with cpu_as_device():
         store = DeviceStore({}, Limit(0))
-        put(store, "x", arrays)
+        put(store, "x", [arrays.pop(0), *arrays])
         now = store.statistics()
         assert (now.device_bytes, now.host_bytes // MiB) == (MiB // 2, 1)
-        kept = [a is b for a, b in zip(store["x"], arrays, strict=True)]
-    assert kept == [False, True, True, True]
+        kept = [a is b for a, b in zip(store["x"][1:], arrays, strict=True)]
+    assert kept == [True, True, True]
 
 
 def two_gpus(limit):
@@ -146,17 +146,19 @@ def check_round_trips_on_two_gpus():
     columns = jax.NamedSharding(explicit, jax.P(None, "i"))
     data = np.arange(24, dtype=jnp.bfloat16).reshape(4, 6)
     places = *jax.devices(), halves, repeated, columns
-    arrays = [jax.device_put(data, place) for place in places]
-    arrays.append(jax.device_put(jnp.asarray(2.0), repeated))  # weakly typed
-    with jax.default_device(jax.devices()[1]):
-        arrays.append(jnp.arange(3))  # not committed
-    keys = jax.device_put(jax.random.split(jax.random.key(7), 4), halves)
 
-    put(store, "x", arrays, keys)
+    def make():
+        arrays = [jax.device_put(data, place) for place in places]
+        arrays.append(jax.device_put(jnp.asarray(2.0), repeated))  # weakly typed
+        with jax.default_device(jax.devices()[1]):
+            arrays.append(jnp.arange(3))  # not committed
+        return arrays, jax.device_put(jax.random.split(jax.random.key(7), 4), halves)
+
+    arrays, keys = make()
+    put(store, "x", make())
     assert store.statistics().device_bytes == 0
     assert [a.tolist() for a in sent(store, "x")[0]] == [a.tolist() for a in arrays]
     back, keys_back = store["x"]
-    assert not any(map(operator.is_, back, arrays))
     assert list(map(describe, back)) == list(map(describe, arrays))
     assert keys_back.sharding.is_equivalent_to(halves, 1)
     assert (keys_back == keys).all()
@@ -282,3 +284,15 @@ def test_four_times_jaxs_pool_spills_on_a_gpu(cuda_plugin):
             assert worker.data.statistics().device_bytes > pool // 2
 
     Machine()(lambda: asyncio.run(main()))
+
+
+@on_gpu
+def test_no_fence_is_recorded_for_arrays_that_jax_itself_copies():
+    from jax import numpy as jnp
+
+    with cpu_as_device(), mock.patch.object(fences, "upcoming") as upcoming:
+        store = DeviceStore({}, Limit(0))
+        put(store, "x", jnp.arange(3))
+        assert store.statistics().device_bytes == 0
+        assert store["x"].tolist() == sent(store, "x").tolist() == [0, 1, 2]
+    upcoming.assert_not_called()

@@ -1,7 +1,5 @@
 """Tensors inside PyTorch's modules and optimizers."""
 
-import gc
-
 import pytest
 
 from dask_gpusetup.spill.device_store import DeviceStore
@@ -195,7 +193,6 @@ def test_a_hugging_face_pipeline_spills():
 
     wanted, store = on_the_cpu(make()), DeviceStore({}, Limit(None))
     store["x"] = make()
-    gc.collect()  # its constructor leaves cycles that refer to it
     assert store.spill_on_demand(2**30)
     assert (store.statistics().device_bytes, store.staying()) == (0, [])
     assert all(tensor.is_cuda for tensor in store["x"].model.parameters())

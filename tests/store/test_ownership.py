@@ -1,6 +1,7 @@
 """Only what the store alone holds may move."""
 
 import ctypes
+import gc
 
 import numpy as np
 import pytest
@@ -174,3 +175,18 @@ def test_two_libraries_over_the_same_memory_stay_under_two_keys_too():
     del store["numba"]
     assert store.spill_on_demand(1)
     assert checksum(store["cupy"]) == expected(1)
+
+
+@on_gpu
+def test_garbage_that_refers_to_a_value_does_not_keep_it_on_the_gpu():
+    store = DeviceStore({}, Limit(None))
+    store["x"] = numba_array(1)
+    gc.disable()
+    try:
+        garbage = Box(a=store["x"])
+        garbage.cycle = garbage
+        del garbage
+        assert store.spill_on_demand(1)
+    finally:
+        gc.enable()
+    assert (store.statistics().device_bytes, store.staying()) == (0, [])
