@@ -1,5 +1,6 @@
 """Device values on the wire.
 
-`sending` and `encoder` run in the sender. `delivery` and `decoder` travel with each
-device value, and run in any receiver. `receiving` runs in a receiver with a set-up.
+`sending` and `encoder` run in the sender. `delivery`, `decoder` and `no_gpu` travel
+with each device value, and run in any receiver. `receiving` runs in a receiver with a
+set-up.
 """

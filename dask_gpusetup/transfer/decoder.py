@@ -13,16 +13,8 @@ from typing import Any
 from distributed.protocol import dask_deserialize, deserialize
 
 from dask_gpusetup.spill.views import cupy_over, numba_over, tensor_over
-
-
-def has_gpu() -> bool:
-    try:
-        cuda = ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
-    except OSError:
-        return False
-    count = ctypes.c_int()
-    failed = cuda.cuInit(0) or cuda.cuDeviceGetCount(ctypes.byref(count))
-    return not failed and count.value > 0
+from dask_gpusetup.transfer.no_gpu import has_gpu as has_gpu
+from dask_gpusetup.transfer.no_gpu import refuse_without_gpu
 
 
 def _on_gpu(module: str) -> Any:
@@ -140,10 +132,7 @@ def other(name: str, header: bytes | None, frames: list[Any], host_form: Any) ->
 
 def _frame(name: str, module: str | None, block: Block, start: int, stop: int) -> Any:
     if not has_gpu():
-        raise TypeError(
-            f"A {name} cannot be rebuilt in this process, which has no GPU. Convert it "
-            "in the task that makes it, or use it only where there is a GPU."
-        )
+        refuse_without_gpu(name)
     # Deserializers take the buffers of any of these, as they must for UCX.
     for each in [module] if module else ["numba.cuda", "rmm", "cupy"]:
         if _on_gpu(each):

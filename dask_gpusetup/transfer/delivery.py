@@ -7,6 +7,11 @@ from typing import Any
 from dask.utils import apply
 
 from dask_gpusetup.spill.undecoded import UndecodedValue
+from dask_gpusetup.transfer.no_gpu import is_for_want_of_gpu
+
+#: In a header: true if the value is only arrays in built-in containers. No code of the
+#: user's rebuilds such a value, so its bytes are known to be good without decoding.
+ONLY_ARRAYS = "gpusetup-only-arrays"
 
 
 class Call:
@@ -34,14 +39,16 @@ def receive(code: bytes, who: str | None, header: bytes, frames: list[Any]) -> A
     try:
         return value.decode()
     except Exception as error:
-        if who is None:
+        is_good = pickle.loads(header).get(ONLY_ARRAYS) or is_for_want_of_gpu(error)
+        # What a worker stores counts as a replica, for which Dask may drop the others.
+        if who is None or not is_good:
             raise
         # A stock worker that raised here would leave its tasks waiting for ever.
         return Undeliverable(code, value, f"{type(error).__name__}: {error}")
 
 
 class Undeliverable:
-    """Fails the task that uses it, and can be sent on as the value that it was."""
+    """A value that only another worker can rebuild. It fails the task that uses it."""
 
     def __init__(self, code: bytes, value: UndecodedValue, reason: str) -> None:
         self._code, self._value, self._reason = code, value, reason

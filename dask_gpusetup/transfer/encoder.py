@@ -15,6 +15,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import cloudpickle
+from dask.utils import typename
 from distributed.protocol import serialize, to_serialize
 from distributed.protocol.serialize import check_dask_serializable
 from distributed.utils import ensure_memoryview
@@ -32,7 +33,7 @@ from dask_gpusetup.spill.spilled_value import may_use_gpu
 from dask_gpusetup.spill.undecoded import PLACES, UndecodedValue, out_of_band
 from dask_gpusetup.transfer import decoder, torch_pickling
 from dask_gpusetup.transfer.blocks import Blocks, travelling_call
-from dask_gpusetup.transfer.delivery import Call
+from dask_gpusetup.transfer.delivery import ONLY_ARRAYS, Call
 
 _COLLECTIONS = (dict, list, set, tuple)
 _NEEDS_GPU = "gpusetup-needs-gpu"
@@ -58,7 +59,7 @@ def encode(
     store: DeviceStore,
     is_whole: bool,
 ) -> UndecodedValue:
-    """Return what the receiver decodes as ``value``, or as the reason why it cannot.
+    """Return what the receiver decodes as ``value``. Raise if there is nothing.
 
     Unless it ``is_whole``, the value has `HostCopy` objects for its spilled arrays.
     ``written`` says when its allocations are ready. This blocks until they are.
@@ -75,6 +76,7 @@ def encode(
                 encoder = _Encoder(to, families, store, True)
                 call = encoder.encode(value, written)
         header, frames = serialize(call, ["pickle"], on_error="raise")
+        header[ONLY_ARRAYS] = encoder.has_only_arrays
         if any(position for position, _ in encoder.places):
             header[PLACES] = encoder.places
         if to.has_gpu:
@@ -83,13 +85,14 @@ def encode(
             )
             header[_NEEDS_GPU] = any(kind.has_host_form for kind in kinds)
     except Exception as error:
-        if isinstance(error, copies.CopyError) and driver.context_fault():
+        is_dead = isinstance(error, copies.CopyError) and driver.context_fault()
+        if is_dead or not is_whole:
             raise
-        if is_whole:
-            store.faults.report(_LEFT_TO_DASK, error)
-            header, frames = serialize(to_serialize(value), families)
-        else:
-            header, frames = failure(error)
+        try:
+            header, frames = serialize(to_serialize(value), families, on_error="raise")
+        except Exception:
+            raise error from None  # Dask's names only the outermost type
+        store.faults.report(_LEFT_TO_DASK, error)
     # Wrap each frame: `ensure_memoryview` may leave a `PickleBuffer` of a memoryview
     # behind it, on which Python 3.11's cycle collector crashes.
     frames = [out_of_band(ensure_memoryview(frame)).raw() for frame in frames]
@@ -117,6 +120,15 @@ def failure(error: Exception) -> tuple[dict[str, Any], list[Any]]:
     return {"serializer": "error"}, [text.encode()]
 
 
+def _is_array(item: Any, part: Call | tuple[HostCopy, Any]) -> bool:
+    """Whether a part is rebuilt by the code of an array library alone."""
+    if isinstance(part, tuple):
+        return bool(part[0].type.module or part[0].type.has_host_form)
+    if typename(type(item)) == "numpy.ndarray":
+        return not item.dtype.hasobject
+    return type(item) is bytes
+
+
 class _Encoder(cloudpickle.Pickler):  # type: ignore[misc]
     def __init__(
         self, to: Recipient, families: list[str], store: DeviceStore, everywhere: bool
@@ -134,6 +146,8 @@ class _Encoder(cloudpickle.Pickler):  # type: ignore[misc]
         self._parts: list[Call | tuple[HostCopy, Any]] = []
         #: After `encode`: what the header is to have under `PLACES`.
         self.places: list[tuple[int, int]] = []
+        #: After `encode`: what it is to have under `ONLY_ARRAYS`.
+        self.has_only_arrays = True
 
     def encode(self, value: Any, written: Mapping[Span, Fence]) -> Call:
         self._find_host_parts(value)
@@ -147,6 +161,7 @@ class _Encoder(cloudpickle.Pickler):  # type: ignore[misc]
         )
 
     def reducer_override(self, item: Any) -> Any:
+        self.has_only_arrays = False  # pickle does not ask about built-in values
         return torch_pickling.reduce(item) or super().reducer_override(item)
 
     def persistent_id(self, item: Any) -> tuple[int, dict[str, Any] | None] | None:
@@ -168,6 +183,7 @@ class _Encoder(cloudpickle.Pickler):  # type: ignore[misc]
                 part = travelling_call(undecoded.decode, header, buffers)
         if part is None:
             return None
+        self.has_only_arrays &= _is_array(item, part)
         self._positions[id(item)] = len(self._parts), item
         self._parts.append(part)
         # A tensor's attributes go in the pickle, since they may hold other parts.

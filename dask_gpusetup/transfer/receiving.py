@@ -1,30 +1,39 @@
 """Fetching values so that one which cannot be rebuilt fails only the tasks that use it.
 
 Dask deserializes a whole reply as it reads it, and after an error the tasks wait for
-ever. So the reply is read undecoded, and each value is deserialized here. One that
-fails is stored as an `UndecodedValue`, and raises its error when a task reads it.
+ever. So the reply is read undecoded, and each value is deserialized here.
+
+Whatever a worker stores counts as a replica, for which Dask may drop the original. So
+a value that fails is left out of the reply, and never stored.
 """
 
 from __future__ import annotations
 
 import functools
 import pickle
-from collections.abc import Iterator
+import traceback
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager, nullcontext, suppress
-from typing import Any
+from typing import Any, cast
 
 import distributed.worker
+from dask.typing import Key
 from distributed import Worker
 from distributed.comm import Comm
 from distributed.comm.utils import OFFLOAD_THRESHOLD
 from distributed.protocol import Serialized
 from distributed.utils import nbytes, offload
 
+from dask_gpusetup.compat import fetches
 from dask_gpusetup.compat.patch import patched
 from dask_gpusetup.compat.remote import FunctionSource
 from dask_gpusetup.hardware.cuda import driver
+from dask_gpusetup.spill.device_store import DeviceStore
+from dask_gpusetup.spill.faults import is_out_of_memory
 from dask_gpusetup.spill.undecoded import UndecodedValue, decode
 from dask_gpusetup.transfer.decoder import StockArray
+from dask_gpusetup.transfer.delivery import ONLY_ARRAYS
+from dask_gpusetup.transfer.no_gpu import is_for_want_of_gpu
 
 #: For each of this process's workers, by address: what keeps a device value undecoded.
 #: The `delivery` of every release looks here, so this name and the module's must stay.
@@ -32,27 +41,56 @@ RECEIVERS: dict[str, type[UndecodedValue]] = {}
 #: How the name of each array type ends, and the module that rebuilds it.
 _ARRAYS = {"cupy.ndarray": "cupy", ".DeviceNDArray": "numba.cuda"}
 _ARRAY_NAMES = tuple(_ARRAYS)
+_NOT_RECEIVED = "A value cannot be received, so it stays on the worker that has it"
 
 
 @contextmanager
-def receiving_into(worker: Worker) -> Iterator[None]:
+def receiving_into(receiver: Worker) -> Iterator[None]:
     """Within a block, deserialize each value that the worker fetches by itself."""
 
-    async def fetch(stock: Any, rpc: Any, *args: Any, **options: Any) -> Any:
+    async def fetch(
+        stock: Any, rpc: Any, keys: Collection[Key], worker: str, **options: Any
+    ) -> Any:
+        if rpc is not receiver.rpc:
+            return await stock(rpc, keys, worker, **options)
+        store = cast(DeviceStore, receiver.data)
         # A worker that restricts its deserializers must not decode a value later.
-        if rpc is not worker.rpc or rpc.deserializers:
-            return await stock(rpc, *args, **options)
-        reply = await stock(_Pool(rpc), *args, **options)
+        pool = rpc if rpc.deserializers else _Pool(rpc)
+        reply = await stock(pool, keys, worker, **options)
         data = reply.get("data", {})
         frames = (f for v in data.values() if type(v) is Serialized for f in v.frames)
         if OFFLOAD_THRESHOLD and sum(map(nbytes, frames)) > OFFLOAD_THRESHOLD:
             await offload(_decode_all, data)
         else:
             _decode_all(data)
+        doubtful = {
+            key: fetches.is_awaited(receiver, key)
+            for key, value in data.items()
+            if type(value) is UndecodedValue
+            and not pickle.loads(value.header).get(ONLY_ARRAYS)
+        }
+        errors = await store.in_thread(_try, store, data, doubtful) if doubtful else {}
+        if errors and not fetches.is_in_flight(receiver, keys, worker):
+            # `Worker.gather` asks for ever for a key that is left out. An error ends
+            # that, but loses the rest of the reply, so store the rest first.
+            receiver.update_data(data)
+            raise TypeError(_NOT_RECEIVED) from next(iter(errors.values()))
+        for key, error in errors.items():
+            fetches.give_up(receiver, key, error)
         return reply
 
-    address = worker.address
-    with patched(distributed.worker, "get_data_from_worker", fetch, expects="rpc"):
+    async def gather(stock: Any, **message: Any) -> Any:
+        # Dask reports all keys of a reply as failed, even those that `fetch` stored.
+        reply = await stock(**message)
+        if "keys" in reply:
+            reply["keys"] = [key for key in reply["keys"] if key not in receiver.data]
+        return reply
+
+    address, module = receiver.address, distributed.worker
+    with (
+        patched(module, "get_data_from_worker", fetch, expects="rpc keys worker"),
+        patched(receiver.handlers, "gather", gather),
+    ):
         RECEIVERS[address] = UndecodedValue
         try:
             yield
@@ -105,25 +143,60 @@ def _decode_all(data: dict[Any, Any]) -> None:
 
 
 def _decode(header: dict[str, Any], frames: list[Any]) -> Any:
-    """A device value stays as it came until a task needs it, or it is sent on."""
+    """A device value stays as it came, and so does a value that fails."""
     has_arrays = _redirect_arrays(header)
     value = UndecodedValue(pickle.dumps(header), frames)
-    with suppress(Exception):  # it is raised again by each read
+    with suppress(Exception):  # `_try` meets it again, with room made on the GPU
         if not has_arrays:
             value = decode(header, frames)
     return value
 
 
+def _try(
+    store: DeviceStore, data: dict[Key, Any], is_awaited: dict[Key, bool]
+) -> dict[Key, Exception]:
+    """Decode some values of ``data``. Take out those that fail, and return why."""
+    errors = {}
+    for key, for_task in is_awaited.items():
+        try:
+            if for_task and store.has_gpu:
+                data[key] = store.loader.decode(data[key])
+            else:  # it waits on the host, since more may arrive than the GPU holds
+                store.loader.decode(data[key])
+        except Exception as error:
+            if not _may_stay_undecoded(store, error, for_task):
+                store.faults.report(_NOT_RECEIVED, error, key)
+                traceback.clear_frames(error.__traceback__)  # which hold device memory
+                errors[key] = error
+                del data[key]
+    return errors
+
+
+def _may_stay_undecoded(store: DeviceStore, error: Exception, for_task: bool) -> bool:
+    """Whether the fault is this worker's, and it has a use for the value even so.
+
+    Such a fault may hide one of the value's own, so nothing is kept without a use.
+    """
+    if not store.has_gpu:  # it can pass the value on, as when a GPU worker retires
+        return not for_task and is_for_want_of_gpu(error)
+    # The task may find room once others have ended. A dead context is not its failure.
+    return for_task and (is_out_of_memory(error) or bool(driver.context_fault()))
+
+
 def _redirect_arrays(header: dict[str, Any]) -> bool:
     """Have `decoder` rebuild the arrays of a stock sender; say if there are any."""
     if "sub-headers" in header:
-        return sum(map(_redirect_arrays, header["sub-headers"])) > 0
+        items = header["sub-headers"]
+        has_arrays = sum(map(_redirect_arrays, items)) > 0
+        header[ONLY_ARRAYS] = has_arrays and all(i.get(ONLY_ARRAYS) for i in items)
+        return has_arrays
     name = header.get("type")
     if header.get("serializer") != "dask" or not str(name).endswith(_ARRAY_NAMES):
         return False
     module = next(_ARRAYS[end] for end in _ARRAYS if str(name).endswith(end))
     header["sub-header"]["module"] = module
     header["type-serialized"] = _stock_array_type()
+    header[ONLY_ARRAYS] = True
     return True
 
 

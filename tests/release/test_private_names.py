@@ -17,9 +17,10 @@ from tests.harness import LOOPBACK
 from tests.release.test_layout import PACKAGE
 
 NAMES = {
-    "worker": "_pending_plugins _protocol _comms",
+    "worker": "_pending_plugins _protocol _comms batched_send handle_stimulus",
     "worker.periodic_callbacks": "keep-alive",
-    "worker.state": "data tasks executing long_running ready constrained generation",
+    "worker.state": """data tasks executing long_running ready constrained generation
+        in_flight_workers""",
     "worker.memory_manager": "data",
     "worker.data": "fast _slow_uncached cumulative_metrics",
     "worker.data.fast": "d heavy order weights",

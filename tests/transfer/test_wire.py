@@ -2,6 +2,7 @@
 
 import datetime
 import gc
+import pickle
 import sys
 from types import SimpleNamespace
 
@@ -14,7 +15,9 @@ from dask_gpusetup.spill.array_interface import extent, is_device_frame
 from dask_gpusetup.spill.device_store import DeviceStore
 from dask_gpusetup.spill.host_buffers import HostBytes
 from dask_gpusetup.spill.limits import Limit
+from dask_gpusetup.transfer.delivery import ONLY_ARRAYS
 from dask_gpusetup.transfer.encoder import Recipient, encode
+from dask_gpusetup.transfer.sending import outgoing
 from tests.gpu.kernels import queue_kernel
 from tests.simulator.calls import side_stream
 from tests.store.arrays import (
@@ -27,7 +30,7 @@ from tests.store.arrays import (
     synchronize,
 )
 from tests.store.simulated import gpu_process, on_gpu, on_the_wire, sent
-from tests.transfer.values import AttributeDict, Detached, Handle
+from tests.transfer.values import AttributeDict, Detached, Handle, Lost
 
 __all__ = ["gpu_process"]
 
@@ -92,6 +95,21 @@ def test_a_family_that_the_receiver_puts_first_gets_the_host_parts():
     store = holding([numba_array(1), range(7)])
     array, stop = sent(store, "x", serializers=("ranges", "dask", "pickle"))
     assert (checksum(array), stop) == (expected(1), 7)
+
+
+@pytest.mark.parametrize("limit", [None, 0], ids=["on the device", "spilled"])
+@on_gpu
+def test_only_arrays_in_built_in_containers_are_trusted_without_decoding(limit):
+    for other, is_trusted in [
+        ({"a": (1, "text", b"x", np.ones(3), numba_array(2))}, True),
+        (np.array([Lost()]), False),
+        (Lost(), False),
+        (Handle(1), False),
+        (Labelled("a", numba_array(2)), False),
+    ]:
+        store = holding([numba_array(1), other], limit)
+        encoded = outgoing(store, Recipient(), "x")._encoded
+        assert pickle.loads(encoded.header)[ONLY_ARRAYS] is is_trusted
 
 
 class Pointer:

@@ -118,6 +118,8 @@ def test_anything_else_fails_its_task_alone_and_is_not_lost(workers, receiver, k
     assert workers.result(receiver, describer(), array) == ("ndarray", expected(2))
 
     workers.move(value, receiver)
+    with pytest.raises(Exception, match=cause):
+        workers.result(receiver, lambda x: x.array, value)
     assert workers.result("gpu", lambda x: checksum(x.array), value) == expected(1)
 
 
@@ -249,6 +251,7 @@ async def test_a_peer_that_does_not_answer_is_logged_and_asked_again():
 
 def test_values_parked_on_a_cpu_worker_by_retirement_return_to_a_gpu(workers):
     client, scheduler = workers.client, workers.cluster.scheduler
+    workers.release_all()
     values = [
         workers.spilled(numba_array, 0),
         workers.submit("gpu", numba_array, 1),

@@ -6,6 +6,7 @@ import importlib
 import threading
 import types
 
+import numpy as np
 from distributed.protocol import dask_deserialize, dask_serialize
 
 Pair = collections.namedtuple("Pair", "items other")
@@ -14,6 +15,12 @@ Pair = collections.namedtuple("Pair", "items other")
 class Lost:
     def __reduce__(self):
         return importlib.import_module, ("not_installed_here",)
+
+
+def beside_array(make):
+    from numba import cuda
+
+    return [cuda.to_device(np.arange(4)), make()]
 
 
 @dataclasses.dataclass

@@ -4,7 +4,7 @@ import asyncio
 from contextlib import contextmanager
 
 import pytest
-from distributed import wait
+from distributed import Future, wait
 
 from dask_gpusetup import DeviceAssignment, GPUSetup, SpillPolicy
 from tests.harness import Cluster, MiB, wait_until
@@ -66,6 +66,11 @@ class Workers:
         wait_until(
             lambda: self.run("gpu", lambda dask_worker: key not in dask_worker.data)
         )
+
+    def release_all(self):
+        """Drop what earlier tests left: a value that cannot move stops a retirement."""
+        client = self.client
+        client.cancel([Future(key, client) for key in list(client.futures)])
 
     def drop_replica(self, future, name):
         scheduler, address = self.cluster.scheduler, self.addresses[name]
