@@ -116,6 +116,13 @@ def storage(frame: Any, dtype: Any) -> Any:
     return typed(wrap_storage=untyped, dtype=dtype, _internal=True)
 
 
+def with_gradient(tensor: Any, gradient: Any) -> Any:
+    if gradient.dtype != tensor.dtype:
+        tensor.grad_dtype = gradient.dtype
+    tensor.grad = gradient
+    return tensor
+
+
 def torch_device() -> Any:
     import torch
 

@@ -1,7 +1,7 @@
 """Making PyTorch's own pickling suit any receiver.
 
-As it is, that pickling names the sender's device, and copies a storage once for each
-tensor over it.
+As it is, that pickling names the sender's device, leaves out gradients, and copies a
+storage once for each tensor over it.
 """
 
 from __future__ import annotations
@@ -22,7 +22,7 @@ def reduce(item: Any) -> Any:
     torch: Any = sys.modules.get("torch")
     cls = type(item)
     if is_tensor_class(cls) and cls not in copyreg.dispatch_table:
-        return _with_receivers_device(item.__reduce_ex__(5))
+        return _with_gradient(item, _with_receivers_device(item.__reduce_ex__(5)))
     if cls.__module__ != "torch.storage" or not torch.is_storage(item):
         return None
     untyped = getattr(item, "_untyped_storage", item)  # `untyped()` would warn
@@ -32,6 +32,17 @@ def reduce(item: Any) -> Any:
     frame = torch.empty(0, dtype=torch.uint8, device=untyped.device).set_(untyped)
     dtype = getattr(item, "dtype", torch.uint8)
     return Call(FunctionSource(decoder.storage), frame, dtype).__reduce__()
+
+
+def _with_gradient(tensor: Any, reduced: Any) -> Any:
+    """Add ``.grad``, unless the class has pickling of its own, which decides that."""
+    is_torchs = type(tensor).__reduce_ex__.__module__.partition(".")[0] == "torch"
+    can_have_one = tensor.is_leaf or tensor.retains_grad  # or asking would warn
+    if not (is_torchs and can_have_one) or tensor.grad is None:
+        return reduced
+    function, args = reduced
+    rebuild = FunctionSource(decoder.with_gradient)
+    return Call(rebuild, Call(function, *args), tensor.grad).__reduce__()
 
 
 def _with_receivers_device(part: Any) -> Any:

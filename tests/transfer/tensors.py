@@ -50,6 +50,24 @@ def make(kind):
     return value
 
 
+WITH_GRADIENT = ["coo", "csr", "subclass", "wrapper", "dense with a sparse gradient"]
+
+
+def with_gradient(kind):
+    import torch
+
+    if kind in KINDS:
+        tensor, gradient = make(kind), make(kind).requires_grad_(False)
+    else:
+        tensor, gradient = torch.nn.Parameter(torch.eye(2).cuda()), make("coo")
+    tensor.grad = gradient
+    return tensor
+
+
+def describe_with_gradient(tensor):
+    return describe(tensor), describe(tensor.grad)
+
+
 def describe(tensor):
     """Its device, and all else that a copy of it must have."""
     import torch

@@ -192,6 +192,18 @@ def test_sparse_and_quantized_tensors_and_subclasses_arrive(workers):
         workers.release(value)
 
 
+@pytest.mark.torch
+@pytest.mark.parametrize("kind", tensors.WITH_GRADIENT)
+def test_they_arrive_with_their_gradients(workers, kind):
+    value = workers.submit("gpu", tensors.with_gradient, kind)
+    wanted = workers.result("gpu", tensors.describe_with_gradient, value)
+    for name, device in [("cpu", "cpu"), ("peer", "cuda:0"), ("bare-gpu", "cuda:0")]:
+        found = workers.result(name, tensors.describe_with_gradient, value)
+        assert found == tuple((device, rest) for _, rest in wanted)
+        workers.drop_replica(value, name)
+    workers.release(value)
+
+
 @pytest.mark.parametrize("library", LIBRARIES)
 def test_an_unknown_holder_arrives_on_the_receivers_own_gpu(
     simulate_gpus, cluster, library
