@@ -31,7 +31,7 @@ from dask_gpusetup.spill.registry import device_type
 from dask_gpusetup.spill.search import ATOMS, find
 from dask_gpusetup.spill.spilled_value import may_use_gpu
 from dask_gpusetup.spill.undecoded import PLACES, UndecodedValue, out_of_band
-from dask_gpusetup.transfer import decoder, torch_pickling
+from dask_gpusetup.transfer import decoder, subclasses, torch_pickling
 from dask_gpusetup.transfer.blocks import Blocks, travelling_call
 from dask_gpusetup.transfer.delivery import ONLY_ARRAYS, Call
 
@@ -172,10 +172,13 @@ class _Encoder(cloudpickle.Pickler):  # type: ignore[misc]
             return None
         part: Call | tuple[HostCopy, Any] | None = None
         kind = device_type(item)
-        if kind and not kind.is_pickled(item):
+        family = subclasses.own_family(type(item)) if kind else None
+        if kind and not (family or kind.is_pickled(item)):
             part = self._split(kind, item)
-        elif id(item) in self._host_parts or (
-            self._everywhere and self._is_for_dask(item) and not find(item)
+        elif (
+            family == "dask"
+            or id(item) in self._host_parts
+            or (self._everywhere and self._is_for_dask(item) and not find(item))
         ):
             with suppress(TypeError):  # pickle takes some values that Dask refuses
                 header, frames = serialize(item, self._families, on_error="raise")

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from dask_gpusetup import DeviceAssignment, GPUSetup, SpillPolicy
 from dask_gpusetup.hardware.cuda import driver
-from tests.transfer import recipes, tensors, values
+from tests.transfer import recipes, subclasses, tensors, values
 from tests.transfer.recipes import DEVICE_TYPES, DTYPES, HOST_TYPES, Recipe, View
 from tests.transfer.workers import started
 
@@ -202,6 +202,16 @@ def test_they_arrive_with_their_gradients(workers, kind):
         assert found == tuple((device, rest) for _, rest in wanted)
         workers.drop_replica(value, name)
     workers.release(value)
+
+
+@pytest.mark.parametrize("library", LIBRARIES[:2])
+@pytest.mark.parametrize("own", ["pickling", "serializer"])
+def test_a_subclass_of_an_array_keeps_all_that_stock_dask_keeps(workers, library, own):
+    for sender, name in [("bare-gpu", "peer"), ("gpu", "peer"), ("gpu", "bare-gpu")]:
+        workers.result(name, lambda: bool(subclasses.define(library, own)))
+        value = workers.submit(sender, subclasses.make, library, own)
+        found = workers.result(name, subclasses.describe, value)
+        assert found == ("Tagged", "kept", bytes(range(8)))
 
 
 @pytest.mark.parametrize("library", LIBRARIES)
