@@ -20,15 +20,20 @@ def patched(
 ) -> Iterator[None]:
     """Within a block, make ``owner.name(...)`` call ``wrapper(original, ...)``.
 
-    ``owner`` may also be a dict of handlers. ``expects`` names, with spaces between
-    them, the parameters that ``wrapper`` relies on the original having. If one is
-    missing, or if ``wrapper`` cannot take all that the original can, this raises
-    `SetupError` and changes nothing.
+    ``owner`` may also be a dict of handlers, or a class, whose instance then follows
+    ``original``. ``expects`` names, with spaces between them, the parameters that
+    ``wrapper`` relies on the original having. If one is missing, or if ``wrapper``
+    cannot take all that the original can, this raises `SetupError` and changes nothing.
 
     If other code has wrapped the patch in the meantime, its wrapper stays in place
     after the block, and the patch passes calls straight to the original.
     """
     slots = owner if isinstance(owner, dict) else vars(owner)
+    put, remove = (
+        (functools.partial(setattr, owner), functools.partial(delattr, owner))
+        if isinstance(owner, type)  # whose `vars` cannot be written
+        else (slots.__setitem__, slots.__delitem__)
+    )
     original = private(owner, name)
     signature = inspect.signature(original)
     _check_signature(name, signature, wrapper, expects.split())
@@ -45,16 +50,16 @@ def patched(
     # Dask reads a handler's name, and passes it only the arguments that it names.
     patch.__name__ = name
     vars(patch)["__signature__"] = signature
-    slots[name] = patch
+    put(name, patch)
     try:
         yield
     finally:
         target = original
         if slots.get(name) is patch:
             if had_own:
-                slots[name] = original
+                put(name, original)
             else:
-                del slots[name]
+                remove(name)
 
 
 def _check_signature(

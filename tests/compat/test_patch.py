@@ -27,6 +27,17 @@ def test_a_patch_leaves_nothing_behind():
     assert vars(server) == {}
 
 
+def test_a_class_is_patched_for_every_instance_and_restored():
+    class Child(Server):
+        pass
+
+    original = Server.add
+    for owner in (Server, Child):
+        with patched(owner, "add", doubled, expects="a b"):
+            assert Child().add(1) == 4
+        assert (Server.add, "add" in vars(Child)) == (original, False)
+
+
 def test_a_handler_keeps_its_signature_and_stays_a_coroutine():
     original = Server().answer
     handlers = {"answer": original}

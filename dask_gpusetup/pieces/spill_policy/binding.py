@@ -16,6 +16,7 @@ from dask_gpusetup.runtime.worker_runtime import WorkerRuntime
 from dask_gpusetup.spill import captures
 from dask_gpusetup.spill.device_store import DeviceStore
 from dask_gpusetup.transfer.actor_replies import fencing_actor_replies
+from dask_gpusetup.transfer.local_gather import gathering_from
 from dask_gpusetup.transfer.receiving import receiving_into
 from dask_gpusetup.transfer.sending import sending_from
 
@@ -51,6 +52,7 @@ def bound_store(worker: Worker, has_gpu: bool) -> DeviceStore:
                 undo.enter_context(captures.watching())
                 undo.enter_context(admitting(worker, store))
                 undo.enter_context(fencing_actor_replies(worker, store))
+                undo.enter_context(gathering_from(worker, store))
             undo.enter_context(sending_from(worker, store))
             undo.enter_context(receiving_into(worker))
             undo.enter_context(
