@@ -1,8 +1,8 @@
 """What HealthCheck adds to 10,000 trivial tasks.
 
 Whole runs differ by far more than the 1% that is to be resolved, so its two costs are
-also measured apart. One is its wrapper of `Worker.execute`: tasks go through it or past
-it at random, and the event loop's processor time in each is taken. The other is its
+also measured apart. One is its hooks in the gate: tasks go through them or past
+them at random, and the event loop's processor time in each is taken. The other is its
 periodic checks, on the idle worker. Both are added as if tasks waited for all of them.
 """
 
@@ -23,11 +23,16 @@ from dask_gpusetup import GPUSetup, HealthCheck
 BASE = GPUSetup.from_config({"cuda-context": False, "health-check": False})
 
 
+def hooks_of(worker):
+    return worker.extensions["gpusetup"].gate._hooks
+
+
 def prepare(dask_worker):
     from dask_gpusetup.hardware.cuda import driver
 
     driver.primary_context()
-    dask_worker.execute_without = dask_worker.execute
+    dask_worker.hooks_without = hooks_of(dask_worker).inner_first
+    dask_worker.timers_without = list(dask_worker.periodic_callbacks.values())
 
 
 @types.coroutine
@@ -46,13 +51,15 @@ def timed(coroutine, samples):
 
 
 def alternate(dask_worker):
-    ways = [dask_worker.execute_without, dask_worker.execute]
-    assert ways[0] != ways[1], "the piece no longer wraps execute"
+    hooks, stock = hooks_of(dask_worker), dask_worker.execute
+    ways = [dask_worker.hooks_without, hooks.inner_first]
+    assert ways[0] != ways[1], "the piece no longer hooks into the gate"
     dask_worker.samples = samples = [[], []]
 
     async def execute(key, **options):
         way = random.getrandbits(1)
-        return await timed(ways[way](key, **options), samples[way])
+        hooks.inner_first = ways[way]
+        return await timed(stock(key, **options), samples[way])
 
     dask_worker.execute = execute
 
@@ -74,12 +81,12 @@ def run(client, count):
 
 
 def switch_timers(method, dask_worker):
-    for timer in dask_worker.periodic_callbacks.values():
+    for timer in dask_worker.timers_without:
         getattr(timer, method)()
 
 
 def idle_load(client, seconds):
-    """The part of a core that the idle worker uses, without Dask's own timers."""
+    """The part of a core that the idle worker uses, without the other timers."""
     client.run(switch_timers, "stop")
     used = on_worker(client, time.process_time)
     time.sleep(seconds)

@@ -123,11 +123,12 @@ async def count_copies(policy):
     return found
 
 
-def fastest(*trials, repeat=1):
+def fastest(*trials, repeat=1, before_each=int):
     """The best seconds of each trial. They take turns, so noise hits all alike."""
     best = [float("inf")] * len(trials)
     for _ in range(ROUNDS):
         for i, trial in enumerate(trials):
+            before_each()
             began = time.perf_counter()
             for _ in range(repeat):
                 trial()
@@ -158,6 +159,11 @@ def seconds_per_copy():
     # As many as a store writes to: one alone would stay in the processor's cache.
     pinned = [copies.allocate_pinned(SIZE) for _ in range(COUNT)]
 
+    fresh = []  # only an array that nothing else holds can spill
+
+    def refill():
+        fresh.extend(new_array() for _ in range(COUNT - len(fresh)))
+
     def trial_of(copy):
         def trial():
             calls.clear()
@@ -167,20 +173,21 @@ def seconds_per_copy():
                 driver.call("cuCtxSynchronize")  # a copy may only have been queued
             assert calls["copies"] == COUNT, f"a rate needs one copy a key: {calls}"
 
+        refill()
         trial()  # the first round pins memory, and later ones reuse it
         return trial
 
-    # Neither store has room for an array. Each lets go of one that was read with no
-    # copy back, which takes `immutable` in ours.
-    stores = our_store(0, immutable=True), their_store(1)
-    spills = [lambda key, store=store: store.update({key: array}) for store in stores]
+    # Ours keeps the newest array, and dask-cuda's none. Each lets go of one that was
+    # read with no copy back, which takes `immutable` in ours.
+    stores = our_store(SIZE, immutable=True), their_store(1)
+    stores[0][COUNT - 1] = new_array()
+    spills = [lambda key, s=s: s.__setitem__(key, fresh.pop()) for s in stores]
     spills.append(
         lambda k: driver.call("cuMemcpyDtoH", pinned[k].address, address, SIZE)
     )
-    to_host = fastest(*map(trial_of, spills))
+    to_host = fastest(*map(trial_of, spills), before_each=refill)
 
-    for store in stores:
-        store.update((key, new_array()) for key in range(COUNT))
+    stores[0].spill_on_demand(SIZE)
     reads = [store.__getitem__ for store in stores]
     reads.append(
         lambda k: driver.call("cuMemcpyHtoD", address, pinned[k].address, SIZE)
@@ -210,12 +217,18 @@ def cycle(store, value):
 
 def cost_per_key(count):
     """Seconds and bytes for each of ``count`` small arrays, half of them spilled."""
-    arrays = [new_array(nbytes=256) for _ in range(count)]
+    arrays = []
+
+    def refill():
+        arrays.extend(new_array(nbytes=256) for _ in range(count))
+        gc.collect()
+        gc.freeze()  # the arrays are the caller's, not a cost of the store
 
     def fill():
         store = our_store(count * 128)
-        for key, array in enumerate(arrays):
-            store[key] = array
+        for key in range(count):
+            store[key] = arrays.pop()
+        assert store.statistics().spill_count == count // 2
         return store
 
     def trial():
@@ -223,9 +236,8 @@ def cost_per_key(count):
         for key in range(count):
             del store[key]
 
-    gc.collect()
-    gc.freeze()  # the arrays are the caller's, not a cost of the store
-    seconds = min(fastest(trial)) / count
+    seconds = min(fastest(trial, before_each=refill)) / count
+    refill()
     tracemalloc.start()
     store = fill()
     nbytes = tracemalloc.get_traced_memory()[0] / len(store)

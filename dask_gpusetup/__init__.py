@@ -9,11 +9,14 @@ import functools
 from importlib import import_module
 from pkgutil import get_data
 
+__version__ = "0.2.0"
+
 
 @functools.cache
 def _modules():
     stub = ast.parse(get_data(__name__, "__init__.pyi"))
-    return {alias.name: line.module for line in stub.body for alias in line.names}
+    imports = [line for line in stub.body if isinstance(line, ast.ImportFrom)]
+    return {alias.name: line.module for line in imports for alias in line.names}
 
 
 def __getattr__(name):

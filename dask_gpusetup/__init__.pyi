@@ -40,3 +40,5 @@ from dask_gpusetup.scheduling.groups import worker_groups as worker_groups
 from dask_gpusetup.spill.registry import (
     register_device_type as register_device_type,
 )
+
+__version__: str

@@ -4,6 +4,7 @@ import pytest
 
 from dask_gpusetup.spill.device_store import DeviceStore
 from dask_gpusetup.spill.limits import Limit
+from tests.simulator.calls import require
 from tests.store.simulated import logged, on_gpu, put, round_trip, sent
 
 pytestmark = pytest.mark.torch
@@ -164,6 +165,12 @@ def test_what_the_worker_also_keeps_of_a_model_sees_every_step(kept):
     assert (store["x"].weight.tolist(), store.staying()) == ([[5, 5]], [])
 
 
+@pytest.fixture
+def transformers():
+    require("transformers")
+
+
+@pytest.mark.usefixtures("transformers")
 @on_gpu
 def test_a_hugging_face_pipeline_spills():
     import tokenizers

@@ -72,16 +72,9 @@ def any_recipe(draw, libraries):
     return Recipe(buffers, arrays, draw(st.one_of(everything, others)))
 
 
-def containers(tree):
-    if isinstance(tree, int):
-        return set()
-    return {tree[0]}.union(*map(containers, tree[1]))
-
-
 def can_spill(recipe):
     """Whether all of it can: a view of another library's memory may have to stay."""
-    own = all(view.library == recipe.buffers[view.buffer] for view in recipe.views)
-    return own and not containers(recipe.tree) & values.STAY_ON_THE_GPU
+    return all(view.library == recipe.buffers[view.buffer] for view in recipe.views)
 
 
 def travel(workers, recipe, tier, receivers):

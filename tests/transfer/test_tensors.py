@@ -8,7 +8,7 @@ import pytest
 from dask_gpusetup.spill.device_store import DeviceStore
 from dask_gpusetup.spill.limits import Limit
 from tests.store.arrays import MiB, numba_array
-from tests.store.simulated import gpu_process, logged, on_gpu, sent
+from tests.store.simulated import gpu_process, logged, on_gpu, put, sent
 from tests.transfer import tensors
 from tests.transfer.test_wire import holding
 
@@ -20,15 +20,13 @@ pytestmark = pytest.mark.torch
 @pytest.mark.parametrize("kind", tensors.KINDS)
 @on_gpu
 def test_it_is_counted_and_stays_while_the_rest_spills(kind):
-    store, tensor = DeviceStore({}, Limit(0)), tensors.make(kind)
+    store = DeviceStore({}, Limit(0))
     with logged() as messages:
-        store["alone"] = tensor
-        store["x"] = [tensor, numba_array(1)]
+        put(store, "x", [tensors.make(kind), numba_array(1)])
     assert "stays on the GPU" in messages[0]
     now = store.statistics()
     assert (0 < now.device_bytes < MiB, now.host_bytes) == (True, MiB)
-    assert tensors.describe(sent(store, "x")[0]) == tensors.describe(tensor)
-    assert store["x"][0] is tensor
+    assert tensors.describe(sent(store, "x")[0]) == tensors.describe(store["x"][0])
 
 
 @on_gpu
@@ -69,3 +67,13 @@ def test_a_host_tensor_that_dask_refuses_is_pickled():
     host = torch.ones(2, dtype=torch.bfloat16)
     _, back = sent(holding([numba_array(1), host]), "x")
     assert (back.dtype, back.tolist()) == (torch.bfloat16, [1, 1])
+
+
+@on_gpu
+def test_a_gradient_that_was_retained_is_sent():
+    import torch
+
+    tensor = torch.ones(4).cuda().requires_grad_()[1:]
+    tensor.retain_grad()
+    tensor.grad = torch.arange(3.0).cuda()
+    assert sent(holding(tensor), "x").grad.tolist() == [0, 1, 2]

@@ -29,7 +29,7 @@ from tests.store.arrays import (
     pattern,
     synchronize,
 )
-from tests.store.simulated import gpu_process, on_gpu, on_the_wire, sent
+from tests.store.simulated import gpu_process, on_gpu, on_the_wire, put, sent
 from tests.transfer.values import AttributeDict, Detached, Handle, Lost
 
 __all__ = ["gpu_process"]
@@ -39,7 +39,9 @@ OVER_UCX = {"has_gpu": True, "direct": True, "serializers": ("cuda", "dask", "pi
 
 def holding(value, limit=None):
     store = DeviceStore({}, Limit(limit))
-    store["x"] = value
+    box = [value]
+    del value
+    put(store, "x", box.pop())
     return store
 
 

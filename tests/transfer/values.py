@@ -141,8 +141,6 @@ CONTAINERS = {
     "frozen": (Frozen, lambda v: v.items),
     "singleton": (Singleton, lambda v: v.items),
     "own state": (OwnState, lambda v: v.items),
-    # These two are sent, but do not spill.
     "namespace": (lambda items: types.SimpleNamespace(a=items), lambda v: v.a),
     "closure": (lambda items: lambda: items, lambda v: v()),
 }
-STAY_ON_THE_GPU = {"namespace", "closure"}

@@ -77,6 +77,7 @@ class TorchTensor(DeviceType):
         plain = value.resolve_conj().resolve_neg()
         if plain.grad_fn is not None:
             plain = plain.detach().requires_grad_()
+            plain.grad = value.grad if value.retains_grad else None
         vars(plain).update(vars(value))
         return plain
 

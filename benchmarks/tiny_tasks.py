@@ -1,0 +1,66 @@
+"""Tiny GPU tasks, with the default preload and without.
+
+Each task reads the array of an earlier one, and returns a new array of 1 KiB. The two
+clusters take turns, and each figure is the median of the rounds.
+"""
+
+import gc
+import statistics
+import time
+
+from harness import Figure, at_most, require, show, start
+from host_results import cluster, count_bytes, in_each_process
+
+CHAINS = 20
+
+
+def step(earlier):
+    from numba import cuda
+
+    array = cuda.device_array(1024, "u1")
+    array.gpu_data.memset(1)
+    return array
+
+
+def measure(client, count):
+    """Microseconds for each task: of the worker's CPU, of all CPU, and on the clock."""
+    graph = {("step", n): (step, ("step", n - CHAINS)) for n in range(CHAINS, count)}
+    graph |= {("step", n): (step, None) for n in range(CHAINS)}
+    graph["end"] = len, [("step", n) for n in range(count - CHAINS, count)]
+    in_each_process(client, gc.collect)
+    before, began = in_each_process(client, time.process_time), time.perf_counter()
+    assert client.get(graph, "end") == CHAINS
+    seconds = time.perf_counter() - began
+    after = in_each_process(client, time.process_time)
+    used = [end - begin for begin, end in zip(before, after, strict=True)]
+    return [1e6 * each / count for each in (used[-1], sum(used), seconds)]
+
+
+def main():
+    require("numba")
+    options = start(__doc__, gpus=1)
+    count, rounds = (200, 3) if options.quick else (2_000, 9)
+    count_bytes()
+    with cluster() as stock_client, cluster("--preload", "dask_gpusetup") as our_client:
+        runs = {stock_client: [], our_client: []}
+        for client in runs:
+            measure(client, 100)
+        for turn in range(rounds):
+            for client in reversed(runs) if turn % 2 else runs:
+                runs[client].append(measure(client, count))
+    stock, ours = (
+        [statistics.median(column) for column in zip(*own, strict=True)]
+        for own in runs.values()
+    )
+    figures = [
+        at_most("time for each task", ours[2], stock[2], "µs", 1.05),
+        Figure("CPU time of all processes", ours[1], stock[1], "µs"),
+        Figure("of that, the worker's", ours[0], stock[0], "µs"),
+    ]
+    times = [run[2] for run in runs[stock_client]]
+    noise = f"Stock Dask's own rounds took {min(times):.0f} to {max(times):.0f} µs."
+    show(f"{count:,} tiny GPU tasks", figures, options, "stock Dask", noise)
+
+
+if __name__ == "__main__":
+    main()
