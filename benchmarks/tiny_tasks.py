@@ -1,6 +1,6 @@
 """Tiny GPU tasks, with the default preload and without.
 
-Each task reads the array of an earlier one, and returns a new array of 1 KiB. The two
+Each task takes the array of an earlier one, and returns a new array of 1 KiB. The two
 clusters take turns, and each figure is the median of the rounds.
 """
 
@@ -8,24 +8,22 @@ import gc
 import statistics
 import time
 
+import cloudpickle
+import host_results
 from harness import Figure, at_most, require, show, start
-from host_results import cluster, count_bytes, in_each_process
+from host_results import cluster, in_each_process
 
 CHAINS = 20
 
 
-def step(earlier):
-    from numba import cuda
-
-    array = cuda.device_array(1024, "u1")
-    array.gpu_data.memset(1)
-    return array
-
-
 def measure(client, count):
     """Microseconds for each task: of the worker's CPU, of all CPU, and on the clock."""
-    graph = {("step", n): (step, ("step", n - CHAINS)) for n in range(CHAINS, count)}
-    graph |= {("step", n): (step, None) for n in range(CHAINS)}
+    # These pickle as names. A function of this script would travel with every task.
+    from numba.cuda import device_array, device_array_like
+
+    graph = {("step", n): (device_array, 1024, "u1") for n in range(CHAINS)}
+    for n in range(CHAINS, count):
+        graph["step", n] = device_array_like, ("step", n - CHAINS)
     graph["end"] = len, [("step", n) for n in range(count - CHAINS, count)]
     in_each_process(client, gc.collect)
     before, began = in_each_process(client, time.process_time), time.perf_counter()
@@ -39,8 +37,8 @@ def measure(client, count):
 def main():
     require("numba")
     options = start(__doc__, gpus=1)
-    count, rounds = (200, 3) if options.quick else (2_000, 9)
-    count_bytes()
+    count, rounds = (200, 3) if options.quick else (500, 41)
+    cloudpickle.register_pickle_by_value(host_results)
     with cluster() as stock_client, cluster("--preload", "dask_gpusetup") as our_client:
         runs = {stock_client: [], our_client: []}
         for client in runs:

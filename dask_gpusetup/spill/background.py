@@ -14,6 +14,8 @@ from dask_gpusetup.hardware.cuda import copies
 from dask_gpusetup.spill import captures
 
 Lane = Literal["spill", "prefetch", "disk", "free"]
+#: Less device memory than this is not worth waking a thread for.
+_LITTLE = 2**20
 
 
 def _waiters() -> ThreadPoolExecutor:
@@ -33,8 +35,9 @@ class Background:
         self.waiters = _waiters()
         self._queued: set[Callable[..., object]] = set()
         self._trash: deque[object] = deque()
+        #: How many of its objects are known to hold little memory, and how much in all.
+        self._small = self._small_bytes = 0
         self._emptying = threading.RLock()
-        self._is_emptying = False
 
     def serve(self) -> None:
         """Take the calling thread for an event loop, which must not wait."""
@@ -68,19 +71,24 @@ class Background:
         else:
             self.submit(lane, job, *args)
 
-    def discard(self, owner: object) -> None:
+    def discard(self, owner: object, nbytes: int | None = None) -> None:
         """Keep the owner of device or pinned memory alive until `empty_trash`.
 
         Freeing such memory may wait for the whole GPU, so neither the event loop nor
-        the holder of a lock may drop its last reference.
+        the holder of a lock may drop its last reference. If ``nbytes``, the device
+        memory that it holds, is little, it may be kept until `empty_all_trash`.
         """
         self._trash.append(owner)
-
-    @property
-    def is_freeing(self) -> bool:
-        return bool(self._trash) or self._is_emptying
+        if nbytes is not None and self._small_bytes + nbytes < _LITTLE:
+            self._small += 1
+            self._small_bytes += nbytes
 
     def empty_trash(self) -> None:
+        """As `empty_all_trash`, if that is worth while."""
+        if len(self._trash) > self._small or self._loop_thread is None:
+            self.empty_all_trash()
+
+    def empty_all_trash(self) -> None:
         """Free what has been discarded, or start to. Hold no lock."""
         if not self._trash:
             return
@@ -103,12 +111,11 @@ class Background:
     def free_now(self) -> None:
         """Return once all that was discarded is free, whichever thread frees it."""
         with self._emptying:
-            self._is_emptying = True
+            self._small = self._small_bytes = 0
             if self._trash and self._loop_thread is not None:
                 with suppress(copies.CopyError), copies.beside_tasks:
                     self._trash.clear()
             self._trash.clear()
-            self._is_emptying = False
 
     def close(self) -> None:
         """Let each thread end after its last job."""

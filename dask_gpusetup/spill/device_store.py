@@ -245,6 +245,7 @@ class DeviceStore(MutableMapping[Key, Any]):
         self._background.serve()
 
     def stop_serving(self) -> None:
+        self._background.empty_all_trash()
         self._background.close()
 
     async def in_thread(self, function: Callable[..., T], *args: Any) -> T:
@@ -275,7 +276,7 @@ class DeviceStore(MutableMapping[Key, Any]):
             self._background.off_loop("spill", self._give_way)
         self.buffers.expire(_KEEP_BUFFERS)
         self._host.trim()
-        self._background.empty_trash()
+        self._background.empty_all_trash()
         if self._is_retiring:
             self._close_if_empty()
 

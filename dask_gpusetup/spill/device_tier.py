@@ -227,7 +227,7 @@ class DeviceTier:
         """Drop the whole value, and the holds on its allocations."""
         held, entry.held, entry.is_whole = entry.held, [], False
         if entry.value is not None:
-            self.background.discard(entry.value)
+            self.background.discard(entry.value, sum(a.span[1] for a in held))
             entry.value = None
         self.set_aside.pop(entry.key, None)
         for allocation in held:

@@ -123,6 +123,7 @@ class Evictor:
         tier, thread = self._tier, threading.get_ident()
         if self.thread.evicts_nothing:
             return False
+        tier.background.free_now()  # a deleted value may hold a part of another
         with tier.lock:
             tier.try_again()
         for account, nbytes in sizes.items():
@@ -191,6 +192,7 @@ class Evictor:
         if not tier.has_new_stay or start < self._next_collection:
             return False
         tier.has_new_stay = False
+        tier.background.empty_all_trash()
         gc.collect()
         self._next_collection = start + (time.monotonic() - start) / _COLLECTING_SHARE
         with tier.lock:

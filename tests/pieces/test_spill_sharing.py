@@ -98,7 +98,6 @@ async def test_the_buffers_of_a_graph_stay_for_as_long_as_it_lives(layout):
             graph = parts.pop(0)
             graph.release()
             await until(lambda: graph.key not in worker.data)
-            await until(lambda: not worker.data.tier.background.is_freeing)
             await spill_all(worker)
             assert status(worker)["device-bytes"] == 0
 

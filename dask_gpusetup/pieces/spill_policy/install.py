@@ -39,9 +39,10 @@ def install(
 
     def limit_of(ordinal: int, memory: DeviceMemory) -> Limit:
         if auto_fraction:
+            whole = slot.memory
             return AutoLimit(
                 auto_fraction,
-                lambda: memory.share or slot.memory,
+                lambda: memory.share or whole,
                 lambda: driver.free_memory(ordinal),
                 lambda: memory.pool,
                 ordinal,
