@@ -149,8 +149,7 @@ def _displaced(worker: Facts) -> Finding | None:
         "warning",
         "displaced pool",
         f"other code has displaced the RMM pool of worker {worker['name']} "
-        f"with a {by}, so the pool's limit is void and a failed allocation spills "
-        "nothing",
+        f"with a {by}, so the pool's limit is void",
         "Drop RMMPool from the set-up, or stop the code that calls `rmm.reinitialize` "
         "or `set_current_device_resource`, as cudf-polars does",
     )

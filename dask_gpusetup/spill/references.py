@@ -10,9 +10,11 @@ from dask_gpusetup.spill.libraries import cupy, numba, torch
 from dask_gpusetup.spill.registry import package_of
 
 #: Each has ``owners(item)``, the objects through which an array or a pointer keeps its
-#: memory alive, and ``has_other_users(items)``, by the library's own counts.
+#: memory alive, and ``has_other_users(items)``, by the library's own counts. Memory that
+#: it has borrowed from an owner that cannot be seen is taken to have other users.
 _LIBRARIES: dict[str, Any] = {"cupy": cupy, "numba": numba, "torch": torch}
-_FOLLOWED = {*_LIBRARIES, "rmm"}
+#: These are no owners, or copy before a write, so that sharing cannot be noticed.
+_NOT_FOLLOWED = {"builtins", "cudf", "pylibcudf"}
 
 
 def held_elsewhere(objects: dict[int, Any], known: Mapping[int, int]) -> set[int]:
@@ -58,5 +60,5 @@ def _follow(arrays: Iterable[Any]) -> tuple[dict[int, Any], dict[int, int], set[
             objects[id(item)] = item
             library = _LIBRARIES.get(package_of(type(item)))
             owners = library.owners(item) if library else ()
-            pending += [each for each in owners if package_of(type(each)) in _FOLLOWED]
+            pending += [o for o in owners if package_of(type(o)) not in _NOT_FOLLOWED]
     return objects, known, roots

@@ -19,7 +19,7 @@ CAPTURED = Stay(
     may_end=True,
 )
 VIEWED = Stay(
-    "other code holds those arrays, or views of them",
+    "other code holds those arrays or views of them, or has lent their memory",
     "Drop them from globals, caches and actors, or return a copy",
     may_end=True,
 )

@@ -2,6 +2,7 @@
 
 import ctypes
 import gc
+import importlib
 
 import numpy as np
 import pytest
@@ -190,3 +191,20 @@ def test_garbage_that_refers_to_a_value_does_not_keep_it_on_the_gpu():
     finally:
         gc.enable()
     assert (store.statistics().device_bytes, store.staying()) == (0, [])
+
+
+@pytest.mark.cupy
+@pytest.mark.parametrize(
+    "way", ["DLPack", pytest.param("torch", marks=pytest.mark.torch)]
+)
+@on_gpu
+def test_memory_that_is_borrowed_from_an_owner_out_of_sight_stays(way):
+    def borrow(array):
+        if way == "DLPack":
+            return importlib.import_module("cupy").from_dlpack(array)
+        return importlib.import_module("torch").as_tensor(array, device="cuda")
+
+    store, owner = DeviceStore({}, Limit(0)), cupy_array(1)
+    put(store, "x", borrow(owner))
+    assert address_of(store["x"]) == address_of(owner)
+    assert "has lent their memory" in store.staying()[0].cause

@@ -36,9 +36,8 @@ def watching(worker: Worker, stack: Stack, memory: DeviceMemory) -> Iterator[Non
             if not has_warned:
                 logger.warning(
                     "Other code has put a %s in the place of RMMPool's resource on "
-                    "device %d, so its limits no longer hold and a failed allocation "
-                    "does not spill. Drop RMMPool, or keep that code from setting "
-                    "RMM's resource.",
+                    "device %d, so its limits no longer hold. Drop RMMPool, or keep "
+                    "that code from setting RMM's resource.",
                     other,
                     stack.ordinal,
                 )

@@ -66,11 +66,18 @@ def owners(item: Any) -> list[Any]:
         return [item.data, item.base]
     if isinstance(item, cupy.cuda.MemoryPointer):
         return [item.mem]
-    return gc.get_referents(item) if isinstance(item, cupy.cuda.UnownedMemory) else []
+    found = gc.get_referents(item) if isinstance(item, cupy.cuda.UnownedMemory) else []
+    return [owner for owner in found if not isinstance(owner, type)]
 
 
 def has_other_users(items: list[Any]) -> bool:
-    return False  # each would have a reference to one of the items
+    """Any other has a reference to one of the items, unless the memory is borrowed."""
+    unowned = sys.modules["cupy"].cuda.UnownedMemory
+    return any(
+        type(item).__name__ == "DLPackMemory"
+        or (isinstance(item, unowned) and all(o is None for o in owners(item)))
+        for item in items
+    )
 
 
 def device_type_of(cls: type) -> DeviceType | None:

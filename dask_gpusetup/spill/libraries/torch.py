@@ -158,7 +158,7 @@ def owners(item: Any) -> list[Any]:
 
 
 def has_other_users(items: list[Any]) -> bool:
-    """Whether more tensors than these, and their bases, use one of their storages."""
+    """Whether anything but these tensors and their bases may use their storages."""
     users: dict[int, set[int]] = {}
     for tensor in items:
         storage = tensor.untyped_storage()._cdata
@@ -167,7 +167,12 @@ def has_other_users(items: list[Any]) -> bool:
     count = sys.modules["torch"]._C._storage_Use_Count
     # The storage's own Python object is a user too, and is sure to exist only here.
     storages = [tensor.untyped_storage() for tensor in items]
-    return any(count(s._cdata) > len(users[s._cdata]) + 1 for s in storages)
+    return any(
+        # One that cannot be resized is borrowed, through DLPack or the array interface.
+        count(storage._cdata) > len(users[storage._cdata]) + 1
+        or not storage.resizable()
+        for storage in storages
+    )
 
 
 def is_model_class(cls: type) -> bool:
