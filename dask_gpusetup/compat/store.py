@@ -97,6 +97,9 @@ class WorkerSchedule:
     def name(self, key: Key) -> str:
         return str(self._tasks[key].prefix)
 
+    def annotation(self, key: Key, name: str) -> Any:
+        return (self._tasks[key].annotations or {}).get(name)
+
     def is_coroutine(self, key: Key) -> bool:
         return bool(self._tasks[key].run_spec.is_coro)
 

@@ -10,8 +10,8 @@ from dask_gpusetup.spill.libraries import cupy, numba, torch
 from dask_gpusetup.spill.registry import package_of
 
 #: Each has ``owners(item)``, the objects through which an array or a pointer keeps its
-#: memory alive, and ``has_other_users(items)``, by the library's own counts. Memory that
-#: it has borrowed from an owner that cannot be seen is taken to have other users.
+#: memory alive, and ``has_other_users(items)``, by the library's own counts. Memory
+#: that it has borrowed from an owner out of sight is taken to have other users.
 _LIBRARIES: dict[str, Any] = {"cupy": cupy, "numba": numba, "torch": torch}
 #: These are no owners, or copy before a write, so that sharing cannot be noticed.
 _NOT_FOLLOWED = {"builtins", "cudf", "pylibcudf"}

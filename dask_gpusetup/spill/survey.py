@@ -11,6 +11,7 @@ from __future__ import annotations
 import bisect
 import functools
 import re
+import sys
 import weakref
 from collections import Counter, defaultdict
 from collections.abc import Container, Iterable, Mapping, Sequence
@@ -21,6 +22,7 @@ from dask_gpusetup.spill import stays
 from dask_gpusetup.spill.array_interface import Span
 from dask_gpusetup.spill.containers import container_of, is_compiled
 from dask_gpusetup.spill.device_type import DeviceType
+from dask_gpusetup.spill.libraries.torch import is_tensor_class
 from dask_gpusetup.spill.references import held_elsewhere
 from dask_gpusetup.spill.registry import device_type, package_of
 from dask_gpusetup.spill.search import ATOMS, Leaves, is_entered, referents, walk
@@ -232,21 +234,23 @@ def _reachable(start: Iterable[int], edges: Mapping[int, list[int]]) -> set[int]
 @functools.lru_cache(4096)
 def _keeps_addresses(cls: type) -> bool | None:
     """For a handle of a GPU library, whether it may. None for any other class."""
-    if cls.__name__ == "PyCapsule":
-        return True
-    own = [c for c in cls.__mro__ if package_of(c) in {*_GPU_PACKAGES, "numba"}]
-    if any(_KEEPS_NO_ADDRESS.search(c.__name__) for c in own):
-        return None if issubclass(cls, tuple) else False
-    is_handle = any(is_compiled(c) and package_of(c) != "numba" for c in own)
-    return True if is_handle and not issubclass(cls, tuple) else None
+    if package_of(cls) == "numba":  # whose pointers count their users
+        return False
+    handles = [c for c in cls.__mro__ if package_of(c) in _GPU_PACKAGES]
+    if issubclass(cls, tuple) or is_tensor_class(cls):  # one that is on the host
+        return None
+    if not any(map(is_compiled, handles)):
+        return None
+    return not any(_KEEPS_NO_ADDRESS.search(c.__name__) for c in handles)
 
 
 def _integers_in(item: Any) -> list[int]:
-    """Return the numbers in one of NumPy's scalars or small arrays."""
+    """Return the large numbers in one of NumPy's scalars or small arrays."""
     dtype = getattr(item, "dtype", None)
     if getattr(dtype, "char", "") not in tuple("lLqQ") or item.size > _MOST_ADDRESSES:
         return []
-    return [n for n in item.ravel().tolist() if n >= _LEAST_ADDRESS]
+    numbers = sys.modules["numpy"].asarray(item).ravel()
+    return list(numbers[numbers >= _LEAST_ADDRESS].tolist())
 
 
 def _has_number_in(numbers: list[int], span: Span) -> bool:

@@ -55,11 +55,13 @@ def may_be_written_elsewhere(tier: DeviceTier, key: Key) -> bool:
         entry.reads += 1
         shared = {a.span for a in entry.held if a.frames or len(a.keys) > 1}
         values = [entry.value]
-    survey = Survey(values, shared)
     try:
+        survey = Survey(values, shared)
         arrays = [item for kind, item in survey.leaves() if kind.is_array]
         is_viewed = not shared and memory_is_shared(arrays, or_arrays=False)
         return bool(survey.held) or is_viewed
+    except Exception:  # of a serializer's, which the send itself will report
+        return True
     finally:
         if tier.entries.get(key) is not entry:  # so this may be its last reference
-            tier.background.discard(survey)
+            tier.background.discard(values)

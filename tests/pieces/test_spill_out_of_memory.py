@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
-from distributed import wait, worker_client
+from distributed import WorkerPlugin, wait, worker_client
 
 from dask_gpusetup import SpillPolicy
 from dask_gpusetup.hardware.cuda import driver
@@ -71,6 +71,23 @@ async def test_without_a_hook_a_task_fails_once_and_the_next_gets_the_room(libra
         name = f"retried {library}"
         task = client.submit(unhooked, library, name, MOST, key="other", retries=1)
         assert (await task, RUNS[name]) == (MOST, 2)
+
+
+@on_gpu
+async def test_a_retry_gets_the_room_from_a_worker_that_has_not_seen_the_failure():
+    async with worker_with(SpillPolicy()) as (client, worker):
+        arrays = await fill(client, 4, nbytes=10 * MiB)
+        hooks = WorkerRuntime.of(worker).gate._hooks.inner_first
+        (admission,) = (each.prepare.__self__ for each in hooks if each.prepare)
+
+        class Forgetful(WorkerPlugin):
+            def transition(self, key, start, finish, **_):
+                if finish == "error":
+                    admission._history._kinds.clear()
+
+        await worker.plugin_add(Forgetful(), "forgetful")
+        assert await client.submit(hungry, "elsewhere", MOST, retries=1) == MOST
+        assert (RUNS["elsewhere"], len(arrays)) == (2, 4)
 
 
 @on_gpu

@@ -104,9 +104,9 @@ def test_spilling_frees_the_memory_and_keeps_aliases(kind):
     finally:
         gc.enable()
     assert store.statistics().device_bytes == 0
-    others = []
+    others = [round_trip(make([WithHead(numba_array(1))]))]
     if kind in values.CONTAINERS:
-        others = [sent(store, "x"), round_trip(make([WithHead(numba_array(1))]))]
+        others.append(sent(store, "x"))
     for back in (store["x"], *others):
         assert type(back) is type(make([]))
         (item,) = unpack(back)

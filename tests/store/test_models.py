@@ -75,6 +75,7 @@ def test_an_optimizer_returns_with_its_models_own_parameters():
         model = torch.nn.Linear(2, 2).cuda()
         optimizer = torch.optim.SGD(model.parameters(), 0.5, momentum=0.5)
         optimizer.state[model.weight]["momentum_buffer"] = torch.eye(2).cuda()
+        optimizer.state[model.weight]["step"] = torch.tensor(1.0)  # as Adam has
         return model, optimizer, torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.5)
 
     store = DeviceStore({}, Limit(0))

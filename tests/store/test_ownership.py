@@ -152,11 +152,12 @@ def test_an_array_whose_address_is_kept_stays(kind):
 
 @pytest.mark.cupy
 @on_gpu
-def test_streams_events_and_devices_keep_no_address():
+def test_streams_events_and_host_objects_keep_no_address():
     import cupy
     from numba import cuda
 
     handles = [cupy.cuda.Stream(), cupy.cuda.Event(), cupy.cuda.Device(), cuda.stream()]
+    handles += [np.random.default_rng(), np.ma.array([1, 2**40], mask=[True, False])]
     store = DeviceStore({}, Limit(0))
     put(store, "x", Box(a=cupy_array(1), handles=handles, function=cupy.add))
     assert store.statistics().device_bytes == 0

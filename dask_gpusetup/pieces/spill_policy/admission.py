@@ -6,7 +6,7 @@ import asyncio
 import functools
 import traceback
 from collections.abc import Callable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from typing import Any
 
 from dask.typing import Key
@@ -14,6 +14,8 @@ from dask.utils import format_bytes
 from distributed import Worker
 from distributed.core import error_message
 
+from dask_gpusetup.compat.annotations import annotate_retry
+from dask_gpusetup.compat.remote import run_remotely
 from dask_gpusetup.compat.store import reschedule
 from dask_gpusetup.model.stage import Stage
 from dask_gpusetup.pieces.spill_policy import memory_errors
@@ -27,6 +29,9 @@ from dask_gpusetup.spill.device_store import DeviceStore, intercepted
 from dask_gpusetup.spill.faults import is_out_of_memory
 from dask_gpusetup.spill.running_task import RunningTask
 
+#: The annotation of a task that is run again after it has lacked GPU memory.
+_RAN_OUT = "gpusetup-ran-out"
+_SCHEDULER_TIMEOUT = 5
 #: For each input, a function that returns it, or raises why it cannot be had.
 Reads = dict[Key, Callable[[], Any]]
 
@@ -58,6 +63,8 @@ class _Admission:
         self._loading = asyncio.Lock()
 
     def prepare(self, ticket: Ticket) -> None:
+        if self._schedule.annotation(ticket.key, _RAN_OUT):
+            self._history.ran_out_of_memory(ticket.key)
         if self._history.has_run_out(ticket.key):
             ticket.alone = ticket.alone or Alone.ON_DEVICE
             ticket.needs_memory = True
@@ -91,6 +98,8 @@ class _Admission:
         store.tasks.expect_result(key, task.result if has_result else None)
         if has_result:
             self._history.finish(key, task.added_bytes)
+        elif ticket.ran_out and self._history.has_run_out(key):
+            await self._mark_retry(key)
         return event
 
     def on_thread(self, call: Callable[[], Any], ticket: Ticket | None) -> Any:
@@ -105,6 +114,14 @@ class _Admission:
             self._guarded(self._explain, ticket, task, outcome)
         self._guarded(task.end, outcome.get("result"), graphs, self._unstored.nbytes)
         return outcome
+
+    async def _mark_retry(self, key: Key) -> None:
+        """Have a run that ``retries`` brings get the room on another worker too."""
+        run = self._runtime.worker.scheduler.run_function
+        # The scheduler may be out of reach, or block that handler.
+        with suppress(OSError, ValueError):
+            async with asyncio.timeout(_SCHEDULER_TIMEOUT):
+                await run_remotely(run, annotate_retry, key, _RAN_OUT)
 
     def _inputs(self, ticket: Ticket) -> list[Key]:
         return self._store.device_keys(self._schedule.inputs(ticket.key))
