@@ -230,6 +230,16 @@ class DeviceStore(MutableMapping[Key, Any]):
             return key in self.tier.undecoded
         return not (entry.is_whole or entry.held)
 
+    def needs_context(self, key: Key) -> bool:
+        """Whether the value of ``key`` would be lost with the CUDA context."""
+        with self._lock:
+            entry = self.tier.entries.get(key)
+            if entry is None:
+                return False
+            return entry.is_whole or not (
+                entry.spilled and entry.spilled.is_all_on_host
+            )
+
     @property
     def has_spilled(self) -> bool:
         return self._host.part_bytes > 0

@@ -187,6 +187,11 @@ class SpilledValue:
             yield from (frame for frame in leaf.frames if isinstance(frame, Frame))
 
     @property
+    def is_all_on_host(self) -> bool:
+        """False while a view, or a part that stays, keeps some of it on the device."""
+        return not self._held and all(f.segment or not f.nbytes for f in self.frames())
+
+    @property
     def has_host_form(self) -> bool:
         return any(leaf.type.has_host_form for leaf in self._leaves)
 

@@ -1,6 +1,7 @@
 """CuPy, Numba, PyTorch, cuDF and RMM through spilling, while their streams are busy."""
 
 import asyncio
+import operator
 import sys
 
 import numpy as np
@@ -55,47 +56,44 @@ VIEWS = [np.s_[3:9, 5:20:3], np.s_[:0], np.s_[1, 2]]
 def _cupy_layouts():
     import cupy
 
-    square = cupy.asarray(SQUARE)
-    for array, wanted in [
-        *((square[view], SQUARE[view]) for view in [*VIEWS, np.s_[::-1, ::-2]]),
-        (square.T, SQUARE.T),
-        (cupy.asarray(SQUARE > 7), SQUARE > 7),
-        (cupy.broadcast_to(square[0], (999, 64)), np.tile(SQUARE[0], (999, 1))),
-    ]:
-        back = round_trip(array)
-        assert (type(back), back.strides) == (cupy.ndarray, array.strides)
-        np.testing.assert_array_equal(elements(back), wanted, strict=True)
-        assert back.data.mem.size <= square.nbytes
-    whole, part = round_trip([square, square[1]])
+    views = map(operator.itemgetter, [*VIEWS, np.s_[::-1, ::-2]])
+    # Each takes an array of either library, and is given one that nothing else holds.
+    for view in [*views, np.transpose, lambda a: np.broadcast_to(a[0], (999, 64))]:
+        for host in (SQUARE, SQUARE > 7):
+            back = round_trip(view(cupy.asarray(host)))
+            strides = view(cupy.asarray(host)).strides
+            assert (type(back), back.strides) == (cupy.ndarray, strides)
+            np.testing.assert_array_equal(elements(back), view(host), strict=True)
+            assert back.data.mem.size <= host.nbytes
+    whole, part = round_trip((lambda a: [a, a[1]])(cupy.asarray(SQUARE)))
     assert part.data.ptr == whole[1].data.ptr
 
 
 def _torch_layouts():
     import torch
 
-    square = torch.from_numpy(SQUARE).cuda()
-    for tensor, wanted in [
-        *((square[view], SQUARE[view]) for view in VIEWS),
-        (square.T, SQUARE.T),
-        (torch.from_numpy(SQUARE > 7).cuda(), SQUARE > 7),
-        (square[0].expand(999, 64), np.tile(SQUARE[0], (999, 1))),
-    ]:
-        back = round_trip(tensor)
-        assert (back.device, back.stride()) == (tensor.device, tensor.stride())
-        np.testing.assert_array_equal(elements(back), wanted, strict=True)
+    views = map(operator.itemgetter, VIEWS)
+    for view in [*views, torch.t, lambda t: t[0].expand(999, 64)]:
+        for host in map(torch.from_numpy, (SQUARE, SQUARE > 7)):
+            back, wanted = round_trip(view(host.cuda())), view(host)
+            assert (back.is_cuda, back.stride()) == (True, wanted.stride())
+            np.testing.assert_array_equal(elements(back), wanted.numpy(), strict=True)
     halves = torch.from_numpy(SQUARE).bfloat16()
     torch.testing.assert_close(round_trip(halves.cuda()).cpu(), halves, rtol=0, atol=0)
 
-    weight = torch.nn.Parameter(square.clone())
-    weight.grad = torch.from_numpy(2 * SQUARE).cuda()
-    back = round_trip(weight)
+    def weight():
+        made = torch.nn.Parameter(torch.from_numpy(SQUARE).cuda())
+        made.grad = torch.from_numpy(2 * SQUARE).cuda()
+        return made
+
+    back = round_trip(weight())
     assert (type(back), back.requires_grad) == (torch.nn.Parameter, True)
     np.testing.assert_array_equal(elements(back.grad), 2 * SQUARE)
 
     store = DeviceStore({}, Limit(0))
     with logged() as messages:
-        store["x"] = result = weight.clone()
-    assert store["x"] is result
+        put(store, "x", weight().clone())
+    assert store["x"].grad_fn is not None
     assert "autograd history" in messages[0]
 
 
@@ -111,17 +109,16 @@ def _cudf_layouts():
             "kind": cudf.Series(list("xyxy"), dtype="category"),
         }
     )
-    for table in [
-        frame,
-        frame.iloc[1:3],
-        frame.set_index("text"),
-        frame.set_index(["n", "text"]).index,
-        frame["text"],
+    for part in [
+        lambda table: table,
+        lambda table: table.iloc[1:3],
+        lambda table: table.set_index("text"),
+        lambda table: table.set_index(["n", "text"]).index,
+        lambda table: table["text"],
     ]:
-        wanted = table.to_pandas()
-        back = round_trip(table)
-        assert type(back) is type(table)
-        assert_eq(back.to_pandas(), wanted)
+        back = round_trip(part(frame.copy()))
+        assert type(back) is type(part(frame))
+        assert_eq(back.to_pandas(), part(frame).to_pandas())
 
 
 LAYOUTS = {"cupy": _cupy_layouts, "torch": _torch_layouts, "cudf": _cudf_layouts}

@@ -31,7 +31,7 @@ def test_a_pool_is_on_each_gpu_and_is_undone(simulator):
     async def scenario(client, worker):
         memories, before, asked = WorkerRuntime.of(worker).memories, resources(), []
         for ordinal in (0, 1):
-            memories[ordinal].on_out_of_memory = lambda _, n=ordinal: asked.append(n)
+            memories[ordinal].on_out_of_memory = lambda *_, n=ordinal: asked.append(n)
         for kind, size, idle, busy in [
             ("pool", 0.25, [256, 256], [256, 256]),
             ("direct", None, [0, 0], [0, 8]),

@@ -11,6 +11,7 @@ import os
 import resource
 import sys
 import tempfile
+import traceback
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager
 from unittest import mock
@@ -70,13 +71,15 @@ def _run(module, name, arguments):
     test = getattr(importlib.import_module(module), name).__wrapped__
     gc.collect()
     release_caches()
+    failure = None
     try:
         if inspect.iscoroutinefunction(test):
             asyncio.run(test(**arguments))
         else:
             test(**arguments)
-    except pytest.fail.Exception as error:  # which cannot be pickled
-        raise AssertionError(str(error)) from None
+    except pytest.fail.Exception:  # which cannot be pickled, even as a context
+        failure = traceback.format_exc()
+    assert failure is None, failure
 
 
 def put(store, key, value):

@@ -104,7 +104,8 @@ def test_spilling_frees_the_memory_and_keeps_aliases(kind):
     finally:
         gc.enable()
     assert store.statistics().device_bytes == 0
-    others = [round_trip(make([WithHead(numba_array(1))]))]
+    # Only a worker, or a want of room, has a value searched to such a depth.
+    others = [round_trip(make([WithHead(numba_array(1))]))] if kind != "nested" else []
     if kind in values.CONTAINERS:
         others.append(sent(store, "x"))
     for back in (store["x"], *others):

@@ -73,11 +73,13 @@ def test_memory_stays_for_as_long_as_other_code_holds_it(library, kept):
     put(store, "x", pair.pop(0))
     assert store.statistics().device_bytes == MiB
     assert [(n, "other code" in why) for n, why, _ in store.staying()] == [(MiB, True)]
+    assert store.needs_context("x")
     assert address_of(array_in(store["x"])) == address
 
     pair.clear()
     assert store.spill_on_demand(1)
     assert (store.statistics().device_bytes, store.staying()) == (0, [])
+    assert not store.needs_context("x")
     for _ in range(2):  # what has returned can leave again
         assert checksum(array_in(store["x"])) == expected(1)
         assert store.spill_on_demand(1)

@@ -298,13 +298,14 @@ async def test_a_value_that_arrives_at_a_full_gpu_waits_on_the_host():
     options = {"nthreads": 1, "dashboard": False, "memory_limit": 0, **LOOPBACK}
     async with (
         Scheduler(dashboard=False, **LOOPBACK) as scheduler,
-        Worker(scheduler.address, name="a", **options),
+        Worker(scheduler.address, name="a", **options) as sender,
         Worker(scheduler.address, name="b", **options),
         Client(scheduler.address, asynchronous=True) as client,
     ):
         await client.register_plugin(SpillPolicy(None))
         array = client.submit(numba_array, 1, 4 * MiB, workers=["a"])
         await wait(array)
+        await asyncio.to_thread(sender.data.spill_on_demand, MiB)  # it shares the GPU
         release_caches()
         neighbour = copies.allocate_device(driver.free_memory() - MiB)
         with pytest.raises(Exception, match=r"(?i)out.of.memory"):

@@ -26,9 +26,7 @@ def on_device(worker: Worker) -> set[Key]:
     """Return the keys of the results that cannot be read without the GPU."""
     store: Any = worker.data
     if isinstance(store, DeviceStore):
-        return {
-            k for k in store if store.is_device_value(k) and not store.is_spilled(k)
-        }
+        return set(filter(store.needs_context, store))
     # dask-cuda's store names its device tier. Dask's own has host bytes on disk.
     if hasattr(store, "device"):
         return set(store.device)
