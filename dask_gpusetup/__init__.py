@@ -9,7 +9,7 @@ import functools
 from importlib import import_module
 from pkgutil import get_data
 
-__version__ = "0.2.0"
+from dask_gpusetup.version import __version__ as __version__
 
 
 @functools.cache

@@ -13,10 +13,9 @@ from typing import Any
 
 _IMPLEMENTATIONS = {
     # (runtime): a worker is about to get its first piece.
-    "worker_set_up": [
-        "diagnostics.on_worker:publish",
-        "scheduling.install:install_from_worker",
-    ],
+    "worker_set_up": ["diagnostics.on_worker:publish"],
+    # (runtime): a worker has got its first piece that needs the scheduler plugin.
+    "scheduler_plugin_needed": ["scheduling.install:install_from_worker"],
     # (scheduler): a scheduler has the preload.
     "scheduler_preloaded": [
         "scheduling.install:install_here",

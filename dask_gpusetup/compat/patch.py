@@ -70,6 +70,8 @@ def _check_signature(
 ) -> None:
     own = list(inspect.signature(wrapper).parameters.values())[1:]
     missing = [wanted for wanted in expected if wanted not in signature.parameters]
+    if any(p.kind is p.VAR_KEYWORD for p in signature.parameters.values()):
+        missing = []  # a subclass's, which passes them on
     unhandled = []
     if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in own):
         unhandled = list(signature.parameters)[len(own) :]

@@ -49,8 +49,7 @@ class _Reservation(set[str]):
         self._old = old
         self._own: dict[Any, tuple[Any, Any, bool]] = {}
         for task in tasks:
-            # Not by class: another release may have made an earlier reservation.
-            if hasattr(task.worker_restrictions, "give_back"):
+            if isinstance(task.worker_restrictions, _Reservation):
                 task.worker_restrictions.give_back(task)
             self._own[task] = (
                 task.worker_restrictions,

@@ -28,6 +28,8 @@ def publish(runtime: WorkerRuntime) -> None:
     # With this handler the worker answers a report without being sent code.
     worker.handlers[NAME] = lambda: _answer(runtime, waits)
     set_metric(worker, NAME, lambda _: _heartbeat(runtime, waits))
+    runtime.on_close.callback(worker.handlers.pop, NAME)
+    runtime.on_close.callback(set_metric, worker, NAME, None)
     # This is optional, but where it is installed Dask imports it in any case.
     if find_spec("prometheus_client"):
         from dask_gpusetup.diagnostics import metrics

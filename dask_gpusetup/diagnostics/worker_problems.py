@@ -20,6 +20,7 @@ _MOST_LISTED = 3
 _REPORTED: dict[str, tuple[Literal["warning", "fault"], str]] = {
     "dead-context": ("fault", "dead context"),
     "faulty-gpu": ("fault", "faulty GPU"),
+    "hanging-driver": ("fault", "hanging driver"),
     "leak": ("warning", "leak"),
     "stays": ("warning", "stays on the GPU"),
 }

@@ -155,7 +155,7 @@ def _held(answer: Facts, uuid: str) -> int | None:
 def _slot(slot: Facts | None) -> Facts | None:
     if not slot or not slot["device"]:
         return None
-    smallest = min(device["total_memory"] for device in _devices(slot))
+    smallest = min(device["total_memory"] for device in slot["devices"])
     return {
         "uuid": slot["device"]["uuid"],
         "index": slot["index"],
@@ -165,11 +165,6 @@ def _slot(slot: Facts | None) -> Facts | None:
     }
 
 
-def _devices(slot: Facts) -> list[Facts]:
-    # The first releases name only one.
-    return list(slot.get("devices") or [slot["device"]])
-
-
 def _gpus(answer: Facts, slot: Facts | None, pieces: usage.Pieces) -> list[Facts]:
     """Return each of the worker's GPUs, in its own order, with its use of it."""
     heartbeat = answer["heartbeat"] or {}
@@ -177,7 +172,7 @@ def _gpus(answer: Facts, slot: Facts | None, pieces: usage.Pieces) -> list[Facts
     if slot and slot["device"]:
         assigned = [
             {"index": device["index"], "uuid": device["uuid"], "model": device["name"]}
-            for device in _devices(slot)
+            for device in slot["devices"]
         ]
     said = [answer, *answer.get("other-gpus", ())]
     found = []

@@ -55,16 +55,19 @@ def fault_of(device: Device) -> Fault | None:
     if state.remap_failed:
         what = "has failed to remap a bad row of its memory"
         found.append(_fault(device, "row-remap", what, "Have the card replaced"))
-    if state.ecc_errors:
+    # An error that was contained calls for no reset, and a recent driver says so.
+    if state.ecc_errors and state.needs_reset is not False:
         what = f"has had uncorrectable ECC errors ({state.ecc_errors} since its reset)"
         found.append(_fault(device, "ecc", what, reset))
     for path, xid, ends_with_reset in _records(device):
+        if xid not in health.GRAVE_XIDS:
+            continue
         if not ends_with_reset:
             fix = f"Look it up in `dmesg`. After the repair, reboot or delete {path}"
             found.append(xid_fault(device, xid, fix))
         elif state.needs_reset is not False:
             found.append(xid_fault(device, xid, reset))
-    if state.needs_reset:
+    if state.needs_reset and not state.ecc_errors:
         found.append(_fault(device, "reset", "needs a reset, says its driver", reset))
     return next((fault for fault in found if not is_ignored(fault.kind)), None)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import os
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from difflib import get_close_matches
@@ -16,7 +17,7 @@ from distributed.worker_memory import parse_memory_limit
 
 from dask_gpusetup.compat import launch
 from dask_gpusetup.errors import ConfigError, logger, suggestion
-from dask_gpusetup.hardware.inventory import VISIBLE, read_host
+from dask_gpusetup.hardware.inventory import VISIBLE, read_host, select
 from dask_gpusetup.launch.nanny import START_METHOD, GPUNanny, gpu_nanny_class
 from dask_gpusetup.launch.set_picker import SetPicker
 from dask_gpusetup.launch.slot_picker import SlotPicker
@@ -90,7 +91,7 @@ class HostOptions:
     ) -> None:
         options = dict(given)
         self.setup = setup
-        self.slots, self.picker = _take_slots(setup, options)
+        self.slots, self.picker = _take_slots(setup, options, n_workers)
         if (method := options.pop("start_method", None)) is not None:
             method = checked("start_method", method, choice(*_START_METHODS))
             options["config"] = {**(options.get("config") or {}), START_METHOD: method}
@@ -135,7 +136,7 @@ def _resources(text: str) -> dict[str, float]:
 
 
 def _take_slots(
-    setup: GPUSetup, options: dict[str, Any]
+    setup: GPUSetup, options: dict[str, Any], n_workers: int | None
 ) -> tuple[list[Slot], SlotPicker]:
     """List the slots. The keyword ``CUDA_VISIBLE_DEVICES`` overrides the variable."""
     own_env = options.get("env") or {}
@@ -145,6 +146,11 @@ def _take_slots(
     env = {}
     if visible is not None:
         listed = DeviceAssignment(visible)
+        names = entries(listed.devices)
+        found, faults = select(",".join(names), read_host(), os.environ)
+        if faults and 0 < (n_workers or 0) <= len(found):  # the rest is not needed
+            logger.warning("%s.", faults[0])
+            listed = DeviceAssignment(names[: len(found)])
         env[VISIBLE] = ",".join(entries(listed.devices))
         options["env"] = {**own_env, **env}
     with temporary_environment(env):

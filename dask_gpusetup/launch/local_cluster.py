@@ -216,7 +216,9 @@ class LocalGPUCluster(ClusterAttributes, SpecCluster):
 
     async def _correct_state_internal(self) -> None:
         """Start and close workers. If the first ones fail, close the cluster."""
-        first, self._launched = not self._launched, True
+        # A cluster whose scheduler has failed to start comes here as it closes.
+        first = not self._launched and self.status == Status.running
+        self._launched = True
         try:
             if first:
                 call_hook("local_scheduler_started", self.scheduler)

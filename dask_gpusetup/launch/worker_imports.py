@@ -16,3 +16,4 @@ import dask_gpusetup.routes.preload
 from dask_gpusetup.hooks import load_hook
 
 load_hook("worker_set_up")
+load_hook("scheduler_plugin_needed")

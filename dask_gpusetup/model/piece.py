@@ -29,6 +29,8 @@ class BasePiece:
     stage: ClassVar[int] = Stage.DEFAULT
     #: Whether the piece is inactive on a worker without a GPU.
     needs_gpu: ClassVar[bool] = True
+    #: If no piece on a worker does, it takes no GPU, and they get an empty `Slot`.
+    uses_slot: ClassVar[bool] = True
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
@@ -63,6 +65,10 @@ class BasePiece:
 
     @property
     def _uses_managed_memory(self) -> bool:
+        return False
+
+    @property
+    def _needs_scheduler_plugin(self) -> bool:
         return False
 
     async def _wait_until_ready(self, worker: Worker, slot: Slot) -> None:

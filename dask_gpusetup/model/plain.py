@@ -6,18 +6,19 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 
-def plain(value: Any) -> Any:
+def plain(value: Any, depth: int = 4) -> Any:
     """Turn an array, a set or an iterator into a list, and ``2.0`` into ``2``.
 
-    Anything else is returned as it is, for its own check to accept or refuse.
+    Anything else is returned as it is, for its own check to accept or refuse. So is
+    what lies deeper than ``depth``, as in a list that holds itself.
     """
-    if isinstance(value, str | bytes | Mapping):
+    if not depth or isinstance(value, str | bytes | Mapping):
         return value
     if hasattr(value, "tolist"):
-        return plain(value.tolist())
+        return plain(value.tolist(), depth - 1)
     if isinstance(value, float) and value.is_integer():
         return int(value)
     if isinstance(value, Iterable):
-        items = [plain(item) for item in value]
+        items = [plain(item, depth - 1) for item in value]
         return sorted(items, key=str) if isinstance(value, set | frozenset) else items
     return value

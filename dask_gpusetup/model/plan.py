@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -32,3 +33,10 @@ class Applied:
     obstacle: Callable[[], str | None] = lambda: None
     #: Live figures for reports, as plain data.
     status: Callable[[], Mapping[str, Any]] = dict
+
+    def __post_init__(self) -> None:
+        for name, given in vars(self).items():
+            if not callable(given) or inspect.iscoroutinefunction(given):
+                raise TypeError(
+                    f"Applied({name}={given!r}) needs a plain function or a lambda"
+                )

@@ -14,7 +14,8 @@ from dask.utils import byte_sizes
 Size: TypeAlias = int | float | str | None
 
 _TEXT = re.compile(
-    r"\+?(?P<number>(?:[0-9]+(?:_[0-9]+)*\.?[0-9]*|\.[0-9]+)(?:e[+-]?[0-9]{1,2})?)"
+    r"\+?(?P<number>(?:[0-9]+(?:_[0-9]+)*(?:\.[0-9]*)?|\.[0-9]+)"
+    r"(?:e[+-]?[0-9]{1,2})?)"
     r"\s*(?P<unit>[a-z]*|%)"
 )
 _HOW = "Write bytes with a unit ('8GiB'), a fraction (0.5) or a percentage ('50%')."

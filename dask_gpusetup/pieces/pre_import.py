@@ -31,7 +31,7 @@ class PreImport(Piece):
     modules: Sequence[str] | str
 
     stage = Stage.IMPORTS
-    needs_gpu = False
+    needs_gpu = uses_slot = False
 
     def __post_init__(self) -> None:
         self.normalise(modules=values.module_names)

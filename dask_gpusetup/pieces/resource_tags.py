@@ -43,6 +43,10 @@ class ResourceTags(Piece):
     def __post_init__(self) -> None:
         self.normalise(extra=_resources)
 
+    @property
+    def _needs_scheduler_plugin(self) -> bool:
+        return True  # to warn of a resource that no worker has
+
     def plan(self, slot: Slot) -> Plan:
         tags: dict[str, float] = {}
         if slot.device:

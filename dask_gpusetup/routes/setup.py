@@ -17,14 +17,14 @@ from dask_gpusetup.pieces.device_assignment import DeviceAssignment
 from dask_gpusetup.routes.command_line import PRELOAD
 from dask_gpusetup.routes.nanny_plugin import SetupNannyPlugin
 from dask_gpusetup.runtime.plugin import Piece
-from dask_gpusetup.runtime.plugin_stack import PiecePlugin
+from dask_gpusetup.runtime.plugin_stack import PieceGroup
 from dask_gpusetup.settings import sources, travel
 from dask_gpusetup.settings.layers import Layer, read_layer
 
 P = TypeVar("P", bound=Piece)
 
 
-class GPUSetup(PiecePlugin):
+class GPUSetup(PieceGroup):
     """At most one piece of each kind, run in the right order and undone in reverse.
 
     Like a piece, it is an immutable value and a worker plugin.

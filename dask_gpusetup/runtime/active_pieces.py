@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -71,6 +72,12 @@ class ActivePieces:
                     repr(successors.get(old.section, old)),
                 )
         for step in self.missing(wanted):
+            if inspect.iscoroutinefunction(step.piece.apply):
+                raise SetupError(
+                    "its apply is a coroutine, and would never be awaited",
+                    "Write it with def, not async def",
+                    repr(step.piece),
+                )
             if must_precede_driver(step) and driver.started_on():
                 raise SetupError(
                     "it must run before CUDA starts, and CUDA has started here",
@@ -84,6 +91,11 @@ class ActivePieces:
         if not is_inactive(piece, step.slot):
             with attribute_errors_to(piece):
                 applied = piece.apply(self._worker, step.slot)
+                if not isinstance(applied, Applied | None):
+                    raise SetupError(
+                        f"its apply returned {applied!r}",
+                        "Return None, or an Applied such as Applied(undo=function)",
+                    )
         self._steps[piece.section] = step
         self.applied[piece.section] = applied or Applied()
 

@@ -33,6 +33,11 @@ DEAD_CONTEXT = "dead-context"
 FAULTY_GPU = "faulty-gpu"
 #: The topic of the events from which a report knows the cards that workers have left.
 FAULTY_CARDS = "gpusetup-faulty-cards"
+_HANGING = Fault(
+    "hanging-driver",
+    "the CUDA driver does not answer, so tasks that use the GPU may hang too",
+    REPAIR_DRIVER,
+)
 
 
 def lost(device: Device) -> Fault:
@@ -110,8 +115,9 @@ class GPUWatch:
         self._gate = gate
         self._devices: Sequence[Device] = ()
         self._handlers: HookList[FaultHandler] = HookList(self._looking)
+        self._call: asyncio.Future[Fault | None] | None = None
         self._leaving: asyncio.Task[None] | None = None
-        #: What has been found, if no piece has taken it on.
+        #: What has been found, and no piece has taken on.
         self.problem: Fault | None = None
 
     def running(
@@ -122,9 +128,25 @@ class GPUWatch:
         return self._handlers.adding(bool(handler), handler or self._note_or_leave)
 
     async def look(self) -> None:
-        found = await unless_slow(lambda: examine_context(self._devices))
-        if found and self._handlers.inner_first:
-            await self._handlers.inner_first[0](found)
+        # A call that is under way began too early to tell, but one thread is enough.
+        if self._call is None or await self._has_answered(self._call):
+            if self._call is None or self._call.done():
+                self._call = in_thread(lambda: examine_context(self._devices))
+            if await self._has_answered(call := self._call):
+                found = call.result()
+                if found and self._handlers.inner_first:
+                    await self._handlers.inner_first[0](found)
+
+    async def _has_answered(self, call: asyncio.Future[Fault | None]) -> bool:
+        # Once the driver is known to hang, no failed task is held up for it again.
+        if not call.done() and self.problem is not _HANGING:
+            await asyncio.wait([call], timeout=TIMEOUT_SECONDS)
+        if not call.done() and self.problem is None:
+            logger.error("%s", _HANGING.error())
+            self.problem = _HANGING
+        elif call.done() and self.problem is _HANGING:
+            self.problem = None
+        return call.done()
 
     @contextmanager
     def _looking(self) -> Iterator[None]:

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import asyncio
+import functools
 from collections.abc import Awaitable, Iterable, Mapping
+from typing import Any
 
 from distributed import Worker, WorkerPlugin
 from distributed.core import Status
@@ -35,7 +37,20 @@ class PiecePlugin(WorkerPlugin):
         return PluginStack.of(worker).remove(self)
 
 
-class PieceList(PiecePlugin):
+class PieceGroup(PiecePlugin):
+    """Several pieces as one plugin, of which Dask would otherwise notify none."""
+
+    @functools.cached_property
+    def _listeners(self) -> list[WorkerPlugin]:
+        plugins = (p for p in self._pieces() if isinstance(p, WorkerPlugin))
+        return [p for p in plugins if type(p).transition is not WorkerPlugin.transition]
+
+    def transition(self, *args: Any, **kwargs: Any) -> None:
+        for piece in self._listeners:
+            piece.transition(*args, **kwargs)
+
+
+class PieceList(PieceGroup):
     """Pieces that a route of ours hands to a worker."""
 
     def __init__(self, pieces: Iterable[BasePiece]) -> None:
@@ -166,6 +181,10 @@ class PluginStack:
                     self._accepted.pop(name, None)
                     self._pending.pop(name, None)
                 self._restart_if_damaged()
+                # Dask lists a plugin before its `setup`, so none is on its way here.
+                plugins = self._worker.plugins.values()
+                if not any(isinstance(each, PiecePlugin) for each in plugins):
+                    self._runtime.leave_if_unused()
 
     async def _update(self, updates: Mapping[str, PiecePlugin | None]) -> None:
         """Accept plugins by name, ``None`` to drop one, now or once a slot is free.

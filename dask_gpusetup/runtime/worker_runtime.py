@@ -80,15 +80,13 @@ class WorkerRuntime:
         self._environment = environment or Environment()
         self._tags: set[str] = set()
         self._is_closed = False
+        #: Whether it has asked for the scheduler plugin.
+        self._has_asked = False
         worker.extensions[_EXTENSION] = self
         self.on_close.enter_context(
             periodically(worker, "claim", self._refresh_claim, _CLAIM_REFRESH_SECONDS)
         )
-        try:
-            call_hook("worker_set_up", self)
-        except Exception:
-            # Dask only logs an error here for a late joiner, which would get no set-up.
-            logger.exception("The worker goes on without some diagnostics")
+        self._call_hook("worker_set_up")
 
     @classmethod
     def find(cls, worker: Worker) -> WorkerRuntime | None:
@@ -127,15 +125,16 @@ class WorkerRuntime:
         if wanted == self.active.pieces and not self.early_pieces:
             return False
         pieces = in_order(wanted.values())
-        is_first = self.lease is None
-        lease = self.lease or self._new_lease(pieces)
-        request = self._request(pieces, lease)
+        is_first, lease = self.lease is None, self.lease
+        if lease is None and any(piece.uses_slot for piece in pieces):
+            lease = self._new_lease(pieces)
         with ExitStack() as on_error:
-            if request != lease.request:
+            if lease and (request := self._request(pieces, lease)) != lease.request:
                 earlier = lease.request, lease.slot, _driver_state()
                 await asyncio.to_thread(self.queue_place.acquire, lease, request)
                 on_error.callback(self._give_back, lease, *earlier)
-            steps = [Step(p, lease.slot, plan_for(p, lease.slot)) for p in pieces]
+            slot = lease.slot if lease else Slot()
+            steps = [Step(piece, slot, plan_for(piece, slot)) for piece in pieces]
             for step in self.active.missing(steps):
                 if not is_inactive(step.piece, step.slot):
                     await step.piece._wait_until_ready(self.worker, step.slot)
@@ -145,13 +144,19 @@ class WorkerRuntime:
             if why_tags_are_fixed and resources != self.worker.state.total_resources:
                 raise why_tags_are_fixed
             self.active.check_can_become(steps)
-            self._act(lease, is_first, steps, on_error)
+            if lease:
+                self._take(lease, is_first, steps, on_error)
+            else:
+                self._act(None, steps, on_error)
             set_resources(self.worker, resources)
             on_error.pop_all()
         self._tags, self.early_pieces = tags, ()
         self._release_slot_if_unused()
         if self.slot:
             refresh_gpu_monitor(self.worker, bool(self.slot.device))
+        if not self._has_asked and any(p._needs_scheduler_plugin for p in pieces):
+            self._has_asked = True
+            self._call_hook("scheduler_plugin_needed")
         return True
 
     def apply_before_driver(self, steps: Sequence[Step]) -> None:
@@ -181,6 +186,20 @@ class WorkerRuntime:
             self.lease.release()
         self._environment.set(self.slot if driver.started_on() else None, [])
 
+    def leave_if_unused(self) -> None:
+        """With no piece, no GPU and no value that needs this, leave a stock worker."""
+        is_used = self.active.applied or self.lease or self.replies.inner_first
+        if not is_used and self.find(self.worker) is self:
+            self.close()
+            del self.worker.extensions[_EXTENSION]
+
+    def _call_hook(self, name: str) -> None:
+        try:
+            call_hook(name, self)
+        except Exception:
+            # Dask only logs an error here for a late joiner, which would get no set-up.
+            logger.exception("The worker goes on without some diagnostics")
+
     def _new_lease(self, pieces: Sequence[BasePiece]) -> SlotLease:
         # Unless a piece says otherwise, respect a choice that other code has made.
         can_rebind = rebind_device.can_rebind(self.worker)
@@ -207,9 +226,10 @@ class WorkerRuntime:
         planned = {k: v for step in steps for k, v in step.plan.resources.items()}
         return planned.keys() - users_own.keys(), planned | users_own
 
-    def _act(
+    def _take(
         self, lease: SlotLease, is_first: bool, steps: list[Step], on_error: ExitStack
     ) -> None:
+        """Put the process on the lease's GPUs, and apply the steps there."""
         device = lease.slot.device
         rebinds = (
             is_first
@@ -222,21 +242,23 @@ class WorkerRuntime:
             on_error.callback(driver.move_to(bare_uuid(device.uuid)))
         lease.check_in_time(is_first)
         driver.set_own_count(len(lease.slot.devices))
+        self._act(lease.slot, steps, on_error)
+        if device and rebinds:
+            threads = rebind_device.binding_threads(self.worker, self.gate, device)
+            self.on_close.enter_context(threads)
+        self.lease = lease
 
+    def _act(self, slot: Slot | None, steps: list[Step], on_error: ExitStack) -> None:
         before = self.active.plans
         for old in self.active.stale(steps):
             self.active.undo(old)
             on_error.callback(self._put_back, old)
         # Callbacks run in reverse, so the old pieces get their environment back first.
-        on_error.callback(self._environment.set, lease.slot, before)
-        self._environment.set(lease.slot, [step.plan for step in steps])
+        on_error.callback(self._environment.set, slot, before)
+        self._environment.set(slot, [step.plan for step in steps])
         for step in self.active.missing(steps):
             self.active.apply(step)
             on_error.callback(self.active.undo, step)
-        if device and rebinds:
-            threads = rebind_device.binding_threads(self.worker, self.gate, device)
-            self.on_close.enter_context(threads)
-        self.lease = lease
 
     def _give_back(
         self, lease: SlotLease, request: SlotRequest | None, slot: Slot, state: object
@@ -267,7 +289,8 @@ class WorkerRuntime:
 
     def _release_slot_if_unused(self) -> None:
         # Once the driver has started, the process is on that GPU whatever is undone.
-        if self.lease and not self.active.applied and not driver.started_on():
+        is_used = any(piece.uses_slot for piece in self.active.pieces.values())
+        if self.lease and not is_used and not driver.started_on():
             self.lease.release()
             self.lease = None
             self._set_environment()

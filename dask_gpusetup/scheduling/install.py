@@ -15,6 +15,7 @@ from dask_gpusetup.errors import SetupError, logger
 from dask_gpusetup.runtime.worker_runtime import WorkerRuntime
 from dask_gpusetup.scheduling.plugin import CONFIG_KEY, plugin_state
 from dask_gpusetup.settings.sources import plugin_is_forbidden
+from dask_gpusetup.version import __version__
 
 UPGRADE = "Upgrade dask-gpusetup, or install an earlier distributed"
 _NO_PLUGIN = "The scheduler will not warn of missing resources, or apply restrict(). %s"
@@ -68,6 +69,12 @@ async def require_plugin(connection: Any, feature: str) -> None:
         ) from None
     if state == "installed":
         return
+    if state not in ("absent", "off"):
+        raise SetupError(
+            f"{needs} of dask-gpusetup {__version__}, and the scheduler has that of "
+            f"{state}, from a worker or a client of that version",
+            "Install one version everywhere, and restart the scheduler",
+        )
     if state == "off" or plugin_is_forbidden():
         where = "the scheduler's" if state == "off" else "this process's"
         raise SetupError(

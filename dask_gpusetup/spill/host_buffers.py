@@ -25,6 +25,8 @@ _MOST_IDLE = 4 * 2**30
 #: given here on, two chunks each way are kept out of it for that.
 _CHUNK = 4 * 2**20
 _RESERVES_CHUNKS = 64 * _CHUNK
+#: How long no more is pinned after the driver has refused, in seconds.
+_PIN_AGAIN_AFTER = 10.0
 
 
 class HostBytes:
@@ -73,6 +75,7 @@ class HostBuffers:
         self._lock = threading.RLock()
         self.pinned_limit = 0
         self.pinned_bytes = 0
+        self._pin_again_at = 0.0
         self._idle_bytes = 0
         self._returned: deque[_Block] = deque()
         #: When each idle block came back, oldest first.
@@ -153,7 +156,7 @@ class HostBuffers:
         return None
 
     def _pin(self, capacity: int, limit: int) -> _Block | None:
-        if capacity > limit:
+        if capacity > limit or time.monotonic() < self._pin_again_at:
             return None
         with self._lock:
             # Idle buffers of sizes that nobody asks for must not use the bound up.
@@ -175,7 +178,7 @@ class HostBuffers:
                 error,
             )
             with self._lock:
-                self.pinned_limit = self.pinned_bytes - 1
+                self._pin_again_at = time.monotonic() + _PIN_AGAIN_AFTER
                 self.pinned_bytes -= capacity
             return None
         return _Block(memory, memory.address, capacity, pinned=True)

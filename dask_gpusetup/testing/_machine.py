@@ -137,8 +137,10 @@ class Machine:
     def raise_xid(self, gpu_index: int, instance: int, xid: int, reset: bool) -> None:
         _control().control_raise_xid(self._handle, gpu_index, instance, xid, reset)
 
-    def damage_memory(self, gpu_index: int, remap_fails: bool) -> None:
-        _control().control_damage_memory(self._handle, gpu_index, remap_fails)
+    def damage_memory(self, gpu_index: int, remap_fails: bool, contained: bool) -> None:
+        _control().control_damage_memory(
+            self._handle, gpu_index, remap_fails, contained
+        )
 
     def reset_gpu(self, gpu_index: int) -> None:
         _control().control_reset_gpu(self._handle, gpu_index)

@@ -183,12 +183,15 @@ class Simulator:
         position = -1 if instance is None else instance
         self._machine.raise_xid(gpu_index, position, xid, needs_reset)
 
-    def damage_memory(self, gpu_index: int, *, remap_fails: bool = False) -> None:
+    def damage_memory(
+        self, gpu_index: int, *, remap_fails: bool = False, contained: bool = False
+    ) -> None:
         """Count an uncorrectable ECC error, whose row is remapped at the next reset.
 
-        With ``remap_fails``, NVML reports a failed remap from then on.
+        With ``remap_fails``, NVML reports a failed remap from then on. Unless it is
+        ``contained``, NVML's recovery action asks for a reset.
         """
-        self._machine.damage_memory(self._checked(gpu_index), remap_fails)
+        self._machine.damage_memory(self._checked(gpu_index), remap_fails, contained)
 
     def reset_gpu(self, gpu_index: int) -> None:
         """Clear what ``nvidia-smi --gpu-reset`` would: all but a failed remap."""

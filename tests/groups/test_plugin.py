@@ -231,3 +231,12 @@ def test_a_changed_scheduler_is_refused_before_any_task_meets_it(
     with pytest.raises(SetupError, match=rf"parameters of {name} \(hint\).*Upgrade"):
         reserve_workers(client)
     assert "valid_workers" not in vars(threads.scheduler)
+
+
+def test_the_plugin_of_another_version_is_named():
+    with threaded() as local, local.get_client() as client:
+        local.scheduler.add_plugin(SchedulerPlugin(), name=NAME)
+        with pytest.raises(SetupError, match=r"has that of 0\.1.*one version"):
+            reserve_workers(client)
+        with pytest.raises(SetupError, match=r"has that of 0\.1"):
+            worker_groups(local).add(WorkerGroup("a", GPUSetup(), count=0))

@@ -59,11 +59,11 @@ def test_an_xid_condemns_one_mig_instance_or_the_whole_card(simulate_gpus):
     sim = simulate_gpus([SimulatedGPU(mig=["256MiB"] * 2)] * 2)
 
     def check():
-        record(0, 94, is_of_card=False)
+        record(0, 95, is_of_card=False)
         record(2, 74)
         return kinds()
 
-    assert sim.run(check) == ["94", None, "74", "74"]
+    assert sim.run(check) == ["95", None, "74", "74"]
 
 
 def test_ignored_faults_are_read_from_any_spelling():

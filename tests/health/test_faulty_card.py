@@ -47,7 +47,7 @@ def test_each_fault_is_heard_by_the_devices_that_it_concerns(simulate_gpus):
         from dask_gpusetup import visible_devices
         from dask_gpusetup.pieces.health_check.card import CardWatch
 
-        os.environ["DASK_GPUSETUP__IGNORE_FAULTS"] = "63"
+        os.environ["DASK_GPUSETUP__IGNORE_FAULTS"] = "109"
         watches = [CardWatch(device) for device in visible_devices()]
         assert not any(watch.examine() for watch in watches)
         open(f"{directory}/listening", "w").close()
@@ -61,12 +61,13 @@ def test_each_fault_is_heard_by_the_devices_that_it_concerns(simulate_gpus):
         sim.damage_memory(0)
         sim.damage_memory(1, remap_fails=True)
         sim.lose_gpu(2)
-        for harmless in (13, 31, 43, 45, 63, 68, 109):
+        for harmless in (13, 31, 32, 43, 63, 92, 94, 109):
             sim.raise_xid(3, harmless)
-        sim.raise_xid(4, 94, instance=1)
+        sim.damage_memory(3, contained=True)
+        sim.raise_xid(4, 95, instance=1)
         sim.raise_xid(5, 74)
         Path(directory, "raised").touch()
         causes = listening.result()
-    expected = ["ECC", "remap", "lost", None, None, "Xid 94", "Xid 74", "Xid 74"]
+    expected = ["ECC", "remap", "lost", None, None, "Xid 95", "Xid 74", "Xid 74"]
     for cause, word in zip(causes, expected, strict=True):
         assert word in cause if word else cause is None

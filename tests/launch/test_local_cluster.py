@@ -1,8 +1,10 @@
 import asyncio
 import copy
 import os
+import socket
 import subprocess
 import sys
+import traceback
 
 import dask
 import psutil
@@ -350,3 +352,28 @@ def test_twenty_restarts_keep_every_worker_its_gpu_and_its_pool(simulate_gpus):
 def test_bad_options_are_refused_before_anything_starts(options, message):
     with pytest.raises(ConfigError, match=message):
         local_cluster(**LOCAL | options)
+
+
+def test_a_scheduler_that_cannot_start_raises_its_error(simulate_gpus):
+    def main():
+        with (
+            socket.create_server(("127.0.0.1", 0)) as taken,
+            pytest.raises(RuntimeError, match="failed to start") as caught,
+        ):
+            local_cluster(scheduler_port=taken.getsockname()[1], **LOCAL)
+        assert "already in use" in "".join(traceback.format_exception(caught.value))
+        with pytest.raises(RuntimeError, match="nope"):
+            local_cluster(**{**LOCAL, "scheduler_kwargs": {"nope": 1}})
+
+    simulate_gpus(1).run(main)
+
+
+def test_gpus_that_are_listed_beyond_those_needed_may_be_absent(simulate_gpus):
+    def main():
+        listed = {"CUDA_VISIBLE_DEVICES": "0,1,2,3", **LOCAL}
+        with pytest.raises(SetupError, match="'1' is not one of this host's 1 GPUs"):
+            local_cluster(n_workers=2, **listed)
+        with local_cluster(n_workers=1, **listed) as cluster:
+            return len(cluster.workers)
+
+    assert simulate_gpus(1).run(main) == 1

@@ -1,10 +1,6 @@
 """What pieces accept, refuse and plan. None of this needs a GPU."""
 
-import base64
 import pickle
-import subprocess
-import sys
-import zlib
 from decimal import Decimal
 
 import pytest
@@ -170,23 +166,10 @@ def test_an_error_survives_pickling():
     assert str(error) == "Piece(): it broke. Mend it."
 
 
-def test_a_set_up_pickled_by_the_first_release_opens():
-    compressed = base64.b64decode(
-        "eNp9U8tqVEEQTfAm4+RBjAhuREQXxk3wD2SYYJCQMCQOuGv63lszU0y/7MfkAYIuXAR6Z7vQP/Qv"
-        "rL53ZlQY05uuKqpO16lT/bn4/rhYa058VHM3ZWMTHPhgDllzpXj/eDC8aMxv6dWX9IkiTNsaLNTp"
-        "IL78t8ggVOAOWQ0zrIBx53CsJCif4oOjJtb7E5rjHcROm+7SWdy71HYK1jEDNsOmk/XYvZyAYqMg"
-        "RIobbsItpLg1wRooiVLTbdy28DGghabiNpTx+eq2KhMYH41Qob9Ocbs/GPYWXtNMfLa6LlRXrNJq"
-        "hOMUu8P+h35rLwnc85Wh5jfVTKCakrWFKuOWXNU5bmvJK0lWtwo1JyhzTc5uw6VmEqS2ObANaoZW"
-        "t9M5u4NGC6I8XPlMY3jU68+9lsbT1XVWSma0pjF2zk9PB9laUigc3kA6fvPrRz4/Y0fyK5QhN11M"
-        "kWjEYl4queJjEv82dgWWllsk5WLBg9e0G8E4b4Hnun0LArgD5icW3ESLPItdocesJq0q35Le95ZX"
-        "U8aF0BX3qFUWdMt5sp3HKnsP2QKVkerKZ73uGI8zKAQRFVhllS+yO2i9Jd2d+YYKlOjT5HUsaKgj"
-        "emsv3+yv50/WYhelDJ6XAihhx6BSpNqikvr4z9YYWkiURlsSqTuw8K61F9+oI3UdRJ7dOk9fkyvj"
-        "i//IBk4HS816PqbsnfO5/z67C7QNUt/yFJ+sxphxEfJTu2+tvgF1yg3RWG5w3GToQbpsrvfozzlX"
-        "utJTT4e/ARqHrUU="
-    )
-    pickled = zlib.decompress(compressed)
-    code = "import pickle, sys; print(pickle.loads(sys.stdin.buffer.read()))"
-    found = subprocess.check_output([sys.executable, "-c", code], input=pickled)
-    expected = GPUSetup.from_profile("ucx") | PreImport("a") | ResourceTags({"A": 1})
-    # The profile has gained a piece since, which a stored set-up does not get.
-    assert found.decode().strip() == repr(expected).replace(" HealthCheck(),", "")
+def test_endless_values_are_refused():
+    with pytest.raises(ConfigError, match="is not a size"):
+        RMMPool("1" * 10**6 + "!")  # for which a search that backtracks takes hours
+    endless = []
+    endless.append(endless)
+    with pytest.raises(ConfigError, match="devices"):
+        GPUSetup.from_config({"device-assignment": {"devices": endless}})

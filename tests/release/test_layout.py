@@ -9,6 +9,7 @@ import dask_gpusetup
 
 PACKAGE = Path(dask_gpusetup.__file__).parent
 LAYERS = [
+    "version",
     "errors",
     "values",
     "hooks",
@@ -21,7 +22,6 @@ LAYERS = [
     "pieces",
     "settings",
     "routes",
-    "_setup",
     "launch",
     "scheduling",
     "deploy",

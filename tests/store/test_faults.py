@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 import threading
+from unittest import mock
 
 import numpy as np
 from distributed import protocol
@@ -11,6 +12,7 @@ from distributed.protocol import cuda_deserialize
 from distributed.spill import SpillBuffer
 
 from dask_gpusetup.hardware.cuda import copies, driver
+from dask_gpusetup.spill import host_buffers
 from dask_gpusetup.spill.device_store import DeviceStore
 from dask_gpusetup.spill.limits import Limit
 from dask_gpusetup.spill.registry import (
@@ -226,3 +228,15 @@ def test_pageable_fall_back_and_a_value_on_another_gpu(simulate_gpus):
     pageable, elsewhere = sim.run(_with_little_to_pin_and_a_second_gpu)
     assert "pageable memory" in pageable
     assert "is on GPU 1" in elsewhere
+
+
+@on_gpu
+def test_pinning_is_tried_again_after_a_failure_has_passed():
+    store = DeviceStore({}, Limit(0))
+    with mock.patch.object(host_buffers, "_PIN_AGAIN_AFTER", 0), logged():
+        with mock.patch.object(copies, "allocate_pinned", side_effect=MemoryError):
+            put(store, 0, numba_array(0))
+        assert store.statistics().pinned_bytes == 0
+        put(store, 2, numba_array(2))
+    assert store.statistics().pinned_bytes == MiB
+    assert_intact(store, [0, 2])

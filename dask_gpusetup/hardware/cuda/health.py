@@ -14,8 +14,10 @@ import pynvml
 from dask_gpusetup.hardware.cuda.nvml import optional
 from dask_gpusetup.hardware.device import Device
 
-#: The Xids that a program's own kernel causes. Any other is the hardware's.
-PROGRAM_XIDS = frozenset({13, 31, 43, 45, 68, 109})
+#: The Xids after which NVIDIA's catalogue asks for a reset, or for more than that.
+GRAVE_XIDS = frozenset(
+    {46, 48, 62, 64, 74, 79, 95, 109, 110, 119, 120, 136, 140, 143, 155, 156, 158}
+)
 
 _RECOVERY_ACTION = 230  # NVML_FI_DEV_GET_GPU_RECOVERY_ACTION, which old bindings lack
 # The other actions concern only links to other GPUs.

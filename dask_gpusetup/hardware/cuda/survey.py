@@ -46,9 +46,7 @@ def in_thread(name: str, read: Callable[..., Any], *args: Any) -> Future[Any]:
 def devices_in_use() -> list[dict[str, Any]]:
     """Return the devices that CUDA computes on in this process, if it has started."""
     ours = sys.modules.get("dask_gpusetup.hardware.cuda.driver")
-    own = [ours.own_ordinal() if ours else 0]
-    if ours and hasattr(ours, "own_ordinals"):  # The first releases lack it.
-        own = list(ours.own_ordinals())
+    own = list(ours.own_ordinals()) if ours else [0]
     count, found = ctypes.c_int(), []
     try:
         cuda = ctypes.CDLL("libcuda.so.1", mode=os.RTLD_NOLOAD)

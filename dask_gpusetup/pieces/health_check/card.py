@@ -9,6 +9,7 @@ from contextlib import ExitStack
 
 import pynvml
 
+from dask_gpusetup.errors import logger
 from dask_gpusetup.hardware import faults
 from dask_gpusetup.hardware.cuda import health, nvml
 from dask_gpusetup.hardware.device import Device
@@ -72,12 +73,12 @@ class CardWatch:
 
 
 def _fault_of(device: Device, heard: list[health.Xid]) -> Fault | None:
-    grave = [
-        xid
-        for xid in heard
-        if xid.number not in health.PROGRAM_XIDS
-        and not faults.is_ignored(str(xid.number))
-    ]
+    grave = []
+    for xid in heard:
+        if xid.number in health.GRAVE_XIDS and not faults.is_ignored(str(xid.number)):
+            grave.append(xid)
+        else:  # the check of the context decides whether the worker is replaced
+            logger.warning("%s has reported Xid %d.", device, xid.number)
     for xid in grave:
         faults.record_xid(device, xid)
     if health.is_lost(device):

@@ -83,7 +83,8 @@ class Supervisor:
                 in_thread(self._card.close)
 
     def status(self) -> dict[str, Any]:
-        found = [part.problem for part in (self._recovery, self._leaks) if part]
+        parts = self._recovery, self._leaks, self._runtime.watch
+        found = [part.problem for part in parts if part]
         return {
             "problems": [problem._asdict() for problem in found if problem],
             "restarts": len(recent_restarts()),

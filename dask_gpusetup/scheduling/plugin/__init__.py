@@ -6,20 +6,22 @@ These modules travel to the scheduler as source, so `compat.remote`'s rules hold
 from __future__ import annotations
 
 from contextlib import suppress
-from typing import Any, Literal
+from typing import Any
 
 import dask
 
 from dask_gpusetup.values import boolean
+from dask_gpusetup.version import __version__
 
 NAME = "gpusetup-resources"
 CONFIG_KEY = "gpusetup.scheduler-plugin"
 
 
-def plugin_state(dask_scheduler: Any) -> Literal["installed", "absent", "off"]:
-    """Return whether a scheduler has the plugin, and if not, whether it wants it."""
-    if NAME in dask_scheduler.plugins:
-        return "installed"
+def plugin_state(dask_scheduler: Any) -> str:
+    """Return "installed", "absent", "off", or the other version that is installed."""
+    if plugin := dask_scheduler.plugins.get(NAME):
+        found = getattr(plugin, "version", "0.1")
+        return "installed" if found == __version__ else found
     with suppress(ValueError):
         if boolean(dask.config.get(CONFIG_KEY, True)):
             return "absent"

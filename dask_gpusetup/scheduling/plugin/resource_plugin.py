@@ -28,6 +28,7 @@ from dask_gpusetup.scheduling.plugin.retirement import Retirement
 from dask_gpusetup.scheduling.plugin.spreading import spread
 from dask_gpusetup.scheduling.plugin.starts import Starts
 from dask_gpusetup.scheduling.plugin.unschedulable import UnschedulableWarner
+from dask_gpusetup.version import __version__
 
 _TICK_MS = 250
 
@@ -68,6 +69,8 @@ class ResourcePlugin(SchedulerPlugin):
     Graphs are searched once a restricted function has been seen, transitions are
     counted while there are groups, and methods are patched while workers are reserved.
     """
+
+    version = __version__
 
     def __init__(self, scheduler: Scheduler) -> None:
         self.scheduler = scheduler

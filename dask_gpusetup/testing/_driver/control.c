@@ -114,11 +114,14 @@ void control_raise_xid(struct attachment *at, int index, int instance, unsigned 
     machine_announce(at, instance < 0 ? gpu->device : gpu->instances[instance], xid);
 }
 
-void control_damage_memory(struct attachment *at, int index, bool remap_fails)
+void control_damage_memory(struct attachment *at, int index, bool remap_fails,
+                           bool contained)
 {
     struct gpu *gpu = &at->machine->gpus[index];
     gpu->ecc_errors++;
     gpu->recent_ecc_errors++;
+    if (!contained)
+        gpu->needs_reset = true;
     if (remap_fails)
         gpu->remap_failed = true;
 }

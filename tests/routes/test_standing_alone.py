@@ -1,0 +1,176 @@
+"""A piece brings only what it needs, and one from a third party meets no trap."""
+
+import asyncio
+import os
+import threading
+from dataclasses import dataclass
+from unittest import mock
+
+import pytest
+from distributed import Client, Scheduler, Worker
+
+from dask_gpusetup import (
+    Applied,
+    CPUAffinity,
+    CUDAContext,
+    DeviceAssignment,
+    GPUSetup,
+    Piece,
+    PreImport,
+    ResourceTags,
+    SetupError,
+    SpillPolicy,
+    report,
+)
+from dask_gpusetup.hardware.claims import claimed_shares, claims_directory
+from dask_gpusetup.hardware.inventory import list_devices
+from dask_gpusetup.runtime import gpu_watch
+from dask_gpusetup.runtime.worker_runtime import WorkerRuntime
+from dask_gpusetup.scheduling.plugin import NAME
+from tests.harness import LOOPBACK, in_process
+from tests.pieces.test_spill_policy import until
+from tests.share.work import on_worker
+
+
+def observed(worker):
+    """What a set-up could leave behind on a worker and on its host."""
+    return {
+        "environment": dict(os.environ),
+        "affinity": os.sched_getaffinity(0),
+        "claims": [claimed_shares(gpu, claims_directory()) for gpu in list_devices()],
+        "resources": dict(worker.state.total_resources),
+        "handlers": dict(worker.handlers),
+        "timers": set(worker.periodic_callbacks),
+        "extensions": set(worker.extensions),
+        "metrics": set(worker.metrics) - {"gpu"},  # Dask's own, which it adds late
+        "patches": ["execute" in vars(worker), "submit" in vars(worker.executor)],
+        "store": type(worker.data),
+    }
+
+
+@pytest.mark.parametrize(
+    "piece",
+    [
+        PreImport("json"),
+        DeviceAssignment(),
+        CPUAffinity(),
+        ResourceTags(),
+        SpillPolicy(),
+    ],
+    ids=repr,
+)
+def test_a_piece_that_starts_no_cuda_leaves_a_stock_worker(simulate_gpus, piece):
+    async def scenario(client, worker):
+        before = observed(worker)
+        await client.register_plugin(piece, name="piece")
+        assert await client.submit(abs, -1) == 1
+        during = observed(worker)
+        for name in ("environment", "claims"):
+            assert (during[name] == before[name]) == isinstance(piece, PreImport)
+        assert repr(piece) in str(await report(client))
+
+        def has_plugin():
+            return NAME in next(iter(Scheduler._instances)).plugins
+
+        if isinstance(piece, ResourceTags):
+            await until(has_plugin)
+        await client.unregister_worker_plugin("piece")
+        after = observed(worker)
+        assert {k: v for k, v in after.items() if v != before[k]} == {}
+        assert has_plugin() == isinstance(piece, ResourceTags)
+
+        await client.register_plugin(piece)
+        assert WorkerRuntime.of(worker).active.pieces == {piece.section: piece}
+
+    def main():
+        # Dask's RMM metric would start CUDA, which ties a process to its GPU.
+        with mock.patch.dict("distributed.worker.DEFAULT_METRICS", clear=True):
+            on_worker(lambda run: run(), scenario)
+
+    simulate_gpus(2).run(main)
+
+
+@dataclass(frozen=True, repr=False)
+class Awaiting(Piece):
+    async def apply(self, worker, slot):
+        pass
+
+
+@dataclass(frozen=True, repr=False)
+class FixedStatus(Piece):
+    def apply(self, worker, slot):
+        return Applied(status={"a": 1})
+
+
+@dataclass(frozen=True, repr=False)
+class BareUndo(Piece):
+    def apply(self, worker, slot):
+        return print
+
+
+SEEN = []
+
+
+@dataclass(frozen=True, repr=False)
+class Listening(Piece):
+    def transition(self, key, start, finish, **kwargs):
+        SEEN.append((key, finish))
+
+
+def test_a_third_partys_piece_works_or_is_refused(simulate_gpus):
+    async def scenario(client, worker):
+        for piece, cause in [
+            (Awaiting(), "not async def"),
+            (FixedStatus(), r"status=\{'a': 1\}\) needs a plain function"),
+            (BareUndo(), r"Applied\(undo=function\)"),
+        ]:
+            with pytest.raises(SetupError, match=cause):
+                await client.register_plugin(piece)
+        await client.register_plugin(GPUSetup(Listening(), PreImport("json")))
+        await client.submit(abs, -1, key="task")
+        from tests.routes.test_standing_alone import SEEN
+
+        assert SEEN.count(("task", "memory")) == 1
+
+    on_worker(simulate_gpus(1), scenario)
+
+
+class Passing(Worker):
+    async def get_data(self, comm, *args, **kwargs):
+        return await super().get_data(comm, *args, **kwargs)
+
+
+def test_a_worker_class_that_passes_arguments_on_starts(simulate_gpus):
+    async def main():
+        async with (
+            Scheduler(dashboard=False, **LOOPBACK) as scheduler,
+            Passing(scheduler.address, plugins=[SpillPolicy()], **LOOPBACK),
+            Client(scheduler.address, asynchronous=True) as client,
+        ):
+            return await client.submit(abs, -1)
+
+    assert simulate_gpus(1).run(lambda: asyncio.run(main())) == 1
+
+
+def test_a_hanging_driver_is_reported_and_takes_one_thread(simulate_gpus):
+    async def main():
+        answers = threading.Event()
+
+        def hang(devices):
+            answers.wait(120)
+
+        with (
+            mock.patch.object(gpu_watch, "TIMEOUT_SECONDS", 0.01),
+            mock.patch.object(gpu_watch, "examine_context", hang),
+        ):
+            async with in_process(plugins=[CUDAContext()]) as (client, worker):
+                watch = WorkerRuntime.of(worker).watch
+                for _ in range(5):
+                    await watch.look()
+                names = [thread.name for thread in threading.enumerate()]
+                assert names.count("gpusetup-health") == 1
+                assert "driver does not answer" in str(await report(client))
+                answers.set()
+                await until(lambda: watch.problem is None)
+
+    simulate_gpus(1).run(lambda: asyncio.run(main()))
