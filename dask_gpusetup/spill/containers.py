@@ -137,6 +137,13 @@ class _Frozen(Container):
         return self.base.__new__(self.cls, content.keys or content.values)
 
 
+class _Record(_Frozen):
+    """A named tuple of compiled code's, as ``torch.topk`` returns."""
+
+    def new(self, content: Content) -> Any:
+        return self.cls(content.values)
+
+
 class _Cell(Container):
     def _items(self, item: Any) -> Content:
         with suppress(ValueError):  # its variable is not set
@@ -262,6 +269,9 @@ def for_class(cls: type) -> Container | None:
         return Function(cls, cls, members)
     if cls is getattr(sys.modules.get("numpy"), "ndarray", None):
         return _ObjectArray(cls, cls, [])
+    if issubclass(cls, tuple) and (count := vars(cls).get("n_fields")):
+        is_all_in_tuple = count == vars(cls).get("n_sequence_fields")
+        return _Record(cls, tuple, []) if is_all_in_tuple else None
     base = next(base for base in _BASES if issubclass(cls, base))
     members = [item for parent in cls.__mro__ for item in vars(parent).items()]
     dicts = [

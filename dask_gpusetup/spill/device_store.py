@@ -233,11 +233,9 @@ class DeviceStore(MutableMapping[Key, Any]):
     def needs_context(self, key: Key) -> bool:
         """Whether the value of ``key`` would be lost with the CUDA context."""
         with self._lock:
-            entry = self.tier.entries.get(key)
-            if entry is None:
-                return False
-            return entry.is_whole or not (
-                entry.spilled and entry.spilled.is_all_on_host
+            return any(
+                entry.is_whole or not (entry.spilled and entry.spilled.is_all_on_host)
+                for entry in self.tier.with_links([key])
             )
 
     @property

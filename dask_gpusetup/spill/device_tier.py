@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple
+from itertools import islice
+from typing import Any, NamedTuple, cast
 
 from dask.typing import Key
 
@@ -54,6 +55,13 @@ class StoredValue:
         self.reads = 0
         #: Whether a task that will not fence it has it, or has had it.
         self.is_unfenced = False
+
+
+class Link:
+    """The key of an object that spilled values share. No task can have such a key."""
+
+    def __init__(self) -> None:
+        self.users = 0
 
 
 class Contents(NamedTuple):
@@ -240,6 +248,33 @@ class DeviceTier:
             del spilled.positions[entry.key]
             if not spilled.positions:
                 spilled.discard()
+                for link in cast(list[Link], spilled.links):
+                    link.users -= 1
+                    if not link.users:
+                        self.delete(cast(Key, link))
+
+    def link(self, item: object, spans: dict[Span, Account], ready: Fence) -> Key:
+        """Store a part of a value by itself, unless that is done, and add a user."""
+        known = filter(None, map(self.ledger.allocations.get, islice(spans, 1)))
+        links = (
+            k for allocation in known for k in allocation.keys if isinstance(k, Link)
+        )
+        key: Any = next((k for k in links if self.entries[k].value is item), None)
+        if key is None:
+            key = Link()
+            entry = self.entries[key] = StoredValue(key, ready)
+            self.make_whole(entry, item, spans)
+        key.users += 1
+        return cast(Key, key)
+
+    def with_links(self, keys: Iterable[Key]) -> list[StoredValue]:
+        """The entries that reading ``keys`` makes whole."""
+        found, pending = {}, list(keys)
+        for key in pending:
+            if key not in found and (entry := self.entries.get(key)):
+                found[key] = entry
+                pending += entry.spilled.links if entry.spilled else ()
+        return list(found.values())
 
     def note_stay(self, allocation: Allocation, stay: Stay) -> None:
         self.has_new_stay |= stay.may_end and allocation not in self.ledger.staying
@@ -280,7 +315,7 @@ class DeviceTier:
         self._sampled.clear()
         self.unseen.clear()
         for key, entry in list(self.entries.items()):
-            if entry.is_whole:
+            if entry.is_whole and not isinstance(key, Link):
                 try:
                     self.host.put(key, entry.value)
                 except Exception as error:

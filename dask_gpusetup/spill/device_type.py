@@ -9,6 +9,7 @@ from typing import Any
 from dask_gpusetup.hardware.cuda import copies
 from dask_gpusetup.spill.array_interface import Span, extent
 from dask_gpusetup.spill.device_bytes import DeviceBytes
+from dask_gpusetup.spill.stays import Stay
 
 
 class DeviceType:
@@ -21,6 +22,8 @@ class DeviceType:
 
     #: False if the store only keeps it, and spills what else a value holds.
     spills = True
+    #: What the report then says, if there is more to say than that.
+    why_fixed: Stay | None = None
     #: Whether its form for a host must be made by the sender, from the whole value.
     has_host_form = False
     #: Whether the room that it needs to return is its `allocations`, on each GPU, and

@@ -62,6 +62,8 @@ class Loader:
                     sizes = missing_bytes(frames)
                 if not missing:
                     return values
+                links = [link for _, _, spilled in missing for link in spilled.links]
+                linked = self.read(links, to_change=True) if links else {}
                 unframed = [n for *_, s in missing for n in s.unframed_bytes.items()]
                 if unframed or not (is_only_task and self._swap(missing, held, sizes)):
                     with tier.lock:
@@ -73,7 +75,7 @@ class Loader:
                 for allocation in held:
                     tier.moves.fill(allocation)
                 for key, entry, spilled in missing:
-                    self._rebuild(key, entry, spilled, values, to_change)
+                    self._rebuild(key, entry, spilled, linked, values, to_change)
         finally:
             with tier.lock:
                 tier.ledger.release(held)
@@ -179,6 +181,7 @@ class Loader:
         key: Key,
         entry: StoredValue,
         spilled: SpilledValue,
+        linked: dict[Key, Any],
         values: dict[Key, Any],
         to_change: bool,
     ) -> None:
@@ -193,7 +196,8 @@ class Loader:
                 return
             snapshot = spilled.snapshot(prefer_host=False)
         with snapshot:
-            joined = self._evictor.with_room(snapshot.join, spilled.unframed_bytes)
+            join = functools.partial(snapshot.join, [linked[k] for k in spilled.links])
+            joined = self._evictor.with_room(join, spilled.unframed_bytes)
         spans = [tier.spans_of(find(value)) for value in joined]
         with tier.lock:
             if not is_current():
@@ -203,7 +207,8 @@ class Loader:
                 tier.make_whole(tier.entries[name], joined[at], spans[at])
             # A value that was rebuilt by copying would be on the device twice, and of
             # several values, a change to one may be a change to all.
-            if len(joined) > 1 or any(
+            is_shared = len(joined) > 1 or spilled.links
+            if is_shared or any(
                 f.nbytes and f.allocation not in entry.held for f in spilled.frames()
             ):
                 tier.background.discard(joined)

@@ -16,6 +16,8 @@ from dask_gpusetup.spill.containers import Container, Content, Function, for_cla
 
 _PICKLING_HOOKS = ["__reduce__", "__reduce_ex__", "__getstate__"]
 _PICKLING_HOOKS += ["__getnewargs__", "__getnewargs_ex__"]
+#: Pickle asks an object for its slots, also for those that are not set.
+_PICKLING_HOOKS += ["__getattr__", "__getattribute__"]
 #: Pickle also calls these on a subclass of a list or a dict.
 _ITERATION = ["__iter__", "items"]
 #: The modules whose pickling hooks hand a container's content on without using it.

@@ -59,7 +59,8 @@ class SpilledValue:
 
     It may stand for several values that share objects, each under its own key.
     Objects in it that cannot be taken apart are kept as they are, and their device
-    memory stays counted.
+    memory stays counted. Objects that something else holds too become stored values of
+    their own, its `links`, so that they can leave and return without it.
     """
 
     __slots__ = (
@@ -71,6 +72,7 @@ class SpilledValue:
         "_lock",
         "_part",
         "has_pickling_hooks",
+        "links",
         "positions",
         "unframed_bytes",
     )
@@ -89,6 +91,8 @@ class SpilledValue:
         """
         #: For each key that is still stored, the place of its value among the values.
         self.positions: dict[Key, int] = {}
+        #: The keys under which the tier has what the survey found to be kept apart.
+        self.links: list[Key] = []
         #: The device data that the value's own serializers copied to the host.
         self.unframed_bytes: Sizes = {}
         self._ledger = ledger
@@ -106,10 +110,11 @@ class SpilledValue:
 
     def _split(self, survey: Survey, written: Iterable[Fence]) -> None:
         found, containers = survey.leaves(), survey.containers()
-        holes = [item for _, item in found] + survey.kept()
+        apart = survey.kept(apart=True)
+        holes = [item for _, item in found] + apart + survey.kept(apart=False)
         is_bare = len(survey.values) == 1 and not containers
         outline = BARE if is_bare else Outline(survey.values, holes, containers)
-        self._kept = holes[len(found) :]
+        self._kept = holes[len(found) + len(apart) :]
         self.has_pickling_hooks = outline.has_pickling_hooks
         staying = find(self._kept) if self._kept else ()
         ledger = self._ledger
@@ -247,7 +252,7 @@ class Snapshot:
         for name in self._names:
             self._spilled._host.release(name)
 
-    def join(self) -> list[Any]:
+    def join(self, linked: list[Any]) -> list[Any]:
         """Return the values. All of their frames must have been on the device."""
         spilled, part = self._spilled, self._read_part()
 
@@ -264,10 +269,10 @@ class Snapshot:
                 with copies.on_gpu(leaf.account.ordinal):
                     frames = [whole(frame) for frame in leaf.frames]
                     values.append(leaf.type.join(leaf.description, frames))
-        return part.outline.build(values + spilled._kept)
+        return part.outline.build(values + linked + spilled._kept)
 
     def for_sending(self) -> list[Any]:
-        """Return the values with a `HostCopy` for each device value."""
+        """Return values without links, with a `HostCopy` for each device value."""
         spilled, part = self._spilled, self._read_part()
         views: dict[Key, memoryview] = {}  # so that no file is read twice
 

@@ -30,6 +30,16 @@ TWO_LIBRARIES = Stay(
     may_end=True,
 )
 
+AUTOGRAD = Stay(
+    "a tensor has autograd history or hooks, or a live autograd graph refers to it",
+    "Return tensor.detach() or a state_dict(), or compute under torch.no_grad()",
+    may_end=True,
+)
+LAZY = Stay(
+    "a tensor is a lazy conjugate or negation",
+    "Return its resolve_conj() or resolve_neg()",
+)
+
 
 def held(item: object) -> Stay:
     return Stay(
@@ -41,7 +51,8 @@ def held(item: object) -> Stay:
 
 def watched(item: object) -> Stay:
     return Stay(
-        f"other code has a weak reference to a {_name(item)} of a result, or its id",
+        f"a weak reference to a {_name(item)} of a result, or its id, would not "
+        "follow it",
         "Return the arrays without that object",
         may_end=True,
     )

@@ -74,9 +74,21 @@ class Survey:
         on_path = self._holders | self._kinds.keys()
         #: The objects with device data that are held from outside these values.
         self.held = (held & on_path) - self._interchangeable(shared)
-        self._why = self._spread(self._culprits(), on_path)
+        self._exposed = _reachable(self.held, self._children)
+        culprits = self._culprits()
+        self._fixed = self._spread(culprits, on_path)
+        outermost_first = filter(self.held.__contains__, self._items)
+        culprits |= {i: stays.held(self._items[i]) for i in outermost_first}
+        self._why = self._spread(culprits, on_path) | self._fixed
+        #: Whether each of the values can itself be reached from outside.
+        self.is_held = [id(value) in self._exposed for value in values]
+        #: What is only held may yet be spilled by itself, once nobody else holds it.
+        self._apart = set()
+        if not any(self.is_held):
+            self._apart = self._why.keys() - _reachable(self._fixed, self._parents)
         moving = [i for i in self._kinds if i not in self._why]
-        self._rebuilt = _reachable(moving, self._parents) - self._kinds.keys()
+        above = _reachable([*moving, *self._apart], self._parents)
+        self._rebuilt = above - self._kinds.keys() - self._why.keys()
 
     def leaves(self) -> Leaves:
         """The device values that may move."""
@@ -87,9 +99,15 @@ class Survey:
         """The objects that must be built again around the `leaves`."""
         return [self._items[i] for i in self._rebuilt]
 
-    def kept(self) -> list[Any]:
-        """The other objects with device data, which stay as they are."""
-        return [self._items[i] for i in {*self._why, *self._holders} - self._rebuilt]
+    def kept(self, *, apart: bool) -> list[Any]:
+        """The objects with device data that stay as they are, but for their parts.
+
+        Those that are only held elsewhere are ``apart``. The others can never move.
+        """
+        inside = {child for i in self._rebuilt for child in self._children[i]}
+        inside.update(map(id, self.values))
+        found = (inside & {*self._why, *self._holders}) - self._rebuilt
+        return [self._items[i] for i in found if (i in self._apart) == apart]
 
     def staying(self) -> dict[Span, Stay]:
         """Why each allocation stays that does."""
@@ -176,14 +194,12 @@ class Survey:
         }
 
     def _culprits(self) -> dict[int, Stay]:
-        """The objects that must stay for a reason of their own, outermost first."""
+        """The objects that must stay whoever holds them, outermost first."""
         if self._opaque:
             return dict.fromkeys(map(id, self.values), self._opaque)
         found, numbers = {}, sorted(self._numbers)
         for i, item in self._items.items():
-            if i in self.held:
-                found[i] = stays.held(item)
-            elif i in self._holders:
+            if i in self._holders:
                 if i in self._kinds or not (container := container_of(item)):
                     found[i] = stays.fixed(item)
                 elif i in self._numbers or self._is_watched(item):
@@ -193,7 +209,7 @@ class Survey:
                     found |= {id(k): stays.key(k) for k in keys if self._is_holder(k)}
             elif i in self._kinds:
                 if not self._kinds[i].spills:
-                    found[i] = stays.fixed(item)
+                    found[i] = self._kinds[i].why_fixed or stays.fixed(item)
                 elif i in self._numbers:
                     found[i] = stays.watched(item)
                 elif any(_has_number_in(numbers, span) for span in self._spans[i]):
@@ -205,7 +221,7 @@ class Survey:
 
     def _is_watched(self, item: object) -> bool:
         """Whether a weak reference that is not rebuilt would see the original die."""
-        return not all(
+        return id(item) not in self._exposed and not all(
             self._is_holder(reference) and container_of(reference)
             for reference in weakref.getweakrefs(item)
         )
@@ -246,10 +262,12 @@ def _keeps_addresses(cls: type) -> bool | None:
 
 def _integers_in(item: Any) -> list[int]:
     """Return the large numbers in one of NumPy's scalars or small arrays."""
-    dtype = getattr(item, "dtype", None)
-    if getattr(dtype, "char", "") not in tuple("lLqQ") or item.size > _MOST_ADDRESSES:
+    numpy = sys.modules["numpy"]
+    if not isinstance(item, numpy.ndarray | numpy.generic):
         return []
-    numbers = sys.modules["numpy"].asarray(item).ravel()
+    if item.dtype.char not in "lLqQ" or item.size > _MOST_ADDRESSES:
+        return []
+    numbers = numpy.asarray(item).ravel()
     return list(numbers[numbers >= _LEAST_ADDRESS].tolist())
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from contextlib import closing
 
 from dask.typing import Key
 
@@ -11,6 +12,7 @@ from dask_gpusetup.spill import stays
 from dask_gpusetup.spill.array_interface import Span
 from dask_gpusetup.spill.containers import container_of
 from dask_gpusetup.spill.device_tier import DeviceTier, StoredValue
+from dask_gpusetup.spill.search import find
 from dask_gpusetup.spill.spilled_value import SpilledValue
 from dask_gpusetup.spill.stays import Stay
 from dask_gpusetup.spill.survey import Survey
@@ -23,9 +25,9 @@ class Busy(Exception):
 def take_apart(tier: DeviceTier, key: Key) -> None:
     """Take apart what can move of a value, and note why the rest cannot.
 
-    Values that share objects, as a model and its optimizer may under two keys, are
-    taken apart together, and return together. Call this without the tier's lock. If it
-    raises, nothing has changed.
+    An object that it shares with other values is split off, and leaves when the last
+    of them has let go. Values that are each part of another are taken apart together,
+    and return together. Call this without the tier's lock.
     """
     with tier.lock:
         entry = tier.entries.get(key)
@@ -34,22 +36,27 @@ def take_apart(tier: DeviceTier, key: Key) -> None:
         if entry.spilled is not None:
             tier.let_go(entry)
             return
-    group = _with_sharers(tier, key)
-    try:
+    with closing(_Group(tier, [key])) as group:
+        sharers = group.holders()
+        if not sharers:
+            group.take_apart()
+            return
+    for other in sharers:
+        with closing(_Group(tier, [other])) as group:
+            if group.survey.held and not group.survey.is_held[0]:
+                group.take_apart()
+    with closing(_with_sharers(tier, key)) as group:
         group.take_apart()
-    finally:
-        group.close()
 
 
 def _with_sharers(tier: DeviceTier, key: Key) -> _Group:
-    """Return ``key`` with the stored values that hold its objects, if any do."""
+    """Return ``key`` with the stored values that hold it, unless others do too."""
     group = _Group(tier, [key])
-    held = group.survey.held
-    while group.survey.held and (more := group.neighbours()):
+    while more := group.holders():
         keys = [*group.entries, *more]
         del group  # its references would count as other code's
         group = _Group(tier, keys)
-    if len(group.entries) > 1 and held <= group.survey.held:
+    if len(group.entries) > 1 and group.survey.is_held[0]:
         del group
         group = _Group(tier, [key])
     return group
@@ -78,20 +85,26 @@ class _Group:
             values = [entry.value for entry in entries]
         self.survey = Survey(values, shared)
 
-    def neighbours(self) -> set[Key]:
-        """The other whole values that use the memory of what is held."""
+    def holders(self) -> set[Key]:
+        """The other whole values that use all the memory of one that is held."""
+        found: set[Key] = set()
         with self._tier.lock:
-            staying = self.survey.staying().keys() & self._held.keys()
-            keys = {key for span in staying for key in self._held[span].keys}
-        return keys - self.entries.keys()
+            for entry, is_held in zip(
+                self.entries.values(), self.survey.is_held, strict=True
+            ):
+                users = sorted((allocation.keys for allocation in entry.held), key=len)
+                if is_held and users:
+                    found |= {key for key in users[0] if all(key in u for u in users)}
+        return found - self.entries.keys()
 
     def take_apart(self) -> None:
         tier, survey = self._tier, self.survey
+        apart = survey.kept(apart=True)
         with tier.lock:
             if any(allocation.is_captured() for allocation in self._held.values()):
                 self._stay(dict.fromkeys(self._held, stays.CAPTURED))
                 return
-            if not survey.leaves():
+            if not (survey.leaves() or apart):
                 self._stay(survey.staying())
                 return
             written = {
@@ -99,6 +112,7 @@ class _Group:
                 for key, entry in self.entries.items()
                 for fence in tier.written(key, entry).values()
             }
+        spans = [tier.spans_of(find(item)) for item in apart]
         with copies.beside_tasks:
             spilled = SpilledValue(survey, written, tier.ledger, tier.host, tier.lock)
         with tier.lock:
@@ -107,12 +121,17 @@ class _Group:
                 raise Busy
             for allocation in self._held.values():
                 tier.ledger.note_stay(allocation, None)
+            ready = next(iter(self.entries.values())).ready
+            for item, own in zip(apart, spans, strict=True):
+                spilled.links.append(tier.link(item, own, ready))
             for position, (key, entry) in enumerate(self.entries.items()):
                 tier.drop_spilled(entry)
                 spilled.positions[key] = position
                 entry.spilled, entry.value = spilled, None
                 tier.let_go(entry)
-            self._note(survey.staying())
+            linked = {span for own in spans for span in own}
+            staying = survey.staying()
+            self._note({span: staying[span] for span in staying.keys() - linked})
         if survey.is_cyclic():
             for item in survey.containers():
                 container = container_of(item)

@@ -35,7 +35,7 @@ class Tasks:
         """The device memory that these values take when they are whole."""
         tier = self._tier
         with tier.lock:
-            entries = list(filter(None, map(tier.entries.get, keys)))
+            entries = tier.with_links(keys)
             held = {a for entry in entries if entry.is_whole for a in entry.held}
             spilled = {e.spilled for e in entries if e.spilled and not e.is_whole}
             frames = [frame for each in spilled for frame in each.frames()]

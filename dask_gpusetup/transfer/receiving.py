@@ -159,9 +159,10 @@ def _try(
     errors = {}
     for key, for_task in is_awaited.items():
         try:
-            if for_task and store.has_gpu:
+            # Until the reply is stored nothing of it can spill, so only one may stay.
+            if for_task and store.has_gpu and len(is_awaited) == 1:
                 data[key] = store.loader.decode(data[key])
-            else:  # it waits on the host, since more may arrive than the GPU holds
+            else:
                 store.loader.decode(data[key])
         except Exception as error:
             if not _may_stay_undecoded(store, error, for_task):

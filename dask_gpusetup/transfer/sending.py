@@ -228,6 +228,8 @@ def _from_spilled(
         entry = store.tier.entries.get(key)
         if not (entry and entry.spilled) or entry.spilled.has_pickling_hooks:
             return None
+        if entry.spilled.links:
+            return None
         needs_whole = entry.spilled.has_host_form and not to.has_gpu
         if (needs_whole or (to.direct and entry.is_whole)) and not is_last_resort:
             return None

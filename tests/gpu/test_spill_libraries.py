@@ -22,7 +22,7 @@ from tests.gpu.ramps import (
 )
 from tests.harness import MiB, in_process
 from tests.simulator.calls import allocate, cu, ok, require, use_gpu
-from tests.store.simulated import logged, put, round_trip
+from tests.store.simulated import put, round_trip
 
 pytestmark = pytest.mark.timeout(900)
 
@@ -91,10 +91,9 @@ def _torch_layouts():
     np.testing.assert_array_equal(elements(back.grad), 2 * SQUARE)
 
     store = DeviceStore({}, Limit(0))
-    with logged() as messages:
-        put(store, "x", weight().clone())
+    put(store, "x", weight().clone())
     assert store["x"].grad_fn is not None
-    assert "autograd history" in messages[0]
+    assert "autograd history" in store.staying()[0].cause
 
 
 def _cudf_layouts():

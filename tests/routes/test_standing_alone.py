@@ -61,6 +61,7 @@ def observed(worker):
 )
 def test_a_piece_that_starts_no_cuda_leaves_a_stock_worker(simulate_gpus, piece):
     async def scenario(client, worker):
+        await report(client)  # which leaves a handler of its own on a stock worker
         before = observed(worker)
         await client.register_plugin(piece, name="piece")
         assert await client.submit(abs, -1) == 1

@@ -280,3 +280,19 @@ def test_a_tensor_keeps_its_hooks():
     value = torch.tensor([1.0, 2.0]).cuda().requires_grad_()
     value.register_hook(print)
     assert assert_stays_and_can_be_sent(value).tolist() == [1, 2]
+
+
+@pytest.mark.cupy
+@on_gpu
+def test_a_spilled_tree_whose_getattr_looks_at_its_arrays_can_be_sent():
+    import cupy
+    import xarray
+
+    def make():
+        group = xarray.Dataset({"a": ("x", cupy.asarray([1, 2]))})
+        return xarray.DataTree.from_dict({"/group": group})
+
+    store = DeviceStore({}, Limit(0))
+    put(store, "x", make())
+    assert store.statistics().device_bytes == 0
+    assert sent(store, "x")["group"].a.data.get().tolist() == [1, 2]

@@ -126,12 +126,12 @@ def test_a_parameter_stays_while_an_autograd_graph_refers_to_it():
     result = models[0].weight.clone()  # whose backward() writes to this very weight
     with logged():
         put(store, "x", models.pop())
-    assert "torch.Parameter" in store.staying()[0].cause
+    assert "autograd graph" in store.staying()[0].cause
     assert result.grad_fn.next_functions[0][0].variable is store["x"].weight
 
 
 @on_gpu
-def test_a_model_and_an_optimizer_under_two_keys_leave_and_return_together():
+def test_a_model_and_an_optimizer_under_two_keys_keep_their_parameters():
     import torch
 
     store = DeviceStore({}, Limit(None))

@@ -113,13 +113,12 @@ def test_the_rest_of_a_value_spills_and_only_the_culprit_is_named():
 
 
 @on_gpu
-def test_values_that_share_objects_leave_and_return_together():
+def test_values_that_share_objects_go_on_sharing_them():
     store = DeviceStore({}, Limit(None))
     store["batch"] = [Box(n=n, a=Cached.filled(n)) for n in range(3)]
     store["same"], store[0], store[1] = store["batch"], *store["batch"][:2]
-    store["apart"] = numba_array(9)
     assert store.spill_on_demand(3 * MiB)
-    assert (store.statistics().device_bytes, store.staying()) == (MiB, [])
+    assert (store.statistics().device_bytes, store.staying()) == (0, [])
     assert checksum(sent(store, 1).a) == expected(1)
 
     del store["batch"]
@@ -129,6 +128,56 @@ def test_values_that_share_objects_leave_and_return_together():
     assert [checksum(box.a) for box in store["same"]] == list(map(expected, range(3)))
     store.clear()
     assert store.statistics().host_bytes == store.statistics().device_bytes == 0
+
+
+@on_gpu
+def test_a_part_returns_without_the_values_that_it_shares_a_small_object_with():
+    store, shared = DeviceStore({}, Limit(None)), [{"scale": numba_array(9, 1024)}]
+    store["batch"] = [Box(a=numba_array(n), shared=shared[0]) for n in range(4)]
+    for n in range(4):
+        store[n] = store["batch"][n]
+    assert store.spill_on_demand(5 * MiB)
+    assert store.statistics().device_bytes == 1024
+
+    shared.clear()
+    assert store.spill_on_demand(1)
+    assert store.statistics().device_bytes == 0
+    store[2].shared["note"] = "changed"
+    assert store.statistics().device_bytes == MiB + 1024
+    assert store.spill_on_demand(2 * MiB)
+    assert store[0].shared is store["batch"][3].shared
+    assert (store[1].shared["note"], store["batch"][2] is store[2]) == ("changed", True)
+    assert checksum(store[3].shared["scale"]) == expected(9, 1024)
+    store.clear()
+    assert (store.tier.entries, store.host) == ({}, {})
+
+
+@on_gpu
+def test_values_that_are_parts_of_each_other_leave_and_return_together():
+    store = DeviceStore({}, Limit(None))
+    store["parent"] = Box(a=numba_array(1))
+    store["child"] = store["parent"].child = Box(parent=store["parent"])
+    assert store.spill_on_demand(1)
+    assert store.statistics().device_bytes == 0
+    assert store["child"].parent.child is store["child"]
+    assert checksum(store["parent"].a) == expected(1)
+
+
+@pytest.mark.torch
+@on_gpu
+def test_a_tensor_with_history_keeps_only_itself_on_the_gpu():
+    import torch
+
+    def make():
+        loss = torch.ones(4).cuda().requires_grad_().clone()
+        return {"loss": loss, "top": torch.return_types.topk([torch_array(1)] * 2)}
+
+    store = DeviceStore({}, Limit(0))
+    put(store, "x", make())
+    assert [(n, "autograd history" in why) for n, why, _ in store.staying()] == [
+        (16, True)
+    ]
+    assert checksum(store["x"]["top"].indices) == expected(1)
 
 
 ADDRESSES = {
@@ -159,6 +208,7 @@ def test_streams_events_and_host_objects_keep_no_address():
     from numba import cuda
 
     handles = [cupy.cuda.Stream(), cupy.cuda.Event(), cupy.cuda.Device(), cuda.stream()]
+    handles += [np.iinfo(int)]
     handles += [np.random.default_rng(), np.ma.array([1, 2**40], mask=[True, False])]
     store = DeviceStore({}, Limit(0))
     put(store, "x", Box(a=cupy_array(1), handles=handles, function=cupy.add))

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from dask_gpusetup.hardware.cuda import driver
+from dask_gpusetup.spill import stays
 from dask_gpusetup.spill.array_interface import Span, reach
 from dask_gpusetup.spill.device_type import DeviceType
 from dask_gpusetup.spill.usage import Usage, reusable
@@ -34,7 +35,9 @@ class TorchTensor(DeviceType):
         has_hooks = value._backward_hooks or value._post_accumulate_grad_hooks
         # PyTorch's C++ refers to it: an autograd graph, or DistributedDataParallel.
         is_tracked = value.requires_grad and value.is_leaf and value._use_count() > 1
-        return _HOOKED_TENSOR if has_hooks or is_tracked else self
+        if has_hooks or is_tracked or value.grad_fn is not None:
+            return _TRACKED_TENSOR
+        return _LAZY_TENSOR if value.is_conj() or value.is_neg() else self
 
     def attributes(self, value: Any) -> Sequence[Any]:
         return list(vars(value).values())
@@ -51,16 +54,6 @@ class TorchTensor(DeviceType):
         return int(value.device.index)
 
     def split(self, value: Any) -> tuple[Any, list[Any]]:
-        if value.grad_fn is not None:
-            raise TypeError(
-                "the tensor would lose its autograd history; return tensor.detach(), "
-                "or compute it under torch.no_grad()"
-            )
-        if value.is_conj() or value.is_neg():
-            raise TypeError(
-                "the tensor is a lazy conjugate or negation; return its "
-                "resolve_conj() or resolve_neg()"
-            )
         tensors = _with_gradient(value)
         description = (
             [(tuple(t.shape), tuple(t.stride()), t.dtype) for t in tensors],
@@ -118,9 +111,10 @@ class _PickledTensor(TorchTensor):
 
 
 PICKLED_TENSOR = _PickledTensor()
-# A tensor that is rebuilt would lose its autograd hooks, and the gradients to come.
-_HOOKED_TENSOR = TorchTensor()
-_HOOKED_TENSOR.spills = False
+# A tensor that is rebuilt would lose its history, its hooks and the gradients to come.
+_TRACKED_TENSOR, _LAZY_TENSOR = TorchTensor(), TorchTensor()
+_TRACKED_TENSOR.spills = _LAZY_TENSOR.spills = False
+_TRACKED_TENSOR.why_fixed, _LAZY_TENSOR.why_fixed = stays.AUTOGRAD, stays.LAZY
 
 
 def usage(large: int) -> Usage | None:
