@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import asyncio
 import threading
-import time
-from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, MutableMapping, Sequence
 from contextvars import ContextVar
 from typing import Any, TypeVar
@@ -24,7 +22,6 @@ from dask_gpusetup.spill.host_tier import HostTier
 from dask_gpusetup.spill.limits import Limit
 from dask_gpusetup.spill.loader import Loader
 from dask_gpusetup.spill.statistics import OnDevice, SpillStatistics, Staying
-from dask_gpusetup.spill.stays import Stay
 from dask_gpusetup.spill.tasks import Tasks
 
 T = TypeVar("T")
@@ -92,7 +89,6 @@ class DeviceStore(MutableMapping[Key, Any]):
         self.tasks = Tasks(tier, self._evictor, self.loader)
         self._keys: dict[Key, None] = dict.fromkeys(host)
         self._is_retiring = False
-        self._next_try = 0.0
         self.resume(limit, immutable=immutable, pinned_limit=pinned_limit)
 
     @property
@@ -214,10 +210,7 @@ class DeviceStore(MutableMapping[Key, Any]):
 
     def staying(self) -> list[Staying]:
         """What could not leave the GPU when it was to, by reason, the most first."""
-        totals: Counter[Stay] = Counter()
-        for allocation, stay in self.tier.ledger.staying.copy().items():
-            totals[stay] += allocation.span[1]
-        return [Staying(n, why.cause, why.fix) for why, n in totals.most_common() if n]
+        return self.tier.ledger.staying_by_reason()
 
     def is_device_value(self, key: Key) -> bool:
         """Whether device data has been found in the value of ``key``."""
@@ -225,8 +218,7 @@ class DeviceStore(MutableMapping[Key, Any]):
 
     def is_spilled(self, key: Key) -> bool:
         """Whether reading ``key`` would take device memory."""
-        entry = self.tier.entries.get(key)
-        if entry is None:
+        if (entry := self.tier.entries.get(key)) is None:
             return key in self.tier.undecoded
         return not (entry.is_whole or entry.held)
 
@@ -342,11 +334,7 @@ class DeviceStore(MutableMapping[Key, Any]):
         return value
 
     def _give_way(self) -> None:
-        if self.tier.ledger.staying and time.monotonic() >= self._next_try:
-            # Each try walks a value, so many are tried less often.
-            self._next_try = time.monotonic() + len(self.tier.ledger.staying) / 100
-            with self._lock:
-                self.tier.try_again()
+        self._evictor.check_stays()
         # What a running task holds would be taken for a shortage.
         if self.tier.ledger.device_bytes and not self.tier.schedule.running():
             self._evictor.enforce()

@@ -53,7 +53,7 @@ class Evictor:
         #: What the ledger had freed when each thread last asked for room. A thread of
         #: compiled code's gets new thread-local data at each call, but keeps its ident.
         self._freed: Counter[int] = Counter()
-        self._next_collection = 0.0
+        self._next_collection = self._next_check = 0.0
         self._failure: str | None = None
 
     @property
@@ -135,6 +135,26 @@ class Evictor:
         tier.background.free_now()
         release_caches()
         return self._freed[thread] != before
+
+    def check_stays(self) -> None:
+        """Now and then, find out whether what other code held is still held."""
+        tier, now = self._tier, time.monotonic()
+        if not tier.ledger.staying or now < self._next_check:
+            return
+        # Each check walks a value, so many are checked less often.
+        self._next_check = now + max(1, len(tier.ledger.staying) / 100)
+        with self.turn(patience=0) as has_turn:
+            if not has_turn:
+                return
+            with tier.lock:
+                tier.try_again()
+                held = [a for a, stay in tier.ledger.staying.items() if stay.may_end]
+                keys = {key for allocation in held for key in allocation.keys}
+                for allocation in held:
+                    if not (allocation.holders or _why_it_stays(allocation)):
+                        tier.ledger.note_stay(allocation, None)
+            for key in keys:  # nothing is copied before its room is needed
+                self._take_apart(key)
 
     def with_room(self, allocating: Callable[[], Any], sizes: Sizes) -> Any:
         """Spill on demand for a call that allocates, whoever's allocator it uses."""

@@ -8,7 +8,7 @@ value on the device *holds* it any more. Frames that overlap then go to the host
 
 from __future__ import annotations
 
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 from collections.abc import Iterable
 from contextlib import suppress
 from operator import itemgetter
@@ -27,6 +27,7 @@ from dask_gpusetup.spill.eviction import EvictionOrder, Schedule
 from dask_gpusetup.spill.fences import Fence
 from dask_gpusetup.spill.host_tier import HostTier
 from dask_gpusetup.spill.limits import Limit
+from dask_gpusetup.spill.statistics import Staying
 from dask_gpusetup.spill.stays import Stay
 
 
@@ -213,6 +214,13 @@ class Ledger:
             self.staying.pop(allocation, None)
         else:
             self.staying[allocation] = stay
+
+    def staying_by_reason(self) -> list[Staying]:
+        """Any thread may call this, without the lock."""
+        found: Counter[Stay] = Counter()
+        for allocation, stay in self.staying.copy().items():
+            found[stay] += allocation.span[1]
+        return [Staying(n, why.cause, why.fix) for why, n in found.most_common() if n]
 
     def expose(self, allocation: Allocation) -> None:
         """Forget the host's copies of an allocation that is about to be written to."""

@@ -12,7 +12,7 @@ from dask.typing import Key
 
 from dask_gpusetup.hardware.cuda import copies
 from dask_gpusetup.spill import captures, fences
-from dask_gpusetup.spill.device_tier import DeviceTier, StoredValue
+from dask_gpusetup.spill.device_tier import DeviceTier
 from dask_gpusetup.spill.evictor import Evictor
 from dask_gpusetup.spill.ledger import (
     Allocation,
@@ -23,6 +23,7 @@ from dask_gpusetup.spill.ledger import (
 )
 from dask_gpusetup.spill.search import find
 from dask_gpusetup.spill.spilled_value import SpilledValue
+from dask_gpusetup.spill.stored_value import StoredValue
 from dask_gpusetup.spill.undecoded import PLACES, UndecodedValue
 
 #: How far above the limit a task's inputs may go, until others have left.

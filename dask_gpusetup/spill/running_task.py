@@ -9,12 +9,13 @@ from dask.typing import Key
 
 from dask_gpusetup.spill import fences
 from dask_gpusetup.spill.captures import Graph
-from dask_gpusetup.spill.device_tier import Contents, DeviceTier
+from dask_gpusetup.spill.device_tier import DeviceTier
 from dask_gpusetup.spill.evictor import Evictor
 from dask_gpusetup.spill.fences import Fence
 from dask_gpusetup.spill.ledger import Sizes, totals
 from dask_gpusetup.spill.lookahead import Lookahead
 from dask_gpusetup.spill.statistics import Traffic
+from dask_gpusetup.spill.stored_value import Contents
 
 
 class Result(NamedTuple):

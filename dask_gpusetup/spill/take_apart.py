@@ -11,10 +11,11 @@ from dask_gpusetup.hardware.cuda import copies
 from dask_gpusetup.spill import stays
 from dask_gpusetup.spill.array_interface import Span
 from dask_gpusetup.spill.containers import container_of
-from dask_gpusetup.spill.device_tier import DeviceTier, StoredValue
+from dask_gpusetup.spill.device_tier import DeviceTier
 from dask_gpusetup.spill.search import find
 from dask_gpusetup.spill.spilled_value import SpilledValue
 from dask_gpusetup.spill.stays import Stay
+from dask_gpusetup.spill.stored_value import StoredValue
 from dask_gpusetup.spill.survey import Survey
 
 

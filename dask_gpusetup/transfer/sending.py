@@ -26,10 +26,10 @@ from dask_gpusetup.model.stage import Stage
 from dask_gpusetup.runtime.worker_runtime import WorkerRuntime
 from dask_gpusetup.spill.array_interface import Span, extent, overlapping
 from dask_gpusetup.spill.device_store import DeviceStore, intercepted
-from dask_gpusetup.spill.device_tier import StoredValue
 from dask_gpusetup.spill.device_type import DeviceType
 from dask_gpusetup.spill.fences import Fence
 from dask_gpusetup.spill.search import find, sample_for_device_values
+from dask_gpusetup.spill.stored_value import StoredValue
 from dask_gpusetup.spill.strided_array import StridedArray
 from dask_gpusetup.spill.undecoded import UndecodedValue
 from dask_gpusetup.transfer import decoder, delivery

@@ -9,6 +9,7 @@ import pytest
 
 from dask_gpusetup.spill.device_store import DeviceStore
 from dask_gpusetup.spill.limits import Limit
+from tests.harness import wait_until
 from tests.store.arrays import (
     Cached,
     Labelled,
@@ -261,3 +262,16 @@ def test_memory_that_is_borrowed_from_an_owner_out_of_sight_stays(way):
     put(store, "x", borrow(owner))
     assert address_of(store["x"]) == address_of(owner)
     assert "has lent their memory" in store.staying()[0].cause
+
+
+@pytest.mark.parametrize("kept", ["the container", "a view"])
+@on_gpu
+def test_a_hold_that_has_ended_is_no_longer_reported(kept):
+    store = DeviceStore({}, Limit(None))
+    store["x"], held = SHARED[kept](numba_array(1))
+    assert not store.spill_on_demand(1)
+    assert store.staying()
+    del held
+    wait_until(lambda: store.maintain() or not store.staying(), "the next check")
+    assert store.statistics().spill_count == 0
+    assert checksum(array_in(store["x"])) == expected(1)
