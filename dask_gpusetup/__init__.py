@@ -9,8 +9,6 @@ import functools
 from importlib import import_module
 from pkgutil import get_data
 
-from dask_gpusetup.version import __version__ as __version__
-
 
 @functools.cache
 def _modules():
@@ -28,6 +26,8 @@ def __getattr__(name):
             from dask_gpusetup.routes.fail_closed import broken_preload
 
             return broken_preload(error)
+    if name == "__version__":
+        return import_module("dask_gpusetup.version").__version__
     if name == "__all__":
         return __dir__()
     if name not in _modules():

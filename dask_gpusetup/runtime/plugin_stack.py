@@ -183,7 +183,9 @@ class PluginStack:
                 self._restart_if_damaged()
                 # Dask lists a plugin before its `setup`, so none is on its way here.
                 plugins = self._worker.plugins.values()
-                if not any(isinstance(each, PiecePlugin) for each in plugins):
+                is_last = not any(isinstance(each, PiecePlugin) for each in plugins)
+                # A wait for a slot has yet to let the worker take tasks again.
+                if is_last and (self._wait is None or self._wait.is_over):
                     self._runtime.leave_if_unused()
 
     async def _update(self, updates: Mapping[str, PiecePlugin | None]) -> None:

@@ -3,6 +3,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import dask_gpusetup
+from tests.conftest import ROOT
 from tests.release.public_api import surface
 
 
@@ -38,3 +40,7 @@ def test_a_client_loads_nothing_that_only_workers_run():
 def test_importing_the_package_changes_nothing(simulator):
     output = subprocess.check_output([sys.executable, "-c", IMPORT])
     assert json.loads(output) == [True, ["dask_gpusetup"]]
+
+
+def test_the_changelog_has_this_version():
+    assert f"## To {dask_gpusetup.__version__}\n" in (ROOT / "CHANGELOG.md").read_text()
