@@ -109,9 +109,9 @@ def test_a_model_keeps_its_layers_where_they_were(two_gpus):
     def main():
         from torch import nn
 
-        model = nn.Sequential(*(nn.Linear(4, 4).to(f"cuda:{n % 2}") for n in range(4)))
-        store, wanted = store_on_two(0, 0), layers(model)
-        put(store, "x", model)
+        models = [nn.Sequential(*(nn.Linear(4, 4).cuda(n % 2) for n in range(4)))]
+        store, wanted = store_on_two(0, 0), layers(models[0])
+        put(store, "x", models.pop())
         assert on_each(store) == [0, 0]
         assert layers(sent(store, "x")) == layers(store["x"]) == wanted
 

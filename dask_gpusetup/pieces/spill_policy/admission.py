@@ -61,6 +61,8 @@ class _Admission:
         self._unstored = Unstored(runtime.memories, store)
         self._running: dict[Ticket, RunningTask] = {}
         self._loading = asyncio.Lock()
+        #: Counts the tasks that need memory. One may come and go during a load.
+        self._arrivals = 0
 
     def prepare(self, ticket: Ticket) -> None:
         if self._schedule.annotation(ticket.key, _RAN_OUT):
@@ -72,6 +74,7 @@ class _Admission:
             ticket.needs_memory = self._history.adds_memory(ticket.key) or bool(
                 self._inputs(ticket)
             )
+        self._arrivals += ticket.needs_memory
 
     async def around(self, proceed: Proceed, ticket: Ticket) -> Any:
         key, store, inputs = ticket.key, self._store, self._inputs(ticket)
@@ -145,7 +148,7 @@ class _Admission:
                 async with self._loading:
                     self._schedule.waiting.discard(key)
                     before = Neighbours(self._runtime, store, ticket)
-                    ticket.holds_memory = True
+                    ticket.holds_memory, arrivals = True, self._arrivals
                     reads = await store.in_thread(self._read, inputs, wants_all)
                     if not isinstance(reads, Exception):
                         return reads
@@ -153,7 +156,7 @@ class _Admission:
                     self._schedule.waiting.add(key)
                 if not is_out_of_memory(reads):
                     return _failing(inputs, reads)
-                if before.has_one_ended():
+                if before.has_one_ended() or self._arrivals != arrivals:
                     continue
                 if not (others := Neighbours(self._runtime, store, ticket)):
                     error = memory_errors.do_not_fit(store, key, sizes, reads)

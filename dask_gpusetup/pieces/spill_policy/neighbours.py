@@ -21,24 +21,31 @@ class Neighbours:
         self._store = store
         has_pool = any(memory.pool for memory in runtime.memories.values())
         is_sure = not has_pool and allocation_hooks.sees_every_allocation()
-        self.tasks = {
-            other
-            for other in gate.admitted()
-            if other is not ticket
-            and other.key not in gate.schedule.waiting
-            and (other.holds_memory or not is_sure)
+        # By Dask's state: a task keeps its inputs on the GPU from just before it has a
+        # ticket until just after.
+        self._tickets = {
+            key: gate.tickets.get(key)
+            for key in gate.schedule.executing_keys() - {ticket.key}
+            if not is_sure
+            or store.device_keys(gate.schedule.inputs(key))
+            or (key in gate.tickets and gate.tickets[key].holds_memory)
         }
         self.sends = set(store.sends)
 
     def __bool__(self) -> bool:
-        return bool(self.tasks or self.sends)
+        return bool(self._tickets or self.sends)
+
+    def can_end(self) -> bool:
+        """False if there is none, or if all wait inside an allocation."""
+        are_stuck = (each and each.awaits_memory for each in self._tickets.values())
+        return bool(self.sends) or not all(are_stuck)
 
     def has_one_ended(self) -> bool:
         """Whether one has let go. A task's result is then stored, and can spill."""
-        executing = self._gate.schedule.executing_keys()
-        if not all(task.key in executing for task in self.tasks):
-            return True
-        is_same = all(
-            self._gate.tickets.get(task.key, task) is task for task in self.tasks
+        now = self._gate.tickets
+        return (
+            not self._tickets.keys() <= self._gate.schedule.executing_keys()
+            # One that was retried at once has a new ticket.
+            or any(t and now.get(key, t) is not t for key, t in self._tickets.items())
+            or not self.sends <= self._store.sends
         )
-        return not (is_same and self.sends <= self._store.sends)

@@ -94,7 +94,7 @@ class OnDemand:
             Neighbours(self._runtime, self._store, ticket),
         )
         # If all the others wait as well, the last to come fails, and so frees its part.
-        if not others.sends and all(other.awaits_memory for other in others.tasks):
+        if not others.can_end():
             return False
         reason = (
             f"Task {ticket.key!r} needs {format_bytes(nbytes)} of GPU memory, and "
