@@ -137,13 +137,14 @@ class DeviceTier:
         fence: Fence | None = None,
     ) -> None:
         """Give an entry its value, and holds on that value's allocations."""
-        prefetched = entry.held
+        prefetched, entry.held = entry.held, []
         entry.value, entry.is_whole = value, True
-        entry.held = [self.ledger.add(*each, fence) for each in spans.items()]
-        for allocation in entry.held:
+        for span, account in spans.items():
+            entry.held.append(allocation := self.ledger.add(span, account, fence))
             allocation.keys[entry.key] = None
-        self.ledger.release(prefetched)
-        self.touch(entry.key, entry)
+            allocation.account.order.touch(entry.key)
+        if prefetched:
+            self.ledger.release(prefetched)
 
     def delete(self, key: Key) -> None:
         entry = self.entries.pop(key, None)
@@ -181,12 +182,14 @@ class DeviceTier:
     def let_go(self, entry: StoredValue) -> None:
         """Drop the whole value, and the holds on its allocations."""
         held, entry.held, entry.is_whole = entry.held, [], False
-        if entry.value is not None:
-            self.background.discard(entry.value, sum(a.span[1] for a in held))
-            entry.value = None
         self.set_aside.pop(entry.key, None)
+        nbytes = 0
         for allocation in held:
             allocation.keys.pop(entry.key, None)
+            nbytes += allocation.span[1]
+        if entry.value is not None:
+            self.background.discard(entry.value, nbytes)
+            entry.value = None
         self.ledger.release(held)
 
     def drop_spilled(self, entry: StoredValue) -> None:
