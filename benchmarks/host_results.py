@@ -100,20 +100,26 @@ def measure(client, count):
     }
 
 
-def main():
-    options = start(__doc__, gpus=1)
-    count, rounds = 1_000 if options.quick else 10_000, 3
-    count_bytes()
-    with cluster() as stock_client, cluster("--preload", "dask_gpusetup") as our_client:
-        runs = {stock_client: [], our_client: []}
+def in_turns(measure, count, rounds):
+    """The results of ``measure`` in each round: on stock Dask, and with the preload."""
+    with cluster() as stock, cluster("--preload", "dask_gpusetup") as ours:
+        runs = {stock: [], ours: []}
         for client in runs:
             measure(client, 100)
         for turn in range(rounds):
             for client in reversed(runs) if turn % 2 else runs:
                 runs[client].append(measure(client, count))
+    return runs[stock], runs[ours]
+
+
+def main():
+    options = start(__doc__, gpus=1)
+    count = 1_000 if options.quick else 10_000
+    count_bytes()
+    runs = in_turns(measure, count, rounds=3)
     stock, ours = (
         {name: statistics.median(run[name] for run in own) for name in own[0]}
-        for own in runs.values()
+        for own in runs
     )
     figures = [
         at_most(what, ours[name], stock[name], unit, most)
@@ -124,7 +130,7 @@ def main():
         ]
     ]
     figures += [Figure(f"of that, the {r}'s", ours[r], stock[r], "s") for r in ROLES]
-    totals = [run["all"] for run in runs[stock_client]]
+    totals = [run["all"] for run in runs[0]]
     noise = f"Stock Dask's own rounds took {min(totals):.2f} to {max(totals):.2f} s."
     show(f"{count:,} small host results", figures, options, "stock Dask", noise)
 

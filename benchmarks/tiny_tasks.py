@@ -11,7 +11,7 @@ import time
 import cloudpickle
 import host_results
 from harness import Figure, at_most, require, show, start
-from host_results import cluster, in_each_process
+from host_results import in_each_process, in_turns
 
 CHAINS = 20
 
@@ -39,23 +39,16 @@ def main():
     options = start(__doc__, gpus=1)
     count, rounds = (200, 3) if options.quick else (500, 41)
     cloudpickle.register_pickle_by_value(host_results)
-    with cluster() as stock_client, cluster("--preload", "dask_gpusetup") as our_client:
-        runs = {stock_client: [], our_client: []}
-        for client in runs:
-            measure(client, 100)
-        for turn in range(rounds):
-            for client in reversed(runs) if turn % 2 else runs:
-                runs[client].append(measure(client, count))
+    runs = in_turns(measure, count, rounds)
     stock, ours = (
-        [statistics.median(column) for column in zip(*own, strict=True)]
-        for own in runs.values()
+        [statistics.median(column) for column in zip(*own, strict=True)] for own in runs
     )
     figures = [
         at_most("time for each task", ours[2], stock[2], "µs", 1.05),
         Figure("CPU time of all processes", ours[1], stock[1], "µs"),
         Figure("of that, the worker's", ours[0], stock[0], "µs"),
     ]
-    times = [run[2] for run in runs[stock_client]]
+    times = [run[2] for run in runs[0]]
     noise = f"Stock Dask's own rounds took {min(times):.0f} to {max(times):.0f} µs."
     show(f"{count:,} tiny GPU tasks", figures, options, "stock Dask", noise)
 

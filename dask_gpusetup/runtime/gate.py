@@ -62,7 +62,9 @@ class Ticket:
     refused_bytes: int = 0
     #: Whether it has failed for want of device memory.
     ran_out: bool = False
+    #: Whether the gate has let it through.
     is_admitted: bool = False
+    #: Whether Dask has yet to hand it to a thread pool.
     awaits_thread: bool = False
 
     def conflict(self, other: Ticket) -> Alone | None:

@@ -62,7 +62,7 @@ class DeviceTier:
         self.unexplained_bytes = 0
         #: Host values that are device values as they arrived from a peer.
         self.undecoded: set[Key] = set()
-        #: Whole values that are left out of the order of eviction, until `try_again`.
+        #: Values that other code holds, and that are not evicted until `requeue_held`.
         self.set_aside: dict[Key, StoredValue] = {}
         #: Whether memory has been found held, since the last collection of garbage.
         self.has_new_stay = False
@@ -232,7 +232,7 @@ class DeviceTier:
         if not stay.may_end:  # the others are often over within a moment
             self.faults.report_stay(stay)
 
-    def try_again(self) -> None:
+    def requeue_held(self) -> None:
         """Let what other code held take its turn at eviction again."""
         set_aside, self.set_aside = self.set_aside, {}
         for key, entry in set_aside.items():

@@ -27,7 +27,7 @@ from dask_gpusetup.spill.take_apart import Busy, take_apart
 #: How long a thread waits for its turn to choose, in seconds. It may hold a library's
 #: lock that the thread which is choosing needs.
 _PATIENCE = 120.0
-#: The most of the time that goes into collecting garbage on suspicion.
+#: The most of the time that may go into collections, in case garbage holds a value.
 _COLLECTING_SHARE = 0.05
 
 
@@ -125,7 +125,7 @@ class Evictor:
             return False
         tier.background.free_now()  # a deleted value may hold a part of another
         with tier.lock:
-            tier.try_again()
+            tier.requeue_held()
         for account, nbytes in sizes.items():
             if not account.nbytes:
                 tier.search_host()
@@ -147,7 +147,7 @@ class Evictor:
             if not has_turn:
                 return
             with tier.lock:
-                tier.try_again()
+                tier.requeue_held()
                 held = [a for a, stay in tier.ledger.staying.items() if stay.may_end]
                 keys = {key for allocation in held for key in allocation.keys}
                 for allocation in held:
@@ -198,7 +198,9 @@ class Evictor:
             stack.callback(self._put_back, account, postponed)
             with suppress(CopyError):  # each step then reports it
                 stack.enter_context(copies.beside_tasks)  # once for all steps
-            while self._step(account, excess, spare, postponed) or self._collect():
+            while (
+                self._step(account, excess, spare, postponed) or self._collect_garbage()
+            ):
                 after_each()
                 with tier.lock:
                     if excess() <= 0:
@@ -206,7 +208,7 @@ class Evictor:
         tier.background.empty_trash()
         tier.host.trim()
 
-    def _collect(self) -> bool:
+    def _collect_garbage(self) -> bool:
         """Collect garbage if a value was newly found held: a dead cycle may hold it."""
         tier, start = self._tier, time.monotonic()
         if not tier.has_new_stay or start < self._next_collection:
@@ -216,7 +218,7 @@ class Evictor:
         gc.collect()
         self._next_collection = start + (time.monotonic() - start) / _COLLECTING_SHARE
         with tier.lock:
-            tier.try_again()
+            tier.requeue_held()
         return True
 
     def _step(
@@ -289,9 +291,8 @@ class Evictor:
             if isinstance(error, OSError | CaptureError) or is_out_of_memory(error):
                 return False
             with tier.lock:
-                for allocation in (
-                    entry.held if (entry := tier.entries.get(key)) else ()
-                ):
+                entry = tier.entries.get(key)
+                for allocation in entry.held if entry else ():
                     tier.ledger.note_stay(allocation, stays.refused(error))
         return True
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dask_gpusetup.errors import logger
+from dask_gpusetup.spill.registry import package_of
 from dask_gpusetup.spill.stays import Stay
 
 _GPU_PACKAGES = {"cupy", "cupy_backends", "dask_gpusetup", "numba", "torch"}
@@ -69,7 +70,7 @@ def is_out_of_memory(error: BaseException | None, *, or_host: bool = True) -> bo
 
 def _is_of_a_gpu(error: BaseException) -> bool:
     cls = type(error)
-    if str(cls.__module__).partition(".")[0] not in _GPU_PACKAGES:
+    if package_of(cls) not in _GPU_PACKAGES:
         return False
     if cls.__name__ in ("OutOfMemoryError", "ResourceExhaustedError"):
         return True

@@ -10,6 +10,8 @@ from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from dask.utils import format_bytes
+
 
 class OnDevice(NamedTuple):
     device_bytes: int
@@ -17,9 +19,14 @@ class OnDevice(NamedTuple):
 
 
 class Staying(NamedTuple):
+    """The device bytes that cannot be spilled for one cause."""
+
     nbytes: int
     cause: str
     fix: str
+
+    def describe(self) -> str:
+        return f"{format_bytes(self.nbytes)} cannot be spilled, since {self.cause}"
 
 
 @dataclass(frozen=True)

@@ -188,9 +188,9 @@ class OutgoingValue:
 def outgoing(store: DeviceStore, to: Recipient, key: Key) -> Any:
     """Return what Dask is to serialize for ``key``. This waits for the GPU and disk."""
     takes_pickle = "pickle" in to.serializers
-    is_shared = may_be_written_elsewhere(store.tier, key)
     if takes_pickle and (ready := _from_spilled(store, to, key, is_last_resort=False)):
         return ready
+    is_shared = may_be_written_elsewhere(store.tier, key)  # before it is held here
     try:
         value, entry, written = _whole(store, key)
         if type(value) is UndecodedValue:

@@ -90,7 +90,7 @@ def put(store, key, value):
     store[key] = value
     del value
     with store.tier.lock:
-        store.tier.try_again()
+        store.tier.requeue_held()
     store.maintain()
 
 

@@ -21,7 +21,7 @@ from dask_gpusetup.model.stage import Stage
 from dask_gpusetup.pieces.spill_policy import memory_errors
 from dask_gpusetup.pieces.spill_policy.neighbours import Neighbours
 from dask_gpusetup.pieces.spill_policy.task_history import TaskHistory
-from dask_gpusetup.pieces.spill_policy.unstored import Unstored
+from dask_gpusetup.pieces.spill_policy.unstored import unstored_bytes
 from dask_gpusetup.runtime.gate import Alone, Proceed, TaskHooks, Ticket
 from dask_gpusetup.runtime.worker_runtime import WorkerRuntime
 from dask_gpusetup.spill import captures
@@ -58,7 +58,7 @@ class _Admission:
         self._store = store
         self._schedule = schedule = runtime.gate.schedule
         self._history = TaskHistory(store, schedule)
-        self._unstored = Unstored(runtime.memories, store)
+        self._unstored = functools.partial(unstored_bytes, runtime.memories, store)
         self._running: dict[Ticket, RunningTask] = {}
         self._loading = asyncio.Lock()
         #: Counts the tasks that need memory. One may come and go during a load.
@@ -78,10 +78,10 @@ class _Admission:
 
     async def around(self, proceed: Proceed, ticket: Ticket) -> Any:
         key, store, inputs = ticket.key, self._store, self._inputs(ticket)
-        wants_all = self._history.has_run_out(key)
-        reads = None if wants_all else store.tasks.read_if_ready(inputs)
+        wants_whole_gpu = self._history.has_run_out(key)
+        reads = None if wants_whole_gpu else store.tasks.read_if_ready(inputs)
         if reads is None:
-            reads = await self._load(ticket, inputs, wants_all)
+            reads = await self._load(ticket, inputs, wants_whole_gpu)
             # It was cancelled meanwhile, though it may be wanted again by now.
             if reads is None or not self._schedule.has_inputs(key):
                 return reschedule(key)
@@ -115,7 +115,7 @@ class _Admission:
         if error is not None and memory_errors.is_own(error, ticket):
             ticket.ran_out = True
             self._guarded(self._explain, ticket, task, outcome)
-        self._guarded(task.end, outcome.get("result"), graphs, self._unstored.nbytes)
+        self._guarded(task.end, outcome.get("result"), graphs, self._unstored)
         return outcome
 
     async def _mark_retry(self, key: Key) -> None:
@@ -130,14 +130,14 @@ class _Admission:
         return self._store.device_keys(self._schedule.inputs(ticket.key))
 
     async def _load(
-        self, ticket: Ticket, inputs: list[Key], wants_all: bool
+        self, ticket: Ticket, inputs: list[Key], wants_whole_gpu: bool
     ) -> Reads | None:
         """Return None if the task is cancelled while it waits."""
         key, store, gate = ticket.key, self._store, self._runtime.gate
         sizes = store.tasks.bytes_of(inputs)
         if error := memory_errors.can_never_fit(self._runtime, key, sizes):
             return _failing(inputs, error)
-        if not (inputs or wants_all):
+        if not (inputs or wants_whole_gpu):
             # The store is above its limit. Only a task that adds to that need wait.
             if self._history.may_add_memory(key):
                 await store.in_thread(self._read, inputs, False)
@@ -149,7 +149,7 @@ class _Admission:
                     self._schedule.waiting.discard(key)
                     before = Neighbours(self._runtime, store, ticket)
                     ticket.holds_memory, arrivals = True, self._arrivals
-                    reads = await store.in_thread(self._read, inputs, wants_all)
+                    reads = await store.in_thread(self._read, inputs, wants_whole_gpu)
                     if not isinstance(reads, Exception):
                         return reads
                     ticket.holds_memory = False
@@ -170,9 +170,9 @@ class _Admission:
     def _is_over(self, key: Key, others: Neighbours) -> bool:
         return others.has_one_ended() or self._schedule.is_cancelled(key)
 
-    def _read(self, inputs: list[Key], wants_all: bool) -> Reads | Exception:
+    def _read(self, inputs: list[Key], wants_whole_gpu: bool) -> Reads | Exception:
         try:
-            return self._store.tasks.read(inputs, alone=wants_all)
+            return self._store.tasks.read(inputs, alone=wants_whole_gpu)
         except Exception as error:
             traceback.clear_frames(error.__traceback__)  # they hold the other inputs
             return error
@@ -183,8 +183,8 @@ class _Admission:
         # An allocator that asks for room has had all that could be spilled.
         idle = 0 if refused else task.idle_bytes()
         others = [t for t in list(self._running) if t is not ticket and t.holds_memory]
-        is_unseen = not refused and task.had_company
-        can_help = bool(idle or others or is_unseen)
+        # With one that cannot, any other task may have been allocating unseen.
+        can_help = bool(idle or others or (not refused and task.had_company))
         can_help &= not memory_errors.exceeds_gpu(self._runtime, refused)
         if can_help:
             self._history.ran_out_of_memory(ticket.key)

@@ -18,7 +18,7 @@ from distributed.worker_state_machine import ExecuteFailureEvent
 from dask_gpusetup.hardware.cuda import driver
 from dask_gpusetup.model.stage import Stage
 from dask_gpusetup.pieces.spill_policy import allocation_hooks
-from dask_gpusetup.pieces.spill_policy.unstored import Unstored
+from dask_gpusetup.pieces.spill_policy.unstored import unstored_bytes
 from dask_gpusetup.runtime.gate import Proceed, TaskHooks, Ticket
 from dask_gpusetup.runtime.periodic import periodically
 from dask_gpusetup.runtime.worker_runtime import WorkerRuntime
@@ -49,7 +49,6 @@ class _Upkeep:
         self._store = store
         self._gpus = store.tier.accounts
         self._memories = runtime.memories
-        self._in_use = Unstored(runtime.memories, store).nbytes
         #: Failed tasks whose arrays may not have been collected yet.
         self._failed: list[Ticket] = []
         self._collecting = threading.Lock()
@@ -115,9 +114,11 @@ class _Upkeep:
         with self._collecting:
             if not (failed := self._failed.copy()):
                 return
-            has_left_arrays = self._in_use() > self._unstored + _LEAST_GARBAGE
+            in_use = unstored_bytes(self._memories, self._store)
+            has_left_arrays = in_use > self._unstored + _LEAST_GARBAGE
             if has_left_arrays or any(ticket.ran_out for ticket in failed):
                 gc.collect()
                 registry.release_caches()
-            self._unstored = self._in_use()
+                in_use = unstored_bytes(self._memories, self._store)
+            self._unstored = in_use
             del self._failed[: len(failed)]

@@ -5,7 +5,6 @@ from __future__ import annotations
 from contextlib import ExitStack
 from typing import Any
 
-from dask.utils import format_bytes
 from distributed import Worker
 
 from dask_gpusetup.hardware.cuda import driver
@@ -98,10 +97,7 @@ def _status(
 
 
 def _problem(staying: list[Staying]) -> dict[str, str]:
-    causes = (
-        f"{format_bytes(each.nbytes)} cannot be spilled, since {each.cause}"
-        for each in staying[:3]
-    )
+    causes = (each.describe() for each in staying[:3])
     fixes = dict.fromkeys(each.fix for each in staying[:3])
     return {"kind": "stays", "cause": ", and ".join(causes), "fix": ". ".join(fixes)}
 

@@ -84,7 +84,4 @@ def _inputs(key: Key, sizes: Sizes) -> str:
 
 
 def _staying(store: DeviceStore) -> list[str]:
-    return [
-        f"{format_bytes(each.nbytes)} cannot be spilled, since {each.cause}."
-        for each in store.staying()[:2]
-    ]
+    return [f"{each.describe()}." for each in store.staying()[:2]]

@@ -20,25 +20,25 @@ class Neighbours:
         self._gate = gate = runtime.gate
         self._store = store
         has_pool = any(memory.pool for memory in runtime.memories.values())
-        is_sure = not has_pool and allocation_hooks.sees_every_allocation()
-        # By Dask's state: a task keeps its inputs on the GPU from just before it has a
-        # ticket until just after.
+        sees_all = not has_pool and allocation_hooks.sees_every_allocation()
+        # Dask's list is used, and not the gate's: a task keeps its inputs on the GPU
+        # from just before it has a ticket until just after.
         self._tickets = {
             key: gate.tickets.get(key)
             for key in gate.schedule.executing_keys() - {ticket.key}
-            if not is_sure
+            if not sees_all
             or store.device_keys(gate.schedule.inputs(key))
             or (key in gate.tickets and gate.tickets[key].holds_memory)
         }
-        self.sends = set(store.sends)
+        self._sends = set(store.sends)
 
     def __bool__(self) -> bool:
-        return bool(self._tickets or self.sends)
+        return bool(self._tickets or self._sends)
 
     def can_end(self) -> bool:
         """False if there is none, or if all wait inside an allocation."""
         are_stuck = (each and each.awaits_memory for each in self._tickets.values())
-        return bool(self.sends) or not all(are_stuck)
+        return bool(self._sends) or not all(are_stuck)
 
     def has_one_ended(self) -> bool:
         """Whether one has let go. A task's result is then stored, and can spill."""
@@ -47,5 +47,5 @@ class Neighbours:
             not self._tickets.keys() <= self._gate.schedule.executing_keys()
             # One that was retried at once has a new ticket.
             or any(t and now.get(key, t) is not t for key, t in self._tickets.items())
-            or not self.sends <= self._store.sends
+            or not self._sends <= self._store.sends
         )

@@ -37,7 +37,6 @@ class OnDemand:
         self._position = position
         self._total = total
         self._loop = asyncio.get_running_loop()
-        self._loop_thread = threading.get_ident()
         #: By thread, the size that last failed with nothing to spill, and the room.
         #: A thread of compiled code's would get new thread-local data at each call.
         self._failures: dict[int, tuple[int, int]] = {}
@@ -82,17 +81,15 @@ class OnDemand:
     def _wait_for_neighbour(self, ticket: Ticket, nbytes: int) -> bool:
         """Wait for another task or a send to end, since they hold all that is left."""
         # The event loop, and a thread inside the store, would hold those up.
-        is_loop = threading.get_ident() == self._loop_thread
+        is_loop = not self._store.tier.background.may_wait()
         if is_loop or self._store.is_entered() or not self._loop.is_running():
             return False
         waiting = self._wait(ticket, nbytes)
         return asyncio.run_coroutine_threadsafe(waiting, self._loop).result()
 
     async def _wait(self, ticket: Ticket, nbytes: int) -> bool:
-        gate, others = (
-            self._runtime.gate,
-            Neighbours(self._runtime, self._store, ticket),
-        )
+        gate = self._runtime.gate
+        others = Neighbours(self._runtime, self._store, ticket)
         # If all the others wait as well, the last to come fails, and so frees its part.
         if not others.can_end():
             return False
