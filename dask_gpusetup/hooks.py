@@ -14,8 +14,10 @@ from typing import Any
 _IMPLEMENTATIONS = {
     # (runtime): a worker is about to get its first piece.
     "worker_set_up": ["diagnostics.on_worker:publish"],
-    # (runtime): a worker has got its first piece that needs the scheduler plugin.
-    "scheduler_plugin_needed": ["scheduling.install:install_from_worker"],
+    # (runtime): a worker has come to need the scheduler plugin, or no longer does.
+    "scheduler_plugin_needed": ["scheduling.install:follow_worker"],
+    # (worker): return the keys of the results that cannot be read without its GPU.
+    "keys_on_device": ["spill.on_device:keys_on_device"],
     # (scheduler): a scheduler has the preload.
     "scheduler_preloaded": [
         "scheduling.install:install_here",

@@ -15,6 +15,11 @@ class _LazyGroup(click.Group):
         return list(_COMMANDS)
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if "://" in cmd_name:
+            raise click.UsageError(
+                f"{cmd_name} is an address, not a command. Put `worker` before it. "
+                'For dask-jobqueue, write worker_command="dask gpusetup worker".'
+            )
         if cmd_name not in _COMMANDS:
             return None
         module = importlib.import_module(f"{__name__}.{cmd_name}")

@@ -153,3 +153,7 @@ async def _run(options: dict[str, Any]) -> None:
     await workers.close()
     if not serving.cancelled():
         serving.result()
+
+
+if __name__ == "__main__":  # as dask-jobqueue runs a `worker_command`
+    worker()

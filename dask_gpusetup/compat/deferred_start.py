@@ -13,11 +13,11 @@ from functools import partial
 from typing import Any
 
 from distributed import Worker
-from distributed.comm import Comm
 from distributed.core import Status
 
 from dask_gpusetup.compat import private
 from dask_gpusetup.compat.on_nanny import change_plugins, plugin_modules
+from dask_gpusetup.compat.on_scheduler import nanny_plugins
 from dask_gpusetup.compat.patch import patched
 from dask_gpusetup.compat.remote import run_remotely
 from dask_gpusetup.errors import logger
@@ -65,7 +65,7 @@ class DeferredStart:
         for start in self._preloads:
             try:
                 await start()
-            except Exception:
+            except Exception:  # Dask too only logs it.
                 logger.exception("A preload has failed")
         # These are the plugins that the preloads have just added.
         added = private(worker, "_pending_plugins")
@@ -90,17 +90,15 @@ class NannyPlugins:
         self._worker = worker
         self._known: dict[str, bytes | None] | None = None
 
-    async def follow(self, scheduler: Comm) -> None:
+    async def follow(self) -> None:
         """Bring the nanny up to date. A plugin may have it restart this worker."""
         if not self._worker.nanny:
             return
-        # A nanny's own first request, which has the plugins for an answer.
-        address = self._worker.address
-        await scheduler.write(
-            {"op": "register_nanny", "address": address, "reply": False}
-        )
-        wanted = (await scheduler.read())["nanny-plugins"]
-        await scheduler.write({"status": "ok"})
+        try:
+            scheduler = self._worker.scheduler
+            wanted = await run_remotely(scheduler.run_function, nanny_plugins)
+        except (OSError, ValueError):  # The scheduler has gone, or blocks the request.
+            return
         run = self._worker.rpc(str(self._worker.nanny)).run
         if self._known is None:
             # Another package's plugin may have come from a preload, and has to stay.

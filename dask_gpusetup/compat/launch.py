@@ -81,6 +81,17 @@ async def with_own_error(nanny: Nanny, instantiation: Awaitable[Status]) -> Stat
     return status
 
 
+def own_error(error: BaseException) -> Any:
+    """Unwrap the worker's error from Dask's "Nanny failed to start"."""
+    while (
+        type(error) is RuntimeError
+        and "failed to start" in str(error)
+        and error.__cause__ is not None
+    ):
+        error = error.__cause__
+    return error
+
+
 async def correct_process_status(nanny: Nanny) -> None:
     """Call this before ``kill``, which could otherwise leave ``close`` hanging.
 

@@ -7,10 +7,6 @@ from __future__ import annotations
 
 from typing import Any
 
-#: Keys of the scheduler's metadata: whether a worker has waited for a slot, and the
-#: names of the workers that a restart is waiting for.
-WAITING, RESTARTING = "gpusetup-waiting", "gpusetup-restarting"
-
 
 def check_can_update(dask_scheduler: Any) -> None:
     """Raise `AttributeError` if `update_worker` would miss a name, halfway through."""
@@ -55,6 +51,10 @@ def move_plugin_to_end(name: str, dask_scheduler: Any) -> None:
     plugins = dask_scheduler.worker_plugins
     if name in plugins:
         plugins[name] = plugins.pop(name)
+
+
+def nanny_plugins(dask_scheduler: Any) -> dict[str, bytes]:
+    return dict(dask_scheduler.nanny_plugins)
 
 
 def has_nanny_plugin(name: str, dask_scheduler: Any) -> bool:

@@ -11,15 +11,22 @@ from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Any
 
+from dask_gpusetup.compat.on_nanny import set_variables
 from dask_gpusetup.hardware.lock_file import LockFile
 
 _POLL_SECONDS = 0.05
 _holding: set[asyncio.Future[None]] = set()
 
 
-def lock_until_restarted(paths: list[str], deadline: int, dask_worker: Any) -> None:
-    """Lock the byte at ``deadline`` in each file, and let go by that `monotonic_ns`."""
+def lock_until_restarted(
+    paths: list[str], deadline: int, variables: dict[str, str], dask_worker: Any
+) -> None:
+    """Lock the byte at ``deadline`` in each file, and let go by that `monotonic_ns`.
+
+    The next worker gets ``variables``, by which it knows that the locks are for it.
+    """
     nanny, old = dask_worker, dask_worker.pid
+    set_variables(variables, nanny)
 
     def is_restarting() -> bool:
         if nanny.status.name != "running" or time.monotonic_ns() > deadline:

@@ -30,6 +30,8 @@ async def collect(
     The events of ``topic`` tell of workers that have left.
     """
     workers = list(dask_scheduler.workers.values())
+    # A nanny's caretaker only holds results while a worker restarts, and runs no code.
+    workers = [w for w in workers if not str(w.name).startswith("gpusetup-caretaker-")]
     known = _given.get(dask_scheduler, {})
     _given[dask_scheduler] = {
         s.server_id: known.get(s.server_id, set()) for s in workers

@@ -55,6 +55,8 @@ def problems_of(worker: Facts) -> list[Finding]:
         *_reported(worker),
     ):
         by_topic.setdefault(found.topic, found)
+    if "health-check" in worker["pieces"]:  # It knows why such a worker is still here.
+        by_topic |= {f.topic: f for f in _reported(worker) if f.topic == "dead context"}
     return list(by_topic.values())
 
 

@@ -36,17 +36,31 @@ def claims_directory() -> Path:
     return Path(str(configured or _DEFAULT_DIRECTORY)).expanduser().absolute()
 
 
+class Load(NamedTuple):
+    """What others hold of a device."""
+
+    #: In all, where 1 is the whole device.
+    claimed: float
+    #: Whether one more slot of the size that is wanted would overcommit it.
+    is_full: bool
+    #: Whether it belongs to a worker with several GPUs, which shares none.
+    is_in_set: bool
+
+
 class _Opening(NamedTuple):
-    """The first free slot of a device. The best one sorts first."""
+    """The first free slot of a device."""
 
     overcommits: bool
-    claimed: int
     slot: int
     span: range
 
 
 class Claim:
-    """A held slot. It lasts until `release`, or until the process ends."""
+    """A held slot. It lasts until `release`, or until the process ends.
+
+    A launcher can pickle it for a process that it is starting. It then lasts until both
+    have let go, so neither a worker's restart nor its launcher's death opens a gap.
+    """
 
     def __init__(
         self, device: Device, slots: int, file: LockFile, opening: _Opening
@@ -66,7 +80,7 @@ class Claim:
 
     def divide(self, slots: int) -> None:
         """Hold one of ``slots`` slots instead. The device never looks unclaimed."""
-        if slots == self._slots:
+        if slots == self._slots and not self.overcommits:
             return
         with claim_files.explained(self._file.path.parent):
             while True:
@@ -94,77 +108,71 @@ class Claim:
                 self._file.close()
                 self._file = renewed
 
+    def renew(self) -> bool:
+        """Undo what another holder has done to it. Return False if it is lost."""
+        span = self._opening.span
+        if is_held := self._file.is_current() and self._file.try_lock(span):
+            self._file.unlock_all_but(span)
+        return is_held
+
     def release(self) -> None:
         self._file.close()
+
+    def revoke(self) -> None:
+        """Release the claim for its other holder too."""
+        self._file.unlock_all_but(range(0))
+        self.release()
 
 
 def claim(
     devices: Sequence[Device],
     slots: int,
     directory: Path,
-    preferred: str | None = None,
-    *,
-    may_share: bool = True,
-    pack: bool = False,
-) -> Claim | None:
-    """Take one of ``slots`` slots on the least claimed device; the first, of equals.
-
-    The device with the UUID ``preferred`` comes before all, if it has a free slot.
-    With ``pack``, the most claimed device that has one comes next.
-
-    If every device is full, the claim says that it `overcommits`. There is none if it
-    may not share, or if every device is in another worker's set.
-    """
-
-    def rank(device: Device) -> tuple[object, ...]:
-        overcommits, claimed = openings[device][:2]
-        if overcommits:
-            return True, claimed
-        return False, device.uuid != preferred, -claimed if pack else claimed
-
-    for is_patient in _attempts(directory):
-        with claim_files.opened(directory, devices) as files:
-            held = claim_files.held_spans(files)
-            openings = {
-                device: _first_opening(spans, slots)
-                for device, spans in held.items()
-                if not any(map(is_of_set, spans))
-            }
-            best = min(openings, key=rank, default=None)
-            is_full = best is None or openings[best].overcommits
-            if is_full and is_patient and any(TENTATIVE in s for s in held.values()):
-                continue
-            if best is None or (is_full and not may_share):
-                break
-            file, span = files[best], openings[best].span
-            if file.try_lock(span) and claim_files.are_alone([file], span):
-                return Claim(best, slots, files.pop(best), openings[best])
-    return None
-
-
-def claim_set(
-    devices: Sequence[Device],
-    choose: Callable[[list[Device]], Sequence[Device] | None],
-    directory: Path,
+    choose: Callable[[dict[Device, Load]], Sequence[Device]],
 ) -> list[Claim]:
-    """Take all the devices that ``choose`` picks among the unclaimed ones, or none."""
+    """Claim all that ``choose`` returns, or nothing. It is asked again after a race.
+
+    Of one device, this takes one of ``slots`` slots, and `Claim.overcommits` says if it
+    was full. Several devices are taken whole.
+    """
     for is_patient in _attempts(directory):
         with claim_files.opened(directory, devices) as files:
             held = claim_files.held_spans(files)
-            if is_patient and any(TENTATIVE in spans for spans in held.values()):
+            loads = {device: _load(spans, slots) for device, spans in held.items()}
+            chosen = choose(loads)
+            is_content = len(chosen) == 1 and not loads[chosen[0]].is_full
+            may_improve = any(TENTATIVE in spans for spans in held.values())
+            if is_patient and may_improve and not is_content:
                 continue
-            if not (chosen := choose([d for d in devices if not held[d]])):
+            if not chosen:
                 break
             # In one order for all, so that of two rivals one gets through.
             own = [files[device] for device in sorted(chosen, key=lambda d: d.uuid)]
+            if len(chosen) == 1:
+                opening = _first_opening(held[chosen[0]], slots)
+                first = opening.span
+            else:
+                opening, first = _Opening(False, 0, IN_SET), TENTATIVE
             if (
-                all(file.try_lock(TENTATIVE) for file in own)
-                and claim_files.are_alone(own, TENTATIVE)
-                and all(file.try_lock(IN_SET) for file in own)
+                all(file.try_lock(first) for file in own)
+                and claim_files.are_alone(own, first)
+                and all(file.try_lock(opening.span) for file in own)
             ):
-                opening = _Opening(False, 0, 0, IN_SET)
-                return [Claim(d, 1, files.pop(d), opening) for d in chosen]
+                return [Claim(d, slots, files.pop(d), opening) for d in chosen]
     return []
+
+
+def read_loads(devices: Iterable[Device], slots: int) -> dict[Device, Load]:
+    """What `claim` would find now. Nothing is created."""
+    found = claim_files.read_spans(devices, claims_directory())
+    return {device: _load(spans, slots) for device, spans in found.items()}
+
+
+def _load(held: set[range], slots: int) -> Load:
+    # Rounded, since a slot is a whole number of bytes.
+    claimed = round(sum(map(len, held)) / WHOLE, 5)
+    is_full = _first_opening(held, slots).overcommits
+    return Load(claimed, is_full, any(map(is_of_set, held)))
 
 
 def _attempts(directory: Path) -> Iterator[bool]:
@@ -203,4 +211,4 @@ def _first_opening(held: set[range], slots: int) -> _Opening:
         span = range(start, start + width)
         if not any(claim_files.overlap(span, other) for other in held):
             break
-    return _Opening(layer > 0 or claimed + width > WHOLE, claimed, index, span)
+    return _Opening(layer > 0 or claimed + width > WHOLE, index, span)

@@ -20,8 +20,9 @@ import uuid
 import weakref
 from collections.abc import Iterable
 from contextlib import suppress
+from multiprocessing.reduction import DupFd
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 _FLOCK = struct.Struct("hhqqi4x")  # type, whence, start, length, pid
 _DIRECTORY_FLAGS = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
@@ -43,6 +44,20 @@ class LockFile:
         if not stat.S_ISREG(os.fstat(self._file.fileno()).st_mode):
             self.close()
             raise OSError(errno.EINVAL, "Not a regular file", str(self.path))
+
+    def __getstate__(self) -> tuple[Path, Any]:
+        """For a process that is being started, which then shares the locks."""
+        return self.path, DupFd(self._file.fileno())
+
+    def __setstate__(self, state: tuple[Path, Any]) -> None:
+        self.path, descriptor = state[0], state[1].detach()
+        os.set_inheritable(descriptor, False)
+        self._file = os.fdopen(descriptor, "rb", buffering=0)
+        _open_files.add(self)
+
+    def __del__(self) -> None:
+        if "_file" in vars(self):
+            self.close()
 
     def try_lock(self, span: range) -> bool:
         try:
@@ -85,7 +100,7 @@ class LockFile:
         """Whether the path still leads here. A lock on a deleted file is no bar."""
         try:
             return os.path.samestat(self.path.lstat(), os.fstat(self._file.fileno()))
-        except OSError:
+        except (OSError, ValueError):  # The second is for a closed file.
             return False
 
     def touch(self) -> None:

@@ -24,18 +24,20 @@ from dask_gpusetup.errors import ConfigError
 from dask_gpusetup.launch.host_options import (
     HostOptions,
     SetupLike,
-    own_error,
+    split_port,
     take_setup,
 )
 from dask_gpusetup.pieces.ucx_config import comms
+from dask_gpusetup.runtime.exit_status import fail_command
 from dask_gpusetup.settings import travel
 
 
 class GPUWorkers(ProcessInterface):
     """``dask gpusetup worker`` as a class, for managers that start one per machine.
 
-    Use it in place of ``Nanny``, in ``dask spec`` or as a ``worker_class``. If one
-    worker cannot start, all are closed and that worker's error is raised.
+    Use it in place of ``Nanny``, in ``dask spec`` or as a ``worker_class``. It needs
+    a running event loop, and starts at once. Await it: if one worker cannot start, all
+    are closed and that worker's error is raised.
 
     Parameters
     ----------
@@ -61,6 +63,7 @@ class GPUWorkers(ProcessInterface):
         **options: Any,
     ) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
+        _check_use(options)
         if isinstance(scheduler, Cluster):
             scheduler = scheduler.scheduler_address
         configured = dask.config.get("scheduler-address", None)
@@ -75,12 +78,12 @@ class GPUWorkers(ProcessInterface):
         _split_listen_address(options)
         options["nthreads"] = 1 if nthreads is None else nthreads
         host = HostOptions(self.setup, options)
-        self._picker = host.picker
         guard_gpu_monitor()
         with ExitStack() as on_error:
-            on_error.callback(host.picker.keep_only, ())
-            slots = host.picker.all_slots()
-            count = len(slots)
+            picks = host.picker.pick_all()
+            for pick in picks:
+                on_error.callback(pick.claims.clear)
+            count = len(picks)
             ports = _ports_by_option(options, count)
             if pid_file:
                 on_error.enter_context(_pid_in(pid_file))
@@ -89,9 +92,9 @@ class GPUWorkers(ProcessInterface):
                 host.nanny_class(
                     scheduler,
                     name=f"{name}-{number}" if is_numbered else name,
-                    **host.for_slot(slot) | {key: ports[key][number] for key in ports},
+                    **host.for_pick(pick) | {key: ports[key][number] for key in ports},
                 )
-                for number, slot in enumerate(slots)
+                for number, pick in enumerate(picks)
             ]
             self._on_close = on_error.pop_all()
         # The scheduler decides the protocol, and only a nanny reads its file.
@@ -100,17 +103,20 @@ class GPUWorkers(ProcessInterface):
             self.setup |= instead
             for nanny in self.nannies:
                 nanny.env[travel.SETTINGS_VARIABLE] = travel.encode(self.setup)
+        self._starting = asyncio.create_task(self._start())
 
     async def start(self) -> None:
+        await self._starting
+
+    async def _start(self) -> None:
         try:
             protocol = launch.protocol_of(self.nannies[0])
             comms.start_comms(self.setup, protocol, gpu=False)
             await asyncio.gather(*self.nannies)
         except Exception as error:
             await self.close()
-            cause = own_error(error)
+            cause = launch.own_error(error)
             raise cause from cause.__cause__
-        self._picker.keep_only(())  # The workers have their own claims now.
         self.status = Status.running
 
     async def finished(self) -> None:
@@ -119,9 +125,28 @@ class GPUWorkers(ProcessInterface):
 
     async def close(self, timeout: float = 10) -> None:
         self.status = Status.closing
+        if self._starting is not asyncio.current_task() and self._starting.cancel():
+            await asyncio.wait([self._starting])
         await asyncio.gather(*(nanny.close(timeout=timeout) for nanny in self.nannies))
         self._on_close.close()
         self.status = Status.closed
+
+
+def _check_use(options: dict[str, Any]) -> None:
+    if "scheduler_ip" in options:  # as a nanny calls its worker's class
+        error = ConfigError(
+            "GPUWorkers starts nannies, so it cannot be a nanny's worker. Run `dask "
+            "gpusetup worker`, or write --worker-class dask_gpusetup.make_worker."
+        )
+        fail_command(error)
+        raise error
+    try:
+        asyncio.get_running_loop()
+    except RuntimeError:
+        raise ConfigError(
+            "GPUWorkers needs a running event loop. Write `await GPUWorkers(...)` in a "
+            "coroutine, or use local_cluster() or `dask gpusetup worker`."
+        ) from None
 
 
 @contextmanager
@@ -142,6 +167,11 @@ def _pid_in(name: str | os.PathLike[str]) -> Iterator[None]:
 def _split_listen_address(options: dict[str, Any]) -> None:
     """Set host and port from ``listen_address``, which a nanny does not pass on."""
     address = options.get("listen_address")
+    if port := split_port(options.get("host"))[1]:
+        raise ConfigError(
+            f"host={options['host']!r} has a port, and each worker and nanny needs its "
+            f"own. Leave it out, or give a range like --worker-port {port}:{port + 7}."
+        )
     if options.get("host") and options.get("interface"):
         raise ConfigError("host and interface both say where to listen. Keep one.")
     if not address:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 import os
+import re
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from difflib import get_close_matches
@@ -18,9 +19,13 @@ from distributed.worker_memory import parse_memory_limit
 from dask_gpusetup.compat import launch
 from dask_gpusetup.errors import ConfigError, logger, suggestion
 from dask_gpusetup.hardware.inventory import VISIBLE, read_host, select
-from dask_gpusetup.launch.nanny import START_METHOD, GPUNanny, gpu_nanny_class
-from dask_gpusetup.launch.set_picker import SetPicker
-from dask_gpusetup.launch.slot_picker import SlotPicker
+from dask_gpusetup.launch.nanny import (
+    START_METHOD,
+    GPUNanny,
+    check_main_guard,
+    gpu_nanny_class,
+)
+from dask_gpusetup.launch.slot_picker import Pick, SlotPicker
 from dask_gpusetup.model.piece import arguments, attribute_errors_to
 from dask_gpusetup.model.plain import plain
 from dask_gpusetup.model.slot import Slot
@@ -89,6 +94,7 @@ class HostOptions:
         n_workers: int | None = None,
         groups: Iterable[Any] = (),
     ) -> None:
+        check_main_guard()
         options = dict(given)
         self.setup = setup
         self.slots, self.picker = _take_slots(setup, options, n_workers)
@@ -111,8 +117,12 @@ class HostOptions:
         #: Without a slot: a worker that gets these picks its own.
         self.options = setup.worker_options(**options)
 
-    def for_slot(self, slot: Slot | None) -> dict[str, Any]:
-        return self.setup.worker_options(slot, **self.options)
+    def for_pick(self, pick: Pick) -> dict[str, Any]:
+        """The options of one nanny, which takes over the claims."""
+        options = self.setup.worker_options(pick.slot, **self.options)
+        if pick.slot is None:
+            return options | {"slot_request": self.setup._assignment}
+        return options | {"claims": pick.claims}
 
 
 def _memory_limit(given: Any, workers: int) -> int | None:
@@ -161,9 +171,7 @@ def _take_slots(
         slots, request = setup.slots(), setup._assignment
         for warning in list_warnings(request):
             logger.warning("%s", warning)
-        if slots[0].other_devices:
-            return slots, SetPicker(slots, request)
-    return slots, SlotPicker(slots, request.when_full)
+        return slots, SlotPicker(slots, request)
 
 
 def _take_nanny_class(options: dict[str, Any]) -> type[Nanny]:
@@ -201,15 +209,11 @@ def check_known(options: Mapping[str, Any]) -> None:
         raise ConfigError(f"There is no option {name!r}. {hint}")
 
 
-def own_error(error: BaseException) -> BaseException:
-    """Unwrap the worker's error from Dask's "Nanny failed to start"."""
-    while (
-        type(error) is RuntimeError
-        and "failed to start" in str(error)
-        and error.__cause__ is not None
-    ):
-        error = error.__cause__
-    return error
+def split_port(host: str | None) -> tuple[str | None, int | None]:
+    """Return ``host`` without the port that it may end with, and that port."""
+    if found := re.fullmatch(r"((?:\w+://)?(?:\[.*\]|[^:]*)):(\d+)", host or ""):
+        return found[1], int(found[2])
+    return host, None
 
 
 def checked_security(security: Security | bool | None) -> Security:

@@ -24,10 +24,11 @@ from dask_gpusetup.launch.host_options import (
     SetupLike,
     checked_protocol,
     checked_security,
-    own_error,
+    split_port,
     take_devices,
     take_setup,
 )
+from dask_gpusetup.launch.slot_picker import Pick
 from dask_gpusetup.launch.typed_like import typed_like
 from dask_gpusetup.model.plain import plain
 from dask_gpusetup.pieces.ucx_config import comms
@@ -103,7 +104,8 @@ class LocalGPUCluster(ClusterAttributes, SpecCluster):
             )
         options.pop("log_spilling", None)  # dask-cuda 26.10 takes it, and logs nothing.
         options.pop("start", None)  # `LocalCluster` takes it, to no effect.
-        self.host = host = options.pop("ip", None) or host
+        self.host = options.pop("ip", None) or host
+        host, port = split_port(self.host)  # Only the scheduler can have that port.
         given = dict(options)
         setup = take_setup(setup, options)
         security = checked_security(security)
@@ -117,7 +119,7 @@ class LocalGPUCluster(ClusterAttributes, SpecCluster):
         scheduler = {
             **shared,
             **_take(options, "services", "service_kwargs", "blocked_handlers"),
-            "port": scheduler_port,
+            "port": port or scheduler_port,
             "dashboard": dashboard_address is not None,
             "dashboard_address": dashboard_address,
             **(options.pop("scheduler_kwargs", None) or {}),
@@ -134,7 +136,6 @@ class LocalGPUCluster(ClusterAttributes, SpecCluster):
         self._host = HostOptions(setup, worker | options, n_workers, groups)
         self._set_attributes(self._host, given)
         self._picker = self._host.picker
-        self._picker.refresh()
         self._adaptive_limits: dict[str, float] = {}
         self._first_workers = n_workers
         self._picker.check_room(n_workers or 0, taken=())
@@ -165,9 +166,12 @@ class LocalGPUCluster(ClusterAttributes, SpecCluster):
         """The next worker: on the least claimed, freest GPU, or else a CPU worker."""
         taken = self.worker_spec
         self._picker.check_room(len(taken) + 1, taken)
-        name, slot = self._picker.pick(taken)
-        options = self._host.for_slot(slot)
-        return {name: {"cls": self._host.nanny_class, "options": options}}
+        return self._spec_of(self._picker.pick(taken))
+
+    def _spec_of(self, pick: Pick) -> dict[int | str, dict[str, Any]]:
+        # The claims end with the options, unless a nanny is built from those.
+        options = self._host.for_pick(pick)
+        return {pick.name: {"cls": self._host.nanny_class, "options": options}}
 
     def scale(self, n: int = 0, memory: Any = None, cores: Any = None) -> Any:
         """Scale to ``n`` workers. More than there are slots is a `ConfigError`."""
@@ -176,9 +180,8 @@ class LocalGPUCluster(ClusterAttributes, SpecCluster):
             self._picker.refresh()
         before = dict(self.worker_spec)
         try:
-            with self._picker.reserving():
-                return super().scale(n, memory, cores)  # type: ignore[no-untyped-call]
-        except ConfigError:
+            return super().scale(n, memory, cores)  # type: ignore[no-untyped-call]
+        except (ConfigError, SetupError):
             self.worker_spec = before
             raise
 
@@ -225,11 +228,11 @@ class LocalGPUCluster(ClusterAttributes, SpecCluster):
                 refreshing = PeriodicCallback(self._refresh, _REFRESH_MILLISECONDS)
                 self.periodic_callbacks["gpusetup-slots"] = refreshing
                 refreshing.start()
-                if (count := self._first_workers) is None:
-                    count = len(self._picker.all_slots())
-                with self._picker.reserving():
-                    while len(self.worker_spec) < count:
-                        self.worker_spec.update(self.new_worker_spec())
+                if self._first_workers is None:
+                    for pick in self._picker.pick_all():
+                        self.worker_spec.update(self._spec_of(pick))
+                while len(self.worker_spec) < (self._first_workers or 0):
+                    self.worker_spec.update(self.new_worker_spec())
             self._corrections += 1
             try:
                 await super()._correct_state_internal()
@@ -243,7 +246,7 @@ class LocalGPUCluster(ClusterAttributes, SpecCluster):
         except Exception as error:
             if first and (closing := self.close()):
                 await closing
-            self._failure = cause = own_error(error)
+            self._failure = cause = launch.own_error(error)
             raise cause from cause.__cause__
 
     async def _watch(self, nanny: Nanny) -> None:
@@ -262,8 +265,9 @@ class LocalGPUCluster(ClusterAttributes, SpecCluster):
             if nanny.status in ended:
                 del self.workers[name]
                 self.worker_spec.pop(name, None)
-        started = {n for n, w in self.workers.items() if w.status == Status.running}
-        self._picker.keep_only(self.worker_spec.keys() - started)
+            elif nanny.status == Status.running and name in self.worker_spec:
+                # A worker that was scaled away and back at once has its first claims.
+                self.worker_spec[name]["options"].get("claims", []).clear()
 
     async def _refresh(self) -> None:
         """Ask NVML ahead of a `scale` that runs on the event loop, and cannot wait."""

@@ -2,47 +2,156 @@
 
 from __future__ import annotations
 
+import asyncio
 import multiprocessing.forkserver
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from multiprocessing.context import get_spawning_popen
 from threading import Lock
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import dask
 from distributed import Nanny
+from distributed.comm import Comm, connect
 from distributed.core import Status
 
 from dask_gpusetup.compat import launch
+from dask_gpusetup.errors import ConfigError, SetupError, logger
+from dask_gpusetup.hardware.inventory import visibility_variables
+from dask_gpusetup.model.slot_request import SlotRequest, SlotsFull
+from dask_gpusetup.runtime import slot_lease
 from dask_gpusetup.runtime.environment import temporary_environment
+from dask_gpusetup.runtime.exit_status import fail_nanny
+from dask_gpusetup.runtime.slot_queue import QueuePlace
+from dask_gpusetup.runtime.waiting import log_wait, wait_for_slot
+from dask_gpusetup.settings.travel import SLOT_VARIABLE
+
+if TYPE_CHECKING:
+    from dask_gpusetup.hardware.claims import Claim
 
 START_METHOD = "distributed.worker.multiprocessing-method"
 FORK_SERVER_PRELOAD = ["distributed", "dask_gpusetup.launch.worker_imports"]
 # Keeps RAPIDS libraries from starting CUDA while the worker imports the main script.
 _NO_EARLY_CUDA = {"RAPIDS_NO_INITIALIZE": "True"}
+_GUARD = 'put the code that starts workers under `if __name__ == "__main__":`'
+
+
+def check_main_guard() -> None:
+    """Raise if this is a new worker's process, which is importing the main script."""
+    if getattr(multiprocessing.current_process(), "_inheriting", False):
+        raise ConfigError(f"Each worker imports your script again, so {_GUARD}.")
 
 
 class GPUNanny(Nanny):
-    """A nanny that raises its worker's error, and leaves its own process as it was.
+    """A nanny that holds its worker's slot, through every restart.
 
-    Dask reads the start method from the whole process's config, and writes a worker's
-    variables to the caller's environment. Here both are set only while a worker starts.
+    It takes over ``claims``, or else claims a slot for ``slot_request`` as it starts.
+    If it has to wait for that, its start returns, and it starts its worker later.
+
+    It also raises its worker's error, and leaves its own process as it was. Dask reads
+    the start method from the whole process's config, and writes a worker's variables to
+    the caller's environment. Here both are set only while a worker starts.
     """
 
-    _may_start = True
+    def __init__(
+        self,
+        *args: Any,
+        claims: list[Claim] | None = None,
+        slot_request: SlotRequest | None = None,
+        **options: Any,
+    ) -> None:
+        check_main_guard()
+        self._claims: list[Claim] = []
+        while claims:  # A cluster keeps its workers' options, and must keep no claim.
+            self._claims.append(claims.pop(0))
+        self._slot_request = slot_request
+        self._place = QueuePlace()
+        self._late_start: asyncio.Task[None] | None = None
+        self._may_start = True
+        super().__init__(*args, **options)
+
+    @property
+    def is_waiting(self) -> bool:
+        """Whether its start has returned, and its worker has yet to start."""
+        return self._late_start is not None and not self._late_start.done()
+
+    async def start_unsafe(self) -> Any:
+        try:
+            await self._claim()
+        except SlotsFull as full:
+            log_wait(self.name, full)
+            scheduler = await connect(self.scheduler_addr, **self.connection_args)
+            self.status = Status.starting
+            self._late_start = asyncio.create_task(self._start_later(scheduler))
+            return self
+        return await super().start_unsafe()  # type: ignore[no-untyped-call]
+
+    async def _claim(self) -> None:
+        if request := self._slot_request:
+            lease = slot_lease.SlotLease(environ={**os.environ, **self.env})
+            slot = await asyncio.to_thread(self._place.acquire, lease, request)
+            self._claims = lease.claims
+            self.env |= visibility_variables(slot.visible, slot.by_uuid)
+            self.env[SLOT_VARIABLE] = ",".join(d.uuid for d in slot.visible)
+
+    async def _start_later(self, scheduler: Comm) -> None:
+        try:
+            if await wait_for_slot(self._claim, scheduler):
+                await super().start_unsafe()  # type: ignore[no-untyped-call]
+                self.status = Status.running
+                return
+        except Exception as error:  # Its start has returned, so it cannot raise this.
+            cause = launch.own_error(error)
+            logger.error("The worker has waited, but cannot be set up: %s", cause)
+            fail_nanny(cause, self)
+        await self.close(reason="gpusetup-no-worker")
+
+    def release_claims(self) -> None:
+        """Let go of the slot. A running worker keeps it. The next claims its own."""
+        while self._claims:
+            self._claims.pop().release()
 
     async def instantiate(self) -> Status:
         # distributed 2025.7 would restart a first worker that fails, during close().
         if not self._may_start:
             return Status.failed
-        self._may_start = self.status != Status.init
-        if self.process is None:
-            self.env = _OverCurrentEnvironment(self.env)
+        is_first = self.status in (Status.init, Status.starting)
+        self._may_start = not is_first
         method = self.config.get(START_METHOD) or dask.config.get(START_METHOD)
+        if self.process is None:
+            self.env = _WorkerEnvironment(self.env, self._claims)
+        # A forked worker is sent nothing, and closes the lock files that it inherits.
+        if method == "fork" or not all(held.renew() for held in self._claims):
+            self.release_claims()
         with _process_settings.for_start(method, self.pre_spawn_env):
             status = await launch.with_own_error(self, super().instantiate())
+        if is_first and status == Status.stopped:
+            raise SetupError(
+                "a worker's process ended before the worker had started",
+                f"See its output. In a script, {_GUARD}",
+            )
         self._may_start |= status == Status.running
         return status
+
+    async def finished(self) -> None:
+        await super().finished()  # type: ignore[no-untyped-call]
+        await self._late_start_ended()
+
+    async def close(self, *args: Any, **kwargs: Any) -> Any:
+        if self._late_start and self._late_start is not asyncio.current_task():
+            if self.status is Status.starting:
+                self._late_start.cancel()
+            await self._late_start_ended()
+        try:
+            return await super().close(*args, **kwargs)
+        finally:
+            self._place.leave()
+            self.release_claims()
+
+    async def _late_start_ended(self) -> None:
+        if self._late_start and self._late_start is not asyncio.current_task():
+            await asyncio.wait([self._late_start])
 
     async def kill(self, *args: Any, **kwargs: Any) -> None:
         await launch.correct_process_status(self)
@@ -91,20 +200,28 @@ class _ProcessSettings:
 _process_settings = _ProcessSettings()
 
 
-class _OverCurrentEnvironment(dict[str, str]):
-    """A nanny's ``env``. Unpickling it copies the nanny's ``os.environ`` to the worker.
+class _WorkerEnvironment(dict[str, str]):
+    """A nanny's ``env``. A new worker unpickles it before it does anything else.
 
-    A fork server's children would keep the environment that the server started with.
+    That hands it the nanny's claims, and the nanny's ``os.environ``: a fork server's
+    children would keep the environment that the server started with.
     """
 
+    def __init__(self, env: Mapping[str, str], claims: list[Claim]) -> None:
+        super().__init__(env)
+        self._claims = claims
+
     def __reduce__(self) -> tuple[Any, ...]:
-        return _replace_environment, (dict(os.environ), dict(self))
+        if get_spawning_popen() is None:
+            return dict, (dict(self),)
+        return _arrive, (dict(os.environ), dict(self), self._claims)
 
 
-def _replace_environment(
-    inherited: dict[str, str], env: dict[str, str]
+def _arrive(
+    inherited: dict[str, str], env: dict[str, str], claims: list[Claim]
 ) -> dict[str, str]:
     for name in os.environ.keys() - inherited.keys():
         del os.environ[name]
     os.environ.update(inherited)
+    slot_lease.handed_down[:] = claims
     return env

@@ -1,17 +1,31 @@
-"""Which of its host's slots a launcher's next worker gets."""
+"""Which of its host's slots a launcher's next worker gets, and under what name."""
 
 from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Collection, Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Collection, Sequence
+from typing import TYPE_CHECKING, NamedTuple
 
 from dask_gpusetup.errors import ConfigError, logger
+from dask_gpusetup.hardware import inventory
+from dask_gpusetup.hardware.cuda.links import read_topology
 from dask_gpusetup.hardware.cuda.occupancy import Occupancy, read_occupancy
 from dask_gpusetup.hardware.device import Device
 from dask_gpusetup.hardware.faults import Fault, find_faults
+from dask_gpusetup.hardware.topology import Topology
+from dask_gpusetup.model.choice import choose
 from dask_gpusetup.model.slot import Slot
+from dask_gpusetup.model.slot_request import (
+    SlotRequest,
+    candidates,
+    make_slot,
+    whole_gpus,
+    without_faulty,
+)
+
+if TYPE_CHECKING:
+    from dask_gpusetup.hardware.claims import Claim
 
 #: A worker's name, as `name_of` makes it.
 Name = int | str
@@ -26,22 +40,50 @@ def name_of(slot: Slot) -> Name:
     return gpu if slot.workers_per_gpu == 1 else f"{gpu}-{slot.index}"
 
 
-class SlotPicker:
-    """The GPU slots by name. Only `refresh` asks NVML, so `pick` may run on a loop.
+class Pick(NamedTuple):
+    name: Name
+    #: ``None`` for a worker that waits for the first slot to be free.
+    slot: Slot | None
+    #: Empty if the slot was not free. The worker then tries, and says why it fails.
+    claims: list[Claim]
 
-    What it picks while `reserving` stays reserved until `keep_only` leaves it out.
-    That should be once the worker has its own claim.
+
+class SlotPicker:
+    """Claims slots by name. Only `refresh` asks NVML, so `pick` may run on a loop.
+
+    ``slots`` are those of the host if it is empty. Sets of GPUs are formed when they
+    are needed, around the GPUs that others have claimed. The environment is read now.
     """
 
-    _FIX = "Start fewer, or pass workers_per_gpu=, or when_full='cpu'."
-
-    def __init__(self, slots: Iterable[Slot], when_full: str) -> None:
-        self.slots = {name_of(slot): slot for slot in slots if slot.device}
-        self._when_full = when_full
-        self._reserved: dict[Name, ExitStack] = {}
-        self._is_reserving = False
+    def __init__(self, slots: Sequence[Slot], request: SlotRequest) -> None:
+        self._slots = {name_of(slot): slot for slot in slots if slot.device}
+        self._request, self._size = request, request.gpus_per_worker
+        self._by_uuid = slots[0].by_uuid
+        self._visible = list({slot.devices[0]: None for slot in self._slots.values()})
+        self._topology = Topology(self._visible)
         self._faults: dict[Device, Fault] = {}
         self._occupancy: dict[Device, Occupancy] = {}
+        if slots[0].other_devices:
+            self._read_sets(slots)
+        self.refresh()
+
+    def _read_sets(self, slots: Sequence[Slot]) -> None:
+        found = candidates(self._request, inventory.read_host()).devices
+        # Listing the slots has warned of faulty GPUs.
+        self._visible = without_faulty(found, lambda warning: None)
+        self._topology = read_topology(whole_gpus(self._request, self._visible))
+        used = {device for slot in slots for device in slot.devices}
+        if left := [device for device in self._visible if device not in used]:
+            logger.warning(
+                "In no set of %d GPUs, and so unused: %s. A set has whole GPUs, and "
+                "does not leave an NVLink island that could hold it.",
+                self._size,
+                ", ".join(map(str, left)),
+            )
+
+    def devices(self) -> Sequence[Device]:
+        """The GPUs that workers may take."""
+        return self._topology.devices
 
     def refresh(self) -> None:
         """Read which GPUs are faulty, and how full each is."""
@@ -49,124 +91,90 @@ class SlotPicker:
             self._faults = find_faults(devices)
             self._occupancy = read_occupancy(devices)
 
-    def all_slots(self) -> list[Slot | None]:
-        """A slot for each worker of a launch that was given no count."""
-        slots = list(self.slots.values())
-        if not slots:
-            return [Slot()]
-        if self._when_full == "wait":
-            return [None] * len(slots)
-        usable = self._usable_slots()
-        if 0 < len(usable) < len(slots):
+    def room(self, taken: Collection[Name]) -> float:
+        """How many workers fit, those that are ``taken`` included."""
+        if not self._slots or self._request.when_full == "cpu":
+            return math.inf
+        return len(self._slots.keys() & taken) + self._free_count(taken)
+
+    def check_room(self, count: int, taken: Collection[Name]) -> None:
+        if count > (room := self.room(taken)):
+            more = (
+                "lower gpus_per_worker" if self._size > 1 else "pass workers_per_gpu="
+            )
+            faults = "".join(f" {fault.error()}" for fault in self._faults.values())
+            raise ConfigError(
+                f"{count} workers do not fit in this host's {room} slots. "
+                f"Start fewer, {more}, or pass when_full='cpu'.{faults}"
+            )
+
+    def pick(self, taken: Collection[Name]) -> Pick:
+        """The next worker, which is a CPU worker if no slot is left."""
+        if self._slots and self._request.when_full == "wait":
+            return Pick(_unused("worker", taken), None, [])
+        if not self._free_count(taken):
+            return Pick(_unused("cpu", taken), Slot(), [])
+        from dask_gpusetup.hardware.claims import claim, claims_directory  # Linux only
+
+        request, free = self._request, self._free_devices(taken)
+        claims = claim(
+            free,
+            request.workers_per_gpu,
+            claims_directory(),
+            lambda loads: choose(request, loads, self._occupancy, self._topology),
+        )
+        own: Sequence[Device] | None = [held.device for held in claims]
+        if self._size > 1:
+            own = own or self._topology.best_set(self._size, free)
+            slot = make_slot(request, self._visible, own or (), 0, self._by_uuid)
+            self._slots[name_of(slot)] = slot
+        else:
+            first = (own or free)[0]
+            slot = next(s for s in self._free_slots(taken) if s.device == first)
+        return Pick(name_of(slot), slot, claims)
+
+    def pick_all(self) -> list[Pick]:
+        """The workers of a launch that was given no count, in the slots' order."""
+        picks: dict[Name, Pick] = {}
+        for _ in range(self._free_count(()) or 1):
+            pick = self.pick(picks)
+            picks[pick.name] = pick
+        every = list(picks.values())
+        if self._request.when_full == "wait" or not self._slots:
+            return every
+        every.sort(key=self._place)
+        usable = [p for p in every if p.claims or self._request.when_full != "share"]
+        if 0 < len(usable) < len(every):
             logger.warning(
                 "Only %d of %d workers start: a worker with several GPUs shares none, "
                 "and others have claimed the rest.",
                 len(usable),
-                len(slots),
+                len(every),
             )
         # With none, a worker is started all the same, and says why it fails.
-        return [*(usable or slots[:1])]
+        return usable or every[:1]
 
-    def _usable_slots(self) -> list[Slot]:
-        """All slots but, for workers that would share, those that none can have."""
-        if self._when_full != "share":
-            return list(self.slots.values())
-        from dask_gpusetup.hardware.reservations import loads  # Linux only
+    def _place(self, pick: Pick) -> tuple[int, int]:
+        slot = self._slots[pick.name]
+        return slot.index, self._visible.index(slot.devices[0])
 
-        found = loads(self.devices())
-        return [s for s in self.slots.values() if found[s.devices[0]] < math.inf]
+    def _free_slots(self, taken: Collection[Name]) -> list[Slot]:
+        unused = (slot for name, slot in self._slots.items() if name not in taken)
+        return [slot for slot in unused if slot.device not in self._faults]
 
-    def room(self, taken: Collection[Name]) -> float:
-        """How many workers fit, those that are ``taken`` included."""
-        if not self.slots or self._when_full == "cpu":
-            return math.inf
-        return len(self.slots.keys() & taken) + self._free_count(taken)
-
-    def check_room(self, count: int, taken: Collection[Name]) -> None:
-        if count > (room := self.room(taken)):
-            faults = "".join(f" {fault.error()}" for fault in self._faults.values())
-            raise ConfigError(
-                f"{count} workers do not fit in this host's {room} slots. "
-                f"{self._FIX}{faults}"
-            )
-
-    def pick(self, taken: Collection[Name]) -> tuple[Name, Slot | None]:
-        """The next worker's name and slot, which is a CPU worker's if none is left.
-
-        A worker that waits for its turn gets ``None``, and takes the first to be free.
-        """
-        if self._when_full == "wait" and self.slots:
-            return _unused("worker", taken), None
-        for name in list(self._reserved):
-            if name not in taken:
-                return name, self.slots[name]
-        if self._free_count(taken):
-            slot = self._reserve_best(taken)
-            if not self._is_reserving:
-                self.keep_only(taken)
-            return name_of(slot), slot
-        return _unused("cpu", taken), Slot()
-
-    @contextmanager
-    def reserving(self) -> Iterator[None]:
-        """A block whose picks will all be started, unless it fails."""
-        before, self._is_reserving = list(self._reserved), True
-        try:
-            yield
-        except BaseException:
-            self.keep_only(before)
-            raise
-        finally:
-            self._is_reserving = False
-
-    def keep_only(self, names: Collection[Name]) -> None:
-        """Give up the reservations of all other workers."""
-        for name in list(self._reserved):
-            if name not in names and (reservation := self._reserved.pop(name, None)):
-                reservation.close()
-
-    def _reserve_best(self, taken: Collection[Name]) -> Slot:
-        from dask_gpusetup.hardware import reservations  # Linux only
-
-        # A rival may be quicker, but only once for each slot. Then the host is full.
-        for _ in range(len(self.slots) + 1):
-            loads = reservations.loads(self.devices())
-            slot = self._best(taken, loads)
-            self.slots[name_of(slot)] = slot
-            share = 1 / slot.workers_per_gpu
-            if any(round(loads[device] + share, 4) > 1 for device in slot.devices):
-                break
-            if held := reservations.reserve(slot.devices, slot.workers_per_gpu):
-                self._reserved[name_of(slot)] = held
-                break
-        return slot
-
-    def devices(self) -> Sequence[Device]:
-        """The GPUs that workers may take."""
-        return list({slot.devices[0]: None for slot in self.slots.values()})
-
-    def _free(self, taken: Collection[Name]) -> list[Slot]:
-        """The slots that are neither ``taken`` nor on a faulty GPU."""
-        return [
-            slot
-            for name, slot in self.slots.items()
-            if name not in taken and slot.device not in self._faults
-        ]
+    def _free_devices(self, taken: Collection[Name]) -> list[Device]:
+        """The sound GPUs on which this launcher has room for a worker of its own."""
+        if self._size == 1:
+            free = {slot.devices[0] for slot in self._free_slots(taken)}
+        else:
+            own = (self._slots[name].devices for name in self._slots.keys() & taken)
+            free = {*self.devices()}.difference(self._faults, *own)
+        return [device for device in self.devices() if device in free]
 
     def _free_count(self, taken: Collection[Name]) -> int:
-        return len(self._free(taken))
-
-    def _best(self, taken: Collection[Name], loads: dict[Device, float]) -> Slot:
-        """The free slot on the least claimed GPU and, of equals, on the freest."""
-        own = [slot.device for name, slot in self.slots.items() if name in taken]
-
-        def rank(slot: Slot) -> tuple[object, ...]:
-            (device,) = slot.devices
-            # On a full host, this launcher's own workers have no reservation.
-            planned = round(own.count(device) / slot.workers_per_gpu, 5)
-            return max(loads[device], planned), self._occupancy[device].rank
-
-        return min(self._free(taken), key=rank)
+        if self._size == 1:
+            return len(self._free_slots(taken))
+        return self._topology.room(self._size, self._free_devices(taken))
 
 
 def _unused(prefix: str, taken: Collection[Name]) -> str:

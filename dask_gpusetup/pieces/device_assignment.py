@@ -84,10 +84,6 @@ class DeviceAssignment(SlotRequest, Piece):
                 f"{len(named)}. Name more, or lower gpus_per_worker."
             )
 
-    @property
-    def _needs_scheduler_plugin(self) -> bool:
-        return self.when_full == "wait"  # to tell waiting workers of a restart
-
     def plan(self, slot: Slot) -> Plan:
         env = visibility_variables(slot.visible, slot.by_uuid)
         return Plan(env=env, figures={"memory": slot.memory})

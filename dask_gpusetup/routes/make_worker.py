@@ -79,12 +79,12 @@ def build_worker(
     One that waits for its slot gets both later, before its preloads and plugins run.
     """
     lease, environment = SlotLease(given_slot), Environment()
-    place = QueuePlace(given_slot)
+    place = QueuePlace()
     request = request_among(plugin.pieces) or SlotRequest()
 
     def take_slot() -> None:
         place.acquire(lease, request)
-        lease.check_in_time(is_new=True)
+        lease.check_in_time(is_new=True, before_worker=True)
 
     def prepare() -> None:
         # Only now is the protocol known: it may come from a scheduler file.

@@ -47,6 +47,9 @@ class SetupNannyPlugin(NannyPlugin):
     async def setup(self, nanny: Nanny) -> None:
         # Dask's own restart would drop the new worker's error, so it is made here.
         self.restart = False
+        # A launcher's nanny holds a slot, which is not the one that these pieces want.
+        if request_among(self.pieces) and hasattr(nanny, "release_claims"):
+            nanny.release_claims()
         if nanny.process is None:
             set_worker_class(nanny, _factory_for(nanny))
             return
@@ -59,7 +62,7 @@ class SetupNannyPlugin(NannyPlugin):
                 await nanny.scheduler.unregister_nanny_plugin(name=name)
             raise
         # A withdrawal does not reach a nanny whose worker is just restarting.
-        with suppress(Exception):
+        with suppress(OSError, ValueError):
             run = nanny.scheduler.run_function
             if not await run_remotely(run, has_nanny_plugin, name):
                 await nanny.plugin_remove(name)

@@ -1,38 +1,48 @@
-"""The steps by which a worker leaves its cluster without any task being blamed.
+"""The one way in which a worker leaves its cluster.
 
-Dask counts a worker's death against each task that was assigned to it, unless the
-scheduler was told to expect it.
+It loses nothing that can be saved, and no task is blamed: Dask counts a worker's death
+against each task that was assigned to it, unless the scheduler was told to expect it.
 """
 
 from __future__ import annotations
 
 import asyncio
-import os
 import pickle
 import uuid
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Collection, Sequence
+from contextlib import ExitStack, suppress
 from typing import Any
 
 from dask.typing import Key
 from distributed import Worker
-from distributed.core import Status, rpc
-from distributed.worker_state_machine import RescheduleEvent
+from distributed.core import Status
 
 from dask_gpusetup.compat.on_nanny import expect_exit
+from dask_gpusetup.compat.plugins import has_joined
 from dask_gpusetup.compat.remote import run_remotely
 from dask_gpusetup.errors import logger
 from dask_gpusetup.hardware.device import Device
+from dask_gpusetup.hooks import call_hook
+from dask_gpusetup.model.stage import Stage
 from dask_gpusetup.runtime.exit_status import fail_command, fail_nanny
+from dask_gpusetup.runtime.hand_over import STIMULUS, has_peers, move_to_peers
+from dask_gpusetup.runtime.hook_list import HookList
+from dask_gpusetup.runtime.replies import ReplyHook
 from dask_gpusetup.runtime.slot_queue import keep_for_replacement
 
 #: The topic under which ``client.get_events`` lists why workers have left.
 TOPIC = "gpusetup-health"
-STIMULUS = "gpusetup-health"
-# Tells the scheduler's plugin that a worker like the one that leaves will join.
+#: Tells the scheduler's plugin that a worker like the one that leaves will join.
 _RESTART = "gpusetup-restart"
-_POLL_SECONDS = 0.02
-_PATIENCE_SECONDS = 30
+_ANNOUNCE_SECONDS = 30
+_FOR_ACTORS = (
+    "It stays for its actors, and takes no tasks. Release them, or end them with "
+    "client.restart_workers([{address!r}])"
+)
+_FOR_RESULTS = (
+    "It stays for the results that only it has, and takes no tasks. Release them, or "
+    "start another worker"
+)
 
 
 def stop_taking_tasks(worker: Worker) -> None:
@@ -40,77 +50,194 @@ def stop_taking_tasks(worker: Worker) -> None:
         worker.status = Status.closing_gracefully
 
 
+def resume_taking_tasks(worker: Worker) -> None:
+    if worker.status is Status.closing_gracefully:
+        worker.status = Status.running
+
+
 def hand_back_tasks(worker: Worker) -> None:
     """Take no more tasks, and have the scheduler place those that have not begun."""
     stop_taking_tasks(worker)
     for key, task in worker.state.tasks.items():
         if task.state in ("waiting", "ready", "constrained"):
-            message = {"op": "reschedule", "key": key, "stimulus_id": STIMULUS}
-            worker.batched_send(message)
+            _send(worker, op="reschedule", key=key)
 
 
-async def hold(key: Key) -> RescheduleEvent:
-    """Stand in for a task's outcome until the worker closes. It then runs elsewhere."""
-    with suppress(asyncio.CancelledError):
-        await asyncio.Event().wait()
-    return RescheduleEvent(key=key, stimulus_id=STIMULUS)
+def is_closing(worker: Worker) -> bool:
+    return worker.status in (Status.closing, Status.closed)
 
 
-async def announce(worker: Worker, action: str, reason: str) -> None:
-    """Log an event, and wait until the scheduler has all that was sent before it."""
-    mark = uuid.uuid4().hex
-    worker.log_event(TOPIC, {"action": action, "reason": reason, "id": mark})
+def warn_clients(worker: Worker, text: str) -> None:
+    worker.log_event("warn", f"Worker {worker.name}: {text}")
+
+
+class Departure:
+    """A worker's way out. It is used on the event loop."""
+
+    def __init__(self, worker: Worker, replies: HookList[ReplyHook]) -> None:
+        self._worker = worker
+        self._replies = replies
+        #: While the worker has to stay: why, and what the user can do about it.
+        self.why_it_stays = ""
+        self._has_asked_nanny = False
+
+    async def leave(
+        self,
+        cause: str,
+        error: Exception | None = None,
+        *,
+        keep: Sequence[Device] = (),
+        gpu_is_gone: bool = False,
+        is_optional: bool = False,
+    ) -> None:
+        """Stop taking tasks, hand the results on, unregister, and close.
+
+        With an ``error`` the nanny closes too, and their command fails with it. Without
+        one the nanny starts a new worker, for which the GPUs ``keep`` are kept.
+
+        While leaving would end an actor or lose a result, the worker stays and tells
+        the clients. If leaving ``is_optional``, it goes back to work instead. With
+        ``gpu_is_gone``, results that need the GPU are given up, and computed again.
+        """
+        worker = self._worker
+        action = "renew" if is_optional else "leave" if error else "restart"
+        with ExitStack() as until_closed:
+            try:
+                if has_joined(worker):
+                    stop_taking_tasks(worker)
+                    lost = self._give_up(until_closed) if gpu_is_gone else set()
+                    await _announce(worker, action, cause)
+                    if not await self._hand_on(action, cause, lost):
+                        return
+                    if error:
+                        warn_clients(worker, f"It leaves for good: {error}")
+            except Exception:
+                # A worker that stayed after this would never take a task again.
+                if is_closing(worker):
+                    return
+                if is_optional:
+                    resume_taking_tasks(worker)
+                    raise
+                logger.exception("The worker leaves without handing its results on")
+            if error:
+                logger.critical("The worker ends: %s", error)
+                await _fail(worker, error)
+            else:
+                logger.warning("The worker is replaced: %s.", cause)
+                await _ask_for_successor(worker, keep)
+            await worker.close(executor_wait=False, reason=f"gpusetup-{action}")
+
+    def _give_up(self, until_closed: ExitStack) -> set[Key]:
+        """Disown the results that need the GPU, to the scheduler and to any reader."""
+        lost: set[Key] = call_hook("keys_on_device", self._worker)[0]
+
+        async def get_data(
+            stock: Any, comm: Any, keys: Collection[Key], **rest: Any
+        ) -> Any:
+            return await stock(comm, keys=[k for k in keys if k not in lost], **rest)
+
+        until_closed.enter_context(self._replies.adding(Stage.CONTEXT, get_data))
+        for key in lost:
+            _send(self._worker, op="release-worker-data", key=key)
+        return lost
+
+    async def _hand_on(self, action: str, cause: str, lost: set[Key]) -> bool:
+        """Return once the worker may close, or ``False`` if it is not to."""
+        worker = self._worker
+        while not is_closing(worker):
+            if worker.state.actors:
+                why = _FOR_ACTORS.format(address=worker.contact_address)
+            elif await self._moves_results(action, lost):
+                return not is_closing(worker)
+            else:
+                why = _FOR_RESULTS
+            if action == "renew":
+                resume_taking_tasks(worker)
+                return False
+            if why != self.why_it_stays:
+                self.why_it_stays = why
+                logger.error("The worker cannot go on: %s. %s.", cause, why)
+                warn_clients(worker, f"{cause}. {why}.")
+            hand_back_tasks(worker)
+            # Dask tells a worker neither of a new peer nor of an actor's release.
+            await asyncio.sleep(0.5)
+        return False
+
+    async def _moves_results(self, action: str, lost: set[Key]) -> bool:
+        """Try to hand on the results that only this worker has."""
+        worker, is_hopeless = self._worker, False
+        try:
+            if await has_peers(worker) and await move_to_peers(worker):
+                return True
+        except TimeoutError:  # as for a result that cannot be pickled
+            is_hopeless = action != "renew"
+        tasks = worker.state.tasks
+        left = {k: tasks[k].nbytes or 0 for k in worker.data if k not in lost}
+        if left and action == "restart" and not self._has_asked_nanny:
+            self._has_asked_nanny = True
+            try:
+                await _leave_with_caretaker(worker, left)
+                return True
+            except (OSError, RuntimeError) as error:  # a full disk, or a failed start
+                logger.error("The nanny cannot keep the results: %r", error)
+        return not left or is_hopeless
+
+
+def _send(worker: Worker, /, **message: Any) -> None:
+    worker.batched_send({**message, "stimulus_id": STIMULUS})
+
+
+async def _announce(worker: Worker, action: str, cause: str) -> None:
+    worker.log_event(TOPIC, {"action": action, "reason": cause})
+    await _flush(worker)
+
+
+async def _flush(worker: Worker) -> None:
+    """Wait until the scheduler has acted on all that the worker has sent in a batch."""
+    # A request takes another connection, and could overtake those messages.
+    mark, topic = uuid.uuid4().hex, f"{TOPIC}-marks"
+    worker.log_event(topic, mark)
     with suppress(OSError, ValueError):  # a timeout, or a blocked handler
-        async with asyncio.timeout(_PATIENCE_SECONDS):
-            while mark not in str(await worker.scheduler.events(topic=TOPIC)):
-                await asyncio.sleep(_POLL_SECONDS)
+        async with asyncio.timeout(_ANNOUNCE_SECONDS):
+            while mark not in str(await worker.scheduler.events(topic=topic)):
+                await asyncio.sleep(0.01)
 
 
-async def restart(worker: Worker, devices: Sequence[Device], reason: str) -> None:
-    """Close the worker, and leave its nanny to start another on ``devices``."""
+async def _leave_with_caretaker(worker: Worker, sizes: dict[Key, int]) -> None:
+    from dask_gpusetup.runtime.caretaker import take_over  # Few workers ever need it.
+
+    nanny = worker.rpc(str(worker.nanny))
+    address, kept = await run_remotely(nanny.run, take_over, worker.address, sizes)
+    # In one batch: in between, Dask could drop the new copies as needless.
+    _send(worker, op="add-keys", worker=address, keys=kept)
+    for key in kept:
+        _send(worker, op="release-worker-data", key=key)
+
+
+async def _ask_for_successor(worker: Worker, devices: Sequence[Device]) -> None:
     # A heartbeat that finds the worker gone from the scheduler would close the nanny.
     nanny, worker.nanny = worker.rpc(str(worker.nanny)), None
-    await keep_for_replacement(nanny.run, devices)
+    if devices:
+        await keep_for_replacement(nanny.run, devices)
     await _unregister(worker, _RESTART)
-    with suppress(OSError):
-        await run_remotely(nanny.run, expect_exit, reason)
-    await worker.close(executor_wait=False, reason=reason)
+    with suppress(OSError, ValueError):  # The nanny restarts a worker unasked too.
+        await run_remotely(nanny.run, expect_exit, _RESTART)
 
 
-async def leave_for_good(worker: Worker, error: Exception, reason: str) -> None:
-    """Close the worker and its nanny, and have their command fail with ``error``."""
+async def _fail(worker: Worker, error: Exception) -> None:
     fail_command(error)
     if worker.nanny:
-        await _fail_nanny(worker.rpc(str(worker.nanny)), error)
-    if worker.contact_address:  # It has none until it registers.
+        # The command runs in the nanny's process, and would end with status 0.
+        with suppress(OSError, ValueError):
+            await worker.rpc(str(worker.nanny)).run(
+                function=pickle.dumps(fail_nanny), args=pickle.dumps((error,))
+            )
+    if has_joined(worker):
         await _unregister(worker, STIMULUS)
-    await worker.close(executor_wait=False, reason=reason)
-
-
-def exit_for_good(worker: Worker, error: Exception) -> None:
-    """Like `leave_for_good`, from a thread, for a worker that hangs before it joins."""
-
-    async def end_nanny() -> None:
-        nanny = rpc(worker.nanny, connection_args=worker.connection_args)
-        async with asyncio.timeout(_PATIENCE_SECONDS):
-            await _fail_nanny(nanny, error)
-            await nanny.close_gracefully(reason="gpusetup-failed")
-
-    try:
-        logger.critical("The worker ends: %s", error)
-        if worker.nanny:
-            asyncio.run(end_nanny())
-    finally:
-        os._exit(1)
-
-
-async def _fail_nanny(nanny: Any, error: Exception) -> None:
-    # The command runs in the nanny's process, and would end with status 0.
-    with suppress(OSError):
-        await nanny.run(function=pickle.dumps(fail_nanny), args=pickle.dumps((error,)))
 
 
 async def _unregister(worker: Worker, stimulus_id: str) -> None:
+    await _flush(worker)
     worker.periodic_callbacks["heartbeat"].stop()
     # The scheduler answers with an order to close, which would wait for running tasks.
     worker.stream_handlers["close"] = lambda **_: None

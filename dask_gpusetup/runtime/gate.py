@@ -32,6 +32,9 @@ from dask_gpusetup.runtime.hook_list import HookList
 _LOOK_AGAIN = 0.05
 #: After this many seconds, clients are told what a task is waiting for.
 _SILENT_SECONDS = 30.0
+#: Tasks that use less than this part of a core, for so many seconds, may be waiting for
+#: one that is held back.
+_ASLEEP_CORES, _ASLEEP_SECONDS = 0.25, 3.0
 
 
 class Alone(enum.Enum):
@@ -226,12 +229,31 @@ class Gate:
                     reason = _why_held(ticket, next(iter(blockers)), seconds)
                     with self.warning_if_slow(reason):
                         progress = partial(has_progress, blockers)
-                        is_patient = await self.until(progress, seconds)
+                        is_patient = await self._outwait(blockers, progress, seconds)
                 else:
                     return True
             return False
         finally:
             schedule.waiting.discard(key)
+
+    async def _outwait(
+        self,
+        blockers: dict[Ticket, Alone],
+        progress: Callable[[], bool],
+        seconds: float,
+    ) -> bool:
+        """Wait for ``progress``. Return False if it may depend on the waiting task."""
+        deadline = time.monotonic() + seconds
+        # Running alone on the worker only gathers evidence, so it is given up sooner.
+        may_give_up = Alone.ON_DEVICE not in blockers.values()
+        while (left := deadline - time.monotonic()) > 0:
+            is_next, cpu = all(t.is_admitted for t in blockers), time.process_time()
+            if await self.until(progress, min(left, _ASLEEP_SECONDS)):
+                return True
+            cores = (time.process_time() - cpu) / _ASLEEP_SECONDS
+            if may_give_up and is_next and cores < _ASLEEP_CORES:
+                break
+        return False
 
     def _blockers(self, ticket: Ticket) -> dict[Ticket, Alone]:
         """The conflicting tasks that run, or that have waited longer."""

@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 from distributed import Worker
 from distributed.worker_state_machine import ExecuteFailureEvent
 
+from dask_gpusetup.compat.store import reschedule
 from dask_gpusetup.errors import SetupError, logger
 from dask_gpusetup.hardware import inventory
 from dask_gpusetup.hardware.cuda import driver
@@ -20,7 +21,7 @@ from dask_gpusetup.hardware.cuda.nvml import REPAIR_DRIVER, TIMEOUT_SECONDS
 from dask_gpusetup.hardware.device import Device
 from dask_gpusetup.hardware.faults import Fault
 from dask_gpusetup.model.stage import Stage
-from dask_gpusetup.runtime import departure
+from dask_gpusetup.runtime.departure import Departure, stop_taking_tasks
 from dask_gpusetup.runtime.gate import Gate, Proceed, TaskHooks, Ticket
 from dask_gpusetup.runtime.hook_list import HookList
 from dask_gpusetup.runtime.periodic import periodically
@@ -89,7 +90,7 @@ def in_thread(function: Callable[[], T]) -> asyncio.Future[T]:
     def run() -> None:
         try:
             answer.set_result(function())
-        except Exception as error:
+        except Exception as error:  # It is raised in whoever awaits the answer.
             answer.set_exception(error)
 
     threading.Thread(target=run, name="gpusetup-health", daemon=True).start()
@@ -110,8 +111,9 @@ class GPUWatch:
     so be sent all of them.
     """
 
-    def __init__(self, worker: Worker, gate: Gate) -> None:
+    def __init__(self, worker: Worker, gate: Gate, departure: Departure) -> None:
         self._worker = worker
+        self._departure = departure
         self._gate = gate
         self._devices: Sequence[Device] = ()
         self._handlers: HookList[FaultHandler] = HookList(self._looking)
@@ -161,21 +163,18 @@ class GPUWatch:
         if type(event) is ExecuteFailureEvent:
             await self.look()
             if self._leaving:
-                return await departure.hold(ticket.key)
+                return reschedule(ticket.key)
         return event
 
     async def _note_or_leave(self, fault: Fault) -> None:
         if not self._leaving:
             self.problem = fault
             if fault.kind == FAULTY_GPU:
-                logger.critical("The worker ends: %s", fault.error())
-                departure.stop_taking_tasks(self._worker)
-                self._leaving = asyncio.create_task(self._leave(fault))
-
-    async def _leave(self, fault: Fault) -> None:
-        log_faulty_card(self._worker, self._devices, fault)
-        await departure.announce(self._worker, "leave", fault.cause)
-        await departure.leave_for_good(self._worker, fault.error(), "gpusetup-lost-gpu")
+                stop_taking_tasks(self._worker)
+                log_faulty_card(self._worker, self._devices, fault)
+                self._leaving = asyncio.create_task(
+                    self._departure.leave(fault.cause, fault.error(), gpu_is_gone=True)
+                )
 
 
 def checking(
@@ -188,7 +187,7 @@ def checking(
         nonlocal has_failed
         try:
             await look()
-        except Exception:
+        except Exception:  # Tornado would log it again every second.
             if not has_failed:
                 logger.exception("A check of the GPU has failed")
             has_failed = True

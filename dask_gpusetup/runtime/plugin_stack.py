@@ -16,6 +16,7 @@ from dask_gpusetup.errors import SetupError, logger
 from dask_gpusetup.model.piece import BasePiece
 from dask_gpusetup.model.slot_request import SlotsFull
 from dask_gpusetup.runtime.exit_status import fail_command
+from dask_gpusetup.runtime.slot_queue import has_waiters, keep_for_replacement
 from dask_gpusetup.runtime.waiting import Wait, check_can_wait, check_plans
 from dask_gpusetup.runtime.worker_runtime import WorkerRuntime
 
@@ -103,7 +104,9 @@ class PluginStack:
 
     async def remove(self, plugin: PiecePlugin) -> None:
         if self._worker.status == Status.closing:
-            return  # The runtime is closed next, and undoes every piece.
+            # The runtime is closed next, and undoes every piece.
+            await self._keep_gpus_through_restart()
+            return
         if not dask_plugins.is_adding_plugin(self._worker):
             await self._remove_now(plugin)
             return
@@ -112,6 +115,13 @@ class PluginStack:
         removal = asyncio.create_task(self._remove_unless_replaced(plugin))
         self._removals.add(removal)
         removal.add_done_callback(self._removals.discard)
+
+    async def _keep_gpus_through_restart(self) -> None:
+        worker, slot = self._worker, self._runtime.slot
+        if worker.nanny and slot and has_waiters(slot.devices):
+            nanny = worker.rpc(str(worker.nanny))
+            # A nanny that is itself closing does not answer.
+            await keep_for_replacement(nanny.run, slot.devices, 1)
 
     async def _add_at_start(self, name: str, plugin: PiecePlugin) -> None:
         # Dask sets a starting worker's plugins up side by side. Taken together, they
@@ -155,7 +165,7 @@ class PluginStack:
     async def _remove_unless_replaced(self, plugin: PiecePlugin) -> None:
         try:
             await self._remove_now(plugin)
-        except Exception as error:
+        except SetupError as error:  # Nobody awaits this task.
             logger.error("%s", error)
 
     async def _remove_now(self, plugin: PiecePlugin) -> None:
@@ -239,11 +249,10 @@ class PluginStack:
 
     def _restart_if_damaged(self) -> None:
         if damage := self._runtime.damage:
-            logger.critical(
-                "The worker cannot get its set-up back, so it closes: %s", damage
-            )
             self._worker.loop.add_callback(
-                self._worker.close, nanny=False, reason="gpusetup-lost-piece"
+                self._runtime.departure.leave,
+                f"it cannot get its set-up back: {damage.cause}",
+                None if self._worker.nanny else damage,
             )
 
     def _log_set_up(self) -> None:

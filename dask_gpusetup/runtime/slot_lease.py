@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, nullcontext
-from functools import cache
+from functools import cache, lru_cache
 from typing import TYPE_CHECKING
 
 from dask_gpusetup.errors import SetupError
@@ -13,8 +13,10 @@ from dask_gpusetup.hardware import inventory
 from dask_gpusetup.hardware.cuda import driver
 from dask_gpusetup.hardware.cuda.links import read_topology
 from dask_gpusetup.hardware.cuda.nvml import REPAIR_DRIVER
-from dask_gpusetup.hardware.cuda.occupancy import read_occupancy
+from dask_gpusetup.hardware.cuda.occupancy import Occupancy, read_occupancy
 from dask_gpusetup.hardware.device import Device, Host, bare_uuid
+from dask_gpusetup.hardware.topology import Topology
+from dask_gpusetup.model.choice import Ties, choose
 from dask_gpusetup.model.piece import attribute_errors_to
 from dask_gpusetup.model.slot import Slot
 from dask_gpusetup.model.slot_request import (
@@ -30,7 +32,7 @@ from dask_gpusetup.model.slot_request import (
 from dask_gpusetup.runtime.when_full import Warn, may_share, warnings_unless_waiting
 
 if TYPE_CHECKING:
-    from dask_gpusetup.hardware.claims import Claim
+    from dask_gpusetup.hardware.claims import Claim, Load
 
 
 #: The UUIDs of the GPUs that a restarted worker had, and takes again if it can.
@@ -40,9 +42,18 @@ _CHOOSE_EARLIER = (
     "dask_gpusetup or setup.nanny_plugin(), or move the import that starts CUDA into a "
     "task or --pre-import (`dask gpusetup doctor --script` finds it)"
 )
+_MOVE_IMPORT = (
+    "Each worker imports your script again, so move the line that starts CUDA, such as "
+    "`from numba import cuda`, from its top into the functions that need it "
+    "(`dask gpusetup doctor --script` finds the line)"
+)
 _START_ANEW = "Start new workers with this assignment"
 
 MayTake = Callable[[Device], bool]
+#: The claims that a launcher has made for this process, until a lease takes them.
+handed_down: list[Claim] = []
+# A worker that waits for its turn asks again and again.
+_topology_of = lru_cache(1)(read_topology)
 
 
 class SlotLease:
@@ -57,19 +68,22 @@ class SlotLease:
     """
 
     def __init__(
-        self, given: Sequence[str] | None = None, can_rebind: bool = False
+        self,
+        given: Sequence[str] | None = None,
+        can_rebind: bool = False,
+        environ: Mapping[str, str] = os.environ,
     ) -> None:
         #: None until the first `acquire`.
         self.request: SlotRequest | None = None
         self.slot = Slot()
         self._given = given
         self._can_rebind = can_rebind
-        self._claims: list[Claim] = []
+        self.claims: list[Claim] = []
         # As they were when the slot was claimed: its peers must not change later.
         self._faulty: set[Device] = set()
         self._first_request = SlotRequest()
         # Later requests are read against the list that the slot's own has replaced.
-        self._inherited = dict(os.environ)
+        self._inherited = dict(environ)
 
     def acquire(
         self,
@@ -93,6 +107,7 @@ class SlotLease:
                     raise self._cannot_move()
             on_error.pop_all()
         self.request, self.slot = request, slot
+        _take_handed_down([])
         if not slot.device:
             self.release()
         return slot
@@ -100,17 +115,18 @@ class SlotLease:
     def restore(self, request: SlotRequest | None, slot: Slot) -> None:
         """Go back to an earlier value of `request` and `slot`."""
         self.request, self.slot = request, slot
-        for held in self._claims if slot.device else ():
+        for held in self.claims if slot.device else ():
             held.divide(slot.workers_per_gpu)
         if not slot.device:
             self.release()
 
-    def check_in_time(self, is_new: bool) -> None:
+    def check_in_time(self, is_new: bool, before_worker: bool = False) -> None:
         """Refuse the slot if the driver has started on another GPU, or on too many."""
         started, device = driver.started_on(), self.slot.device
         if not started or not self.request:
             return
         fix = _CHOOSE_EARLIER if is_new else _START_ANEW
+        fix = _MOVE_IMPORT if before_worker else fix  # No route chooses earlier.
         piece = None if type(self.request) is SlotRequest else repr(self.request)
         own = [bare_uuid(each.uuid) for each in self.slot.devices]
         if len(own) > 1 and (driver.own_ordinal() or own != started[: len(own)]):
@@ -133,12 +149,12 @@ class SlotLease:
             )
 
     def refresh(self) -> None:
-        for held in self._claims:
+        for held in self.claims:
             held.refresh()
 
     def release(self) -> None:
-        while self._claims:
-            self._claims.pop().release()
+        while self.claims:
+            self.claims.pop().release()
 
     def _cannot_move(self) -> SetupError:
         return SetupError(
@@ -170,12 +186,12 @@ class SlotLease:
             return Slot()
 
         count = request.gpus_per_worker
-        if self.slot.device and self._claims:
+        if self.slot.device and self.claims:
             choices = list(self.slot.devices)
             if count != len(choices) or not set(choices) <= set(devices):
                 raise self._cannot_move()
             # If it let go first, a worker that is starting could take the GPU.
-            self._claims[0].divide(request.workers_per_gpu)
+            self.claims[0].divide(request.workers_per_gpu)
         else:
             for device in devices[:count] if self._given else ():
                 without_faulty([device])  # The worker may have no other.
@@ -184,64 +200,49 @@ class SlotLease:
             choices = choices[:count] if self._given else choices
             if count > 1:
                 choices = whole_gpus(request, choices)
-            take = self._claim_set if count > 1 else self._claim_one
-            self._claims = take(request, choices, may_take)
-        if not self._claims or self._claims[0].overcommits:
-            shared = self._claims[0].device if self._claims else None
+            if inherited := _take_handed_down(choices):
+                inherited[0].divide(request.workers_per_gpu)
+            self.claims = inherited or self._claim(request, choices, may_take)
+        if not self.claims or self.claims[0].overcommits:
+            shared = self.claims[0].device if self.claims else None
             if not may_share(request, choices, shared):
                 return Slot()
         by_uuid = inventory.needs_uuids(host, self._inherited)
         devices = [device for device in devices if device not in self._faulty]
-        own = [held.device for held in self._claims]
-        return make_slot(request, devices, own, self._claims[0].index, by_uuid)
+        own = [held.device for held in self.claims]
+        return make_slot(request, devices, own, self.claims[0].index, by_uuid)
 
-    def _claim_one(
+    def _claim(
         self, request: SlotRequest, devices: list[Device], may_take: MayTake
     ) -> list[Claim]:
         # Not at the top: it is for Linux, and a CPU worker may be elsewhere.
         from dask_gpusetup.hardware.claims import claim, claims_directory
 
-        if not (devices := list(filter(may_take, devices))):
-            return []
-        held = claim(
-            self._best_first(devices),
-            request.workers_per_gpu,
-            claims_directory(),
-            self._inherited.get(PREVIOUS_GPU),
-            may_share=request.when_full == "share",
-            # Workers that take turns leave whole GPUs to those that need them.
-            pack=request.when_full == "wait",
-        )
-        return [held] if held else []
-
-    def _claim_set(
-        self, request: SlotRequest, devices: list[Device], may_take: MayTake
-    ) -> list[Claim]:
-        from dask_gpusetup.hardware.claims import claim_set, claims_directory
-        from dask_gpusetup.hardware.reservations import reserved
-
-        count = request.gpus_per_worker
         known = {bare_uuid(device.uuid): device for device in devices}
-        previous = self._inherited.get(PREVIOUS_GPU, "").split(",")
-        # Once CUDA has started, no other set can be devices 0 to N-1.
-        uuids = (driver.started_on() or list(map(bare_uuid, previous)))[:count]
-        preferred = [known[uuid] for uuid in uuids if uuid in known]
-        # Read when first needed: a worker that waits for its turn asks again and again.
-        topology = cache(lambda: read_topology(devices))
-        occupancy = cache(lambda: read_occupancy(devices))
+        previous = map(bare_uuid, self._inherited.get(PREVIOUS_GPU, "").split(","))
+        started = (driver.started_on() or [])[: request.gpus_per_worker]
+        ties = Ties(
+            [known[uuid] for uuid in previous if uuid in known and not self._given],
+            [known[uuid] for uuid in started if uuid in known],
+            self._can_rebind,
+        )
+        has_choice, is_set = len(devices) > 1, request.gpus_per_worker > 1
+        idle = dict.fromkeys(devices, Occupancy())
+        occupancy = cache(lambda: read_occupancy(devices) if has_choice else idle)
 
-        def choose(free: list[Device]) -> Sequence[Device] | None:
-            if len(free := list(filter(may_take, free))) < count:
-                return None
-            is_free = len(preferred) == count and set(preferred) <= set(free)
-            if is_free and not self._given and topology().room(count, preferred):
-                return preferred
-            if len(devices) == count:
-                return devices
-            ranks = {d: (reserved(d) > 0, *occupancy()[d].rank) for d in free}
-            return topology().best_set(count, free, ranks.__getitem__)
+        def best(loads: dict[Device, Load]) -> Sequence[Device]:
+            if request.when_full != "share" and all(x.is_full for x in loads.values()):
+                return ()  # without a question to NVML, which waiting workers repeat
+            topology = _topology_of(tuple(devices)) if is_set else Topology(devices)
+            return choose(request, loads, occupancy(), topology, ties)
 
-        return claim_set(devices, choose, claims_directory())
+        allowed = list(filter(may_take, devices))
+        return claim(allowed, request.workers_per_gpu, claims_directory(), best)
+
+    def wanted(self, request: SlotRequest) -> list[Device]:
+        """The GPUs among which `acquire` chooses."""
+        found = self._candidates(request, inventory.read_host(), lambda warning: None)
+        return found[: request.gpus_per_worker] if self._given else found
 
     def _candidates(self, request: SlotRequest, host: Host, warn: Warn) -> list[Device]:
         if self._given is None or self._names_other_devices(request):
@@ -267,20 +268,15 @@ class SlotLease:
         is_same = (request.devices, request.exclude) == (first.devices, first.exclude)
         return names_devices(request) and not is_same
 
-    def _best_first(self, devices: list[Device]) -> list[Device]:
-        """Order devices for `claim`, which takes the first of the equally claimed."""
-        if len(devices) == 1:
-            return devices
-        from dask_gpusetup.hardware.reservations import reserved
 
-        occupancy, started = read_occupancy(devices), (driver.started_on() or [])[:1]
-
-        def rank(device: Device) -> tuple[object, ...]:
-            must_move = bare_uuid(device.uuid) not in started
-            is_too_late = must_move and not self._can_rebind
-            return is_too_late, reserved(device), occupancy[device].rank, must_move
-
-        return sorted(devices, key=rank)
+def _take_handed_down(devices: Sequence[Device]) -> list[Claim]:
+    """Return the launcher's claims if they are on these devices, or revoke them."""
+    claims, handed_down[:] = handed_down[:], []
+    if [held.device.uuid for held in claims] == [device.uuid for device in devices]:
+        return claims
+    for held in claims:
+        held.revoke()
+    return []
 
 
 def _listed(slot: Slot) -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import os
 import time
 from collections.abc import Callable, Iterable, Sequence
@@ -11,10 +12,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from dask_gpusetup.compat.remote import run_remotely
-from dask_gpusetup.hardware import inventory
 from dask_gpusetup.hardware.device import Device, bare_uuid
 from dask_gpusetup.model.slot import Slot
-from dask_gpusetup.model.slot_request import SlotRequest, SlotsFull, candidates
+from dask_gpusetup.model.slot_request import SlotRequest, SlotsFull
 from dask_gpusetup.runtime.slot_lease import PREVIOUS_GPU, SlotLease
 
 if TYPE_CHECKING:
@@ -27,7 +27,7 @@ _HOLD_BACK_NS = 60 * 10**9
 
 
 async def keep_for_replacement(
-    run_on_nanny: Callable[..., Any], devices: Sequence[Device]
+    run_on_nanny: Callable[..., Any], devices: Sequence[Device], seconds: float = 30
 ) -> None:
     """Keep waiting workers off ``devices`` until the nanny's next worker has started.
 
@@ -37,8 +37,16 @@ async def keep_for_replacement(
 
     paths = [str(_queue_path(device.uuid)) for device in devices]
     deadline = time.monotonic_ns() + _KEPT_NS
-    with suppress(OSError):
-        await run_remotely(run_on_nanny, lock_until_restarted, paths, deadline)
+    variables = {PREVIOUS_GPU: ",".join(device.uuid for device in devices)}
+    with suppress(OSError, ValueError):  # a nanny that is closing, or a blocked handler
+        async with asyncio.timeout(seconds):
+            await run_remotely(
+                run_on_nanny, lock_until_restarted, paths, deadline, variables
+            )
+
+
+def has_waiters(devices: Iterable[Device]) -> bool:
+    return any(_queue_path(d.uuid).exists() and _arrivals(d) for d in devices)
 
 
 def must_hold_back(others: Iterable[int], arrival: int, held: int) -> bool:
@@ -60,9 +68,7 @@ class QueuePlace:
     claims alone keep a GPU from being given twice.
     """
 
-    def __init__(self, given: Sequence[str] | None = None) -> None:
-        """``given`` is the `SlotLease`'s."""
-        self._given = given
+    def __init__(self) -> None:
         self._arrival: int | None = None
         self._files: list[LockFile] = []
         #: Each GPU's claims when they were last seen to change, and when that was.
@@ -77,20 +83,19 @@ class QueuePlace:
         try:
             slot = lease.acquire(request, partial(self._may_take, arrival), has_waited)
         except SlotsFull:
-            self._enter(request, arrival)
+            self._enter(partial(lease.wanted, request), arrival)
             raise
         self.leave()
         return slot
 
-    def step_aside(self) -> None:
-        """Hold nobody back until the next `acquire`, but keep the time of arrival."""
-        while self._files:
-            self._files.pop().close()
-
     def leave(self) -> None:
-        self.step_aside()
+        self._unlock()
         self._arrival = None
         self._changes.clear()
+
+    def _unlock(self) -> None:
+        while self._files:
+            self._files.pop().close()
 
     def _may_take(self, arrival: int, device: Device) -> bool:
         from dask_gpusetup.hardware.claims import claimed_shares, claims_directory
@@ -106,17 +111,13 @@ class QueuePlace:
         self._changes[device] = claims, since
         return not must_hold_back(others, arrival, now - since)
 
-    def _enter(self, request: SlotRequest, arrival: int) -> None:
+    def _enter(self, wanted: Callable[[], list[Device]], arrival: int) -> None:
         if self._files and all(file.is_current() for file in self._files):
             return
-        self.step_aside()
-        if self._given:
-            uuids = list(self._given[: request.gpus_per_worker])
-        else:
-            uuids = [d.uuid for d in candidates(request, inventory.read_host()).devices]
-        for uuid in uuids:
+        self._unlock()
+        for device in wanted():
             with suppress(OSError):
-                self._files.append(_queue_file(uuid))
+                self._files.append(_queue_file(device.uuid))
                 self._files[-1].try_lock(range(arrival, arrival + 1))
 
 

@@ -4,18 +4,14 @@ from __future__ import annotations
 
 import asyncio
 import itertools
-import threading
-from collections.abc import Awaitable, Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
-from functools import partial
-from typing import Any
+from collections.abc import Awaitable, Callable, Sequence
+from contextlib import suppress
 
 from distributed.comm import Comm, connect
-from distributed.core import Status, send_recv
+from distributed.core import Status
 
 from dask_gpusetup.compat.deferred_start import DeferredStart, NannyPlugins
 from dask_gpusetup.compat.launch import is_ucx, protocol_of
-from dask_gpusetup.compat.on_scheduler import RESTARTING, WAITING
 from dask_gpusetup.compat.plugins import has_joined
 from dask_gpusetup.errors import SetupError, logger
 from dask_gpusetup.hardware.cuda import driver
@@ -32,8 +28,38 @@ from dask_gpusetup.runtime.worker_runtime import WorkerRuntime
 _POLL_SECONDS = 0.4
 # Each look at the nanny plugins fetches all of them, and they may hold files.
 _POLLS_PER_LOOK = 5
-# A timeout on the event loop closes the worker in good order, so it comes first.
-_GRACE_SECONDS = 1
+
+
+async def wait_for_slot(
+    attempt: Callable[[], Awaitable[None]], scheduler: Comm
+) -> bool:
+    """Call ``attempt`` until it no longer raises `SlotsFull`, and return ``True``.
+
+    Return ``False`` if ``scheduler``, an idle connection that this closes, ends first.
+    """
+
+    async def watch() -> None:
+        with suppress(OSError):
+            await scheduler.read()
+
+    ended = asyncio.create_task(watch())
+    try:
+        while not ended.done():
+            with suppress(SlotsFull):
+                await _to_its_end(attempt())
+                return True
+            # The kernel can wait for one lock, but not for any one of several.
+            await asyncio.wait([ended], timeout=_POLL_SECONDS)
+    finally:
+        ended.cancel()
+        scheduler.abort()
+    logger.warning("The scheduler has gone, so the wait for a slot ends")
+    return False
+
+
+def log_wait(name: object, full: SlotsFull) -> None:
+    who = "This worker" if name is None else f"Worker {name}"
+    logger.warning("%s waits for a slot: %s", who, full.cause)
 
 
 def check_plans(pieces: Sequence[BasePiece]) -> None:
@@ -57,7 +83,7 @@ def check_can_wait(runtime: WorkerRuntime, full: SlotsFull) -> None:
         fix = "Register setup.nanny_plugin(), which restarts it, or start new workers"
     elif is_ucx(protocol_of(runtime.worker)):
         why = "uses ucx://, which starts CUDA as it listens"
-        fix = "Use tcp:// or tls://, or start it once a slot is free"
+        fix = "Start it with `dask gpusetup worker`, or use tcp:// or tls://"
     elif driver.started_on() and not driver.is_unused():
         why = "has a CUDA context already"
         fix = (
@@ -71,7 +97,7 @@ def check_can_wait(runtime: WorkerRuntime, full: SlotsFull) -> None:
 
 
 class Wait:
-    """Calls ``attempt`` until that no longer raises `SlotsFull`. Then tasks may come.
+    """`wait_for_slot` in a worker that exists already, since no launcher started it.
 
     A worker that has not joined stays out of the cluster, though its start returns.
     One that has joined stays in it and keeps its results, but begins no task. Any other
@@ -88,9 +114,8 @@ class Wait:
         self._runtime, self._worker = runtime, runtime.worker
         self._attempt = attempt
         self._start: DeferredStart | None = None
-        name = self._worker.name
-        who = "This worker" if name is None else f"Worker {name}"
-        logger.warning("%s waits for a slot: %s", who, full.cause)
+        self._nanny_plugins, self._polls = NannyPlugins(self._worker), itertools.count()
+        log_wait(self._worker.name, full)
         if has_joined(self._worker):
             departure.stop_taking_tasks(self._worker)
             self._begin(None)
@@ -117,99 +142,48 @@ class Wait:
         worker, nanny = self._worker, self._worker.nanny
         # The worker is closed by another task, since closing cancels this one.
         try:
-            if not await self._gets_slot(scheduler):
+            try:
+                has_slot = await wait_for_slot(
+                    self._poll, scheduler or await self._connect()
+                )
+            finally:
+                self.is_over = True
+                self._runtime.queue_place.leave()
+            if not has_slot:
                 worker.loop.add_callback(worker.close, reason="gpusetup-no-scheduler")
             elif self._start:
                 await self._finish(self._start)
-            elif worker.status is Status.closing_gracefully:
-                worker.status = Status.running
-        except Exception as error:
+            else:
+                departure.resume_taking_tasks(worker)
+        except Exception as error:  # It becomes the error of the worker's command.
             worker.nanny = nanny  # A failing plugin takes the nanny to be starting.
-            worker.loop.add_callback(self._fail, error)
+            if not departure.is_closing(worker):
+                cause = f"it has waited for a slot, but cannot be set up: {error}"
+                worker.loop.add_callback(self._runtime.departure.leave, cause, error)
 
-    async def _gets_slot(self, scheduler: Comm | None) -> bool:
-        try:
-            scheduler = scheduler or await self._connect()
-            await self._poll(scheduler)
-        except OSError as error:
-            logger.warning("The scheduler has gone, so the wait ends: %s", error)
-            return False
-        finally:
-            self.is_over = True
-            self._runtime.queue_place.leave()
-            if scheduler:
-                scheduler.abort()
-        return True
-
-    async def _poll(self, scheduler: Comm) -> None:
-        worker, plugins = self._worker, NannyPlugins(self._worker)
-        await _ask(scheduler, op="set_metadata", keys=[WAITING], value=True)
-        for polls in itertools.count():
-            if not self._start:
-                departure.hand_back_tasks(worker)
-            elif polls % _POLLS_PER_LOOK == 0:
-                await plugins.follow(scheduler)
-            away = await _ask(
-                scheduler, op="get_metadata", keys=[RESTARTING], default=()
-            )
-            if away and str(worker.name) not in away:
-                # The slots that a restart frees are for the workers that had them.
-                self._runtime.queue_place.step_aside()
-            elif worker.status is not Status.closing:
-                with suppress(SlotsFull), self._exit_if_hung():
-                    await _to_its_end(self._attempt())
-                    break
-            await asyncio.sleep(_POLL_SECONDS)
-        if self._start:
-            await plugins.follow(scheduler)
+    async def _poll(self) -> None:
+        if not self._start:
+            departure.hand_back_tasks(self._worker)
+        elif next(self._polls) % _POLLS_PER_LOOK == 0:
+            await self._nanny_plugins.follow()
+        if departure.is_closing(self._worker):
+            raise SlotsFull("the worker is closing", "Start another")
+        await self._attempt()
 
     async def _finish(self, start: DeferredStart) -> None:
+        seconds = self._worker.death_timeout or None
         try:
-            with self._exit_if_hung():
-                async with asyncio.timeout(self._worker.death_timeout or None) as limit:
-                    await start.finish()
+            async with asyncio.timeout(seconds) as limit:
+                await self._nanny_plugins.follow()
+                await start.finish()
         except TimeoutError:
-            if limit.expired():  # Its own error has no text.
-                raise self._too_slow() from None
-            raise
-
-    def _too_slow(self) -> SetupError:
-        return SetupError(
-            "after the wait, its set-up has taken longer than its death_timeout of "
-            f"{self._worker.death_timeout or 0:g} s",
-            "Find what hangs, or raise --death-timeout",
-        )
-
-    @contextmanager
-    def _exit_if_hung(self) -> Iterator[None]:
-        """Hold a step of the start to ``death_timeout``, even if it blocks the loop.
-
-        The nanny's own timeout is over, since it takes this worker to have started.
-        """
-        seconds = self._worker.death_timeout or 0
-        end = partial(departure.exit_for_good, self._worker, self._too_slow())
-        timer = threading.Timer(seconds + _GRACE_SECONDS, end)
-        if seconds and self._start and self._runtime.ends_process:
-            timer.daemon = True
-            timer.start()
-        try:
-            yield
-        finally:
-            timer.cancel()
-
-    async def _fail(self, error: Exception) -> None:
-        worker = self._worker
-        if worker.status in (Status.closing, Status.closed):
-            return
-        logger.error("The worker has waited, but cannot be set up: %s", error)
-        if not self._start:
-            message = f"Worker {worker.name} has waited for a slot, and leaves: {error}"
-            with suppress(OSError, ValueError):
-                await worker.scheduler.log_event(topic="warn", msg=message)
-                await worker.scheduler.retire_workers(
-                    workers=[worker.contact_address], remove=False
-                )
-        await departure.leave_for_good(worker, error, "gpusetup-failed")
+            if not limit.expired():
+                raise
+            raise SetupError(
+                "after the wait, its set-up has taken longer than its death_timeout of "
+                f"{seconds:g} s",
+                "Find what hangs, or raise --death-timeout",
+            ) from None
 
 
 async def _to_its_end(attempt: Awaitable[None]) -> None:
@@ -219,9 +193,3 @@ async def _to_its_end(attempt: Awaitable[None]) -> None:
         await asyncio.shield(task)
     finally:
         await asyncio.gather(task, return_exceptions=True)
-
-
-async def _ask(scheduler: Comm, **request: Any) -> Any:
-    """Return the answer, or None if the handler is blocked."""
-    with suppress(ValueError):
-        return await send_recv(scheduler, **request)

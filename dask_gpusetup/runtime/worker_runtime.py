@@ -28,6 +28,7 @@ from dask_gpusetup.model.slot import Slot
 from dask_gpusetup.model.slot_request import SlotRequest, request_among
 from dask_gpusetup.runtime import rebind_device
 from dask_gpusetup.runtime.active_pieces import ActivePieces, Step, must_precede_driver
+from dask_gpusetup.runtime.departure import Departure
 from dask_gpusetup.runtime.device_memory import DeviceMemory
 from dask_gpusetup.runtime.environment import Environment
 from dask_gpusetup.runtime.exit_status import is_worker_command
@@ -62,7 +63,8 @@ class WorkerRuntime:
         self.memories: defaultdict[int, DeviceMemory] = defaultdict(DeviceMemory)
         self.gate = Gate(worker)
         self.replies = reply_hooks(worker)
-        self.watch = GPUWatch(worker, self.gate)
+        self.departure = Departure(worker, self.replies)
+        self.watch = GPUWatch(worker, self.gate, self.departure)
         #: After a failed use of the GPU, in any thread: whether the worker is leaving
         #: for that, so that its results and tasks will be had from others.
         self.is_doomed: Callable[[], bool] = lambda: False
@@ -80,8 +82,7 @@ class WorkerRuntime:
         self._environment = environment or Environment()
         self._tags: set[str] = set()
         self._is_closed = False
-        #: Whether it has asked for the scheduler plugin.
-        self._has_asked = False
+        self.needs_scheduler_plugin = False
         worker.extensions[_EXTENSION] = self
         self.on_close.enter_context(
             periodically(worker, "claim", self._refresh_claim, _CLAIM_REFRESH_SECONDS)
@@ -154,8 +155,9 @@ class WorkerRuntime:
         self._release_slot_if_unused()
         if self.slot:
             refresh_gpu_monitor(self.worker, bool(self.slot.device))
-        if not self._has_asked and any(p._needs_scheduler_plugin for p in pieces):
-            self._has_asked = True
+        needs_plugin = any(piece._needs_scheduler_plugin for piece in pieces)
+        if needs_plugin != self.needs_scheduler_plugin:
+            self.needs_scheduler_plugin = needs_plugin
             self._call_hook("scheduler_plugin_needed")
         return True
 

@@ -2,18 +2,15 @@
 
 from __future__ import annotations
 
-import asyncio
 import importlib
 from typing import Any
 
 from distributed import Scheduler
-from distributed.core import Status
 
-from dask_gpusetup.compat.plugins import has_joined
 from dask_gpusetup.compat.remote import run_remotely
 from dask_gpusetup.errors import SetupError, logger
 from dask_gpusetup.runtime.worker_runtime import WorkerRuntime
-from dask_gpusetup.scheduling.plugin import CONFIG_KEY, plugin_state
+from dask_gpusetup.scheduling.plugin import CONFIG_KEY, NAME, plugin_state
 from dask_gpusetup.settings.sources import plugin_is_forbidden
 from dask_gpusetup.version import __version__
 
@@ -30,38 +27,52 @@ def _add_plugin() -> Any:
 def install_here(scheduler: Scheduler) -> None:
     """Add the plugin to a scheduler in this process, unless it is turned off."""
     try:
-        if not plugin_is_forbidden() and (cause := _add_plugin()(scheduler)):
-            raise SetupError(cause, UPGRADE)
+        if not plugin_is_forbidden():
+            if cause := _add_plugin()(scheduler):
+                raise SetupError(cause, UPGRADE)
+            if use := getattr(scheduler.plugins[NAME], "use", None):
+                use()
     except SetupError as error:
         logger.warning(_NO_PLUGIN, error)
 
 
-def install_from_worker(runtime: WorkerRuntime) -> None:
-    """Add the plugin once this worker has joined. A failure is only logged."""
+def follow_worker(runtime: WorkerRuntime) -> None:
+    """Tell the scheduler whether this worker needs the plugin. A failure is logged."""
     worker = runtime.worker
 
-    async def install() -> None:
-        while not has_joined(worker):
-            await asyncio.sleep(0.1)
+    async def tell() -> None:
         try:
+            await worker
+            user = worker.contact_address or worker.address
             if plugin_is_forbidden():
                 logger.info("The scheduler plugin is turned off by %s", CONFIG_KEY)
-            elif worker.status not in (Status.closing, Status.closed, Status.failed):
-                await require_plugin(worker.scheduler, "A warning of missing resources")
-        except Exception as error:
+            elif runtime.needs_scheduler_plugin:
+                feature = "A warning of missing resources"
+                await require_plugin(worker.scheduler, feature, user)
+            if not runtime.needs_scheduler_plugin:  # which may have changed meanwhile
+                await worker.scheduler.gpusetup_use(user=user, is_needed=False)
+        except Exception as error:  # The worker can do its work without.
             logger.info(_NO_PLUGIN, error)
 
-    worker.loop.add_callback(install)
+    worker.loop.add_callback(tell)
 
 
-async def require_plugin(connection: Any, feature: str) -> None:
-    """Add the plugin through an RPC connection, or raise why ``feature`` lacks it."""
+async def require_plugin(connection: Any, feature: str, user: str = "") -> None:
+    """Add the plugin through an RPC connection, or raise why ``feature`` lacks it.
+
+    It stays while the worker at the address ``user`` needs it, or without one for good.
+    """
+    await _install(connection, feature)
+    await connection.gpusetup_use(user=user)
+
+
+async def _install(connection: Any, feature: str) -> None:
     needs = f"{feature} needs the scheduler plugin"
     try:
         # Ask first, so that only one of many workers sends the plugin's code.
         state = await run_remotely(connection.run_function, plugin_state)
     except ValueError as error:
-        if await connection.gpusetup_ping():
+        if await connection.gpusetup_use():
             return
         raise SetupError(
             f"{needs}, which the scheduler refuses: {error}",

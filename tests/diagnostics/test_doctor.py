@@ -10,10 +10,10 @@ from dask_gpusetup.diagnostics.doctor.versions import (
     check_libraries,
     installed_libraries,
 )
-from dask_gpusetup.hardware.claims import claim
 from dask_gpusetup.hardware.device import Device
 from dask_gpusetup.testing import SimulatedGPU
 from tests.diagnostics.commands import as_json, gpusetup
+from tests.hardware.test_claims import claim
 from tests.harness import wait_until
 from tests.on_worker import UPSTREAM
 from tests.simulator.netns import loopback_only

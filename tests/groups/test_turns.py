@@ -1,5 +1,7 @@
 """Groups of different shapes on the same GPUs."""
 
+import multiprocessing
+import re
 import threading
 import uuid
 import warnings
@@ -7,14 +9,13 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
 
 import pytest
-from distributed import Event, get_worker
+from distributed import Event, get_worker, worker_client
 from distributed.system import MEMORY_LIMIT
 
 from dask_gpusetup import (
     DeviceAssignment,
     GPUSetup,
     PreImport,
-    SetupError,
     WorkerGroup,
     local_cluster,
     restrict,
@@ -32,7 +33,6 @@ from dask_gpusetup.scheduling.groups.turns import (
 from tests.groups.work import decisions, group_name, hold, jobs
 from tests.harness import LOOPBACK, wait_until
 from tests.health.work import wait_for_file
-from tests.launch.observe import piece
 from tests.on_worker import driver_uuid
 from tests.routes.test_waiting import occupy
 from tests.simulator.calls import require
@@ -248,50 +248,62 @@ def test_a_group_shares_a_gpu_that_no_turn_can_free(simulate_gpus):
     assert simulate_gpus(1).run(_beside_the_clusters_own_worker, timeout=170) == "half"
 
 
-def _started_before_the_turns():
-    both = [WorkerGroup("half", HALF), WorkerGroup("whole", WHOLE, count=1)]
-    with (
-        local_cluster(groups=both, **LOOPBACK) as cluster,
-        cluster.get_client() as client,
-    ):
-        groups = worker_groups(cluster)
-        groups["whole"].adapt(interval=0.1, wait_count=10_000)
-        decisions(groups)
-        client.restart(timeout=120)
-        (found,) = client.run(piece, section="device-assignment").values()
-        return found["asked"]
-
-
-@pytest.mark.slow
-def test_the_successor_of_a_worker_from_before_the_turns_waits(simulate_gpus):
-    asked = simulate_gpus(1).run(_started_before_the_turns, timeout=300)
-    assert asked == "DeviceAssignment(when_full='wait')"
-
-
 def _on_ucx(uuid):
     both = [WorkerGroup("half", HALF), WorkerGroup("whole", WHOLE)]
     with (
-        closing(occupy(uuid)),
+        closing(occupy(uuid)) as held,
         local_cluster(groups=both, protocol="ucx", **LOOPBACK) as cluster,
         cluster.get_client() as client,
     ):
         groups = worker_groups(cluster)
         groups["whole"].adapt(interval=0.1)
         task = client.submit(group_name, resources={"GPU": 1})
-        wait_until(lambda: task.done() or groups["whole"].error)
-        assert groups["whole"].error is None
+        wait_until(lambda: "1 waiting for a slot" in repr(groups["whole"]))
+        assert not multiprocessing.active_children()
+        held.close()
         assert task.result() == "whole"
-
-        waiting = WHOLE | DeviceAssignment(when_full="wait")
-        with pytest.raises(SetupError, match="cannot wait, since it uses ucx://"):
-            groups.add(WorkerGroup("waiting", waiting, count=1))
 
 
 @pytest.mark.slow
-def test_on_ucx_groups_share_since_no_worker_can_wait(simulate_gpus):
+def test_a_group_waits_without_a_process_and_so_on_ucx_too(simulate_gpus):
     require("distributed_ucxx")
     sim = simulate_gpus(1)
     run_loopback_only(sim, _on_ucx, sim.uuids[0], timeout=300)
+
+
+def _ask_the_other_group():
+    with worker_client() as client:
+        return client.submit(group_name, resources={"half": 1}).result()
+
+
+def _nested(when_full):
+    rota._TURN_SECONDS = rota._ASLEEP_SECONDS = 0
+    rota._FREEING_SECONDS = rota._SHARING_SECONDS = 0
+    half = WHOLE | DeviceAssignment(workers_per_gpu=2, when_full=when_full)
+    both = [
+        WorkerGroup("half", half, resources={"half": 1}),
+        WorkerGroup("whole", WHOLE, resources={"whole": 1}),
+    ]
+    with (
+        warnings.catch_warnings(record=True) as caught,
+        local_cluster(groups=both, **LOOPBACK) as cluster,
+        cluster.get_client() as client,
+    ):
+        for group in worker_groups(cluster).values():
+            group.adapt(interval=0.1)
+        outer = client.submit(_ask_the_other_group, resources={"whole": 1})
+        outcome = str(outer.exception(timeout=90) or outer.result())
+    assert any("perhaps for this group" in str(w.message) for w in caught)
+    return outcome
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("when_full", "outcome"),
+    [("share", "^half$"), ("wait", "cannot run: the worker group 'half' waits for")],
+)
+def test_a_task_that_waits_for_the_other_group_ends(simulate_gpus, when_full, outcome):
+    assert re.search(outcome, simulate_gpus(1).run(_nested, when_full, timeout=170))
 
 
 def group(slots, holders="", wanted=None, waiting=0, least=0, out_of_reach=""):

@@ -12,11 +12,32 @@ import pytest
 from dask_gpusetup import Device, SetupError
 from dask_gpusetup.hardware import claims
 from dask_gpusetup.hardware.claim_files import TENTATIVE, WHOLE
-from dask_gpusetup.hardware.claims import claim, claim_set, claimed_shares
+from dask_gpusetup.hardware.claims import claimed_shares
+from dask_gpusetup.hardware.cuda.occupancy import Occupancy
 from dask_gpusetup.hardware.lock_file import LockFile
+from dask_gpusetup.hardware.topology import Topology
+from dask_gpusetup.model.choice import Ties, choose
+from dask_gpusetup.model.slot_request import SlotRequest
 from tests.harness import missing
 
 GPUS = [Device(i, f"GPU-{i}", "NVIDIA H100", 2**30) for i in range(4)]
+
+
+def claim(devices, slots, directory, previous=()):
+    """One slot on an idle host, or None."""
+    idle = dict.fromkeys(devices, Occupancy())
+
+    def best(loads):
+        return choose(SlotRequest(), loads, idle, Topology(devices), Ties(previous))
+
+    return next(iter(claims.claim(devices, slots, directory, best)), None)
+
+
+def claim_set(devices, pick, directory):
+    def best(loads):
+        return pick([device for device in loads if not loads[device].claimed]) or ()
+
+    return claims.claim(devices, 1, directory, best)
 
 
 @pytest.fixture
@@ -91,7 +112,7 @@ def test_only_the_default_directory_is_opened_up(take, directory, monkeypatch):
 
 
 def test_a_preferred_gpu_is_taken_while_it_has_a_free_slot(directory):
-    held = [claim(GPUS, 2, directory, preferred="GPU-2") for _ in range(3)]
+    held = [claim(GPUS, 2, directory, previous=GPUS[2:3]) for _ in range(3)]
     assert [each.device.index for each in held] == [2, 2, 0]
     for each in held:
         each.release()
@@ -196,13 +217,13 @@ def test_a_set_and_the_slots_of_any_release_bar_each_other(take, directory):
 
 @pytest.mark.parametrize("layer", [0, 1], ids=["slot", "sharer"])
 def test_a_set_that_loses_a_gpu_gives_back_the_others(directory, layer):
-    def choose(free):
+    def pick(free):
         # A rival comes between the look and the locks.
         assert rival.try_lock(range(layer * WHOLE, (layer + 1) * WHOLE))
         return first_two(free)
 
     with closing(LockFile(directory, "GPU-1.lock")) as rival:
-        assert claim_set(GPUS[:2], choose, directory) == []
+        assert claim_set(GPUS[:2], pick, directory) == []
         assert claimed_shares(GPUS[0], directory) == []
 
 

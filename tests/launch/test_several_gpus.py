@@ -11,14 +11,15 @@ from distributed import Client
 
 from dask_gpusetup import (
     ConfigError,
+    Device,
     DeviceAssignment,
     GPUSetup,
     SetupError,
     local_cluster,
 )
+from dask_gpusetup.hardware.claims import claimed_shares, claims_directory
 from dask_gpusetup.hardware.cuda import driver
 from dask_gpusetup.launch.host_options import HostOptions
-from dask_gpusetup.launch.slot_picker import name_of
 from dask_gpusetup.settings.travel import SLOT_VARIABLE
 from dask_gpusetup.testing import SimulatedGPU
 from tests.hardware.test_sets import TWO_ISLANDS, Leases
@@ -77,31 +78,49 @@ def test_a_local_cluster_forms_its_sets_around_a_neighbour(simulate_gpus):
 
 
 def test_launchers_that_choose_at_once_get_different_gpus(simulate_gpus):
-    def picks(picker, count):
-        picker.refresh()
-        taken = []
-        with picker.reserving():
-            while len(taken) < count:
-                taken.append(picker.pick(taken)[0])
+    def picks(count, **shape):
+        picker, taken = launcher(**shape).picker, {}
+        while len(taken) < count:
+            pick = picker.pick(taken)
+            taken[pick.name] = pick
         return taken
 
     def check():
-        shapes = [{}, {"gpus_per_worker": 2}, {"workers_per_gpu": 2}, {}]
-        pickers = [launcher(**shape).picker for shape in shapes]
-        # No worker has started, so there is no claim to go by.
-        got = [picks(picker, 2) for picker in pickers[:3]]
-        assert got == [[0, 1], ["2+4", "3+5"], ["6-0", "7-0"]]
-        pickers[0].keep_only([0])
-        assert picks(pickers[3], 1) == [1]
-        pickers[2].keep_only([])
+        # No worker has started, and the picks alone hold the claims.
+        got = [picks(2), picks(2, gpus_per_worker=2), picks(2, workers_per_gpu=2)]
+        assert list(map(list, got)) == [[0, 1], ["2+4", "3+5"], ["6-0", "7-0"]]
+        del got[0][1]
+        assert list(again := picks(1)) == [1]
+        got[2].clear()
         with closing(Leases()) as stock:
             assert stock.take() == [6]
-            pickers[1].keep_only(["3+5"])
+            del got[1]["2+4"]
             assert stock.take(2) == [2, 4]
-        for picker in pickers:
-            picker.keep_only([])
+        assert again[1].claims
 
     simulate_gpus(TWO_ISLANDS).run(check)
+
+
+def test_a_claim_outlasts_the_worker_and_the_launcher_alone(simulate_gpus, cluster):
+    sim = simulate_gpus(1)
+    command = cluster.run(
+        *(sys.executable, "-m", "dask", "gpusetup", "worker", cluster.address),
+        *("--host", "127.0.0.1", "--dashboard-address", "127.0.0.1:0"),
+    )
+    gpu = Device(0, sim.uuids[0], "", 0)
+    (first,) = cluster.wait_for(1)
+    os.kill(cluster.client.run(os.getpid)[first], signal.SIGKILL)
+    wait_until(lambda: first not in cluster.scheduler.workers)
+    assert claimed_shares(gpu, claims_directory()) == [1]
+    (second,) = cluster.wait_for(1)
+    pid = cluster.client.run(os.getpid)[second]
+    os.kill(pid, signal.SIGSTOP)
+    command.process.kill()
+    command.process.wait()
+    assert claimed_shares(gpu, claims_directory()) == [1]
+    os.kill(pid, signal.SIGKILL)
+    wait_until(lambda: not claimed_shares(gpu, claims_directory()))
+    assert "shares" not in command.output
 
 
 @pytest.mark.slow
@@ -142,10 +161,7 @@ def test_a_waiting_set_joins_when_it_can_and_a_late_failure_is_raised(simulate_g
 
 def test_a_launch_leaves_out_what_cannot_be_shared_and_pins_no_waiter(simulator):
     def names(**arguments):
-        picker = launcher(**arguments).picker
-        found = [slot and name_of(slot) for slot in picker.all_slots()]
-        picker.keep_only([])
-        return found
+        return [pick.name for pick in launcher(**arguments).picker.pick_all()]
 
     def check():
         with closing(Leases()) as others:
@@ -156,11 +172,14 @@ def test_a_launch_leaves_out_what_cannot_be_shared_and_pins_no_waiter(simulator)
             others.take()
             assert names() == [1, 3]
             assert names(gpus_per_worker=2) == ["0+1"]  # whose worker says why not
-            assert names(gpus_per_worker=2, when_full="wait") == [None, None]
+            assert names(gpus_per_worker=2, when_full="wait") == [
+                "worker-0",
+                "worker-1",
+            ]
             host = launcher(when_full="wait")
-            name, slot = host.picker.pick(["worker-0"])
-            assert name == "worker-1"
-            assert SLOT_VARIABLE not in host.for_slot(slot)["env"]
+            pick = host.picker.pick(["worker-0"])
+            assert pick.name == "worker-1"
+            assert SLOT_VARIABLE not in host.for_pick(pick)["env"]
 
     simulator.run(check)
 
@@ -170,11 +189,9 @@ def test_a_launch_takes_the_free_set_before_it_makes_cpu_workers(simulator):
         with closing(Leases()) as others:
             assert [others.take(devices=index) for index in (0, 2)] == [[0], [2]]
             picker = launcher(gpus_per_worker=2, when_full="cpu").picker
-            given = [[d.uuid for d in slot.devices] for slot in picker.all_slots()]
-            picker.keep_only([])
-            return [others.take(2, uuids, when_full="cpu") for uuids in given]
+            return [(pick.name, len(pick.claims)) for pick in picker.pick_all()]
 
-    assert simulator.run(check) == [[1, 3], []]
+    assert simulator.run(check) == [("0+2", 0), ("1+3", 2)]
 
 
 def test_the_command_and_the_preload_share_out_the_islands(simulate_gpus, cluster):

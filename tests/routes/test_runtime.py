@@ -31,10 +31,11 @@ from dask_gpusetup import (
     parse_size,
     to_bytes,
 )
-from dask_gpusetup.hardware.claims import claim, claimed_shares, claims_directory
+from dask_gpusetup.hardware.claims import claimed_shares, claims_directory
 from dask_gpusetup.hardware.cuda import driver
 from dask_gpusetup.hardware.inventory import list_devices
 from dask_gpusetup.testing import SimulatedGPU
+from tests.hardware.test_claims import claim
 from tests.harness import LOOPBACK, MiB, in_process
 from tests.on_worker import UPSTREAM, current_uuid
 

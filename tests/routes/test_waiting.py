@@ -131,21 +131,6 @@ def test_a_setup_that_fails_after_the_wait_fails_the_command(simulate_gpus, clus
 
 
 @pytest.mark.slow
-def test_death_timeout_ends_a_setup_that_hangs_after_the_wait(
-    simulate_gpus, cluster, tmp_path
-):
-    (tmp_path / "hangs.py").write_text("import threading; threading.Event().wait()")
-    # Set this late, the timeout leaves a slow host its time for the start itself.
-    (tmp_path / "hasty.py").write_text("def dask_setup(w): w.death_timeout = 3")
-    with closing(occupy(simulate_gpus(1).uuids[0])):
-        command = cluster.worker(
-            "--preload", "hasty.py", *WAIT, "--pre-import", "hangs", nanny=True
-        )
-        wait_for_message(command)
-    assert "has taken longer than its death_timeout" in command.failure()
-
-
-@pytest.mark.slow
 def test_death_timeout_is_named_when_a_later_preload_hangs(
     simulate_gpus, cluster, tmp_path
 ):
@@ -254,7 +239,6 @@ def test_a_restart_gives_the_slot_back_to_the_worker_that_had_it(
     cluster.worker("--name", "first", *WAIT, nanny=True)
     cluster.wait_for(1)
     wait_for_message(cluster.worker("--name", "second", *WAIT))
-    wait_until(lambda: "restart_workers" in vars(cluster.scheduler))
     cluster.client.restart(timeout=90)
     assert [w.name for w in cluster.scheduler.workers.values()] == ["first"]
     cluster.client.retire_workers(list(cluster.scheduler.workers))

@@ -194,8 +194,11 @@ def check_claims(
     devices: Sequence[Device], assignment: DeviceAssignment, nworkers: int
 ) -> Iterator[Finding]:
     # Imported here, since it works only on Linux.
-    from dask_gpusetup.hardware.claims import claims_directory, shares_by_device
-    from dask_gpusetup.hardware.reservations import loads
+    from dask_gpusetup.hardware.claims import (
+        claims_directory,
+        read_loads,
+        shares_by_device,
+    )
 
     if (size := assignment.gpus_per_worker) > 1:
         # Around others' claims, sets also form of GPUs that an empty host leaves over.
@@ -231,7 +234,7 @@ def check_claims(
         when_full = assignment.when_full
         # A set's GPUs are never shared.
         if when_full == "share" and (
-            size > 1 or min(loads(devices).values()) == math.inf
+            size > 1 or all(load.is_in_set for load in read_loads(devices, 1).values())
         ):
             when_full = "error"
         yield Finding(

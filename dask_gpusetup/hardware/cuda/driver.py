@@ -84,10 +84,7 @@ def own_ordinal() -> int:
 
 
 def own_ordinals() -> range:
-    """The ordinals of all of the process's own GPUs, from `own_ordinal` on.
-
-    Values that peers of any release send call this and `current_context` by name.
-    """
+    """The ordinals of all of the process's own GPUs, from `own_ordinal` on."""
     return range(_own_ordinal, _own_ordinal + _own_count)
 
 
@@ -199,6 +196,29 @@ def context_fault(
             if not any(harmless in name for harmless in _HARMLESS):
                 return RESET if name in _GONE else name
     return None
+
+
+def is_idle() -> bool | None:
+    """Whether all work on the own GPUs has ended well. ``None`` before CUDA 12.5.
+
+    This creates no context and waits for no kernel, but voids a graph capture.
+    """
+    try:
+        for ordinal in filter(_has_context, own_ordinals()):
+            if call("cuDriverGetVersion") < 12050:
+                return None
+            with current_context(ordinal):
+                flags = api().CUevent_flags.CU_EVENT_DISABLE_TIMING
+                event = call("cuEventCreate", flags)
+                call("cuCtxRecordEvent", primary_context(ordinal), event)
+                # Even an idle GPU takes some microseconds to reach the event.
+                is_done = not all(api().cuEventQuery(event)[0] for _ in range(50))
+                call("cuEventDestroy", event)
+            if not is_done:
+                return False
+    except SetupError:
+        return False
+    return True
 
 
 def _has_context(ordinal: int) -> bool:

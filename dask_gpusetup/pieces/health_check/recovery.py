@@ -1,114 +1,135 @@
-"""Take a worker whose GPU or context has failed out of its cluster."""
+"""Decide the fate of a worker whose GPU or context has failed, and of its tasks."""
 
 from __future__ import annotations
 
 import asyncio
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
 from typing import Any
 
 from dask.typing import Key
-from distributed import Worker
-from distributed.core import Status
 from distributed.worker_state_machine import ExecuteFailureEvent
 
 from dask_gpusetup.compat.remote import run_remotely
+from dask_gpusetup.compat.store import reschedule
 from dask_gpusetup.compat.suspects import mark_suspects
 from dask_gpusetup.errors import SetupError, logger
 from dask_gpusetup.hardware.cuda import driver
 from dask_gpusetup.hardware.device import Device
 from dask_gpusetup.hardware.faults import Fault
-from dask_gpusetup.pieces.health_check import replacement, results, verdict
+from dask_gpusetup.pieces.health_check import replacement, verdict
 from dask_gpusetup.pieces.health_check.tasks import Tasks
 from dask_gpusetup.runtime import departure
+from dask_gpusetup.runtime.gate import Proceed
 from dask_gpusetup.runtime.gpu_watch import DEAD_CONTEXT, log_faulty_card
+from dask_gpusetup.runtime.hand_over import has_peers
+from dask_gpusetup.runtime.worker_runtime import WorkerRuntime
 
 #: How long a task that may be found guilty is given to raise its own error.
 _GRACE_SECONDS = 10
+_AS_STOCK = (
+    "No other worker runs, so this one goes on as a stock worker would, and tasks that "
+    "use the GPU fail. It leaves once it has no work and no results, or a peer"
+)
 
 
 class Recovery:
     """Starts at once, on the event loop, and ends with the worker closed.
 
-    From then on no task starts, and none is reported unless it is guilty. The scheduler
-    runs the others again when the worker has left.
+    From then on no task starts, and the scheduler places all but the guilty anew. But a
+    worker that is the last and cannot be replaced `carries_on`, or they would all wait.
     """
 
     def __init__(
         self,
-        worker: Worker,
+        runtime: WorkerRuntime,
         devices: Sequence[Device],
         tasks: Tasks,
         problem: Fault,
         max_restarts: int,
     ) -> None:
-        self.problem = problem
-        self._worker = worker
+        self._runtime, self._worker = runtime, runtime.worker
+        self._fault = problem
         self._devices = devices
         self._tasks = tasks
         self._max_restarts = max_restarts
+        self.carries_on = False
         self._running = {key: tasks.strikes(key) for key in tasks.running}
-        self._on_trial = tasks.on_trial
+        self._alone, self._was_idle = tasks.alone, tasks.was_idle
         self._ended: dict[Key, Any] = {}
-        self._guilty: set[Key] = set()
-        self._note = ""
+        self._notes: dict[Key, str] = {}
         self._judged = asyncio.Event()
-        departure.stop_taking_tasks(worker)
-        self._leaving = asyncio.create_task(self._leave())
+        departure.stop_taking_tasks(self._worker)
+        self._leaving = asyncio.create_task(self._recover())
+
+    @property
+    def problem(self) -> Fault:
+        why = _AS_STOCK if self.carries_on else self._runtime.departure.why_it_stays
+        return self._fault._replace(fix=why) if why else self._fault
+
+    async def run(self, key: Key, proceed: Proceed) -> Any:
+        """Return what to report of a task that has not begun."""
+        await self._judged.wait()
+        # After a reset no call need fail, and a task could compute with wrong bytes.
+        may_run = self.carries_on and not driver.was_reset()
+        return await self.outcome(key, await proceed() if may_run else None)
 
     async def outcome(self, key: Key, event: Any) -> Any:
         """Return what to report of a task, given its own ``event`` if it has one."""
         self._ended[key] = own = event if type(event) is ExecuteFailureEvent else None
         self._tasks.gate.notify()
         await self._judged.wait()
-        if key not in self._guilty:
-            return await departure.hold(key)
+        del self._ended[key]
+        if not (note := self._notes.pop(key, None)):
+            if not self.carries_on:
+                return reschedule(key)
+            if event and not (own or driver.was_reset()):
+                return event
+            note = (
+                f"On worker {self._worker.address}, {self._fault.cause}. {_AS_STOCK}."
+            )
         run_id = own.run_id if own else self._worker.state.tasks[key].run_id
-        return verdict.failure_with_note(
-            key, run_id, own, self.problem.cause, self._note
-        )
+        return verdict.failure_with_note(key, run_id, own, self._fault.cause, note)
 
-    async def _leave(self) -> None:
-        worker, problem = self._worker, self.problem
-        error: SetupError | None = problem.error()
-        with ExitStack() as until_closed:
-            try:
-                lost = results.on_device(worker)
-                until_closed.enter_context(results.withholding(worker, lost))
-                if problem.kind == DEAD_CONTEXT:
-                    error = await self._why_not_replaced()
-                    await self._judge(lost, is_replaced=error is None)
-                self._judged.set()
-                if error:
-                    logger.critical("The worker ends: %s", error)
-                else:
-                    logger.error("The worker is replaced: %s.", problem.cause)
-                results.give_up(worker, lost)
-                action = "leave" if error else "restart"
-                log_faulty_card(worker, self._devices, problem)
-                await departure.announce(worker, action, problem.cause)
-                await results.move_to_peers(worker)
-            except Exception:
-                if not self._is_closing():
-                    logger.exception("The worker leaves without handing its results on")
-            reason = f"gpusetup-{problem.kind}"
-            if error:
-                await departure.leave_for_good(worker, error, reason)
-            elif not self._is_closing():
-                await departure.restart(worker, self._devices, reason)
+    async def _recover(self) -> None:
+        worker, fault = self._worker, self._fault
+        error: SetupError | None = fault.error()
+        try:
+            if fault.kind == DEAD_CONTEXT:
+                error = await self._why_not_replaced()
+                await self._judge(is_replaced=error is None)
+            if self.carries_on:
+                await self._carry_on()
+        except OSError as cause:  # The scheduler is gone, so the worker is about to be.
+            logger.warning("The worker's tasks could not be judged: %s", cause)
+        finally:
+            self.carries_on = False
+            self._judged.set()
+        if not departure.is_closing(worker):
+            log_faulty_card(worker, self._devices, fault)
+            await self._runtime.departure.leave(
+                fault.cause, error, keep=self._devices, gpu_is_gone=True
+            )
 
-    def _is_closing(self) -> bool:
-        """Whether other code closes the worker, as a script that has failed does."""
-        return self._worker.status in (Status.closing, Status.closed)
+    async def _carry_on(self) -> None:
+        worker, state = self._worker, self._worker.state
+        logger.error("The worker cannot be replaced: %s", self.problem.error())
+        departure.warn_clients(worker, str(self.problem.error()))
+        departure.resume_taking_tasks(worker)
+        while not departure.is_closing(worker):
+            count = state.executed_count
+            await asyncio.sleep(1)  # Dask does not tell a worker of a new peer.
+            is_busy = state.all_running_tasks or state.executed_count != count
+            if not (is_busy or worker.data) or await has_peers(worker):
+                return
 
     async def _why_not_replaced(self) -> SetupError | None:
-        cause, count = self.problem.cause, len(replacement.recent_restarts())
+        cause, count = self._fault.cause, len(replacement.recent_restarts())
         if not self._worker.nanny:
             fix = "Start the worker again. With a nanny, that happens by itself"
         elif count >= self._max_restarts:
             cause += f", and max_restarts={self._max_restarts} is used up for this hour"
             fix = "Fix the tasks that do this, or raise HealthCheck's max_restarts"
-        elif await replacement.prepare_nanny(self._worker, self._devices, counts=True):
+        elif await replacement.prepare_nanny(self._worker, counts=True):
             return None
         else:
             fix = (
@@ -116,69 +137,48 @@ class Recovery:
             )
         return SetupError(cause, fix)
 
-    async def _judge(self, lost: set[Key], is_replaced: bool) -> None:
+    async def _judge(self, is_replaced: bool) -> None:
         """Fail the guilty, and have the scheduler give the suspects a trial."""
-        tasks, running = self._tasks, self._running
-        if self._on_trial is not None:
-            await self._until(lambda: self._on_trial in self._ended)
-        elif len(running) == 1 and not is_replaced:
-            await self._until(lambda: bool(self._ended))
+        worker, tasks, running = self._worker, self._tasks, self._running
+        is_soon = is_replaced and not worker.state.actors
+        if self._was_idle or (len(running) == 1 and not is_soon):
+            await self._until(lambda: not running.keys().isdisjoint(self._ended))
         # A reset raises no error, and is noticed as soon as its task ends.
         is_reset, ended = driver.was_reset(), self._ended
         failed = [key for key in running if key in ended and (is_reset or ended[key])]
-        is_recent = is_reset or self._on_trial is not None
-        earlier = [] if is_recent else list(dict.fromkeys(tasks.ended))
         evidence = verdict.Evidence(
             running,
             failed,
-            self._on_trial,
-            has_queued_work=any(k in lost or tasks.returned_none(k) for k in earlier),
-            is_replaced=is_replaced,
-            has_peers=await self._has_peers(),
+            was_idle=True if is_reset and self._alone is not None else self._was_idle,
+            is_replaced=is_soon,
+            has_peers=await has_peers(worker),
         )
         guilty = verdict.guilty(evidence)
         # The guilty are marked too, for the retries that they may have.
-        suspects = list(dict.fromkeys([*running, *earlier]))
-        kept = [*running, *tasks.awaiting_trial(), *lost.intersection(earlier)]
+        suspects = list(dict.fromkeys([*running, *([] if is_reset else tasks.ended)]))
         try:
             await run_remotely(
-                self._worker.scheduler.run_function,
+                worker.scheduler.run_function,
                 mark_suspects,
-                self._worker.contact_address,
+                worker.contact_address,
                 suspects,
-                list(dict.fromkeys(kept)) if is_replaced else [],
+                is_replaced,
             )
-        except Exception as error:
+        except ValueError as error:  # a blocked handler
             # Unmarked, the guilty task would go on to kill one worker after another.
             logger.error("Suspect tasks cannot be run again alone: %s", error)
             guilty.update(failed)
-        self._note = _note(self._worker, self.problem, evidence)
-        self._guilty = guilty
+        note = verdict.note(worker.address, self._fault.cause, evidence)
+        self._notes = dict.fromkeys(guilty, note)
+        self.carries_on = not (is_replaced or evidence.has_peers or worker.state.actors)
         self._judged.set()
-        if self._on_trial is not None:
+        if guilty - ended.keys():
             tasks.abandon_trial()
         # Their failures must reach the scheduler before the worker's goodbye does.
-        state = self._worker.state
+        state = worker.state
         await self._until(
             lambda: guilty.isdisjoint(t.key for t in state.all_running_tasks)
         )
 
     async def _until(self, condition: Callable[[], bool]) -> None:
         await self._tasks.gate.until(condition, _GRACE_SECONDS)
-
-    async def _has_peers(self) -> bool:
-        running = await self._worker.scheduler.ncores_running()
-        return bool(set(running) - {self._worker.contact_address})
-
-
-def _note(worker: Worker, problem: Fault, evidence: verdict.Evidence) -> str:
-    deed, doubt = "This task killed its worker", ""
-    if evidence.on_trial is None:
-        deed = "This task has most likely killed its worker"
-        doubt = "It was not run again alone, so the cause may be an earlier task. "
-    fate = "is replaced" if evidence.is_replaced else "has left the cluster"
-    return (
-        f"{deed} {worker.address}: {problem.cause}. The worker {fate}, and the results "
-        f"that it had on the GPU are computed again. {doubt}To find a faulty kernel, "
-        "run the task under compute-sanitizer, or with CUDA_LAUNCH_BLOCKING=1."
-    )

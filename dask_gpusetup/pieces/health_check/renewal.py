@@ -8,14 +8,12 @@ import time
 from collections.abc import Sequence
 from contextlib import ExitStack
 
-from distributed import Worker
 from distributed.core import Status
 
 from dask_gpusetup.errors import logger
 from dask_gpusetup.hardware.device import Device
-from dask_gpusetup.pieces.health_check import replacement, results
-from dask_gpusetup.runtime import departure
-from dask_gpusetup.runtime.gate import Gate
+from dask_gpusetup.pieces.health_check import replacement
+from dask_gpusetup.runtime.worker_runtime import WorkerRuntime
 
 _FIRST_DELAY_SECONDS = 2
 _LONGEST_DELAY_SECONDS = 300
@@ -26,10 +24,10 @@ _DRAIN_SECONDS = 300
 class Renewal:
     """Tries until it succeeds. Between attempts, the worker works as usual."""
 
-    def __init__(self, worker: Worker, devices: Sequence[Device], gate: Gate) -> None:
-        self._worker = worker
+    def __init__(self, runtime: WorkerRuntime, devices: Sequence[Device]) -> None:
+        self._worker, self._gate = runtime.worker, runtime.gate
+        self._departure = runtime.departure
         self._devices = devices
-        self._gate = gate
         self._delay: float = _FIRST_DELAY_SECONDS
         self._not_before = 0.0
         self._lacked_peers = False
@@ -62,11 +60,17 @@ class Renewal:
     async def _try(self, reason: str) -> None:
         worker, self._lacked_peers = self._worker, False
         try:
-            if await self._drain() and await self._hand_over(reason):
-                logger.warning("The worker is replaced: %s.", reason)
-                await departure.restart(worker, self._devices, "gpusetup-renewal")
-                return
-            logger.info("The worker will be replaced later: %s.", reason)
+            if (
+                await self._drain()
+                and await replacement.prepare_nanny(worker, counts=False)
+                and worker.status in (Status.running, Status.paused)
+            ):
+                await self._departure.leave(
+                    reason, keep=self._devices, is_optional=True
+                )
+                self._lacked_peers = True
+            if worker.nanny:
+                logger.info("The worker will be replaced later: %s.", reason)
         finally:
             self._attempt = None
             # Workers that come due together have refused each other's results.
@@ -79,17 +83,3 @@ class Renewal:
             return not (self._gate.schedule.running() and self._can_drain())
 
         return await self._gate.until(is_settled, _DRAIN_SECONDS) and self._can_drain()
-
-    async def _hand_over(self, reason: str) -> bool:
-        worker = self._worker
-        if not await replacement.prepare_nanny(worker, self._devices, counts=False):
-            return False
-        await departure.announce(worker, "renew", reason)
-        if worker.status not in (Status.running, Status.paused):
-            return False
-        if await results.move_to_peers(worker):
-            return True
-        self._lacked_peers = True
-        if worker.status == Status.closing_gracefully:
-            worker.status = Status.running  # The scheduler does so, but for a timeout.
-        return False

@@ -1,10 +1,9 @@
-"""Have a nanny start a new worker on the same GPUs, but not too often."""
+"""Have a nanny start a new worker, but not too often."""
 
 from __future__ import annotations
 
 import os
 import time
-from collections.abc import Sequence
 from typing import NamedTuple
 
 from distributed import Worker
@@ -12,8 +11,6 @@ from distributed import Worker
 from dask_gpusetup.compat.on_nanny import set_variables
 from dask_gpusetup.compat.remote import run_remotely
 from dask_gpusetup.errors import logger
-from dask_gpusetup.hardware.device import Device
-from dask_gpusetup.runtime.slot_lease import PREVIOUS_GPU
 
 # When contexts died, by the host's monotonic clock. A nanny hands it to each worker.
 _RESTARTS = "GPUSETUP_RESTARTS"
@@ -35,17 +32,14 @@ def recent_restarts() -> list[int]:
     return [when for when in times if time.monotonic() - when < _WINDOW_SECONDS]
 
 
-async def prepare_nanny(
-    worker: Worker, devices: Sequence[Device], *, counts: bool
-) -> bool:
+async def prepare_nanny(worker: Worker, *, counts: bool) -> bool:
     """Tell the nanny what the next worker must know. Return False if that fails."""
     times = recent_restarts() + [int(time.monotonic())] * counts
-    uuids = ",".join(device.uuid for device in devices)
-    variables = {PREVIOUS_GPU: uuids, _RESTARTS: ",".join(map(str, times))}
+    variables = {_RESTARTS: ",".join(map(str, times))}
     try:
         nanny = worker.rpc(str(worker.nanny))
         await run_remotely(nanny.run, set_variables, variables)
-    except Exception as error:
+    except (OSError, ValueError) as error:  # The second is for a blocked handler.
         logger.error("The nanny cannot be asked for a new worker: %s", error)
         return False
     return True

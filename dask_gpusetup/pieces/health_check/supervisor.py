@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from time import monotonic
@@ -58,14 +58,15 @@ class Supervisor:
         self._leaks = None
         if limits.leak_bytes is not None:
             self._leaks = LeakWatch(runtime, devices, limits.leak_bytes)
-        self._renewal = Renewal(worker, devices, runtime.gate)
+        self._renewal = Renewal(runtime, devices)
         self._recovery: Recovery | None = None
         self._tasks_left = limits.max_tasks or float("inf")
         self._next_id_read = 0.0
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        runtime, hooks = self._runtime, TaskHooks(self._prepare, self._around_task)
+        runtime = self._runtime
+        hooks = TaskHooks(self._prepare, self._around_task, self._on_thread)
         with (
             runtime.watch.running(self._devices, self._found),
             runtime.gate.hooked(Stage.CONTEXT, hooks),
@@ -91,7 +92,9 @@ class Supervisor:
         }
 
     def _is_doomed(self) -> bool:
-        return bool(self._recovery or driver.context_fault())
+        if self._recovery:
+            return not self._recovery.carries_on
+        return bool(driver.context_fault())
 
     def _prepare(self, ticket: Ticket) -> None:
         if self._tasks.strikes(ticket.key):
@@ -101,13 +104,16 @@ class Supervisor:
         """A suspect runs between two examinations that miss no queued kernel."""
         tasks, key = self._tasks, ticket.key
         is_suspect = ticket.alone is Alone.ON_WORKER
-        await (self._look_closely(key) if is_suspect else self._look_for_reset())
+        is_idle = False
+        if is_suspect:
+            is_idle = await self._look_closely(key)
+        else:
+            await self._look_for_reset()
         if self._recovery:
-            return await departure.hold(key)
-        # A task that starts beside a suspect, after a long wait, spoils the evidence.
-        is_alone = is_suspect and tasks.gate.admitted() == [ticket]
-        tasks.on_trial = key if is_alone else None
-        tasks.running.add(key)
+            return await self._recovery.run(key, proceed)
+        tasks.begin(key, is_alone=not tasks.running)
+        if is_idle:
+            tasks.note_idle(key, True)
         try:
             if is_suspect:
                 event = await tasks.unless_abandoned(proceed())
@@ -118,11 +124,14 @@ class Supervisor:
             if self._recovery:
                 return await self._recovery.outcome(key, event)
         finally:
-            tasks.running.discard(key)
-            if tasks.on_trial == key:
-                tasks.on_trial = None
+            tasks.end(key)
         self._count(key)
         return event
+
+    def _on_thread(self, call: Callable[[], Any], ticket: Ticket | None) -> Any:
+        if ticket and ticket.key == self._tasks.alone:
+            self._tasks.note_if_idle(ticket.key)
+        return call()
 
     def _count(self, key: Key) -> None:
         self._tasks.ended.append(key)
@@ -140,15 +149,16 @@ class Supervisor:
         elif leak and self._worker.state.executed_count:
             self._renewal.start(leak.cause)
 
-    async def _look_closely(self, key: Key) -> None:
+    async def _look_closely(self, key: Key) -> bool:
+        """Wait for all queued GPU work if that is safe. Return if it has ended well."""
         if self._recovery or self._tasks.may_capture(key):
             await self._look_at_context()
-            return
-        examine = partial(examine_context, self._devices, wait=True)
-        if problem := await in_thread(examine):
-            await self._found(problem)
-        else:
+            return False
+        problem = await in_thread(partial(examine_context, self._devices, wait=True))
+        await self._found(problem)
+        if not problem:
             self._tasks.ended.clear()
+        return not problem
 
     async def _look_for_reset(self) -> None:
         if monotonic() <= self._next_id_read:
@@ -178,11 +188,10 @@ class Supervisor:
             # No task is guilty of what the hardware has done.
             examine = partial(self._card.examine, thorough=True)
             problem = await unless_slow(examine) or problem
-        is_closing = self._worker.status in (Status.closing, Status.closed)
-        if problem and not self._recovery and not is_closing:
+        if problem and not self._recovery and not departure.is_closing(self._worker):
             self._renewal.cancel()
             self._recovery = Recovery(
-                self._worker,
+                self._runtime,
                 self._devices,
                 self._tasks,
                 problem,

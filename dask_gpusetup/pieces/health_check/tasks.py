@@ -1,24 +1,33 @@
-"""Which tasks have used a worker's context, and the trial of one that is a suspect."""
+"""Which tasks have used a worker's context, and whether one has it to itself."""
 
 from __future__ import annotations
 
 import asyncio
+import sys
 from collections import deque
 from collections.abc import Awaitable
+from time import monotonic
 from typing import Any
 
 from dask.typing import Key
 from distributed import Worker
 
 from dask_gpusetup.compat.suspects import SUSPECT
-from dask_gpusetup.runtime.gate import Alone, Gate
+from dask_gpusetup.hardware.cuda import driver
+from dask_gpusetup.runtime.gate import Gate
+from dask_gpusetup.spill import captures
 
 #: How many of the tasks that have ended are suspected of having left a faulty kernel.
 _REMEMBERED = 32
+#: Asking whether the GPU is idle would add several percent to a trivial task. So it is
+#: done once in this many seconds on average, in bursts of up to a hundred.
+_ASK_EVERY = 0.05
+#: These capture graphs on threads of their own, which the question would void.
+_CAPTURING_LIBRARIES = ("jax", "tensorflow")
 
 
 class Tasks:
-    """Used on the event loop only."""
+    """Used on the event loop, but for `note_if_idle`."""
 
     def __init__(self, worker: Worker, gate: Gate) -> None:
         self._state = worker.state
@@ -27,24 +36,48 @@ class Tasks:
         self.running: set[Key] = set()
         #: The last tasks to have ended since the context was known to be sound.
         self.ended: deque[Key] = deque(maxlen=_REMEMBERED)
-        #: The suspect that is running alone.
-        self.on_trial: Key | None = None
+        #: The task that has had the worker to itself since it began.
+        self.alone: Key | None = None
+        self._was_idle: tuple[Key, bool | None] | None = None
+        self._may_ask_from = 0.0
         self._abandoned = asyncio.Event()
+
+    def begin(self, key: Key, *, is_alone: bool) -> None:
+        self.alone, self._was_idle = key if is_alone else None, None
+        self.running.add(key)
+
+    def end(self, key: Key) -> None:
+        self.running.discard(key)
+        if self.alone == key:
+            self.alone = None
+
+    @property
+    def was_idle(self) -> bool | None:
+        """Whether all earlier GPU work had ended when `alone` began, if known."""
+        key, answer = self._was_idle or (None, None)
+        return answer if key == self.alone else None
+
+    def note_idle(self, key: Key, is_idle: bool | None) -> None:
+        self._was_idle = key, is_idle
+        if is_idle:
+            self.ended.clear()
+
+    def note_if_idle(self, key: Key) -> None:
+        """On the thread of a task that begins alone. This waits for no kernel."""
+        now = monotonic()
+        if now < self._may_ask_from or self._was_idle or self._state.actors:
+            return
+        self._may_ask_from = (
+            max(self._may_ask_from, now - 100 * _ASK_EVERY) + _ASK_EVERY
+        )
+        if not any(name in sys.modules for name in _CAPTURING_LIBRARIES):
+            with captures.excluded(0) as is_clear:
+                self.note_idle(key, driver.is_idle() if is_clear else None)
 
     def strikes(self, key: Key) -> int:
         """Return how often the task has been a suspect."""
         task = self._state.tasks.get(key)
         return int(task.annotations.get(SUSPECT, 0)) if task and task.annotations else 0
-
-    def returned_none(self, key: Key) -> bool:
-        """Whether a task has ended without a result for which it had to wait."""
-        task = self._state.tasks.get(key)
-        return task is not None and task.state == "memory" and task.type is None
-
-    def awaiting_trial(self) -> list[Key]:
-        """Return the suspects that have arrived and not started."""
-        lone = (t for t in self.gate.tickets.values() if t.alone is Alone.ON_WORKER)
-        return [ticket.key for ticket in lone if ticket.key not in self.running]
 
     def may_capture(self, key: Key) -> bool:
         """Whether anything but this task may be capturing a graph."""

@@ -1,8 +1,9 @@
 """Decide which task has killed a context.
 
 A kernel's error surfaces in whichever CUDA call comes next, which may be another
-task's. So failing proves no guilt, even on one thread. What proves it is a *trial*: the
-task runs alone, between two waits for the whole context.
+task's. So failing proves no guilt, even on one thread, unless the task ran alone and
+all earlier GPU work had ended. Any other task that was running is a *suspect*, and gets
+a *trial*: it runs again alone, between two waits for the whole context.
 """
 
 from __future__ import annotations
@@ -14,7 +15,7 @@ from dask.typing import Key
 from distributed.core import clean_exception, error_message
 from distributed.worker_state_machine import ExecuteFailureEvent
 
-from dask_gpusetup.runtime.departure import STIMULUS
+from dask_gpusetup.runtime.hand_over import STIMULUS
 
 #: A task that fails on this many dead contexts is guilty, even if it never ran alone.
 _STRIKES = 3
@@ -28,24 +29,38 @@ class Evidence:
     running: Mapping[Key, int]
     #: Those of them that have failed, or have ended on a context that was reset.
     failed: Collection[Key] = ()
-    #: The task that was running alone, on trial.
-    on_trial: Key | None = None
-    #: Whether a task has ended that may well have left kernels queued.
-    has_queued_work: bool = False
-    #: Whether the worker will be replaced, and whether any other worker is running.
+    #: If one task ran alone: whether the GPU was idle as it began, if that is known.
+    was_idle: bool | None = None
+    #: Whether the worker will be replaced now, and whether any other worker is running.
     is_replaced: bool = True
     has_peers: bool = True
 
 
 def guilty(evidence: Evidence) -> set[Key]:
     """Return the tasks that are to fail. The others that were running are suspects."""
-    if evidence.on_trial is not None:
-        return {evidence.on_trial}
-    # With no replacement, a trial would cost a second worker for good, or never happen.
-    is_in_doubt = evidence.has_queued_work and evidence.has_peers
-    if not evidence.is_replaced and len(evidence.running) == 1 and not is_in_doubt:
-        return set(evidence.failed)
-    return {key for key in evidence.failed if evidence.running[key] + 1 >= _STRIKES}
+    running, failed = evidence.running, set(evidence.failed)
+    if evidence.was_idle:
+        # On trial, a task is guilty even if it has swallowed the error.
+        return failed or {key for key in running if running[key]}
+    # With no replacement, a trial would never happen, or cost a second worker for good.
+    is_likely = len(running) == 1 and evidence.was_idle is None
+    if not evidence.is_replaced and (is_likely or not evidence.has_peers):
+        return failed
+    return {key for key in failed if running[key] + 1 >= _STRIKES}
+
+
+def note(address: str, cause: str, evidence: Evidence) -> str:
+    """Return the note for the error of a guilty task."""
+    deed, doubt = "This task killed its worker", ""
+    if not evidence.was_idle:
+        deed = "This task has most likely killed its worker"
+        doubt = "It did not have the GPU to itself, so the cause may be another task. "
+    fate = "is replaced" if evidence.is_replaced else "leaves as soon as it can"
+    return (
+        f"{deed} {address}: {cause}. The worker {fate}, and the results that it had on "
+        f"the GPU are computed again. {doubt}To find a faulty kernel, run the task "
+        "under compute-sanitizer, or with CUDA_LAUNCH_BLOCKING=1."
+    )
 
 
 def failure_with_note(

@@ -200,7 +200,7 @@ class WorkerGroups(Mapping[str, RunningGroup]):
             self._woken.clear()
             try:
                 await self._decide()
-            except Exception as error:
+            except Exception as error:  # The groups would never scale again.
                 if repr(error) != last_error:
                     logger.warning("Could not scale the worker groups: %r", error)
                 last_error = repr(error)

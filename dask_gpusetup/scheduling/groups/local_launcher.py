@@ -18,12 +18,11 @@ from distributed.system import MEMORY_LIMIT
 from distributed.utils import import_term
 from distributed.worker_memory import parse_memory_limit
 
-from dask_gpusetup.compat.launch import is_ucx
-from dask_gpusetup.compat.on_nanny import expect_exit, set_variables
+from dask_gpusetup.compat.on_nanny import expect_exit
 from dask_gpusetup.errors import ConfigError, logger
 from dask_gpusetup.launch.host_options import check_known
 from dask_gpusetup.launch.local_cluster import LocalGPUCluster
-from dask_gpusetup.routes.setup import GPUSetup
+from dask_gpusetup.launch.nanny import GPUNanny, gpu_nanny_class
 from dask_gpusetup.scheduling.groups.group import (
     GROUP_VARIABLE,
     WorkerGroup,
@@ -33,7 +32,7 @@ from dask_gpusetup.scheduling.groups.group import (
 from dask_gpusetup.scheduling.groups.host_memory import MemoryUse, next_limit
 from dask_gpusetup.scheduling.groups.spec_launcher import SpecLauncher
 from dask_gpusetup.scheduling.plugin.messages import KEEPER
-from dask_gpusetup.settings.travel import SETTINGS_VARIABLE, SLOT_VARIABLE, encode
+from dask_gpusetup.settings.travel import SLOT_VARIABLE
 
 _CLOSE_SECONDS = 5
 _REFRESH_SECONDS = 2
@@ -43,9 +42,9 @@ _KEEPER_SHARES = 0.5
 
 async def _closed(job: Nanny | Worker) -> None:
     """Wait for a job whose worker has been told to close."""
-    while job.status is Status.running:
-        await asyncio.sleep(0.02)
-    if isinstance(job, Nanny) and job.status is Status.closing_gracefully:
+    if isinstance(job, Nanny) and job.process:
+        if job.status is Status.running:
+            job.close_gracefully()
         # Unless its nanny asks too, the process lingers for two seconds, on its GPU.
         expect_exit("gpusetup-retired", job)
     await job.finished()  # type: ignore[no-untyped-call]
@@ -69,8 +68,6 @@ class LocalLauncher(SpecLauncher):
         #: The cluster's or the group's limit for a worker, and whether it may be less.
         self._limit, self._divides = 0, False
         self._expected = 0
-        #: The jobs whose workers start with `when_full="wait"`.
-        self._waiters: set[str] = set()
         self._shares_next = False
         self._next_refresh = 0.0
         self._ending: set[asyncio.Task[None]] = set()
@@ -84,7 +81,7 @@ class LocalLauncher(SpecLauncher):
                 "use. They work with Nanny, Worker, dask-jobqueue and KubeCluster."
             )
         inherited = {"security": cluster.security, **spec.get("options", {})}
-        for name in ("name", "resources"):
+        for name in ("name", "resources", "claims", "slot_request"):
             inherited.pop(name, None)
         given = dict(group.options or {})
         self.options = inherited | given
@@ -98,7 +95,8 @@ class LocalLauncher(SpecLauncher):
         if self.job_class is not own_class and own_class is not Worker:
             self.options.setdefault("worker_class", own_class)
         # A user's own class of nanny or worker may take keywords that Dask's do not.
-        is_stock = inspect.signature(self.job_class) == inspect.signature(Nanny)
+        stock = inspect.signature(Nanny), inspect.signature(GPUNanny)
+        is_stock = inspect.signature(self.job_class) in stock
         if is_stock and self.options.get("worker_class", Worker) is Worker:
             check_known(given)
         env = {**(inherited.get("env") or {}), **(given.get("env") or {})}
@@ -108,6 +106,7 @@ class LocalLauncher(SpecLauncher):
         self.slots = host_slots(group, env)
         if self.slots:
             self.room = self.default_maximum = len(self.slots)
+            self.job_class = gpu_nanny_class(self.job_class)
         self._expected = group._expected_workers(env) // self.gpus_per_worker
         self._limit = self._parse_limit()
         ours = cluster if isinstance(cluster, LocalGPUCluster) else None
@@ -149,49 +148,36 @@ class LocalLauncher(SpecLauncher):
     def takes_turns(self) -> bool:
         rivals = [o for o in self._neighbours() if o is not self and o.gpus & self.gpus]
         when_full = self.setup._assignment.when_full
-        can_wait = not is_ucx(self.address.partition("://")[0])
-        if when_full == "share" and can_wait and self.limits.least < self.limits.most:
+        if when_full == "share" and self.limits.least < self.limits.most:
             # Sharing is the default, but is needless where a group can give way.
             return any(o.limits.least < max(o.limits.most, 1) for o in rivals)
         return when_full == "wait" and bool(rivals)
 
     def may_wait(self) -> Collection[str]:
-        self._waiters &= self.starts.keys()
-        if self.takes_turns():
-            self._make_successors_wait()
-        started = (name for name in self._waiters if self.starts[name].done())
-        return [name for name in started if not self.starts[name].exception()]
+        nannies = {n: job for n, job in self.jobs.items() if isinstance(job, GPUNanny)}
+        return [name for name, nanny in nannies.items() if nanny.is_waiting]
+
+    async def gone(self, started: Collection[str]) -> Mapping[str, BaseException]:
+        # A nanny that fails after its wait closes first, and then records why.
+        return await super().gone(set(started).difference(self.may_wait()))
 
     def share_next(self) -> bool:
         is_allowed = self.setup._assignment.when_full == "share"
         self._shares_next = is_allowed and self.gpus_per_worker == 1
         return self._shares_next
 
-    def _make_successors_wait(self) -> None:
-        """Update the nannies from before the turns: a restart may lose its slot."""
-        for name in self.jobs.keys() - self._waiters:
-            if (nanny := self.jobs[name]).status is Status.running:
-                set_variables({SETTINGS_VARIABLE: encode(self._present_setup())}, nanny)
-                self._waiters.add(name)
-
-    def _present_setup(self) -> GPUSetup:
-        """Return the group's set-up, with "wait" while it takes turns."""
-        if self.takes_turns():
-            return self.setup | replace(self.setup._assignment, when_full="wait")
-        return self.setup
-
     async def start(self, count: int) -> list[str]:
         await self._all_ended()  # Retired workers hold their GPUs until then.
         limit = self._next_limit(count) if self._divides else self._limit
         if self._divides:
             self.options = {**self.options, "memory_limit": limit}
-        setup = self.setup if self._shares_next else self._present_setup()
+        if issubclass(self.job_class, GPUNanny) and self.slots:  # type: ignore[arg-type]
+            request = self.setup._assignment
+            if self.takes_turns() and not self._shares_next:
+                request = replace(request, when_full="wait")
+            self.options = {**self.options, "slot_request": request}
         self._shares_next = False
-        if self.slots:
-            self.options = setup.worker_options(**self.options)
         names = await super().start(count)
-        if setup._assignment.when_full == "wait":
-            self._waiters.update(names)
         self._limits = {n: self._limits.get(n, limit) for n in self.starts}
         return names
 

@@ -1,4 +1,4 @@
-"""Groups that take turns on one host's GPUs: what `turns` needs to know of time."""
+"""Track how long each group has held, or waited for, a GPU."""
 
 from __future__ import annotations
 
@@ -22,6 +22,17 @@ _TURN_SECONDS = 30
 _FREEING_SECONDS = 20
 # A group that no turn can bring a GPU then shares one, as it would without turns.
 _SHARING_SECONDS = 60
+# A worker that should go, and whose tasks have slept for this long, may never go.
+_ASLEEP_SECONDS = 20
+_KEPT = (
+    "waits for GPUs that are kept by another group's minimum or count, or by workers "
+    "outside the groups. Let that group adapt from 0, or end those workers "
+    "(`dask gpusetup devices` lists the claims)."
+)
+_DEADLOCKED = (
+    "waits for GPUs that another group's tasks keep while they wait, perhaps for this "
+    "group. Pass the future as an argument instead of waiting for it inside a task."
+)
 
 
 def keeper_group() -> WorkerGroup:
@@ -37,6 +48,8 @@ class Rota:
         self._held_at: dict[str, float] = {}
         #: For a group that waits: since when none of its workers has got a slot.
         self._waits_since: dict[GroupScaler, float] = {}
+        #: By name, since when a draining worker has only had tasks that sleep.
+        self._asleep_since: dict[str, float] = {}
 
     async def decide(self, wanted: Mapping[GroupScaler, int]) -> None:
         """Call this with each group's target, after it has observed its workers."""
@@ -49,7 +62,13 @@ class Rota:
         }
         for scaler in self._waits_since:
             await scaler.launcher.refresh_slots()  # A faulty card would look free.
-        holders = {scaler: _holders(scaler, now) for scaler in scalers}
+        workers = (w for s in scalers for job in s.jobs.values() for w in job.workers)
+        self._asleep_since = {
+            worker.name: self._asleep_since.get(worker.name, now)
+            for worker in workers
+            if worker.draining and worker.tasks and worker.is_asleep
+        }
+        holders = {scaler: self._holders(scaler, now) for scaler in scalers}
         for found in holders.values():
             self._held_at |= {gpu: now for holder in found for gpu in holder.gpus}
         groups = [self._contender(s, holders[s], wanted[s], now) for s in scalers]
@@ -59,16 +78,23 @@ class Rota:
             waited = now - group.since
             is_long = waited > _FREEING_SECONDS and group.wanted
             is_stuck = is_long and not (group.holders or can_come(i, groups))
-            scaler.stops_waiting = bool(
-                is_stuck and waited > _SHARING_SECONDS and scaler.launcher.share_next()
-            )
+            scaler.stops_waiting = False
             if is_stuck:
-                await scaler.warn(
-                    "turn",
-                    "waits for GPUs that are kept by another group's minimum or count, "
-                    "or by workers outside the groups. Let that group adapt from 0, or "
-                    "end those workers (`dask gpusetup devices` lists the claims).",
-                )
+                others = (h for found in holders.values() for h in found)
+                gpus = scaler.launcher.gpus
+                is_deadlocked = any(h.is_stuck and h.gpus & gpus for h in others)
+                await self._unstick(scaler, waited, is_deadlocked)
+
+    async def _unstick(
+        self, scaler: GroupScaler, waited: float, is_deadlocked: bool
+    ) -> None:
+        """Warn. Later have the group share a GPU, or else fail the awaited tasks."""
+        await scaler.warn("turn", _DEADLOCKED if is_deadlocked else _KEPT)
+        if waited > _SHARING_SECONDS:
+            has_failed = is_deadlocked and scaler.backoff.error
+            scaler.stops_waiting = not has_failed and scaler.launcher.share_next()
+            if is_deadlocked and not scaler.stops_waiting:
+                await scaler.fail_awaited(_DEADLOCKED)
 
     def _contender(
         self, scaler: GroupScaler, holders: list[Holder], wanted: int, now: float
@@ -86,16 +112,16 @@ class Rota:
             slots, holders, wanted, scaler.waiting, least, out_of_reach, since
         )
 
-
-def _holders(scaler: GroupScaler, now: float) -> list[Holder]:
-    return [
-        Holder(
-            name,
-            frozenset(worker.gpus),
-            worker.tasks,
-            worker.draining,
-            now - job.joined_at >= _TURN_SECONDS,
-        )
-        for name, job in scaler.jobs.items()
-        for worker in job.workers
-    ]
+    def _holders(self, scaler: GroupScaler, now: float) -> list[Holder]:
+        return [
+            Holder(
+                name,
+                frozenset(worker.gpus),
+                worker.tasks,
+                worker.draining,
+                now - job.joined_at >= _TURN_SECONDS,
+                now - self._asleep_since.get(worker.name, now) > _ASLEEP_SECONDS,
+            )
+            for name, job in scaler.jobs.items()
+            for worker in job.workers
+        ]

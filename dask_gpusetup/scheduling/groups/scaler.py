@@ -153,7 +153,7 @@ class GroupScaler:
                 await self._drop_ended()
                 await self._shrink(len(self.jobs) - kept)
             await self._stop_retired()
-        except Exception as error:
+        except Exception as error:  # any cluster manager's. The next step tries again.
             self._log_error(error)
         if len(self.jobs) < wanted:
             await self._grow(wanted - len(self.jobs))
@@ -184,7 +184,7 @@ class GroupScaler:
         if count := self.backoff.allowed(missing, untried, now):
             try:
                 names = await self.launcher.start(count)
-            except Exception as error:
+            except Exception as error:  # It becomes the group's `error`.
                 await self._note_failure(error, now)
             else:
                 self.jobs.update({name: Job(now) for name in names})
@@ -208,6 +208,11 @@ class GroupScaler:
             logger.warning("%s", message)
             with suppress(OSError):
                 await self._scheduler.log_event(topic="warn", msg=message)
+
+    async def fail_awaited(self, text: str) -> None:
+        """Fail the group's tasks for which a running task waits."""
+        reason = f"the worker group {self.launcher.group.name!r} {text}"
+        await self._scheduler.gpusetup_fail(prefix=self.launcher.prefix, reason=reason)
 
     async def _shrink(self, surplus: int) -> None:
         """Ask for ``surplus`` jobs to go. With none, call off the group's drains."""

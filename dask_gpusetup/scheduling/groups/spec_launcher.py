@@ -11,8 +11,8 @@ from typing import Any
 from distributed import SpecCluster
 from distributed.core import Status
 
+from dask_gpusetup.compat.launch import own_error
 from dask_gpusetup.errors import SetupError, logger
-from dask_gpusetup.launch.host_options import own_error
 from dask_gpusetup.runtime.exit_status import failure_of
 from dask_gpusetup.scheduling.groups.group import WorkerGroup
 from dask_gpusetup.scheduling.groups.launcher import JobLauncher
@@ -69,14 +69,14 @@ class SpecLauncher(JobLauncher):
 
     async def _stop(self, name: str) -> None:
         # Let the start finish: a job closed halfway would leave its process behind.
-        with suppress(Exception):
+        with suppress(Exception):  # which `ended` has reported, or is of no interest
             await asyncio.wait_for(asyncio.shield(self.starts[name]), _START_SECONDS)
         try:
             if name in self.jobs:
                 await self.jobs[name].close()
         except ProcessLookupError:
             pass
-        except Exception as error:
+        except Exception as error:  # any cluster manager's. The other jobs must end.
             logger.warning("Could not end %s: %s", name, error)
         self.starts.pop(name).cancel()
         self.jobs.pop(name, None)

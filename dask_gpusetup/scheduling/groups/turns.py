@@ -19,6 +19,8 @@ class Holder(NamedTuple):
     draining: bool = False
     #: Whether it has been there long enough to be interrupted.
     had_turn: bool = False
+    #: Whether it should have gone long ago, and its tasks only wait for something.
+    is_stuck: bool = False
 
 
 class Contender(NamedTuple):
@@ -84,7 +86,9 @@ def can_come(i: int, groups: Sequence[Contender]) -> bool:
         for group in groups
     ]
     turns = [Turn(set(), set()) for _ in groups]
-    return any(_cost(slot, i, later, turns) is not None for slot in groups[i].slots)
+    kept = _gpus(h for group in groups for h in group.holders if h.is_stuck)
+    slots = (slot for slot in groups[i].slots if slot.isdisjoint(kept))
+    return any(_cost(slot, i, later, turns) is not None for slot in slots)
 
 
 def _cost(

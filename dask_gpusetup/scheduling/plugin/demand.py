@@ -27,6 +27,7 @@ ResourceRequest = tuple[tuple[str, float], ...]
 _Entry = tuple[ResourceRequest | None, bool]
 
 _READY = frozenset({"no-worker", "queued", "processing"})
+_AWAKE_PERCENT = 25
 
 
 def request_of(task: TaskState) -> ResourceRequest | None:
@@ -57,6 +58,11 @@ def takes_any_task(has: Mapping[str, float], reserved: frozenset[str]) -> bool:
 def _gpus(worker: WorkerState) -> list[str]:
     beat = worker.metrics.get("gpusetup") or {}
     return [gpu["uuid"] for gpu in beat.get("gpus") or [beat.get("gpu")] if gpu]
+
+
+def _is_asleep(worker: WorkerState) -> bool:
+    gpu = worker.metrics.get("gpu_utilization") or 0
+    return bool(max(gpu, worker.metrics.get("cpu", 100)) < _AWAKE_PERCENT)
 
 
 class Supply:
@@ -199,7 +205,7 @@ class Demand:
             name, running = str(w.name), w.status is Status.running
             for supply, group in zip(self.supplies, members, strict=True):
                 if name.startswith(supply.offer.prefix):
-                    load = len(w.processing), w.nbytes, _gpus(w)
+                    load = len(w.processing), w.nbytes, _gpus(w), _is_asleep(w)
                     group.append(WorkerLoad(name, running, w in draining, *load))
                     changed |= supply.learn(w)
                     break

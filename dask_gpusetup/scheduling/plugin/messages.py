@@ -47,6 +47,8 @@ class WorkerLoad(NamedTuple):
     nbytes: int
     #: The UUIDs of its GPUs.
     gpus: Sequence[str] = ()
+    #: Whether it uses next to no processor and no GPU, whatever tasks it has.
+    is_asleep: bool = False
 
 
 class Survey(NamedTuple):

@@ -12,7 +12,6 @@ from distributed.scheduler import Scheduler, WorkerState
 from tornado.ioloop import PeriodicCallback
 
 from dask_gpusetup.compat import private
-from dask_gpusetup.compat.on_scheduler import WAITING
 from dask_gpusetup.compat.patch import patched
 from dask_gpusetup.errors import SetupError
 from dask_gpusetup.scheduling.plugin import NAME
@@ -80,13 +79,16 @@ class ResourcePlugin(SchedulerPlugin):
         self._grouping = Grouping(scheduler)
         self._retirement = Retirement(scheduler)
         self._starts = Starts(scheduler)
-        self._patches_shuffles = self._patches_restarts = False
+        self._patches_shuffles = False
+        #: The addresses of the workers that need it, and "" for any other user.
+        self.users: set[str] = set()
         self._keepers: set[str] = set()
         self._for_groups = ExitStack()
         self._undo = ExitStack()
         self._undo.callback(self._for_groups.close)
         handlers: dict[str, Any] = {
-            "gpusetup_ping": lambda: True,
+            "gpusetup_use": self.use,
+            "gpusetup_fail": self._warner.fail_awaited,
             "gpusetup_survey": self.survey,
             "gpusetup_retire": self._retirement.retire,
             "gpusetup_cancel": self._retirement.cancel,
@@ -107,8 +109,6 @@ class ResourcePlugin(SchedulerPlugin):
             self._remove()
             return
         self._warner.check()
-        if WAITING in self.scheduler.task_metadata:
-            self._patch_restarts()
         if self.demand.supplies:
             self._retirement.drains.check()
             spread(self.scheduler)
@@ -120,6 +120,14 @@ class ResourcePlugin(SchedulerPlugin):
         self._undo.close()
         if self.scheduler.status is Status.running:
             self._reservation.set(frozenset())
+
+    def use(self, user: str = "", is_needed: bool = True) -> bool:
+        """Record who needs the plugin. It goes when the last of them says so."""
+        (self.users.add if is_needed else self.users.discard)(user)
+        if not self.users:
+            self.scheduler.remove_plugin(NAME)
+            self._remove()
+        return True
 
     def survey(self, groups: Sequence[Mapping[str, Any]]) -> Survey:
         """Record each `GroupOffer`, and return the groups' tasks and workers."""
@@ -142,14 +150,8 @@ class ResourcePlugin(SchedulerPlugin):
         for name, hook in hooks.items():
             vars(self)[name] = hook
             undo.callback(vars(self).pop, name)
-        self._patch_restarts()
-
-    def _patch_restarts(self) -> None:
-        if not self._patches_restarts:
-            self._patches_restarts = True
-            for owner in (self.scheduler, self.scheduler.handlers):
-                patch = patched(owner, "restart_workers", self._restart_workers)
-                self._undo.enter_context(patch)
+        for owner in (self.scheduler, self.scheduler.handlers):
+            undo.enter_context(patched(owner, "restart_workers", self._restart_workers))
 
     def _log_event(self, topic: str, msg: Any) -> None:
         self._starts.log_event(topic, msg)
@@ -205,6 +207,7 @@ class ResourcePlugin(SchedulerPlugin):
             self._warner.recheck_all()
 
     def remove_worker(self, scheduler: Scheduler, worker: str, **kwargs: Any) -> None:
+        self.users.discard(worker)
         self._reservation.forget(worker)
         if worker in self._keepers:
             self._keepers.remove(worker)

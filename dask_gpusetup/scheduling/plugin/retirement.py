@@ -5,13 +5,13 @@ from __future__ import annotations
 import asyncio
 import time
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from typing import Any
 
 from distributed.core import Status
 from distributed.scheduler import Scheduler, WorkerState
 
 from dask_gpusetup.compat import private
-from dask_gpusetup.compat.on_scheduler import RESTARTING
 from dask_gpusetup.scheduling.plugin.draining import Drains, send_status
 from dask_gpusetup.scheduling.plugin.messages import Retired, job_of
 from dask_gpusetup.scheduling.plugin.room import Jobs, choose_leaving
@@ -143,15 +143,12 @@ class Retirement:
         try:
             # Let a retirement end first, since its workers would not return. The wait
             # is bounded, since it may hang on the very worker that needs the restart.
-            deadline = time.monotonic() + _RESTART_WAITS_SECONDS
-            while self._retiring.locked() and time.monotonic() < deadline:
-                await asyncio.sleep(0.05)
+            with suppress(TimeoutError):
+                async with asyncio.timeout(_RESTART_WAITS_SECONDS), self._retiring:
+                    pass
             self.awaited.update(str(w.name) for w in self._scheduler.workers.values())
-            # Workers that wait for a slot read this, and leave it to those that return.
-            self._scheduler.task_metadata[RESTARTING] = list(self.awaited)
             return await original(*args, **kwargs)
         finally:
             self._restarts -= 1
             if not self._restarts:
                 self.awaited.clear()
-                self._scheduler.task_metadata.pop(RESTARTING, None)

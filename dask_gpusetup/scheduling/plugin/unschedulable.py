@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import pickle
 import time
 from collections import deque
 from difflib import get_close_matches
@@ -15,6 +16,7 @@ from dask_gpusetup.scheduling.plugin.demand import (
     Demand,
     ResourceRequest,
     at_once,
+    request_of,
     takes_any_task,
 )
 from dask_gpusetup.scheduling.plugin.function_resources import resources_in
@@ -51,6 +53,29 @@ class UnschedulableWarner:
 
     def forget(self, client: str) -> None:
         self._warned.pop(client, None)
+
+    def fail_awaited(self, prefix: str, reason: str) -> None:
+        """Fail the tasks that wait for a group, and for which a running task waits."""
+        scheduler, demand = self._scheduler, self._demand
+        supplies = [s for s in demand.supplies if s.offer.prefix == prefix]
+        for task in list(scheduler.unrunnable):
+            request = request_of(task)
+            if (
+                task.state == "no-worker"
+                and request is not None
+                and any(s.at_once(request, demand.reserved) for s in supplies)
+                and any(c.startswith("Client-worker") for c in self._clients_of([task]))
+            ):
+                error = RuntimeError(f"Task {task.key!r} cannot run: {reason}")
+                follow_up = scheduler.transition(
+                    task.key,
+                    "erred",
+                    "gpusetup-deadlock",
+                    exception=pickle.dumps(error),
+                    exception_text=repr(error),
+                    cause=task.key,
+                )
+                scheduler.transitions(follow_up, "gpusetup-deadlock")
 
     def _add_new_tasks(self) -> None:
         scheduler, seen = self._scheduler, self._newest_seen

@@ -1,0 +1,66 @@
+"""Which GPUs the next worker gets. Workers and launchers all decide here."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, NamedTuple
+
+from dask_gpusetup.hardware.cuda.occupancy import Occupancy
+from dask_gpusetup.hardware.device import Device
+from dask_gpusetup.hardware.topology import Topology
+from dask_gpusetup.model.slot_request import SlotRequest
+
+if TYPE_CHECKING:
+    from dask_gpusetup.hardware.claims import Load
+
+
+class Ties(NamedTuple):
+    """What binds a worker to certain GPUs, before it has claimed any."""
+
+    #: Those of the worker that it replaces.
+    previous: Sequence[Device] = ()
+    #: Those that CUDA has started on in its process, in order.
+    started: Sequence[Device] = ()
+    #: Whether it can still leave the first of those.
+    can_move: bool = True
+
+
+def choose(
+    request: SlotRequest,
+    loads: Mapping[Device, Load],
+    occupancy: Mapping[Device, Occupancy],
+    topology: Topology,
+    ties: Ties = Ties(),  # noqa: B008
+) -> Sequence[Device]:
+    """Return the devices to claim among those in ``loads``, or none if none will do.
+
+    Of equals, the first in ``loads`` is chosen. This looks at nothing else.
+    """
+    if (count := request.gpus_per_worker) > 1:
+        free = [device for device, load in loads.items() if not load.claimed]
+        # Once CUDA has started, no other set can be devices 0 to N-1.
+        tied = (ties.started or ties.previous)[:count]
+        if set(tied) <= set(free) and topology.room(count, tied):
+            return tied
+        return topology.best_set(count, free, lambda d: occupancy[d].rank) or ()
+
+    def rank(device: Device) -> tuple[object, ...]:
+        load, must_move = loads[device], device not in ties.started[:1]
+        # Workers that take turns leave whole GPUs to those that need them.
+        packs = request.when_full == "wait"
+        return (
+            load.is_full,
+            load.is_full or device not in ties.previous,
+            -load.claimed if packs else load.claimed,
+            must_move and not ties.can_move,
+            occupancy[device].rank,
+            must_move,
+        )
+
+    may_share = request.when_full == "share"
+    usable = [
+        device
+        for device, load in loads.items()
+        if not load.is_in_set and (may_share or not load.is_full)
+    ]
+    return [min(usable, key=rank)] if usable else []
