@@ -64,7 +64,7 @@ def _prepare(client: Client) -> None:
     async def install() -> None:
         try:
             await require_plugin(client.scheduler, "restrict()")
-        except Exception as error:
+        except Exception as error:  # with an asynchronous client, nobody could catch it
             logger.warning("Restricted tasks will fail: %s", error)
 
     if client not in _prepared and client.status == "running":

@@ -84,7 +84,7 @@ def encode(
                 item.type if type(item) is HostCopy else k for k, item in find(value)
             )
             header[_NEEDS_GPU] = any(kind.has_host_form for kind in kinds)
-    except Exception as error:
+    except Exception as error:  # Dask's serializers may take what pickle does not
         is_dead = isinstance(error, copies.CopyError) and driver.context_fault()
         if is_dead or not is_whole:
             raise
@@ -204,7 +204,7 @@ class _Encoder(cloudpickle.Pickler):  # type: ignore[misc]
                 item = kind.to_send(item)
                 host_form = None if self._to.has_gpu else kind.host_form(item)
                 return HostCopy(kind, *kind.split(item), gpu.position), host_form
-        except Exception as error:
+        except Exception as error:  # any library's; its own pickling may still work
             self._store.faults.report("A device value is left to pickle", error)
             return None
 

@@ -164,7 +164,7 @@ def _try(
                 data[key] = store.loader.decode(data[key])
             else:
                 store.loader.decode(data[key])
-        except Exception as error:
+        except Exception as error:  # a value's own unpickling may raise anything
             if not _may_stay_undecoded(store, error, for_task):
                 store.faults.report(_NOT_RECEIVED, error, key)
                 traceback.clear_frames(error.__traceback__)  # which hold device memory

@@ -76,7 +76,7 @@ def sending_from(worker: Worker, store: DeviceStore) -> AbstractContextManager[N
             ask = run_remotely(worker.rpc(peer).run, decoder.has_gpu)
             try:
                 answers[comm] = await asyncio.wait_for(ask, _ANSWER_TIMEOUT), math.inf
-            except Exception as error:
+            except Exception as error:  # the peer's own too; the host form suits all
                 store.faults.report(_NO_ANSWER, error, peer)
                 answers[comm] = False, time.monotonic() + _ASK_AGAIN_AFTER
         return answers[comm][0]
@@ -160,7 +160,7 @@ class _Reply:
         for key in self._postponed:
             try:
                 data[key] = to_serialize(outgoing(self._store, self._to, key))
-            except Exception as error:
+            except Exception as error:  # a value's own pickling may raise anything
                 # A peer looks elsewhere for a key that a reply leaves out.
                 if key not in self._store:
                     del data[key]
@@ -197,7 +197,7 @@ def outgoing(store: DeviceStore, to: Recipient, key: Key) -> Any:
             lacks_form = store.has_gpu and not to.has_gpu and needs_gpu(value)
             if lacks_form or not takes_pickle:
                 value = store.loader.decode(value)
-    except Exception as error:
+    except Exception as error:  # any library's: the copy on the host may still serve
         ready = _from_spilled(store, to, key, is_last_resort=True)
         if not (takes_pickle and ready):
             raise
@@ -213,7 +213,7 @@ def outgoing(store: DeviceStore, to: Recipient, key: Key) -> Any:
     # Dask's own frames arrive on the receiver's first GPU, whichever they are from.
     if not takes_pickle or (to.direct and _is_on_first_gpu(store, value)):
         wait_for(value, written)  # Dask waits for the default stream at most
-        with suppress(Exception):
+        with suppress(Exception):  # `encode` takes what Dask's serializers cannot
             return _for_dask(value, to.serializers)
     if not takes_pickle:
         return value
@@ -277,7 +277,7 @@ def _is_on_first_gpu(store: DeviceStore, value: object) -> bool:
 
 def _has_device_data(value: object) -> bool:
     # Sending costs far more than storing, so a longer look can be afforded.
-    with suppress(Exception):
+    with suppress(Exception):  # a value that cannot be searched is left to Dask
         return bool(sample_for_device_values(value, scan=2**16, budget=2**9))
     return False
 
