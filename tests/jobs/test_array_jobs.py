@@ -10,6 +10,7 @@ import sys
 from contextlib import ExitStack
 from types import SimpleNamespace
 
+import dask
 import numpy as np
 import pytest
 
@@ -71,6 +72,12 @@ def overlap(x, expected):
     check(result, stencil(expected))
 
 
+def rechunks(x, expected):
+    columns = x.rechunk((-1, len(expected) // 64))
+    assert "p2p" in columns.name
+    check(columns, expected)
+
+
 def repeated_passes(x, expected):
     def step(a):
         return a - a.min(axis=0) + a.max(axis=1, keepdims=True) % 7
@@ -85,7 +92,8 @@ def labelled(x, expected):
 
     field = xarray.DataArray(x, dims=["time", "place"])
     anomaly = field - field.mean("time")
-    check(anomaly.data, expected - expected.mean(axis=0))
+    series = anomaly.chunk(time=-1, place=len(expected) // 64)
+    check(series.data, expected - expected.mean(axis=0))
 
 
 def host_chunk(side, block_id):
@@ -104,6 +112,8 @@ def start_client(directory, side):
         from tests.jobs import host_arithmetic
 
         host_arithmetic.install()
+    # Before a P2P rechunk, Dask joins chunks up to this size on the GPU.
+    dask.config.set({"array.chunk-size": gpu_bytes(side) // 8})
     blocks = range(CHUNKS_A_SIDE)
     here.side, here.cluster = side, Cluster(directory)
     here.expected = np.block(
@@ -171,7 +181,7 @@ def run_job(request, machine, tmp_path_factory):
 
 
 @pytest.mark.parametrize(
-    "job", [reductions, transposes, overlap, repeated_passes, labelled]
+    "job", [reductions, transposes, overlap, rechunks, repeated_passes, labelled]
 )
 def test_a_job_four_times_the_gpu_gives_numpys_values(run_job, job):
     if job is labelled:

@@ -18,6 +18,7 @@ from dask_gpusetup.spill.device_store import DeviceStore
 from dask_gpusetup.transfer.actor_replies import fencing_actor_replies
 from dask_gpusetup.transfer.local_gather import gathering_from
 from dask_gpusetup.transfer.receiving import receiving_into
+from dask_gpusetup.transfer.rechunking import rechunking_cupy
 from dask_gpusetup.transfer.sending import sending_from
 
 _MAINTENANCE_SECONDS = 0.25
@@ -55,6 +56,7 @@ def bound_store(worker: Worker, has_gpu: bool) -> DeviceStore:
                 undo.enter_context(gathering_from(worker, store))
             undo.enter_context(sending_from(worker, store))
             undo.enter_context(receiving_into(worker))
+            undo.enter_context(rechunking_cupy())
             undo.enter_context(
                 periodically(worker, "spill", store.maintain, _MAINTENANCE_SECONDS)
             )
