@@ -7,11 +7,17 @@ from typing import Any
 from dask.utils import apply
 
 from dask_gpusetup.spill.undecoded import UndecodedValue
-from dask_gpusetup.transfer.no_gpu import is_for_want_of_gpu
+from dask_gpusetup.transfer.no_gpu import is_for_want_of_gpu, is_for_want_of_room
 
 #: In a header: true if the value is only arrays in built-in containers. No code of the
 #: user's rebuilds such a value, so its bytes are known to be good without decoding.
 ONLY_ARRAYS = "gpusetup-only-arrays"
+_NO_ROOM = (
+    "This result is device data, and this client's GPU has no room for it. Convert it "
+    "on its worker, like client.submit(cupy.asnumpy, future).result(), or "
+    "x.map_blocks(cupy.asnumpy).compute() for a Dask array. A client that sees no GPU "
+    "gets every result on the host."
+)
 
 
 class Call:
@@ -38,7 +44,9 @@ def receive(code: bytes, who: str | None, header: bytes, frames: list[Any]) -> A
     value = UndecodedValue(header, frames)
     try:
         return value.decode()
-    except Exception as error:
+    except Exception as error:  # the value's own code may raise anything
+        if who is None and is_for_want_of_room(error):
+            error.add_note(_NO_ROOM)
         is_good = pickle.loads(header).get(ONLY_ARRAYS) or is_for_want_of_gpu(error)
         # What a worker stores counts as a replica, for which Dask may drop the others.
         if who is None or not is_good:

@@ -1,6 +1,7 @@
-"""Telling that a process lacks a GPU. This module travels with each device value."""
+"""Telling that a process lacks a GPU, or room on it. This travels with each value."""
 
 import ctypes
+import re
 import sys
 import traceback
 
@@ -26,9 +27,19 @@ def refuse_without_gpu(name: str) -> None:
 
 def is_for_want_of_gpu(error: Exception) -> bool:
     """Whether there is no GPU, and this module or a GPU library raised ``error``."""
+    return _is_from_gpu_code(error) and not has_gpu()
+
+
+def is_for_want_of_room(error: Exception) -> bool:
+    """Whether a GPU library raised ``error`` since an allocation failed."""
+    says_so = re.search("out.of.memory", str(error), re.IGNORECASE)
+    return bool(says_so) and _is_from_gpu_code(error)
+
+
+def _is_from_gpu_code(error: Exception) -> bool:
     *_, (frame, _) = traceback.walk_tb(error.__traceback__)
     source = getattr(error, "name", None) if isinstance(error, ImportError) else None
     package = str(source or frame.f_globals.get("__name__")).partition(".")[0]
     # By name, since the caller may be another copy of this module.
     is_refusal = frame.f_code.co_name == refuse_without_gpu.__name__
-    return (is_refusal or package in _LIBRARIES.split()) and not has_gpu()
+    return is_refusal or package in _LIBRARIES.split()
