@@ -10,6 +10,8 @@ from typing import Any
 #: Keys of the scheduler's metadata: whether a worker has waited for a slot, and the
 #: names of the workers that a restart is waiting for.
 WAITING, RESTARTING = "gpusetup-waiting", "gpusetup-restarting"
+#: In a task's metadata, which its worker reports: the result holds device data.
+ON_DEVICE = "gpusetup-on-device"
 
 
 def check_can_update(dask_scheduler: Any) -> None:

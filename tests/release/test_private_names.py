@@ -30,12 +30,13 @@ NAMES = {
     "scheduler": """_replica_lock unrunnable queued running idle idle_task_count
         client_comms send_all worker_send handle_worker_status_change get_comm_cost
         bulk_schedule_unrunnable_after_adding_worker
-        stimulus_queue_slots_maybe_opened""",
+        stimulus_queue_slots_maybe_opened _task_to_msg""",
     "scheduler.extensions['stealing']": "in_flight in_flight_tasks move_task_request",
     "scheduler.http_application": "applications",
     "cluster": "_adaptive _update_worker_status _correct_state_internal",
     "frame.expr": "_meta",
     "module('dask').delayed(abs)": "_pure _nout",
+    "module('distributed.scheduler')": "deserialize",
     "module('distributed.utils')": "_forkserver_preload_set",
     "module('distributed.worker')": "DEFAULT_METRICS DEFAULT_STARTUP_INFORMATION",
     "module('distributed.dashboard.core')": "BokehApplication",

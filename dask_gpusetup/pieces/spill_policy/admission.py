@@ -15,6 +15,7 @@ from distributed import Worker
 from distributed.core import error_message
 
 from dask_gpusetup.compat.annotations import annotate_retry
+from dask_gpusetup.compat.on_scheduler import ON_DEVICE
 from dask_gpusetup.compat.remote import run_remotely
 from dask_gpusetup.compat.store import reschedule
 from dask_gpusetup.model.stage import Stage
@@ -101,6 +102,8 @@ class _Admission:
         store.tasks.expect_result(key, task.result if has_result else None)
         if has_result:
             self._history.finish(key, task.added_bytes)
+            if task.result and task.result.contents.spans is not None:
+                self._runtime.worker.state.tasks[key].metadata[ON_DEVICE] = True
         elif ticket.ran_out and self._history.has_run_out(key):
             await self._mark_retry(key)
         return event

@@ -1,6 +1,6 @@
 """Keep tasks and shuffles off the workers that must not run them.
 
-Dask has no hook for its choice of a worker, so all of the plugin's patches are here.
+Dask has no hook for its choice of a worker, so these are patches.
 """
 
 from __future__ import annotations
@@ -12,6 +12,7 @@ from distributed.scheduler import Scheduler, TaskState, WorkerState
 
 from dask_gpusetup.compat import private_imports
 from dask_gpusetup.compat.patch import patched
+from dask_gpusetup.scheduling.plugin.device_graphs import ON_GPU
 
 with private_imports():
     from distributed.shuffle._core import barrier_key
@@ -65,6 +66,8 @@ class Reservation:
         valid = original(ts)
         if self._workers and (valid is None or (ts.loose_restrictions and not valid)):
             return self._scheduler.running - self._workers
+        if ts.resource_restrictions is ON_GPU:  # which the task itself did not ask for
+            return valid - self._workers
         return valid
 
     def _check_idle(self, original: Any, ws: WorkerState, occ: float = -1.0) -> None:

@@ -17,6 +17,8 @@ from dask_gpusetup.compat.patch import patched
 from dask_gpusetup.errors import SetupError
 from dask_gpusetup.scheduling.plugin import NAME
 from dask_gpusetup.scheduling.plugin.demand import Demand
+from dask_gpusetup.scheduling.plugin.device_graphs import check_names
+from dask_gpusetup.scheduling.plugin.following import Following
 from dask_gpusetup.scheduling.plugin.function_resources import (
     any_function_is_restricted,
     restrict_tasks,
@@ -61,6 +63,7 @@ def _check_names(scheduler: Scheduler) -> None:
     if stealing := scheduler.extensions.get("stealing"):
         for name in ("in_flight", "in_flight_tasks", "move_task_request"):
             private(stealing, name)
+    check_names(scheduler)
 
 
 class ResourcePlugin(SchedulerPlugin):
@@ -85,6 +88,8 @@ class ResourcePlugin(SchedulerPlugin):
         self._for_groups = ExitStack()
         self._undo = ExitStack()
         self._undo.callback(self._for_groups.close)
+        self._following = Following(self.demand, self._patch_shuffles)
+        self._undo.callback(self._following.remove)
         handlers: dict[str, Any] = {
             "gpusetup_ping": lambda: True,
             "gpusetup_survey": self.survey,
@@ -106,6 +111,7 @@ class ResourcePlugin(SchedulerPlugin):
         if self.scheduler.plugins.get(NAME) is not self:
             self._remove()
             return
+        self._following.refresh()
         self._warner.check()
         if WAITING in self.scheduler.task_metadata:
             self._patch_restarts()
@@ -175,6 +181,7 @@ class ResourcePlugin(SchedulerPlugin):
             return error.cause
         self.demand.reserved = frozenset(resources)
         self.demand.regroup()
+        self._following.refresh()
         self._warner.recheck_all()
         return None
 
@@ -192,6 +199,7 @@ class ResourcePlugin(SchedulerPlugin):
             if restrict_tasks(scheduler, graph["tasks"]):
                 self._patch_shuffles()
             self._grouping.restrict(graph["tasks"])
+        self._following.add_graph(graph["tasks"])
 
     def add_worker(self, scheduler: Scheduler, worker: str) -> None:
         state = scheduler.workers[worker]
@@ -200,6 +208,7 @@ class ResourcePlugin(SchedulerPlugin):
         if KEEPER in state.resources:
             self._keepers.add(worker)
             self._set_reservation(self.demand.reserved)
+        self._following.refresh()
         # A group's first worker may show that its GPU lacks a tag that a task needs.
         if any(supply.unknown_gpu for supply in self.demand.supplies):
             self._warner.recheck_all()

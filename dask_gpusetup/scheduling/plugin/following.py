@@ -1,0 +1,183 @@
+"""Run a task that has device data on a GPU worker, where the cluster has both kinds.
+
+A worker without a GPU gets device data in its host form. Left to Dask, a step would
+therefore see CuPy's arrays in some blocks and NumPy's in others.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Iterable, Iterator
+from typing import Any
+
+from distributed.diagnostics.plugin import SchedulerPlugin
+from distributed.scheduler import Scheduler, TaskState
+
+from dask_gpusetup.compat import private_imports
+from dask_gpusetup.compat.on_scheduler import ON_DEVICE
+from dask_gpusetup.scheduling.plugin import NAME
+from dask_gpusetup.scheduling.plugin.demand import Demand, takes_any_task
+from dask_gpusetup.scheduling.plugin.device_graphs import ON_GPU, DeviceGraphs
+from dask_gpusetup.scheduling.plugin.device_tasks import holds_device_data
+from dask_gpusetup.scheduling.plugin.messages import KEEPER
+
+with private_imports():
+    from dask._task_spec import Alias
+    from distributed.shuffle._core import P2PBarrierTask
+
+#: The names of results that are device data even if their worker does not say so.
+_DEVICE_TYPES = ("cupy.ndarray", "cudf.core.")
+_STIMULUS = "gpusetup-following"
+
+
+class Following(SchedulerPlugin):
+    """Restricts such a task to `ON_GPU`, unless it has restrictions of its own.
+
+    It is among the scheduler's plugins only while the cluster is mixed. That is, while
+    workers with a GPU and workers without one both take tasks that ask for no resource.
+    ``on_shuffle`` is called before a shuffle is restricted.
+    """
+
+    name = f"{NAME}-following"
+
+    def __init__(self, demand: Demand, on_shuffle: Callable[[], None]) -> None:
+        self._demand = demand
+        self._scheduler = demand.scheduler
+        self._on_shuffle = on_shuffle
+        self._graphs = DeviceGraphs(demand.scheduler)
+        #: While the cluster is mixed: the results in memory that hold device data.
+        self._results: set[TaskState] = set()
+        self._is_on = False
+
+    def refresh(self) -> None:
+        """Call this often, and whenever workers, groups or the reservation change."""
+        is_mixed = self._is_mixed()
+        if is_mixed and not self._is_on:
+            self._start()
+        elif self._is_on and not is_mixed:
+            self._stop()
+        self._graphs.update()
+
+    def add_graph(self, keys: Collection[Any]) -> None:
+        """Call this for a new graph, once its tasks have all other restrictions."""
+        may_hold_data = self._graphs.add(keys)
+        self.refresh()  # a worker's tags change without notice
+        if self._is_on and (may_hold_data or self._results):
+            self._restrict_all(map(self._scheduler.tasks.__getitem__, keys))
+
+    def remove(self) -> None:
+        if self._is_on:
+            self._stop()
+        self._graphs.close()
+
+    def transition(self, key: Any, start: str, finish: str, *_: Any, **__: Any) -> None:
+        # Dask calls this before it sends the task, or places those that wait for it.
+        task = self._scheduler.tasks[key]
+        if finish == "memory" and _is_device_data(task):
+            self._results.add(task)
+            for dependent in task.dependents:
+                self._restrict(dependent)
+        elif finish == "processing" and "GPU" in (task.resource_restrictions or ()):
+            # The data that it shuffles may be made within it, and never be a result.
+            for barrier in _barriers_after(task):
+                self._restrict(barrier)
+        elif start == "memory":
+            self._results.discard(task)
+
+    def restart(self, scheduler: Scheduler) -> None:
+        self._results.clear()
+
+    def _is_mixed(self) -> bool:
+        """A group counts for the workers that it can start."""
+        scheduler, reserved = self._scheduler, self._demand.reserved
+        with_gpu = scheduler.resources.get("GPU", {}).keys()
+        names = (KEEPER, *reserved)
+        closed = {w for name in names for w in scheduler.resources.get(name, ())}
+        gpus = len(with_gpu) - len(closed & with_gpu)
+        cpus = len(scheduler.workers) - len(closed) - gpus
+        offered = {
+            "GPU" in kind
+            for supply in self._demand.supplies
+            for kind in supply.kinds
+            if not supply.offer.obstacle and takes_any_task(kind, reserved)
+        }
+        return bool((gpus or True in offered) and (cpus or False in offered))
+
+    def _start(self) -> None:
+        scheduler, self._is_on = self._scheduler, True
+        scheduler.add_plugin(self)
+        tasks = scheduler.tasks.values()
+        self._results = {t for t in tasks if t.who_has and _is_device_data(t)}
+        if self._results or self._graphs.tasks:
+            self._restrict_all(tasks)
+        # Dask gives a queued task to any worker, whatever it asks for.
+        queued = (t for t in self._graphs.followers if t.state == "queued")
+        again: dict[Any, Any] = {t.key: "released" for t in queued}
+        scheduler.transitions(again, _STIMULUS)
+
+    def _stop(self) -> None:
+        self._is_on = False
+        self._scheduler.plugins.pop(self.name, None)
+        self._results.clear()
+        ready: dict[Any, Any] = {}
+        for task in self._graphs.followers:
+            if task.resource_restrictions is ON_GPU:
+                task.resource_restrictions = None
+                if task.state == "no-worker":
+                    ready[task.key] = "processing"
+        self._graphs.followers.clear()
+        self._scheduler.transitions(ready, _STIMULUS)
+
+    def _restrict_all(self, tasks: Iterable[TaskState]) -> None:
+        for task in filter(self._is_free, tasks):
+            if not self._results.isdisjoint(task.dependencies) or (
+                task in self._graphs.tasks and holds_device_data(task.run_spec)
+            ):
+                self._restrict(task)
+
+    def _restrict(self, task: TaskState) -> None:
+        if not self._is_free(task):
+            return
+        # A P2P shuffle pins each output to a worker that may run its barrier. A
+        # restriction on the output itself could rule that worker out.
+        pending = list(filter(_is_barrier, task.dependencies)) or [task]
+        for each in filter(self._is_free, pending):
+            if _is_barrier(each):
+                if each.state == "queued":  # to release it would end its shuffle
+                    continue
+                self._on_shuffle()
+                # An output may be fused with its transfer into the next shuffle.
+                pending += (b for out in each.dependents for b in _barriers_after(out))
+            each.resource_restrictions = ON_GPU
+            self._graphs.followers.add(each)
+        self._graphs.update()
+
+    def _is_free(self, task: TaskState) -> bool:
+        """Whether a task has no restriction, and can still be given one."""
+        if task.resource_restrictions or task.run_spec is None:
+            return False
+        if task.worker_restrictions or task.host_restrictions:
+            return False
+        if (worker := task.processing_on) is None:
+            return True
+        # It must end on a GPU worker, where Dask will give its resources back.
+        stealing = self._scheduler.extensions.get("stealing")
+        is_moving = stealing and task in stealing.in_flight
+        return "GPU" in worker.resources and not is_moving
+
+
+def _is_device_data(task: TaskState) -> bool:
+    is_marked = task.metadata and ON_DEVICE in task.metadata
+    return bool(is_marked or (task.type and task.type.startswith(_DEVICE_TYPES)))
+
+
+def _is_barrier(task: TaskState) -> bool:
+    return isinstance(task.run_spec, P2PBarrierTask)
+
+
+def _barriers_after(task: TaskState) -> Iterator[TaskState]:
+    """Yield the barriers of the shuffles into which a task transfers its input."""
+    for other in task.dependents:
+        if _is_barrier(other):
+            yield other
+        elif isinstance(other.run_spec, Alias):  # which fusion leaves in between
+            yield from _barriers_after(other)
