@@ -37,6 +37,7 @@ def wanted(root, cuda, rapids=False):
         f"{root}[ucx-cu{cuda}]",
         "dask[dataframe]",
         "xarray",
+        "zarr",
     ]
     # PyTorch pins CUDA's libraries, on CUDA 12 to versions that cuML does not accept.
     if rapids:
