@@ -7,6 +7,9 @@ from __future__ import annotations
 
 from typing import Any
 
+#: In a task's metadata, which its worker reports: the result holds device data.
+ON_DEVICE = "gpusetup-on-device"
+
 
 def check_can_update(dask_scheduler: Any) -> None:
     """Raise `AttributeError` if `update_worker` would miss a name, halfway through."""
