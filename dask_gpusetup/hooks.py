@@ -16,8 +16,6 @@ _IMPLEMENTATIONS = {
     "worker_set_up": ["diagnostics.on_worker:publish"],
     # (runtime): a worker has come to need the scheduler plugin, or no longer does.
     "scheduler_plugin_needed": ["scheduling.install:follow_worker"],
-    # (worker): return the keys of the results that cannot be read without its GPU.
-    "keys_on_device": ["spill.on_device:keys_on_device"],
     # (scheduler): a scheduler has the preload.
     "scheduler_preloaded": [
         "scheduling.install:install_here",

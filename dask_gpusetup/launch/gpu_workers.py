@@ -63,7 +63,7 @@ class GPUWorkers(ProcessInterface):
         **options: Any,
     ) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        _check_use(options)
+        _check_is_no_nannys_worker(options)
         if isinstance(scheduler, Cluster):
             scheduler = scheduler.scheduler_address
         configured = dask.config.get("scheduler-address", None)
@@ -87,6 +87,7 @@ class GPUWorkers(ProcessInterface):
             ports = _ports_by_option(options, count)
             if pid_file:
                 on_error.enter_context(_pid_in(pid_file))
+            _check_has_loop()
             is_numbered = count > 1 and name not in (None, "")
             self.nannies: list[Nanny] = [
                 host.nanny_class(
@@ -132,7 +133,7 @@ class GPUWorkers(ProcessInterface):
         self.status = Status.closed
 
 
-def _check_use(options: dict[str, Any]) -> None:
+def _check_is_no_nannys_worker(options: dict[str, Any]) -> None:
     if "scheduler_ip" in options:  # as a nanny calls its worker's class
         error = ConfigError(
             "GPUWorkers starts nannies, so it cannot be a nanny's worker. Run `dask "
@@ -140,6 +141,9 @@ def _check_use(options: dict[str, Any]) -> None:
         )
         fail_command(error)
         raise error
+
+
+def _check_has_loop() -> None:
     try:
         asyncio.get_running_loop()
     except RuntimeError:

@@ -9,7 +9,7 @@ from __future__ import annotations
 import asyncio
 import pickle
 import uuid
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import ExitStack, suppress
 from typing import Any
 
@@ -22,13 +22,14 @@ from dask_gpusetup.compat.plugins import has_joined
 from dask_gpusetup.compat.remote import run_remotely
 from dask_gpusetup.errors import logger
 from dask_gpusetup.hardware.device import Device
-from dask_gpusetup.hooks import call_hook
 from dask_gpusetup.model.stage import Stage
 from dask_gpusetup.runtime.exit_status import fail_command, fail_nanny
 from dask_gpusetup.runtime.hand_over import STIMULUS, has_peers, move_to_peers
 from dask_gpusetup.runtime.hook_list import HookList
 from dask_gpusetup.runtime.replies import ReplyHook
 from dask_gpusetup.runtime.slot_queue import keep_for_replacement
+
+KeysOf = Callable[[Worker], set[Key]]
 
 #: The topic under which ``client.get_events`` lists why workers have left.
 TOPIC = "gpusetup-health"
@@ -87,7 +88,7 @@ class Departure:
         error: Exception | None = None,
         *,
         keep: Sequence[Device] = (),
-        gpu_is_gone: bool = False,
+        unreadable: KeysOf | None = None,
         is_optional: bool = False,
     ) -> None:
         """Stop taking tasks, hand the results on, unregister, and close.
@@ -96,8 +97,8 @@ class Departure:
         one the nanny starts a new worker, for which the GPUs ``keep`` are kept.
 
         While leaving would end an actor or lose a result, the worker stays and tells
-        the clients. If leaving ``is_optional``, it goes back to work instead. With
-        ``gpu_is_gone``, results that need the GPU are given up, and computed again.
+        the clients. If leaving ``is_optional``, it goes back to work instead. The
+        results that ``unreadable`` names are given up, and so computed again.
         """
         worker = self._worker
         action = "renew" if is_optional else "leave" if error else "restart"
@@ -105,7 +106,8 @@ class Departure:
             try:
                 if has_joined(worker):
                     stop_taking_tasks(worker)
-                    lost = self._give_up(until_closed) if gpu_is_gone else set()
+                    lost = unreadable(worker) if unreadable else set()
+                    self._give_up(lost, until_closed)
                     await _announce(worker, action, cause)
                     if not await self._hand_on(action, cause, lost):
                         return
@@ -127,9 +129,8 @@ class Departure:
                 await _ask_for_successor(worker, keep)
             await worker.close(executor_wait=False, reason=f"gpusetup-{action}")
 
-    def _give_up(self, until_closed: ExitStack) -> set[Key]:
-        """Disown the results that need the GPU, to the scheduler and to any reader."""
-        lost: set[Key] = call_hook("keys_on_device", self._worker)[0]
+    def _give_up(self, lost: set[Key], until_closed: ExitStack) -> None:
+        """Disown results, to the scheduler and to any reader."""
 
         async def get_data(
             stock: Any, comm: Any, keys: Collection[Key], **rest: Any
@@ -139,7 +140,6 @@ class Departure:
         until_closed.enter_context(self._replies.adding(Stage.CONTEXT, get_data))
         for key in lost:
             _send(self._worker, op="release-worker-data", key=key)
-        return lost
 
     async def _hand_on(self, action: str, cause: str, lost: set[Key]) -> bool:
         """Return once the worker may close, or ``False`` if it is not to."""

@@ -8,6 +8,7 @@ import threading
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import AbstractContextManager, contextmanager
+from functools import partial
 from typing import Any, TypeVar
 
 from distributed import Worker
@@ -21,7 +22,7 @@ from dask_gpusetup.hardware.cuda.nvml import REPAIR_DRIVER, TIMEOUT_SECONDS
 from dask_gpusetup.hardware.device import Device
 from dask_gpusetup.hardware.faults import Fault
 from dask_gpusetup.model.stage import Stage
-from dask_gpusetup.runtime.departure import Departure, stop_taking_tasks
+from dask_gpusetup.runtime.departure import Departure, KeysOf, stop_taking_tasks
 from dask_gpusetup.runtime.gate import Gate, Proceed, TaskHooks, Ticket
 from dask_gpusetup.runtime.hook_list import HookList
 from dask_gpusetup.runtime.periodic import periodically
@@ -123,11 +124,18 @@ class GPUWatch:
         self.problem: Fault | None = None
 
     def running(
-        self, devices: Sequence[Device], handler: FaultHandler | None = None
+        self, devices: Sequence[Device], handler: FaultHandler
     ) -> AbstractContextManager[None]:
-        """Within a block, watch ``devices``. A ``handler`` gets what is found."""
+        """Within a block, watch ``devices``, and give ``handler`` what is found."""
         self._devices, self.problem = devices, None
-        return self._handlers.adding(bool(handler), handler or self._note_or_leave)
+        return self._handlers.adding(1, handler)
+
+    def running_alone(
+        self, devices: Sequence[Device], unreadable: KeysOf
+    ) -> AbstractContextManager[None]:
+        """`running` with no handler. ``unreadable`` names what goes with a GPU."""
+        self._devices, self.problem = devices, None
+        return self._handlers.adding(0, partial(self._note_or_leave, unreadable))
 
     async def look(self) -> None:
         # A call that is under way began too early to tell, but one thread is enough.
@@ -166,14 +174,16 @@ class GPUWatch:
                 return reschedule(ticket.key)
         return event
 
-    async def _note_or_leave(self, fault: Fault) -> None:
+    async def _note_or_leave(self, unreadable: KeysOf, fault: Fault) -> None:
         if not self._leaving:
             self.problem = fault
             if fault.kind == FAULTY_GPU:
                 stop_taking_tasks(self._worker)
                 log_faulty_card(self._worker, self._devices, fault)
                 self._leaving = asyncio.create_task(
-                    self._departure.leave(fault.cause, fault.error(), gpu_is_gone=True)
+                    self._departure.leave(
+                        fault.cause, fault.error(), unreadable=unreadable
+                    )
                 )
 
 

@@ -170,7 +170,7 @@ def test_a_first_worker_that_dies_is_not_started_again(simulate_gpus, tmp_path):
     dying = f"import os\n{note}\nos._exit(3)"
 
     def check():
-        with pytest.raises(RuntimeError, match="failed to start"):
+        with pytest.raises(RuntimeError, match="ended before the worker had started"):
             local_cluster(preload=[dying], silence_logs=100, **FAST)
 
     simulate_gpus(1).run(check)

@@ -29,6 +29,7 @@ LAYERS = [
     "testing",
     "",
     "cli",
+    "__main__",
 ]
 LEAVES = ("scheduling", "deploy", "diagnostics")
 #: By name without the package's, which leaves "" for the package itself.

@@ -15,21 +15,27 @@ from dask_gpusetup import (
     CUDAContext,
     DeviceAssignment,
     GPUSetup,
+    HealthCheck,
+    MemoryShare,
     Piece,
     PreImport,
     ResourceTags,
+    RMMPool,
     SetupError,
     SpillPolicy,
     report,
 )
 from dask_gpusetup.hardware.claims import claimed_shares, claims_directory
+from dask_gpusetup.hardware.cuda import driver
 from dask_gpusetup.hardware.inventory import list_devices
 from dask_gpusetup.runtime import gpu_watch
 from dask_gpusetup.runtime.worker_runtime import WorkerRuntime
 from dask_gpusetup.scheduling.plugin import NAME
 from tests.harness import LOOPBACK, in_process
+from tests.on_worker import UPSTREAM
 from tests.pieces.test_spill_policy import until
 from tests.share.work import on_worker
+from tests.simulator.calls import require
 
 
 def observed(worker):
@@ -48,37 +54,61 @@ def observed(worker):
     }
 
 
+def of_scheduler(scheduler):
+    return {
+        "plugins": set(scheduler.plugins),
+        "requests": set(scheduler.handlers),
+        "scheduler's timers": set(scheduler.periodic_callbacks),
+        "scheduler's attributes": set(vars(scheduler)),
+        "metadata": dict(scheduler.task_metadata),
+        "tags": [dict(worker.resources) for worker in scheduler.workers.values()],
+    }
+
+
+#: What any piece brings: the runtime, and the answers to `report`.
+RUNTIME = {"handlers", "timers", "extensions", "metrics"}
+GPU = {"environment", "claims"}
+PLUGIN = {"plugins", "requests", "scheduler's timers"}
+#: Each piece, what else it changes, and whether it starts CUDA.
+ALONE = [
+    (PreImport("json"), set(), False),
+    (DeviceAssignment(), GPU, False),
+    (CPUAffinity(), GPU, False),
+    (ResourceTags(), GPU | PLUGIN | {"resources", "tags"}, False),
+    (SpillPolicy(), GPU | {"patches", "store"}, False),
+    (HealthCheck(), GPU | {"patches"}, False),
+    (CUDAContext(), GPU | {"patches"}, True),
+    (MemoryShare(), GPU | {"patches"}, False),
+    (RMMPool("1MiB", upstream=UPSTREAM), GPU, True),
+]
+
+
 @pytest.mark.parametrize(
-    "piece",
-    [
-        PreImport("json"),
-        DeviceAssignment(),
-        CPUAffinity(),
-        ResourceTags(),
-        SpillPolicy(),
-    ],
-    ids=repr,
+    ("piece", "changes", "starts_cuda"), ALONE, ids=[type(a[0]).__name__ for a in ALONE]
 )
-def test_a_piece_that_starts_no_cuda_leaves_a_stock_worker(simulate_gpus, piece):
+def test_a_piece_alone_changes_only_its_own_and_leaves_a_stock_worker(
+    simulate_gpus, piece, changes, starts_cuda
+):
     async def scenario(client, worker):
+        (scheduler,) = Scheduler._instances
         await report(client)  # which leaves a handler of its own on a stock worker
-        before = observed(worker)
+        before = observed(worker) | of_scheduler(scheduler)
+
+        def changed():
+            now = observed(worker) | of_scheduler(scheduler)
+            return {name for name in now if now[name] != before[name]}
+
         await client.register_plugin(piece, name="piece")
         assert await client.submit(abs, -1) == 1
-        during = observed(worker)
-        for name in ("environment", "claims"):
-            assert (during[name] == before[name]) == isinstance(piece, PreImport)
         assert repr(piece) in str(await report(client))
+        await until(lambda: (NAME in scheduler.plugins) == ("plugins" in changes))
+        assert changed() - {"affinity"} == RUNTIME | changes
+        assert bool(driver.started_on()) == starts_cuda
 
-        def has_plugin():
-            return NAME in next(iter(Scheduler._instances)).plugins
-
-        if isinstance(piece, ResourceTags):
-            await until(has_plugin)
         await client.unregister_worker_plugin("piece")
-        after = observed(worker)
-        assert {k: v for k, v in after.items() if v != before[k]} == {}
-        assert has_plugin() == isinstance(piece, ResourceTags)
+        await until(lambda: NAME not in scheduler.plugins)
+        # A process cannot leave the GPU that CUDA has started on, and keeps its claim.
+        assert changed() == (RUNTIME | GPU if starts_cuda else set())
 
         await client.register_plugin(piece)
         assert WorkerRuntime.of(worker).active.pieces == {piece.section: piece}
@@ -88,6 +118,8 @@ def test_a_piece_that_starts_no_cuda_leaves_a_stock_worker(simulate_gpus, piece)
         with mock.patch.dict("distributed.worker.DEFAULT_METRICS", clear=True):
             on_worker(lambda run: run(), scenario)
 
+    if isinstance(piece, RMMPool):
+        require("rmm")
     simulate_gpus(2).run(main)
 
 

@@ -6,6 +6,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
 
+from dask.typing import Key
 from distributed import Worker
 
 from dask_gpusetup.errors import SetupError
@@ -38,10 +39,17 @@ class CUDAContext(Piece):
                 )
         watch = WorkerRuntime.of(worker).watch
         undo = ExitStack()
-        undo.enter_context(watch.running(slot.devices))
+        undo.enter_context(watch.running_alone(slot.devices, _keys_on_device))
 
         def status() -> dict[str, Any]:
             problems = [watch.problem._asdict()] if watch.problem else []
             return {"uuid": slot.devices[0].uuid, "problems": problems}
 
         return Applied(undo=undo.close, status=status)
+
+
+def _keys_on_device(worker: Worker) -> set[Key]:
+    # Imported late, since it brings the spilling code and only a lost GPU needs it.
+    from dask_gpusetup.spill.on_device import keys_on_device
+
+    return keys_on_device(worker)

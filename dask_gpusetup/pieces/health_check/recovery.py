@@ -23,6 +23,7 @@ from dask_gpusetup.runtime.gate import Proceed
 from dask_gpusetup.runtime.gpu_watch import DEAD_CONTEXT, log_faulty_card
 from dask_gpusetup.runtime.hand_over import has_peers
 from dask_gpusetup.runtime.worker_runtime import WorkerRuntime
+from dask_gpusetup.spill.on_device import keys_on_device
 
 #: How long a task that may be found guilty is given to raise its own error.
 _GRACE_SECONDS = 10
@@ -107,7 +108,7 @@ class Recovery:
         if not departure.is_closing(worker):
             log_faulty_card(worker, self._devices, fault)
             await self._runtime.departure.leave(
-                fault.cause, error, keep=self._devices, gpu_is_gone=True
+                fault.cause, error, keep=self._devices, unreadable=keys_on_device
             )
 
     async def _carry_on(self) -> None:
