@@ -6,8 +6,10 @@ to CuPy. Call `install`, or give ``--preload tests.jobs.host_arithmetic``.
 """
 
 import functools
+import itertools
 import operator
 import os
+import threading
 
 import cupy
 import numpy as np
@@ -15,8 +17,17 @@ from numpy.lib.mixins import NDArrayOperatorsMixin
 
 from dask_gpusetup.testing._machine import MACHINE_VARIABLE
 
-_METHODS = "all any argmax argmin clip cumsum dot max mean min prod round std sum var"
-_FUNCTIONS = "concatenate einsum stack take tensordot where"
+_METHODS = """
+    all any argmax argmin argsort choose clip compress conj cumprod cumsum dot flatten
+    max mean min nonzero prod repeat round searchsorted std sum take var
+"""
+# Dask and its tests call these by CuPy's names, and not through NumPy.
+_FUNCTIONS = """
+    arange compress concatenate diag diff dot einsum eye full linalg.cholesky
+    linalg.lstsq matmul ones stack take tensordot tri tril where
+"""
+# These need a kernel only to copy an array that is on the GPU already.
+_CONVERSIONS = "array asanyarray asarray ascontiguousarray asfortranarray"
 # CuPy's own versions of these make views, or only read shapes and types.
 _WITHOUT_KERNEL = """
     atleast_1d atleast_2d atleast_3d broadcast_arrays broadcast_to can_cast diagonal
@@ -24,6 +35,15 @@ _WITHOUT_KERNEL = """
     reshape result_type rollaxis shape size split squeeze swapaxes transpose
 """
 _own = cupy.ndarray.__base__
+_seeds = itertools.count()
+#: The bytes that this module has copied, and that a GPU with kernels would not have.
+extra_bytes = {"to_host": 0, "to_device": 0}
+_counting = threading.Lock()
+
+
+def _count(direction, nbytes):
+    with _counting:
+        extra_bytes[direction] += nbytes
 
 
 def _mirror(array):
@@ -35,8 +55,13 @@ def _mirror(array):
     nbytes = sum(map(abs, ends)) + array.itemsize
     span = cupy.ndarray((nbytes,), "u1", array.data + start)
     data = _own.get(span)
-    view = np.ndarray(array.shape, array.dtype, data, -start, array.strides)
-    return view, lambda: span.set(data)
+    _count("to_host", nbytes)
+
+    def write():
+        span.set(data)
+        _count("to_device", nbytes)
+
+    return np.ndarray(array.shape, array.dtype, data, -start, array.strides), write
 
 
 def _down(value):
@@ -50,12 +75,15 @@ def _down(value):
 def _up(value):
     if type(value) in (list, tuple):
         return type(value)(map(_up, value))
+    if isinstance(value, tuple) and hasattr(value, "_fields"):  # as of `linalg.qr`
+        return tuple(map(_up, value))
     if not isinstance(value, np.ndarray | np.generic):
         return value
     order = "F" if value.flags.fnc else "C"
     array = cupy.empty(value.shape, value.dtype, order)
     if array.size:
         array.set(np.asarray(value, order=order))
+    _count("to_device", array.nbytes)
     return array
 
 
@@ -72,6 +100,40 @@ def _on_host(function):
         return _compute(function, *args, **kwargs)
 
     return computed
+
+
+def _converter(name):
+    own, numpys = getattr(cupy, name), getattr(np, name)
+
+    def convert(a, *args, **kwargs):
+        if not isinstance(a, cupy.ndarray):
+            return own(a, *args, **kwargs)
+        view = _down(a)
+        result = numpys(view, *args, **kwargs)
+        return a if result is view else _up(result)
+
+    return convert
+
+
+class _Generator:
+    """What ``cupy.random.default_rng`` returns. Each run draws the same numbers."""
+
+    def __init__(self, seed=None):
+        self._numpys = np.random.default_rng(next(_seeds) if seed is None else seed)
+
+    def __getattr__(self, name):
+        if name.startswith("_") or not callable(getattr(np.random.Generator, name)):
+            raise AttributeError(name)
+        return _on_host(getattr(self._numpys, name))
+
+
+def _replace(path, function):
+    """Give it the name of CuPy's function too, by which a graph is pickled."""
+    *parents, name = path.split(".")
+    module = functools.reduce(getattr, parents, cupy)
+    function.__module__ = module.__name__
+    function.__name__ = function.__qualname__ = name
+    setattr(module, name, function)
 
 
 def _array_ufunc(self, ufunc, method, *inputs, **kwargs):
@@ -117,6 +179,7 @@ def _fill(self, value):
 def _get(self, stream=None, order="C", out=None, blocking=True):
     if out is not None or (self.flags.c_contiguous and order == "C"):
         return _own.get(self, stream, order, out, blocking)
+    _count("to_host", -self.nbytes)  # a GPU copies that much too
     return np.array(_down(self), order=order)
 
 
@@ -155,9 +218,11 @@ def install():
     }
     for name, method in methods.items():
         setattr(cupy.ndarray, name, method)
-    # Dask calls these by CuPy's names, and not through NumPy.
-    for name in _FUNCTIONS.split():
-        setattr(cupy, name, _on_host(getattr(np, name)))
+    for path in _FUNCTIONS.split():
+        _replace(path, _on_host(operator.attrgetter(path)(np)))
+    for name in _CONVERSIONS.split():
+        _replace(name, _converter(name))
+    _replace("random.default_rng", lambda seed=None: _Generator(seed))
     _deserialize_into_cupy()
 
 
@@ -166,7 +231,7 @@ def _deserialize_into_cupy():
     from distributed.protocol import cupy as protocol
 
     def upload(header, frames):
-        return _up(np.frombuffer(frames[0], "u1"))
+        return cupy.asarray(np.frombuffer(frames[0], "u1"))
 
     protocol.dask_deserialize_cuda_buffer = upload
 

@@ -37,3 +37,25 @@ def compare_with_numpy():
 @pytest.mark.cupy
 def test_views_stay_views_and_no_array_is_kept(simulator):
     simulator.run(compare_with_numpy)
+
+
+def upload_compute_and_download():
+    import cupy
+
+    from tests.jobs import host_arithmetic
+
+    host_arithmetic.install()
+    x = cupy.asarray(np.ones((10, 10)))
+    x += cupy.arange(10)
+    assert cupy.asarray(x) is x
+    assert cupy.array(x).data.ptr != x.data.ptr
+    assert (x @ x)[:, 1].get().tolist() == [110] * 10
+    return host_arithmetic.extra_bytes
+
+
+@pytest.mark.cupy
+def test_its_own_copies_are_told_from_those_that_a_gpu_would_make(simulator):
+    extra = simulator.run(upload_compute_and_download)
+    copies = simulator.copies()
+    assert copies.bytes_to_device - extra["to_device"] == 800
+    assert copies.bytes_to_host - extra["to_host"] == 80
