@@ -17,8 +17,8 @@ GPU_BENCHMARKS = {"spilling": 0.8, "overlap": 0.9}
 _MEMORY_FOR_A_TEST = 8 * 2**30
 _CORES_FOR_A_TEST = 2
 _SECONDS_FOR_A_TEST = 1000
-# Modules that use arrays, but whose subject is something else.
-_LATER = "rmm|recipes/"
+# Modules that use arrays, but whose subject is something else, or which take minutes.
+_LATER = "rmm|recipes/|dasks_suite"
 
 
 @dataclass
