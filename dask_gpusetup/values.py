@@ -30,7 +30,14 @@ def checked(name: str, value: Any, check: Callable[[Any], V]) -> V:
     try:
         return check(value)
     except ValueError as error:
-        raise ConfigError(f"{name}={value!r} {error}") from None
+        raise ConfigError(f"{name}={shown(value)} {error}") from None
+
+
+def shown(value: Any) -> str:
+    try:
+        return repr(value)
+    except ValueError:  # Python refuses to write a number of thousands of digits.
+        return "<a huge number>"
 
 
 def boolean(value: Any) -> bool:

@@ -1,5 +1,6 @@
 import functools
 import os
+import re
 from pathlib import Path
 
 import pytest
@@ -17,6 +18,9 @@ ROOT = Path(__file__).parent.parent
 # Starting CUDA takes seconds on a large host, and compiling a first kernel longer.
 _TIMEOUT = 900
 _NO_JOB = dict.fromkeys(["CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER", "SLURM_JOB_ID"])
+
+# The product relies on Python's cycle collector in what these test.
+_OF_FREEING = re.compile(r"/store/|/share/|test_leaks|test_rmm_pool|out_of_memory")
 
 
 @functools.cache
@@ -54,6 +58,15 @@ def pytest_runtest_setup(item):
     simulated = not item.get_closest_marker("gpu")
     if item.get_closest_marker("cupy") and simulated and not cupy_is_built():
         missing("needs `dask gpusetup simulate --build-cupy`")
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _fast_imports(request):
+    """Turn on `tests/startup/sitecustomize.py` in child processes."""
+    with pytest.MonkeyPatch.context() as patch:
+        if not _OF_FREEING.search(request.path.as_posix()):
+            patch.setenv("TESTS_FREEZE_IMPORTS", "1")
+        yield
 
 
 @pytest.fixture(autouse=True)

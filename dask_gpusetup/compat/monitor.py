@@ -68,7 +68,7 @@ def refresh_gpu_monitor(worker: Worker, has_gpu: bool) -> None:
         if worker.monitor.gpu_name and has_gpu:
             _read_again(worker)
             return
-    except Exception as error:
+    except Exception as error:  # any of NVML's or of Dask's. It is only a monitor.
         logger.warning("Dask's GPU monitor is turned off: %r", error)
     monitor = worker.monitor
     monitor.gpu_name = None

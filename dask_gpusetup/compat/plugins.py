@@ -78,7 +78,7 @@ async def make_newest_plugin(worker: Worker, name: str) -> None:
     """Have workers that join later get this plugin last."""
     try:
         await run_remotely(worker.scheduler.run_function, move_plugin_to_end, name)
-    except Exception as error:
+    except Exception as error:  # The plugin is applied, so this must not fail it.
         logger.warning(
             "Workers that join later will get the plugin %r in its old place in the "
             "order (%s). Register it under a new name.",

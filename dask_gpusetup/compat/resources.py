@@ -34,7 +34,7 @@ async def why_cannot_announce(worker: Worker) -> SetupError | None:
     """Ask the scheduler whether `announce` will work. ``None`` if it will."""
     try:
         await run_remotely(worker.scheduler.run_function, check_can_update)
-    except Exception as error:
+    except Exception as error:  # whatever the scheduler raises
         return SetupError(
             "the scheduler cannot be told of a running worker's new resources "
             f"({type(error).__name__}: {error})",

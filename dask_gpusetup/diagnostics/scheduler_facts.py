@@ -85,7 +85,7 @@ async def _ask(
     except TimeoutError:
         silence = time.time() - state.last_seen
         problem = f"no answer within {timeout:g} s; last heartbeat {silence:.0f} s ago"
-    except Exception as error:
+    except Exception as error:  # One worker's error must not hide the others.
         problem = f"{type(error).__name__}: {error}"
     else:
         if response["status"] == "OK":

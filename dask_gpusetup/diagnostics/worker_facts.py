@@ -57,7 +57,7 @@ async def read_facts(dask_worker: Any) -> dict[str, Any]:
     }
     try:
         facts["record"] = runtime and runtime.describe()
-    except Exception as error:
+    except Exception as error:  # a third party's `status` may raise anything
         facts["record-error"] = f"{type(error).__name__}: {error}"
     in_use, facts["host-gpus"] = await asyncio.wrap_future(
         in_thread("survey", lambda: (devices_in_use(), read_gpus()))

@@ -14,6 +14,7 @@ from dask_gpusetup.model.plan import Applied, Plan
 from dask_gpusetup.model.sizes import FewBytes
 from dask_gpusetup.model.slot import Slot
 from dask_gpusetup.model.stage import Stage
+from dask_gpusetup.values import shown
 
 if TYPE_CHECKING:
     from distributed import Worker
@@ -60,7 +61,7 @@ class BasePiece:
             try:
                 object.__setattr__(self, name, check(value))
             except ValueError as error:
-                message = f"{type(self).__name__}: {name}={value!r} {error}"
+                message = f"{type(self).__name__}: {name}={shown(value)} {error}"
                 raise ConfigError(message) from None
 
     @property

@@ -40,7 +40,7 @@ async def _preload(server: Any, argv: list[str]) -> None:
             _on_nanny(server)
         else:
             _on_scheduler(server, argv)
-    except Exception as error:
+    except Exception as error:  # Dask would only log it, and start without a set-up.
         stop_server(server, error)
 
 

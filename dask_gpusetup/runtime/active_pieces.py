@@ -104,7 +104,7 @@ class ActivePieces:
         del self._steps[step.piece.section]
         try:
             self.applied.pop(step.piece.section).undo()
-        except Exception:
+        except Exception:  # a third party's undo. The other pieces must be undone.
             logger.exception("Could not fully undo %r", step.piece)
 
     def undo_what_can_be(self) -> None:

@@ -4,9 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import socket
-import threading
 from collections.abc import Awaitable, Callable, Iterator, Sequence
-from concurrent.futures import Future
 from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from typing import Any, TypeVar
@@ -21,6 +19,7 @@ from dask_gpusetup.hardware.cuda import driver
 from dask_gpusetup.hardware.cuda.nvml import REPAIR_DRIVER, TIMEOUT_SECONDS
 from dask_gpusetup.hardware.device import Device
 from dask_gpusetup.hardware.faults import Fault
+from dask_gpusetup.hardware.threads import in_daemon_thread
 from dask_gpusetup.model.stage import Stage
 from dask_gpusetup.runtime.departure import Departure, KeysOf, stop_taking_tasks
 from dask_gpusetup.runtime.gate import Gate, Proceed, TaskHooks, Ticket
@@ -85,17 +84,7 @@ def log_faulty_card(worker: Worker, devices: Sequence[Device], fault: Fault) -> 
 
 def in_thread(function: Callable[[], T]) -> asyncio.Future[T]:
     """Start ``function`` in a thread that can be left behind if the driver hangs."""
-    answer: Future[T] = Future()
-    answer.set_running_or_notify_cancel()
-
-    def run() -> None:
-        try:
-            answer.set_result(function())
-        except Exception as error:  # It is raised in whoever awaits the answer.
-            answer.set_exception(error)
-
-    threading.Thread(target=run, name="gpusetup-health", daemon=True).start()
-    return asyncio.wrap_future(answer)
+    return asyncio.wrap_future(in_daemon_thread("health", function))
 
 
 async def unless_slow(function: Callable[[], T]) -> T | None:

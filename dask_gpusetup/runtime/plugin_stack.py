@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import asyncio
 import functools
+import operator
 from collections.abc import Awaitable, Iterable, Mapping
-from typing import Any
+from typing import Any, SupportsIndex
 
 from distributed import Worker, WorkerPlugin
 from distributed.core import Status
 
 from dask_gpusetup.compat import plugins as dask_plugins
+from dask_gpusetup.compat.remote import FunctionSource
 from dask_gpusetup.compat.resources import announce, why_cannot_announce
 from dask_gpusetup.errors import SetupError, logger
 from dask_gpusetup.model.piece import BasePiece
@@ -19,6 +21,7 @@ from dask_gpusetup.runtime.exit_status import fail_command
 from dask_gpusetup.runtime.slot_queue import has_waiters, keep_for_replacement
 from dask_gpusetup.runtime.waiting import Wait, check_can_wait, check_plans
 from dask_gpusetup.runtime.worker_runtime import WorkerRuntime
+from dask_gpusetup.version import after_version_check
 
 
 class PiecePlugin(WorkerPlugin):
@@ -36,6 +39,23 @@ class PiecePlugin(WorkerPlugin):
 
     def teardown(self, worker: Worker) -> Awaitable[None]:
         return PluginStack.of(worker).remove(self)
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
+        rebuild, *rest = super().__reduce_ex__(protocol)
+        return _AfterVersionCheck(rebuild), *rest
+
+
+class _AfterVersionCheck:
+    """Unpickles as ``function``, with a check before any class is imported."""
+
+    def __init__(self, function: Any) -> None:
+        self._function = function
+
+    def __call__(self, *args: Any) -> Any:
+        return self._function(*args)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return operator.call, (FunctionSource(after_version_check), self._function)
 
 
 class PieceGroup(PiecePlugin):

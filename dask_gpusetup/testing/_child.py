@@ -17,7 +17,7 @@ def _describe(error: BaseException) -> tuple[bytes | None, str]:
     text = "".join(traceback.format_exception(error))
     try:
         return cloudpickle.dumps(error), text
-    except Exception:
+    except Exception:  # an error's own pickling may raise anything
         return None, text
 
 
@@ -28,7 +28,7 @@ def main(call: Path, outcome: Path) -> None:
         try:
             function, args = pickle.load(stream)
             record = cloudpickle.dumps((function(*args), None))
-        except BaseException as error:
+        except BaseException as error:  # It is raised again in the parent.
             record = pickle.dumps((None, _describe(error)))
     outcome.write_bytes(record)
 

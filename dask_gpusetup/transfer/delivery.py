@@ -8,6 +8,7 @@ from dask.utils import apply
 
 from dask_gpusetup.spill.undecoded import UndecodedValue
 from dask_gpusetup.transfer.no_gpu import is_for_want_of_gpu, is_for_want_of_room
+from dask_gpusetup.version import require_same_version
 
 #: In a header: true if the value is only arrays in built-in containers. No code of the
 #: user's rebuilds such a value, so its bytes are known to be good without decoding.
@@ -38,8 +39,10 @@ def delivery(code: bytes, who: str | None, value: Any, protocol: int) -> Any:
 
 def receive(code: bytes, who: str | None, header: bytes, frames: list[Any]) -> Any:
     """``who`` is the worker that asked for the value, or None for a client."""
+    if who and "dask_gpusetup.runtime.worker_runtime" in sys.modules:
+        require_same_version("A peer's device value")
     package = sys.modules.get("dask_gpusetup.transfer.receiving")
-    if keep := getattr(package, "RECEIVERS", {}).get(who):
+    if keep := package and package.RECEIVERS.get(who):
         return keep(header, frames)
     value = UndecodedValue(header, frames)
     try:

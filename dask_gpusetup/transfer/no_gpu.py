@@ -1,5 +1,6 @@
 """Telling that a process lacks a GPU, or room on it. This travels with each value."""
 
+import asyncio
 import ctypes
 import re
 import sys
@@ -16,6 +17,11 @@ def has_gpu() -> bool:
     count = ctypes.c_int()
     failed = cuda.cuInit(0) or cuda.cuDeviceGetCount(ctypes.byref(count))
     return not failed and count.value > 0
+
+
+async def has_gpu_off_the_loop() -> bool:
+    """For a server's ``run``: starting CUDA can take seconds."""
+    return await asyncio.to_thread(has_gpu)
 
 
 def refuse_without_gpu(name: str) -> None:

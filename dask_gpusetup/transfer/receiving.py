@@ -36,7 +36,7 @@ from dask_gpusetup.transfer.delivery import ONLY_ARRAYS
 from dask_gpusetup.transfer.no_gpu import is_for_want_of_gpu
 
 #: For each of this process's workers, by address: what keeps a device value undecoded.
-#: The `delivery` of every release looks here, so this name and the module's must stay.
+#: A value looks here as it is unpickled.
 RECEIVERS: dict[str, type[UndecodedValue]] = {}
 #: How the name of each array type ends, and the module that rebuilds it.
 _ARRAYS = {"cupy.ndarray": "cupy", ".DeviceNDArray": "numba.cuda"}

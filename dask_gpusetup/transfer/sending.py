@@ -32,7 +32,7 @@ from dask_gpusetup.spill.search import find, sample_for_device_values
 from dask_gpusetup.spill.stored_value import StoredValue
 from dask_gpusetup.spill.strided_array import StridedArray
 from dask_gpusetup.spill.undecoded import UndecodedValue
-from dask_gpusetup.transfer import decoder, delivery
+from dask_gpusetup.transfer import delivery
 from dask_gpusetup.transfer.encoder import (
     Recipient,
     encode,
@@ -40,6 +40,7 @@ from dask_gpusetup.transfer.encoder import (
     needs_gpu,
     wait_for,
 )
+from dask_gpusetup.transfer.no_gpu import has_gpu_off_the_loop
 from dask_gpusetup.transfer.readiness import may_be_written_elsewhere, wait_until_ready
 
 #: How long a peer has to say whether it has a GPU, and how soon one that did not say
@@ -73,7 +74,7 @@ def sending_from(worker: Worker, store: DeviceStore) -> AbstractContextManager[N
 
     async def has_gpu(comm: Comm, peer: str) -> bool:
         if comm not in answers or answers[comm][1] < time.monotonic():
-            ask = run_remotely(worker.rpc(peer).run, decoder.has_gpu)
+            ask = run_remotely(worker.rpc(peer).run, has_gpu_off_the_loop)
             try:
                 answers[comm] = await asyncio.wait_for(ask, _ANSWER_TIMEOUT), math.inf
             except Exception as error:  # the peer's own too; the host form suits all

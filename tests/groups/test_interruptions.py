@@ -149,7 +149,7 @@ def test_after_an_error_in_a_retirement_the_workers_go_on(
 
 def test_a_drain_ends_with_the_plugin_or_the_group(threads, client, monkeypatch):
     scheduler, groups = threads.scheduler, worker_groups(threads)
-    monkeypatch.setattr(scaler, "_LEASE_SECONDS", 0, raising=False)
+    monkeypatch.setattr(scaler, "_LEASE_SECONDS", 0)
     gpu = groups.add(WorkerGroup("gpu", count=1, resources=GPU))
     held = client.submit(hold, resources=GPU)
     wait_until(lambda: _is_executing(scheduler))
@@ -163,7 +163,7 @@ def test_a_drain_ends_with_the_plugin_or_the_group(threads, client, monkeypatch)
 
     fall_silent_in_a_drain()
     wait_until(lambda: scheduler.running, "the drain to lapse", PATIENCE)
-    monkeypatch.setattr(scaler, "_LEASE_SECONDS", 3600, raising=False)
+    monkeypatch.setattr(scaler, "_LEASE_SECONDS", 3600)
     fall_silent_in_a_drain()
     client.unregister_scheduler_plugin(NAME)
     wait_until(lambda: scheduler.running, "the drain to be undone", PATIENCE)
@@ -243,6 +243,6 @@ def test_a_job_whose_worker_never_returns_is_replaced(threads, client, monkeypat
         return {}
 
     monkeypatch.setattr(cpu._scaler.launcher, "ended", cannot_tell)
-    monkeypatch.setattr(scaler, "_RETURN_SECONDS", 0.5, raising=False)
+    monkeypatch.setattr(scaler, "_RETURN_SECONDS", 0.5)
     threads.sync(next(iter(cpu._scaler.launcher.jobs.values())).close)
     assert client.submit(group_name, 2).result(timeout=PATIENCE) == "cpu"

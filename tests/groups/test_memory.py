@@ -114,7 +114,7 @@ def test_results_on_a_device_need_no_host_memory(threads, client):
 
 
 def test_a_scale_down_that_stalls_says_why(threads, client, warned, monkeypatch):
-    monkeypatch.setattr(scaler, "_STALL_SECONDS", 0, raising=False)
+    monkeypatch.setattr(scaler, "_STALL_SECONDS", 0)
     groups = worker_groups(threads)
     gpu = groups.add(WorkerGroup("gpu", count=1, resources=GPU))
     large = client.submit(bytes, 2000, resources=GPU)

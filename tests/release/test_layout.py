@@ -6,31 +6,18 @@ import re
 from pathlib import Path
 
 import dask_gpusetup
+from tests.conftest import ROOT
 
 PACKAGE = Path(dask_gpusetup.__file__).parent
-LAYERS = [
-    "version",
-    "errors",
-    "values",
-    "hooks",
-    "hardware",
-    "model",
-    "compat",
-    "runtime",
-    "spill",
-    "transfer",
-    "pieces",
-    "settings",
-    "routes",
-    "launch",
-    "scheduling",
-    "deploy",
-    "diagnostics",
-    "testing",
-    "",
-    "cli",
-    "__main__",
-]
+#: In the order of the manual's table of folders. The package itself is "".
+LAYERS = re.findall(
+    r"`(?:__init__|(\w+))(?:/|\.py)`",
+    " ".join(
+        row.split("|")[1]
+        for row in (ROOT / "docs/architecture.md").read_text().splitlines()
+        if re.match(r"\| `\w+(/|\.py)`", row)
+    ),
+)
 LEAVES = ("scheduling", "deploy", "diagnostics")
 #: By name without the package's, which leaves "" for the package itself.
 MODULES = {

@@ -44,6 +44,16 @@ NAMES = {
     "module('distributed.dashboard.components.scheduler')": "env BOKEH_THEME",
 }
 
+#: Dask's requests and messages that the package sends itself, or replaces.
+MESSAGES = {
+    "scheduler.handlers": """events ncores ncores_running retire_workers run_function
+        unregister register_worker_plugin unregister_worker_plugin
+        unregister_nanny_plugin log_event""",
+    "scheduler.stream_handlers": "add-keys release-worker-data reschedule",
+    "worker.stream_handlers": "close worker-status-change",
+    "nanny.handlers": "run",
+}
+
 
 def nodes(path):
     return list(ast.walk(ast.parse(path.read_text())))
@@ -117,7 +127,7 @@ def test_every_name_is_there():
                 "frame": dd.from_dict({"x": [1]}, npartitions=1),
                 "module": importlib.import_module,
             }
-            for owner, names in NAMES.items():
+            for owner, names in (NAMES | MESSAGES).items():
                 for name in names.split():
                     private(eval(owner, dict(owners)), name)
 

@@ -6,6 +6,7 @@ import threading
 from dataclasses import dataclass
 from unittest import mock
 
+import numpy as np
 import pytest
 from distributed import Client, Scheduler, Worker
 
@@ -31,7 +32,7 @@ from dask_gpusetup.hardware.inventory import list_devices
 from dask_gpusetup.runtime import gpu_watch
 from dask_gpusetup.runtime.worker_runtime import WorkerRuntime
 from dask_gpusetup.scheduling.plugin import NAME
-from tests.harness import LOOPBACK, in_process
+from tests.harness import LOOPBACK, PRELOAD, in_process
 from tests.on_worker import UPSTREAM
 from tests.pieces.test_spill_policy import until
 from tests.share.work import on_worker
@@ -78,7 +79,7 @@ ALONE = [
     (SpillPolicy(), GPU | {"patches", "store"}, False),
     (HealthCheck(), GPU | {"patches"}, False),
     (CUDAContext(), GPU | {"patches"}, True),
-    (MemoryShare(), GPU | {"patches"}, False),
+    (MemoryShare(), GPU | {"patches"}, True),
     (RMMPool("1MiB", upstream=UPSTREAM), GPU, True),
 ]
 
@@ -207,3 +208,29 @@ def test_a_hanging_driver_is_reported_and_takes_one_thread(simulate_gpus):
                 await until(lambda: watch.problem is None)
 
     simulate_gpus(1).run(lambda: asyncio.run(main()))
+
+
+def test_a_worker_of_another_version_says_so(simulate_gpus, cluster):
+    def pretend(version):
+        import dask_gpusetup
+
+        dask_gpusetup.__version__ = version
+
+    def on_device():
+        from numba import cuda
+
+        return cuda.to_device(np.zeros(8, "u1"))
+
+    pytest.importorskip("numba_cuda")
+    simulate_gpus(2)
+    client = cluster.client
+    for _ in "ab":
+        cluster.worker(*PRELOAD)
+    same, other = cluster.wait_for(2)
+    client.run(pretend, "0.0.9", workers=[other])
+    error = r"from dask-gpusetup \d.* this process has 0\.0\.9\. Install one version"
+    with pytest.raises(Exception, match=error):
+        client.register_plugin(PreImport("json"))
+    array = client.submit(on_device, workers=[same])
+    with pytest.raises(Exception, match=error):
+        client.submit(len, array, workers=[other]).result(timeout=60)

@@ -7,12 +7,15 @@ and again, and once more at exit.
 While a package is being imported, the objects that exist are frozen. ``gc.collect()``
 thaws them first, and so finds what it would have found anyway. Nothing is added to
 ``gc.callbacks``, where a signal's exception would be lost.
+
+The tests of freeing memory do without all this, as does pytest's own process.
 """
 
 import _thread
 import atexit
 import functools
 import gc
+import os
 import sys
 
 _collect = gc.collect
@@ -40,5 +43,6 @@ class _Freezer:
         gc.freeze()
 
 
-gc.collect = _thaw_and_collect
-sys.meta_path.insert(0, _Freezer())
+if os.environ.get("TESTS_FREEZE_IMPORTS"):
+    gc.collect = _thaw_and_collect
+    sys.meta_path.insert(0, _Freezer())

@@ -93,7 +93,7 @@ def main(result_file: str, name: str, script: str, *arguments: str) -> None:
         if error.code:
             sys.settrace(None)  # Python takes `__file__` away on its way out.
             raise
-    except BaseException as error:
+    except BaseException as error:  # the user's script may raise anything
         tracer.finish(error=f"it raised {type(error).__name__}: {error}")
     tracer.finish(end="finished")
 

@@ -112,7 +112,7 @@ def main(result_file: str, trial: str) -> None:
         result = _TRIALS[trial](*pickle.load(sys.stdin.buffer))
     except SetupError as error:
         result = {"error": error.cause, "fix": error.fix}
-    except Exception as error:
+    except Exception as error:  # Any error is the finding.
         result = {"error": " ".join(f"{type(error).__name__}: {error}".split())}
     Path(result_file).write_text(json.dumps(result))
     # GPU libraries can hang or crash while they shut down, which is not on trial.

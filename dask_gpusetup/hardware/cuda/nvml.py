@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import os
-import threading
 from collections.abc import Callable
-from concurrent.futures import Future
 from contextlib import suppress
 from functools import cache
 from typing import Any, TypeVar
@@ -14,6 +12,7 @@ import pynvml
 
 from dask_gpusetup.errors import SetupError, logger
 from dask_gpusetup.hardware.device import Card, Device, Host
+from dask_gpusetup.hardware.threads import in_daemon_thread
 
 T = TypeVar("T")
 
@@ -33,20 +32,8 @@ _UNREACHABLE = (
 
 
 def ask(question: Callable[[], T]) -> T | None:
-    """Call ``question`` with NVML initialised. ``None`` if the host has no NVML.
-
-    A wedged GPU blocks NVML calls for good, so they are made in a thread that can
-    be left behind.
-    """
-    answer: Future[T | None] = Future()
-
-    def run() -> None:
-        try:
-            answer.set_result(_initialised(question))
-        except BaseException as error:
-            answer.set_exception(error)
-
-    threading.Thread(target=run, name="gpusetup-nvml", daemon=True).start()
+    """Call ``question`` with NVML initialised. ``None`` if the host has no NVML."""
+    answer = in_daemon_thread("nvml", lambda: _initialised(question))
     try:
         return answer.result(TIMEOUT_SECONDS)
     except TimeoutError:

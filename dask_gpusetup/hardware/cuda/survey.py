@@ -9,13 +9,14 @@ from __future__ import annotations
 import ctypes
 import os
 import sys
-import threading
 import uuid
 from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
+
+from dask_gpusetup.hardware.threads import in_daemon_thread
 
 # After one of these errors, a context fails every call until its process ends.
 _FATAL = {214, 226, 700, 702, 709, 710, *range(714, 720), 721, 810, 999}
@@ -28,18 +29,8 @@ def in_thread(name: str, read: Callable[..., Any], *args: Any) -> Future[Any]:
 
     While one call is under way it is shared, so that stuck threads do not pile up.
     """
-
-    def run(answer: Future[Any]) -> None:
-        try:
-            answer.set_result(read(*args))
-        except Exception as error:
-            answer.set_exception(error)
-
     if name not in _latest or _latest[name].done():
-        answer = _latest[name] = Future()
-        answer.set_running_or_notify_cancel()
-        label = f"gpusetup-{name}"
-        threading.Thread(target=run, args=[answer], name=label, daemon=True).start()
+        _latest[name] = in_daemon_thread(name, lambda: read(*args))
     return _latest[name]
 
 
