@@ -113,7 +113,7 @@ class Background:
         with self._emptying:
             self._small = self._small_bytes = 0
             if self._trash and self._loop_thread is not None:
-                with suppress(copies.CopyError), copies.beside_tasks:
+                with suppress(copies.CopyError), copies.worker_context:
                     self._trash.clear()
             self._trash.clear()
 

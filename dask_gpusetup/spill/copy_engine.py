@@ -10,7 +10,7 @@ from dask_gpusetup.spill.host_buffers import HostBuffers, HostBytes
 
 def to_host(address: int, nbytes: int, buffers: HostBuffers) -> HostBytes:
     """Return a copy of device memory. Wait for its fence first, and hold no lock."""
-    with copies.beside_tasks, copies.on_gpu(copies.ordinal_of(address)):
+    with copies.worker_context, copies.on_gpu(copies.ordinal_of(address)):
         target = buffers.take(nbytes)
         chunks = [] if target.is_pinned else buffers.take_chunks(nbytes)
         if not chunks:
@@ -37,7 +37,7 @@ def to_device(
 ) -> None:
     """Copy to the current GPU. On return the bytes are there for every stream."""
     is_direct = is_pinned or source.readonly
-    with copies.beside_tasks:
+    with copies.worker_context:
         chunks = [] if is_direct else buffers.take_chunks(source.nbytes)
         if not chunks:
             with copies.Stream() as stream:

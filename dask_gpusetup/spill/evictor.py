@@ -197,7 +197,7 @@ class Evictor:
         with ExitStack() as stack:
             stack.callback(self._put_back, account, postponed)
             with suppress(CopyError):  # each step then reports it
-                stack.enter_context(copies.beside_tasks)  # once for all steps
+                stack.enter_context(copies.worker_context)  # once for all steps
             while (
                 self._step(account, excess, spare, postponed) or self._collect_garbage()
             ):

@@ -95,7 +95,7 @@ class Loader:
         # Views of one array each have its size, but arrive as one.
         self._evictor.enforce({gpu: min(n, size) for gpu, n in sizes.items()})
         captures.wait()  # libraries copy on the default stream
-        with copies.beside_tasks:
+        with copies.worker_context:
             # A failed allocation does not say which GPU it was on.
             return self._evictor.with_room(value.decode, dict.fromkeys(accounts, size))
 

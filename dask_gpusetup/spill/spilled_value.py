@@ -264,7 +264,7 @@ class Snapshot:
         if may_use_gpu([(leaf.type, None) for leaf in spilled._leaves]):
             captures.wait()
         values = []
-        with copies.beside_tasks:
+        with copies.worker_context:
             for leaf in spilled._leaves:
                 with copies.on_gpu(leaf.account.ordinal):
                     frames = [whole(frame) for frame in leaf.frames]

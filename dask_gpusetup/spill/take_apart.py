@@ -114,7 +114,7 @@ class _Group:
                 for fence in tier.written(key, entry).values()
             }
         spans = [tier.spans_of(find(item)) for item in apart]
-        with copies.beside_tasks:
+        with copies.worker_context:
             spilled = SpilledValue(survey, written, tier.ledger, tier.host, tier.lock)
         with tier.lock:
             if not self._is_current():

@@ -67,7 +67,7 @@ def encode(
     families = [name for name in to.serializers if name != "cuda"]
     try:
         # A value that is all on the host can be sent even if the GPU has failed.
-        with copies.beside_tasks if wait_for(value, written) else nullcontext():
+        with copies.worker_context if wait_for(value, written) else nullcontext():
             try:
                 encoder = _Encoder(to, families, store, False)
                 call = encoder.encode(value, written)

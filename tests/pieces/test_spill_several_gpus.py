@@ -159,7 +159,7 @@ def test_memory_may_be_freed_at_any_moment_of_entering_a_context(simulator):
     def main():
         garbage = [copies.allocate_device(256) for _ in range(500)]
         sys.setprofile(lambda *_: garbage.pop())
-        with copies.beside_tasks:
+        with copies.worker_context:
             sys.setprofile(None)
             inside = int(driver.call("cuCtxGetCurrent"))
         assert inside == int(driver.primary_context())

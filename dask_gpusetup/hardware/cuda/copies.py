@@ -41,8 +41,12 @@ class Memory:
         weakref.finalize(self, free, *args).atexit = False
 
 
-class _BesideTasks(threading.local):
-    """`driver.current_context` for blocks that nest: only the outermost costs calls."""
+class _WorkerContext(threading.local):
+    """Makes the worker's CUDA context current in the calling thread, for a block.
+
+    It is `driver.current_context`, but raises `CopyError`, and only the outermost of
+    nested blocks calls the driver.
+    """
 
     _depth = 0
 
@@ -65,18 +69,18 @@ class _BesideTasks(threading.local):
                 context.__exit__(None, None, None)
 
 
-beside_tasks = _BesideTasks()
+worker_context = _WorkerContext()
 
 
 def on_gpu(ordinal: int) -> AbstractContextManager[None]:
-    """As `beside_tasks`, with one of the process's own GPUs current."""
-    return beside_tasks if len(driver.own_ordinals()) == 1 else _switched(ordinal)
+    """As `worker_context`, with one of the process's own GPUs current."""
+    return worker_context if len(driver.own_ordinals()) == 1 else _switched(ordinal)
 
 
 @contextmanager
 def _switched(ordinal: int) -> Iterator[None]:
     # Even to the GPU of an outer block, since a library may have left it meanwhile.
-    with beside_tasks, ExitStack() as stack:
+    with worker_context, ExitStack() as stack:
         try:
             stack.enter_context(driver.current_context(ordinal))
         except SetupError as error:
@@ -112,7 +116,7 @@ class ContextEvent:
             _call("cuCtxSynchronize")
 
     def is_done(self) -> bool:
-        with beside_tasks:
+        with worker_context:
             states = [driver.api().cuEventQuery(event)[0] for _, event in self._events]
         if any(state.name == "CUDA_ERROR_NOT_READY" for state in states):
             return False
@@ -219,7 +223,7 @@ def _records_contexts() -> bool:
 
 
 def _call(function: str, *args: object) -> list[Any]:
-    with beside_tasks:
+    with worker_context:
         status, *results = getattr(driver.api(), function)(*args)
     if not status:
         return list(results)

@@ -94,7 +94,7 @@ class Budget:
         if not library.has_started() or library.uses_other_allocator():
             return None
         for ordinal in self._gpus:
-            if library.is_users(ordinal):
+            if library.has_user_cap(ordinal):
                 continue
             if library.reads_cap_once:
                 return "has started on the GPU, and takes a cap only before that"

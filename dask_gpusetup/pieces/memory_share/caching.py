@@ -29,7 +29,7 @@ class _Caching(Library):
         super().__init__(totals)
         self._users: set[int] = set()
 
-    def is_users(self, ordinal: int) -> bool:
+    def has_user_cap(self, ordinal: int) -> bool:
         with driver.current_context(ordinal):
             found, ours = self._get(ordinal), self.caps.get(ordinal)
         # PyTorch rounds bytes to a fraction and back.
@@ -41,14 +41,14 @@ class _Caching(Library):
 
     def cap(self, caps: Mapping[int, int]) -> None:
         for ordinal, nbytes in caps.items():
-            if not self.is_users(ordinal) and self.caps.get(ordinal) != nbytes:
+            if not self.has_user_cap(ordinal) and self.caps.get(ordinal) != nbytes:
                 with driver.current_context(ordinal):
                     self._set(ordinal, nbytes)
                 self.caps[ordinal] = nbytes
 
     def uncap(self) -> None:
         for ordinal in list(self.caps):
-            if not self.is_users(ordinal):
+            if not self.has_user_cap(ordinal):
                 with driver.current_context(ordinal):
                     self._set(ordinal, None)
                 del self.caps[ordinal]

@@ -49,7 +49,7 @@ class Library(ABC):
     def held(self, ordinal: int) -> Held: ...
 
     @abstractmethod
-    def is_users(self, ordinal: int) -> bool:
+    def has_user_cap(self, ordinal: int) -> bool:
         """Whether the user has set a cap of their own."""
 
     def uses_other_allocator(self) -> bool:

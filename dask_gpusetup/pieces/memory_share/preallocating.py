@@ -34,7 +34,7 @@ class _Preallocating(Library):
         """Put the fraction where the library reads it. None takes ours away."""
 
     def cap(self, caps: Mapping[int, int]) -> None:
-        if all(map(self.is_users, caps)):
+        if all(map(self.has_user_cap, caps)):
             self.uncap()
         elif not self.has_started():
             fractions = (nbytes / self.totals[gpu] for gpu, nbytes in caps.items())
@@ -98,7 +98,7 @@ class JAX(_Preallocating):
         # To the driver's pool the fraction is how much to keep, and not a limit.
         return self._allocator() in ("platform", "cuda_async")
 
-    def is_users(self, ordinal: int) -> bool:
+    def has_user_cap(self, ordinal: int) -> bool:
         is_other = os.environ.get(_JAX_FRACTION, "") not in ("", repr(self._ours))
         return is_other or bool(os.environ.get(_JAX_OLDER_FRACTION))
 
@@ -188,5 +188,5 @@ class TensorFlow(_Preallocating):
             nbytes = round(fraction * self.totals[ordinal])
         return Held(nbytes, nbytes)
 
-    def is_users(self, ordinal: int) -> bool:
+    def has_user_cap(self, ordinal: int) -> bool:
         return bool(self._users_fraction() or self._logical_devices(ordinal))
