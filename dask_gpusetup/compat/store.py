@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Container, Hashable, Mapping, MutableMapping
+from collections.abc import Container, Hashable, Mapping, MutableMapping
 from concurrent import futures
 from concurrent.futures import Executor
 from contextlib import AbstractContextManager
@@ -58,12 +58,11 @@ class WorkerSchedule:
     """
 
     def __init__(self, worker: Worker) -> None:
-        self._state = state = worker.state
+        state = worker.state
         self._tasks = private(state, "tasks")
         self._executing = private(state, "executing")
         self._seceded = private(state, "long_running")
         self._queues = private(state, "ready"), private(state, "constrained")
-        self._sorted_at = private(state, "generation")
         #: Tasks that Dask takes to be executing, and that have not been let start.
         self.waiting: set[Key] = set()
 
@@ -124,25 +123,6 @@ class WorkerSchedule:
         found.sort(key=lambda task: task.priority)
         keys = (held.key for task in found[:tasks] for held in task.dependencies)
         return list(dict.fromkeys(islice(keys, inputs)))
-
-    def promote_siblings(self, key: Key, choose: Callable[[list[Key]], bool]) -> None:
-        """Have ready tasks run next, if they are chosen by their inputs.
-
-        Only tasks with the name, user's priority and graph of ``key`` are asked about,
-        and only once enough new tasks have come to pay for the search.
-        """
-        task, now = self._tasks[key], self._state.generation
-        if 4 * abs(self._sorted_at - now) < sum(map(len, self._queues)):
-            return
-        self._sorted_at = now
-        for queue in self._queues:
-            for other in list(queue):
-                is_sibling = other.prefix == task.prefix
-                is_sibling &= other.priority[:2] == task.priority[:2]
-                if is_sibling and choose(self.inputs(other.key)):
-                    queue.discard(other)
-                    other.priority = min(other.priority, task.priority + other.priority)
-                    queue.add(other)
 
 
 def reschedule(key: Key) -> RescheduleEvent:

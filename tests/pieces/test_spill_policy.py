@@ -98,7 +98,7 @@ def test_plans():
     assert cudf.plan(Slot()).figures == {"stands-down": "the worker has no GPU"}
 
 
-@pytest.mark.parametrize(("immutable", "most"), [(False, 50), (True, 25)])
+@pytest.mark.parametrize(("immutable", "most"), [(False, 60), (True, 30)])
 @on_gpu
 async def test_copies_to_store_read_and_release(immutable, most):
     def copies_made():

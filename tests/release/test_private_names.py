@@ -19,7 +19,7 @@ from tests.release.test_layout import PACKAGE
 NAMES = {
     "worker": "_pending_plugins _protocol _comms batched_send handle_stimulus",
     "worker.periodic_callbacks": "keep-alive",
-    "worker.state": """data tasks executing long_running ready constrained generation
+    "worker.state": """data tasks executing long_running ready constrained
         in_flight_workers""",
     "worker.memory_manager": "data",
     "worker.data": "fast _slow_uncached cumulative_metrics",

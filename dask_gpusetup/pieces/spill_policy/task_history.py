@@ -38,11 +38,6 @@ class TaskHistory:
         upcoming: list[Key] = []
         is_known = kind.added_bytes is not None and not kind.has_run_out
         if is_known and store.has_spilled:
-            if not kind.added_bytes:
-                # Tasks that add nothing can run in any order without taking more
-                # memory. Those whose inputs are here go first, and so free the room
-                # that the others' inputs return to.
-                self._schedule.promote_siblings(key, self._is_resident)
             ahead = self._schedule.upcoming_inputs(_MOST_TASKS, _MOST_INPUTS)
             upcoming = [k for k in store.device_keys(ahead) if k not in inputs]
         return store.tasks.start(key, inputs, kind.added_bytes or {}, upcoming)
@@ -63,10 +58,6 @@ class TaskHistory:
     def may_add_memory(self, key: Key) -> bool:
         """As `adds_memory`, but also true while nothing is known."""
         return self._kind(key).added_bytes != {}
-
-    def _is_resident(self, inputs: list[Key]) -> bool:
-        on_device = self._store.device_keys(inputs)
-        return bool(on_device) and not any(map(self._store.is_spilled, on_device))
 
     def _kind(self, key: Key) -> _Kind:
         name = self._schedule.name(key)
