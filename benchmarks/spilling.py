@@ -30,6 +30,7 @@ from distributed.worker import get_data_from_worker  # noqa: E402
 
 from dask_gpusetup import SpillPolicy  # noqa: E402
 from dask_gpusetup.hardware.cuda import copies, driver  # noqa: E402
+from dask_gpusetup.runtime.device_memory import DeviceMemory  # noqa: E402
 from dask_gpusetup.spill.device_store import DeviceStore  # noqa: E402
 from dask_gpusetup.spill.limits import AutoLimit, Limit  # noqa: E402
 
@@ -142,7 +143,7 @@ def dask_store():
 
 def our_store(nbytes=None, **options):
     total = driver.free_memory()
-    auto = AutoLimit(0.8, lambda: total, driver.free_memory)
+    auto = AutoLimit(0.8, total, DeviceMemory())
     limit = auto if nbytes is None else Limit(nbytes)
     return DeviceStore(dask_store(), limit, **options)
 
@@ -257,7 +258,7 @@ def show_copies():
             ("copies to store all", ours, "store", 24),
             ("copies on the sender to send 8 spilled arrays", ours, "send", 0),
             ("copies to release all", ours, "release", 0),
-            ("copies for a repeated read pass, submitted at once", ours, "pass", 52),
+            ("copies for a repeated read pass, submitted at once", ours, "pass", 60),
             ("the same with `immutable`", immutable, "pass", 32),
         ]
     ]

@@ -85,5 +85,6 @@ def _heartbeat(runtime: WorkerRuntime, waits: SpillWait) -> dict[str, Any]:
         "gpu": gpus[0] if gpus else None,
         "gpus": gpus,
         "memory": usage.bytes_by_tier(pieces),
+        "limit": usage.device_limit(pieces),
         "moved": traffic and {way: traffic[way]["bytes"] for way in traffic},
     }

@@ -90,6 +90,12 @@ def bytes_by_tier(pieces: Pieces) -> dict[str, int] | None:
     return None
 
 
+def device_limit(pieces: Pieces) -> int | None:
+    """The most device data that the worker keeps on its GPUs, if a piece sets that."""
+    limit: int | None = (_spill_status(pieces) or {}).get("limit")
+    return (pool_use(pieces) or {}).get("maximum") if limit is None else limit
+
+
 def spill_traffic(pieces: Pieces) -> dict[str, dict[str, float]] | None:
     if not (status := _spill_status(pieces)):
         return None

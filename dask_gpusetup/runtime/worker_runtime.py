@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import asyncio
 import ctypes
-from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import asdict, replace
-from typing import Any
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
 
 from distributed import Worker
 
@@ -28,7 +28,6 @@ from dask_gpusetup.model.slot import Slot
 from dask_gpusetup.model.slot_request import SlotRequest, request_among
 from dask_gpusetup.runtime import rebind_device
 from dask_gpusetup.runtime.active_pieces import ActivePieces, Step, must_precede_driver
-from dask_gpusetup.runtime.device_memory import DeviceMemory
 from dask_gpusetup.runtime.environment import Environment
 from dask_gpusetup.runtime.exit_status import is_worker_command
 from dask_gpusetup.runtime.gate import Gate
@@ -37,6 +36,9 @@ from dask_gpusetup.runtime.periodic import periodically
 from dask_gpusetup.runtime.replies import reply_hooks
 from dask_gpusetup.runtime.slot_lease import SlotLease
 from dask_gpusetup.runtime.slot_queue import QueuePlace
+
+if TYPE_CHECKING:
+    from dask_gpusetup.runtime.device_memory import DeviceMemories, DeviceMemory
 
 _EXTENSION = "gpusetup"
 _CLAIM_REFRESH_SECONDS = 1
@@ -58,8 +60,6 @@ class WorkerRuntime:
         self.worker = worker
         self.lease = lease
         self.queue_place = QueuePlace()
-        #: By the GPU's ordinal in this process.
-        self.memories: defaultdict[int, DeviceMemory] = defaultdict(DeviceMemory)
         self.gate = Gate(worker)
         self.replies = reply_hooks(worker)
         self.watch = GPUWatch(worker, self.gate)
@@ -100,6 +100,13 @@ class WorkerRuntime:
     @property
     def slot(self) -> Slot | None:
         return self.lease.slot if self.lease else None
+
+    @cached_property
+    def memories(self) -> DeviceMemories:
+        """The budget of each GPU. It is imported late, since few pieces need it."""
+        from dask_gpusetup.runtime.device_memory import DeviceMemories
+
+        return DeviceMemories()
 
     @property
     def memory(self) -> DeviceMemory:

@@ -40,7 +40,10 @@ class Background:
         self._emptying = threading.RLock()
 
     def serve(self) -> None:
-        """Take the calling thread for an event loop, which must not wait."""
+        """Record the calling thread as the event loop.
+
+        Its slow work then goes to other threads.
+        """
         self._loop_thread = threading.get_ident()
 
     def may_wait(self) -> bool:
@@ -133,5 +136,5 @@ class Background:
         self._queued.discard(job)
         try:
             job(*args)
-        except Exception:
+        except Exception:  # nobody reads the job's future, so it would be lost
             logger.exception("A background step of spilling has failed")

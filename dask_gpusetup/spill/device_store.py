@@ -112,20 +112,13 @@ class DeviceStore(MutableMapping[Key, Any]):
                 raise
             self._keys[key] = None
             if result:
-                self.tasks.lookahead.expected.pop(key, None)
+                self.tasks.lookahead.expect(key, {})
         if is_replaced:
             self._background.empty_trash()
-        if not sizes:
+        if sizes:
+            self.tasks.note_stored(key, sizes, has_room=fence is not None)
+        else:
             self._host.trim()
-            return
-        self.tasks.lookahead.newest = key
-        if fence is None:
-            for account in list(sizes):
-                if account.limit.is_sure_of(account.nbytes, sizes[account]):
-                    del sizes[account]
-        # A task's own thread has measured the limit, and made room if it could.
-        if sizes and (fence is None or tier.is_over_limit()):
-            self._background.off_loop("spill", self._evictor.enforce_after, key, sizes)
 
     def __getitem__(self, key: Key) -> Any:
         if (reads := intercepted.get()) and key in reads:
@@ -257,9 +250,9 @@ class DeviceStore(MutableMapping[Key, Any]):
         """Make room on a GPU after an allocation failed; say whether to try again."""
         sizes = {self.tier.accounts[position]: nbytes}
         if self.is_entered():
-            return self._evictor.make_room(sizes)
+            return self._evictor.free(sizes)
         with self.tasks.waits.record(0):
-            return self._evictor.make_room(sizes)
+            return self._evictor.free(sizes)
 
     def is_entered(self) -> bool:
         """Whether the calling thread is inside the store, holding others up."""
@@ -307,7 +300,7 @@ class DeviceStore(MutableMapping[Key, Any]):
                 limits = [limit] if isinstance(limit, Limit) else limit
                 self.tier.take_over(list(self._keys), limits)
         if self.tier.ledger.device_bytes:
-            self._background.off_loop("spill", self._evictor.enforce)
+            self._background.off_loop("spill", self._evictor.reserve, {})
 
     def retire(self) -> None:
         """Hand every value to ``host``, and call `on_retired` once it has them all.
@@ -330,14 +323,14 @@ class DeviceStore(MutableMapping[Key, Any]):
         with self._lock:
             sizes = self.tier.adopt(key, value) if key in self.tier.unseen else {}
         if sizes:
-            self._background.off_loop("spill", self._evictor.enforce_after, key, sizes)
+            self.tasks.note_stored(key, sizes, has_room=False)
         return value
 
     def _give_way(self) -> None:
         self._evictor.check_stays()
         # What a running task holds would be taken for a shortage.
         if self.tier.ledger.device_bytes and not self.tier.schedule.running():
-            self._evictor.enforce()
+            self._evictor.reserve({})
 
     def _close_if_empty(self) -> None:
         with self._lock:

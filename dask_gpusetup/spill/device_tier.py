@@ -12,6 +12,7 @@ from dask.typing import Key
 from dask_gpusetup.spill import fences
 from dask_gpusetup.spill.array_interface import Span
 from dask_gpusetup.spill.background import Background
+from dask_gpusetup.spill.captures import Graph
 from dask_gpusetup.spill.eviction import Schedule
 from dask_gpusetup.spill.faults import FaultLog
 from dask_gpusetup.spill.fences import Fence
@@ -70,6 +71,10 @@ class DeviceTier:
     def is_over_limit(self) -> bool:
         return any(map(Account.is_over_limit, self.accounts))
 
+    def release_caches(self) -> None:
+        """Empty the allocators' caches on all GPUs. Call this without the lock."""
+        self.accounts[0].limit.memory.release_caches()
+
     def follow(self, schedule: Schedule) -> None:
         self.schedule = schedule
         for account in self.accounts:
@@ -100,7 +105,7 @@ class DeviceTier:
             try:
                 for span in kind.allocations(item):
                     spans[span] = self.ledger.account_of(kind, item, span)
-            except Exception as error:
+            except Exception as error:  # a serializer's: its memory goes uncounted
                 self.faults.report(STAYS, error)
         return spans
 
@@ -179,6 +184,14 @@ class DeviceTier:
                 if not self.immutable:
                     allocation.written = allocation.used
 
+    def note_task(self, keys: Iterable[Key], graphs: tuple[Graph, ...]) -> None:
+        """`note_use` of a task's inputs, which ``graphs`` use. It takes the lock."""
+        with self.lock:
+            for entry in filter(None, map(self.entries.get, keys)):
+                self.note_use(entry)
+                for allocation in entry.held if graphs else ():
+                    allocation.graphs += graphs
+
     def let_go(self, entry: StoredValue) -> None:
         """Drop the whole value, and the holds on its allocations."""
         held, entry.held, entry.is_whole = entry.held, [], False
@@ -226,6 +239,17 @@ class DeviceTier:
                 pending += entry.spilled.links if entry.spilled else ()
         return list(found.values())
 
+    def is_whole(self, key: Key) -> bool:
+        return (entry := self.entries.get(key)) is not None and entry.is_whole
+
+    def kept_bytes(self, keys: Iterable[Key]) -> int:
+        """The bytes that cannot leave while a task has ``keys``. It takes the lock."""
+        with self.lock:
+            held = {
+                a for e in filter(None, map(self.entries.get, keys)) for a in e.held
+            }
+            return sum(a.span[1] for a in held.union(self.ledger.staying))
+
     def note_stay(self, allocation: Allocation, stay: Stay) -> None:
         self.has_new_stay |= stay.may_end and allocation not in self.ledger.staying
         self.ledger.note_stay(allocation, stay)
@@ -261,14 +285,14 @@ class DeviceTier:
         """Move whole values to the host tier. Spilled ones return one at a time."""
         self.is_in_charge = False
         for account in self.accounts:
-            account.limit = Limit(0)
+            account.limit = Limit(0, account.limit.memory)
         self._sampled.clear()
         self.unseen.clear()
         for key, entry in list(self.entries.items()):
             if entry.is_whole and not isinstance(key, Link):
                 try:
                     self.host.put(key, entry.value)
-                except Exception as error:
+                except Exception as error:  # the worker's store may be the user's own
                     self.faults.report("A value cannot be handed back", error, key)
                 else:
                     self.delete(key)

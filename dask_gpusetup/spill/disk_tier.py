@@ -198,7 +198,7 @@ class DiskBackedTier(HostTier):
                 is_written = True
         except PickleError as error:
             self._keep(error)
-        except Exception as error:
+        except Exception as error:  # the value stays in memory, and is tried again
             self._report_disk(error)
         with self._lock:
             del self._leaving[key]

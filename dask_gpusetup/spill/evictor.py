@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 import gc
 import threading
 import time
 from collections import Counter
 from collections.abc import Callable, Container, Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from typing import Any
+from typing import Protocol
 
 from dask.typing import Key
 
@@ -20,7 +21,6 @@ from dask_gpusetup.spill.faults import is_out_of_memory
 from dask_gpusetup.spill.ledger import Account, Allocation, Sizes
 from dask_gpusetup.spill.moves import Uncopied
 from dask_gpusetup.spill.references import memory_is_shared
-from dask_gpusetup.spill.registry import release_caches
 from dask_gpusetup.spill.stays import Stay
 from dask_gpusetup.spill.take_apart import Busy, take_apart
 
@@ -29,6 +29,16 @@ from dask_gpusetup.spill.take_apart import Busy, take_apart
 _PATIENCE = 120.0
 #: The most of the time that may go into collections, in case garbage holds a value.
 _COLLECTING_SHARE = 0.05
+
+
+class Forecast(Protocol):
+    """A need for room that changes while the room is made."""
+
+    def needs(self, account: Account) -> int:
+        """The bytes that are still to come to a GPU. It is asked before each spill."""
+
+    def after_spill(self) -> None:
+        """Called without the lock, whenever there may be more room."""
 
 
 class _ThreadState(threading.local):
@@ -83,43 +93,53 @@ class Evictor:
         finally:
             self.thread.evicts_nothing = before
 
-    def update_limit(
-        self, account: Account, size: int, uncounted: int = 0
-    ) -> int | None:
-        """The limit as ``size`` bytes arrive, of which ``uncounted`` exist already."""
+    def reserve(
+        self,
+        sizes: Sizes,
+        evict: bool = True,
+        *,
+        allocated: bool = False,
+        spare: Container[Key] = (),
+        forecast: Forecast | None = None,
+    ) -> bool:
+        """Make room under the limits for ``sizes`` more bytes; say whether they fit.
+
+        Parameters
+        ----------
+        sizes
+            The bytes for each GPU. With none, every GPU is brought within its limit.
+        evict
+            If False, nothing is spilled, and only the answer is given.
+        allocated
+            Whether the bytes are allocated already, but not yet in the ledger.
+        spare
+            Keys that must not leave.
+        forecast
+            Further bytes, which are needed after the running tasks. The limits are then
+            not recomputed, since what those tasks hold would look like a shortage.
+        """
+        fits = True
+        for account in sizes or self._tier.accounts:
+            size = sizes.get(account, 0)
+            if forecast is None:
+                self._update_limit(account, size, allocated)
+            excess = functools.partial(_above_limit, account, size, forecast)
+            if evict:
+                self._evict(account, excess, spare, forecast)
+            fits &= not excess()
+        return fits
+
+    def _update_limit(self, account: Account, size: int, allocated: bool) -> None:
         try:
-            held = account.nbytes + uncounted
-            return account.limit.update(held, size, release_caches)
-        except Exception as error:
+            account.limit.update(account.nbytes + (size if allocated else 0), size)
+        except Exception as error:  # the last limit serves, and no task need fail
             self._tier.faults.report("Free GPU memory cannot be measured", error)
-            return account.limit.nbytes
 
-    def enforce(self, sizes: Sizes | None = None) -> None:
-        """Spill until there is room under the limits for ``sizes`` more."""
-        for account in self._tier.accounts:
-            size = sizes.get(account, 0) if sizes else 0
-            if (limit := self.update_limit(account, size)) is not None:
-                self.spill_until(account, limit - size)
+    def free(self, sizes: Sizes) -> bool:
+        """Give ``sizes`` back to the allocators, whatever the limits are.
 
-    def enforce_after(self, newest: Key, sizes: Sizes) -> None:
-        """Spill down to the limits, now that a value of ``sizes`` is stored."""
-        tier = self._tier
-        for account, size in sizes.items():
-            limit = self.update_limit(account, size)
-            if limit is None or account.nbytes <= limit:
-                continue
-            if size <= limit:
-                # The scheduler sends what depends on a result only once it knows of
-                # it, so the newest value looks unwanted, and is likely needed next.
-                self.spill_until(account, limit, spare=[newest])
-            else:
-                with tier.lock:
-                    if newest in tier.entries:
-                        account.order.touch(newest, first=True)
-            self.spill_until(account, limit)
-
-    def make_room(self, sizes: Sizes) -> bool:
-        """Try to free ``sizes``; say whether a failed allocation may now succeed."""
+        Return whether an allocation that has failed may now succeed.
+        """
         tier, thread = self._tier, threading.get_ident()
         if self.thread.evicts_nothing:
             return False
@@ -129,11 +149,12 @@ class Evictor:
         for account, nbytes in sizes.items():
             if not account.nbytes:
                 tier.search_host()
-            self.spill_until(account, account.nbytes - max(1, nbytes))
+            target = account.nbytes - max(1, nbytes)
+            self._evict(account, functools.partial(_above, account, target))
         # This counts room that another thread made while this one waited, too.
         before, self._freed[thread] = self._freed[thread], tier.ledger.freed_bytes
         tier.background.free_now()
-        release_caches()
+        tier.release_caches()
         return self._freed[thread] != before
 
     def check_stays(self) -> None:
@@ -156,39 +177,18 @@ class Evictor:
             for key in keys:  # nothing is copied before its room is needed
                 self._take_apart(key)
 
-    def with_room(self, allocating: Callable[[], Any], sizes: Sizes) -> Any:
-        """Spill on demand for a call that allocates, whoever's allocator it uses."""
-        collected = False
-        while True:
-            try:
-                return allocating()
-            except Exception as error:
-                if not is_out_of_memory(error):
-                    raise
-                if self.make_room(sizes or dict.fromkeys(self._tier.accounts, 1)):
-                    continue
-                if collected:
-                    raise
-            collected = True
-            gc.collect()
-            release_caches()
-
-    def spill_until(
+    def _evict(
         self,
         account: Account,
-        target: int | Callable[[], int],
+        wanted: Callable[[], int],
         spare: Container[Key] = (),
-        after_each: Callable[[], None] = lambda: None,
+        forecast: Forecast | None = None,
     ) -> None:
-        """Return when at most ``target`` bytes are on a GPU, or no more can go.
-
-        A callable ``target`` is asked anew at each step, under the tier's lock.
-        """
+        """Spill from a GPU until no more bytes are ``wanted``, or no more can go."""
         tier = self._tier
-        most = target if callable(target) else lambda: target
 
         def excess() -> int:
-            return account.nbytes - max(0, most())
+            return min(wanted(), account.nbytes)
 
         with tier.lock:
             if excess() <= 0:
@@ -201,7 +201,8 @@ class Evictor:
             while (
                 self._step(account, excess, spare, postponed) or self._collect_garbage()
             ):
-                after_each()
+                if forecast is not None:
+                    forecast.after_spill()
                 with tier.lock:
                     if excess() <= 0:
                         break
@@ -286,7 +287,7 @@ class Evictor:
                 take_apart(tier, key)
         except Busy:
             return False
-        except Exception as error:
+        except Exception as error:  # a serializer may raise anything; the value stays
             self._failure = tier.faults.report_spill(STAYS, error, key)
             if isinstance(error, OSError | CaptureError) or is_out_of_memory(error):
                 return False
@@ -301,7 +302,7 @@ class Evictor:
         tier = self._tier
         try:
             tier.moves.spill(allocation, uncopied)
-        except Exception as error:
+        except Exception as error:  # the bytes are still on the device
             self._failure = tier.faults.report_spill(STAYS, error)
             if type(error) is not CopyError:
                 return False
@@ -310,6 +311,14 @@ class Evictor:
         tier.background.empty_trash()
         tier.host.trim()
         return True
+
+
+def _above_limit(account: Account, size: int, forecast: Forecast | None) -> int:
+    return account.excess(size + (0 if forecast is None else forecast.needs(account)))
+
+
+def _above(account: Account, target: int) -> int:
+    return account.nbytes - target
 
 
 def _why_it_stays(allocation: Allocation) -> Stay | None:

@@ -57,6 +57,11 @@ class Account:
         limit = self.limit.nbytes
         return limit is not None and self.nbytes > limit
 
+    def excess(self, size: int) -> int:
+        """How far ``size`` more bytes would take the GPU above its limit."""
+        limit = self.limit.nbytes
+        return 0 if limit is None else max(0, self.nbytes + size - limit)
+
 
 #: Bytes by GPU. A GPU with none is left out.
 Sizes: TypeAlias = dict[Account, int]
@@ -68,6 +73,18 @@ def totals(sizes: Iterable[tuple[Account, int]]) -> Sizes:
         if nbytes:
             found[account] = found.get(account, 0) + nbytes
     return found
+
+
+def note_arrival(sizes: Sizes) -> None:
+    """Tell the limits, once, of a value that is new on the device or about to be."""
+    for account, size in sizes.items():
+        account.limit.note_arrival(size)
+
+
+def can_ever_fit(sizes: Sizes) -> bool:
+    """Whether ``sizes`` would be within the limits if nothing else were stored."""
+    limits = ((account.limit.nbytes, size) for account, size in sizes.items())
+    return all(limit is None or size <= limit for limit, size in limits)
 
 
 class Source(NamedTuple):
@@ -181,6 +198,11 @@ class Ledger:
             return self.accounts[0]
         largest = max(kind.allocations(value), key=itemgetter(1), default=(0, 0))
         return self.account_of(kind, value, largest)
+
+    def new_bytes(self, spans: dict[Span, Account]) -> Sizes:
+        """The sizes of the ``spans`` that are not counted yet. It needs no lock."""
+        new = (span for span in spans if span not in self.allocations)
+        return totals((spans[span], span[1]) for span in new)
 
     def add(
         self, span: Span, account: Account, fence: Fence | None = None

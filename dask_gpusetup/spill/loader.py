@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import functools
+import gc
 import pickle
-from collections.abc import Collection
-from contextlib import suppress
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from dask.typing import Key
@@ -14,11 +15,13 @@ from dask_gpusetup.hardware.cuda import copies
 from dask_gpusetup.spill import captures, fences
 from dask_gpusetup.spill.device_tier import DeviceTier
 from dask_gpusetup.spill.evictor import Evictor
+from dask_gpusetup.spill.faults import is_out_of_memory
 from dask_gpusetup.spill.ledger import (
     Allocation,
     Sizes,
     missing_bytes,
     missing_segments,
+    note_arrival,
     totals,
 )
 from dask_gpusetup.spill.search import find
@@ -28,18 +31,43 @@ from dask_gpusetup.spill.undecoded import PLACES, UndecodedValue
 
 #: How far above the limit a task's inputs may go, until others have left.
 _BORROWED = 0.25
+#: How long a starting task waits for its turn to prefetch, in seconds.
+_PATIENCE = 0.01
 
 
 class Loader:
-    """Its methods block, and are called without the tier's lock, from any thread.
+    """The methods that load block, and are called without the tier's lock.
 
-    If one raises, each value is either whole or still spilled.
+    Any thread may call them. If one raises, each value is whole or still spilled.
     """
 
     def __init__(self, tier: DeviceTier, evictor: Evictor, has_gpu: bool) -> None:
         self.has_gpu = has_gpu
         self._tier = tier
         self._evictor = evictor
+
+    def bytes_of(self, keys: Sequence[Key]) -> Sizes:
+        """The device memory that these values take when they are whole."""
+        tier = self._tier
+        with tier.lock:
+            entries = tier.with_links(keys)
+            held = {a for entry in entries if entry.is_whole for a in entry.held}
+            spilled = {e.spilled for e in entries if e.spilled and not e.is_whole}
+            frames = [frame for each in spilled for frame in each.frames()]
+            held |= {frame.allocation for frame in frames if frame.allocation}
+            sizes = [(allocation.account, allocation.span[1]) for allocation in held]
+            sizes += missing_bytes(frames).items()
+            sizes += [n for each in spilled for n in each.unframed_bytes.items()]
+            arrived = sum(map(tier.host.arrived_size, keys))
+        return totals([*sizes, (tier.accounts[0], arrived)])
+
+    def missing_bytes(self, key: Key) -> Sizes:
+        """The part of `bytes_of` a spilled value that can be allocated ahead."""
+        with self._tier.lock:
+            entry = self._tier.entries.get(key)
+            if entry is None or entry.is_whole or entry.spilled is None:
+                return {}
+            return missing_bytes(entry.spilled.frames())
 
     def read(
         self, keys: Collection[Key], *, to_change: bool, is_only_task: bool = False
@@ -66,13 +94,14 @@ class Loader:
                 links = [link for _, _, spilled in missing for link in spilled.links]
                 linked = self.read(links, to_change=True) if links else {}
                 unframed = [n for *_, s in missing for n in s.unframed_bytes.items()]
+                note_arrival(totals([*sizes.items(), *unframed]))
                 if unframed or not (is_only_task and self._swap(missing, held, sizes)):
                     with tier.lock:
                         sizes = missing_bytes(frames)
-                    self._evictor.enforce(totals([*sizes.items(), *unframed]))
+                    self._evictor.reserve(totals([*sizes.items(), *unframed]))
                 for _, _, spilled in missing:
-                    allocate = functools.partial(self.allocate, spilled, held)
-                    self._evictor.with_room(allocate, sizes)
+                    allocate = functools.partial(self._allocate, spilled, held)
+                    self._with_room(allocate, sizes)
                 for allocation in held:
                     tier.moves.fill(allocation)
                 for key, entry, spilled in missing:
@@ -81,6 +110,71 @@ class Loader:
             with tier.lock:
                 tier.ledger.release(held)
             tier.background.empty_trash()
+
+    def prefetch(self, keys: Iterable[Key], beside: Sizes) -> list[Key]:
+        """Give memory to the first of ``keys`` that fit ``beside`` further bytes.
+
+        This is a load that evicts nothing, and never raises. It returns the keys to
+        `fill`. They keep their host copies until they are read, so can leave for free.
+        """
+        evictor = self._evictor
+        allocated: list[Key] = []
+        with (
+            evictor.turn(_PATIENCE) as has_turn,
+            evictor.evicting_nothing(),
+            suppress(Exception),  # the task that reads the value meets it again
+        ):
+            for key in keys if has_turn else ():
+                if not (sizes := self.missing_bytes(key)):
+                    continue
+                needed = {gpu: n + beside.get(gpu, 0) for gpu, n in sizes.items()}
+                # First by the old limits, since recomputing them may wait for the GPU.
+                if any(gpu.excess(n) for gpu, n in needed.items()):
+                    break
+                note_arrival(sizes)
+                fits = evictor.reserve(needed, evict=False)
+                if not fits or any(gpu.limit.is_tight for gpu in sizes):
+                    break
+                self._allocate_ahead(key)
+                allocated.append(key)
+        return allocated
+
+    def _allocate_ahead(self, key: Key) -> None:
+        tier = self._tier
+        entry = tier.entries.get(key)
+        if entry is None or (spilled := entry.spilled) is None:
+            return
+        with self._holding() as held:
+            self._allocate(spilled, held)
+            with tier.lock:
+                if entry.spilled is spilled and not entry.is_whole:
+                    held[:], entry.held = entry.held, held[:]
+                    tier.touch(key, entry)
+
+    def fill(self, keys: Iterable[Key]) -> None:
+        """Copy the bytes of prefetched values to the device. This never raises."""
+        tier = self._tier
+        for key in keys:
+            # The task that reads the value copies again, and meets any error itself.
+            with self._holding() as held, suppress(Exception):
+                with tier.lock:
+                    entry = tier.entries.get(key)
+                    held += map(tier.ledger.hold, entry.held if entry else ())
+                for allocation in held:
+                    tier.moves.fill(allocation)
+        tier.background.empty_trash()
+
+    @contextmanager
+    def _holding(self) -> Iterator[list[Allocation]]:
+        """Yield a list for held allocations, which are released after the block."""
+        tier = self._tier
+        held: list[Allocation] = []
+        try:
+            yield held
+        finally:
+            with tier.lock:
+                tier.ledger.release(held)
+                tier.moves.ended.notify_all()  # they may leave now
 
     def decode(self, value: UndecodedValue) -> Any:
         """Rebuild a value that has arrived, on the worker's own GPU if it has one."""
@@ -93,11 +187,12 @@ class Loader:
             for position, nbytes in places or [(0, size)]
         )
         # Views of one array each have its size, but arrive as one.
-        self._evictor.enforce({gpu: min(n, size) for gpu, n in sizes.items()})
+        note_arrival(sizes := {gpu: min(n, size) for gpu, n in sizes.items()})
+        self._evictor.reserve(sizes)
         captures.wait()  # libraries copy on the default stream
         with copies.worker_context:
             # A failed allocation does not say which GPU it was on.
-            return self._evictor.with_room(value.decode, dict.fromkeys(accounts, size))
+            return self._with_room(value.decode, dict.fromkeys(accounts, size))
 
     def read_undecoded(self, key: Key) -> Any:
         """Decode a stored value that has arrived. With a GPU it is then kept so."""
@@ -115,7 +210,7 @@ class Loader:
                     tier.put(key, value, contents)
         return value
 
-    def allocate(self, spilled: SpilledValue, held: list[Allocation]) -> None:
+    def _allocate(self, spilled: SpilledValue, held: list[Allocation]) -> None:
         """Give all of a value's frames device memory, and hold that in ``held``."""
         tier = self._tier
         with self._evictor.turn(patience=-1):
@@ -126,28 +221,46 @@ class Loader:
                 if allocation := tier.moves.allocate(segment):
                     held.append(allocation)
 
+    def _with_room(self, allocating: Callable[[], Any], sizes: Sizes) -> Any:
+        """Spill on demand for a call that allocates, whoever's allocator it uses."""
+        collected = False
+        while True:
+            try:
+                return allocating()
+            except Exception as error:
+                if not is_out_of_memory(error):
+                    raise
+                if self._evictor.free(sizes or dict.fromkeys(self._tier.accounts, 1)):
+                    continue
+                if collected:
+                    raise
+            collected = True
+            gc.collect()
+            self._tier.release_caches()
+
     def _swap(
         self,
         missing: list[tuple[Key, StoredValue, SpilledValue]],
         held: list[Allocation],
         sizes: Sizes,
     ) -> bool:
-        """Allocate in the room that the limit leaves for tasks, while none is running,
-        and start to spill. Return False if there is no such room, or no need.
+        """If no other task runs, load the inputs above the limit, and spill in the
+        background. Return False if they are too large for that, or it fails.
         """
-        tier = self._tier
-        for account, size in sizes.items():
-            limit = self._evictor.update_limit(account, size)
-            if not limit or size > limit * _BORROWED:
-                return False
-        if tier.is_over_limit():
+        tier, evictor = self._tier, self._evictor
+        evictor.reserve(sizes, evict=False)  # which recomputes the limits
+        if tier.is_over_limit() or any(
+            size > (account.limit.nbytes or 0) * _BORROWED
+            for account, size in sizes.items()
+        ):
             return False
-        with self._evictor.evicting_nothing(), suppress(Exception):
+        # After a failure the caller makes room first, and meets any other error again.
+        with evictor.evicting_nothing(), suppress(Exception):
             for _, _, spilled in missing:
-                self.allocate(spilled, held)
+                self._allocate(spilled, held)
             fences.record(is_alone=True)  # first, or it would cover the spill
             if tier.is_over_limit():
-                tier.background.later("spill", self._evictor.enforce)
+                tier.background.later("spill", evictor.reserve, {})
             return True
         return False
 
@@ -198,7 +311,7 @@ class Loader:
             snapshot = spilled.snapshot(prefer_host=False)
         with snapshot:
             join = functools.partial(snapshot.join, [linked[k] for k in spilled.links])
-            joined = self._evictor.with_room(join, spilled.unframed_bytes)
+            joined = self._with_room(join, spilled.unframed_bytes)
         spans = [tier.spans_of(find(value)) for value in joined]
         with tier.lock:
             if not is_current():

@@ -1,22 +1,17 @@
-"""Which types hold device memory, and which allocators it comes from."""
+"""Which types hold device memory, and how each is handled."""
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Callable
-from contextlib import suppress
 from typing import Any
 
 from distributed.protocol import cuda_serialize
 
-from dask_gpusetup.errors import SetupError
-from dask_gpusetup.hardware.cuda import driver
-from dask_gpusetup.runtime.device_memory import Pool
+from dask_gpusetup.runtime import allocators
 from dask_gpusetup.spill.array_interface import Span
 from dask_gpusetup.spill.device_type import DeviceType, HostCopy
 from dask_gpusetup.spill.libraries import cudf, cupy, jax, numba, rmm, torch
 from dask_gpusetup.spill.serialized_types import CudaSerialized, InterfaceOnly
-from dask_gpusetup.spill.usage import Usage
 
 _LIBRARIES: dict[str, Callable[[type], DeviceType | None]] = {
     "cudf": lambda cls: cudf.device_type_of(cls, frame_type),
@@ -27,13 +22,7 @@ _LIBRARIES: dict[str, Callable[[type], DeviceType | None]] = {
     "rmm": rmm.device_type_of,
     "torch": torch.device_type_of,
 }
-#: The libraries with an allocator, by the module whose import may bring it into use.
-_CACHES = {"cupy": cupy, "numba.cuda": numba, "torch": torch}
-_ALLOCATORS = {**_CACHES, "jax": jax, "rmm": rmm}
 _HOST_PACKAGES = ("builtins", "datetime", "numpy", "pandas", "pyarrow")
-
-#: Called by `release_caches` as it ends, for caps that follow what others hold.
-after_release: list[Callable[[], object]] = []
 
 _UNKNOWN_FRAME = DeviceType()
 _known: dict[type, DeviceType] = {HostCopy: _UNKNOWN_FRAME}
@@ -70,51 +59,11 @@ def frame_type(frame: object) -> DeviceType:
     return _UNKNOWN_FRAME if found is None else found
 
 
-def release_caches() -> None:
-    """Have every allocator give back what it does not use. It may wait for the GPU."""
-    owners: list[Any] = [_CACHES[name] for name in _CACHES if name in sys.modules]
-    for owner in [*owners, *_registered.copy().values()]:
-        for ordinal in driver.own_ordinals():
-            with suppress(Exception), driver.current_context(ordinal):
-                owner.release_cache()
-    for callback in after_release.copy():
-        callback()
-
-
-def has_registered_types() -> bool:
-    return bool(_registered)
-
-
-def has_unmeasured_cache() -> bool:
-    """Whether `release_caches` may free more than `usages` shows."""
-    return any(found.has_cache for found in _registered.copy().values())
-
-
-def is_in_use() -> bool:
-    """Whether a library may have allocated device memory. It makes no context."""
-    with suppress(SetupError):  # the GPU is lost, and its memory with it
-        if _registered or any(name in sys.modules for name in _ALLOCATORS):
-            return bool(driver.started_on()) and not driver.is_unused()
-    return False
-
-
-def usages(
-    pool: Pool | None, large: int = 0, ordinal: int | None = None
-) -> list[Usage]:
-    """Return the figures of the worker's own ``pool``, and of each other allocator.
-
-    They are for one GPU, by default the current one. ``large`` is the size of a large
-    value. This may wait for an allocator's lock.
-    """
-    found = [Usage(pool.allocated(), pool.reserved(), pool.maximum)] if pool else []
-    stored = {kind.module for kind in _known.copy().values()}
-    for name, library in _ALLOCATORS.items():
-        if name in sys.modules and not (pool and name == "rmm"):
-            # A library may be half imported, or unable to use the GPU.
-            with suppress(Exception), driver.current_context(ordinal):
-                if usage := library.usage(large):
-                    found.append(usage._replace(is_stored=name in stored))
-    return found
+def stored_modules() -> set[str | None]:
+    """Name the libraries from whose allocators a stored value may have come."""
+    met = {kind.module for kind in _known.copy().values()}
+    # Any library's arrays may be in RMM's pool.
+    return met | {"rmm", "jax" if jax.has_met_an_array() else None}
 
 
 def register_device_type(
@@ -158,7 +107,8 @@ def register_device_type(
             f"{cls.__qualname__} has no cuda serializer. Register one first, with "
             "cuda_serialize and cuda_deserialize from distributed.protocol"
         )
-    found = _registered[cls] = _Registered(allocate, allocation, release_cache)
+    allocators.registered[cls] = release_cache
+    found = _registered[cls] = _Registered(allocate, allocation)
     found.has_views = allocate is None or hasattr(cls, "__getitem__")
     for seen in [seen for seen in _known.copy() if issubclass(seen, cls)]:
         del _known[seen]
@@ -171,13 +121,10 @@ class _Registered(CudaSerialized):
         self,
         allocate: Callable[[int], Any] | None,
         allocation: Callable[[Any], Span] | None,
-        release_cache: Callable[[], object] | None,
     ) -> None:
         super().__init__(frame_type)
         self._allocate = allocate
         self._allocation = allocation
-        self._release_cache = release_cache
-        self.has_cache = release_cache is not None
 
     def allocation(self, frame: Any) -> Span:
         address, nbytes = (self._allocation or super().allocation)(frame)
@@ -187,10 +134,6 @@ class _Registered(CudaSerialized):
         if self._allocate is None:
             return super().allocate(nbytes)
         return self._allocate(nbytes)
-
-    def release_cache(self) -> None:
-        if self._release_cache is not None:
-            self._release_cache()
 
 
 def _look_up(cls: type) -> DeviceType | None:

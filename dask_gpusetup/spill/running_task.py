@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import functools
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from dask.typing import Key
 
+from dask_gpusetup.runtime.device_memory import DeviceMemories
 from dask_gpusetup.spill import fences
 from dask_gpusetup.spill.captures import Graph
 from dask_gpusetup.spill.device_tier import DeviceTier
 from dask_gpusetup.spill.evictor import Evictor
 from dask_gpusetup.spill.fences import Fence
-from dask_gpusetup.spill.ledger import Sizes, totals
+from dask_gpusetup.spill.ledger import Sizes, can_ever_fit, note_arrival
 from dask_gpusetup.spill.lookahead import Lookahead
 from dask_gpusetup.spill.statistics import Traffic
 from dask_gpusetup.spill.stored_value import Contents
@@ -63,23 +65,19 @@ class RunningTask:
         tier.background.empty_trash()
         self._stored_bytes = tier.ledger.device_bytes
         if tier.entries:
-            allocated = self._lookahead.allocate()
-            fences.record(is_alone=self._is_alone())
-            self._lookahead.start(allocated)
+            self._lookahead.start(is_alone=self._is_alone())
 
-    def end(
-        self, value: object, graphs: list[Graph], unstored: Callable[[], int]
-    ) -> None:
+    def end(self, value: object, graphs: list[Graph], memories: DeviceMemories) -> None:
         """Fence the task's work, and make room for its result, which may be None.
 
-        ``graphs`` are those that it has captured. ``unstored()`` gives the device bytes
-        that are in use outside the store.
+        ``graphs`` are those that it has captured. ``memories`` tells how many device
+        bytes are in use, in the store or not.
         """
         tier = self._tier
         contents = tier.examine(self._key, value)
         if contents.is_sampled:
             # A large value is searched in full only if new memory could be in it.
-            nbytes = unstored()
+            nbytes = max(0, memories.used() - tier.ledger.device_bytes)
             if nbytes > tier.unexplained_bytes:
                 contents = tier.examine(self._key, value, whole=True)
             if contents.spans is None:
@@ -92,20 +90,14 @@ class RunningTask:
             fence = fences.upcoming() if contents.needs_fence() else fences.NEEDLESS
             fences.record(is_alone=self._is_alone())
         self.result = Result(id(value), contents, fence)
-        with tier.lock:
-            known, spans = tier.ledger.allocations, contents.spans or {}
-            new = [(spans[span], span[1]) for span in spans if span not in known]
-            sizes = self.added_bytes = totals(new)
-            if sizes:
-                self._lookahead.expected[self._key] = sizes
-            else:
-                self._lookahead.expected.pop(self._key, None)
-        for account, size in sizes.items():
-            limit = self._evictor.update_limit(account, size, size)
-            # A result above the limit is itself the first to leave, once it is stored.
-            if limit is not None and size <= limit < account.nbytes + size:
-                with self._waits.record(0):
-                    self._evictor.spill_until(account, limit - size)
+        sizes = self.added_bytes = tier.ledger.new_bytes(contents.spans or {})
+        self._lookahead.expect(self._key, sizes)
+        note_arrival(sizes)
+        reserve = functools.partial(self._evictor.reserve, sizes, allocated=True)
+        # A result above the limit is itself the first to leave, once it is stored.
+        if sizes and not reserve(evict=False) and can_ever_fit(sizes):
+            with self._waits.record(0):
+                reserve()
 
     @property
     def had_company(self) -> bool:
@@ -114,12 +106,8 @@ class RunningTask:
 
     def idle_bytes(self) -> int:
         """The most that spilling other values would have freed for it."""
-        tier = self._tier
-        with tier.lock:
-            entries = filter(None, map(tier.entries.get, self._inputs))
-            kept = {a for entry in entries for a in entry.held} | {*tier.ledger.staying}
-            stored = max(self._stored_bytes, tier.ledger.device_bytes)
-            return stored - sum(allocation.span[1] for allocation in kept)
+        stored = max(self._stored_bytes, self._tier.ledger.device_bytes)
+        return max(0, stored - self._tier.kept_bytes(self._inputs))
 
     def close(self, *unwanted: object) -> None:
         """End the attempt. For a cancelled task, ``unwanted`` is its result.
@@ -134,13 +122,8 @@ class RunningTask:
             self._note_use()
 
     def _note_use(self, graphs: tuple[Graph, ...] = ()) -> None:
-        tier = self._tier
         inputs, self._inputs = self._inputs, ()
-        with tier.lock:
-            for entry in filter(None, map(tier.entries.get, inputs)):
-                tier.note_use(entry)
-                for allocation in entry.held if graphs else ():
-                    allocation.graphs += graphs
+        self._tier.note_task(inputs, graphs)
 
     def _is_alone(self) -> bool:
         return len(self._tier.schedule.running()) <= 1

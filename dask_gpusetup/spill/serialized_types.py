@@ -51,7 +51,7 @@ class InterfaceOnly(HostSerialized):
         try:
             # Not `getattr`: a proxy makes up any attribute, and may block to do so.
             interface = object.__getattribute__(value, "__cuda_array_interface__")
-        except Exception:
+        except Exception:  # a property may raise anything to say that it has none
             return None
         return self if type(interface) is dict else None
 

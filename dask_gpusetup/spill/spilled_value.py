@@ -41,7 +41,7 @@ class _Leaf(NamedTuple):
 
 
 class _HostPart:
-    """What of a value was on the host all along. It may be large, and go to disk."""
+    """The containers and host buffers of a spilled value. They may go to disk."""
 
     def __init__(self, outline: Outline, frames: list[HostBytes]) -> None:
         self.outline = outline

@@ -11,7 +11,7 @@ from dask.typing import Key
 
 from dask_gpusetup.spill.device_tier import DeviceTier
 from dask_gpusetup.spill.evictor import Evictor
-from dask_gpusetup.spill.ledger import Sizes, missing_bytes, totals
+from dask_gpusetup.spill.ledger import Sizes, can_ever_fit, note_arrival
 from dask_gpusetup.spill.loader import Loader
 from dask_gpusetup.spill.lookahead import Lookahead
 from dask_gpusetup.spill.running_task import Result, RunningTask
@@ -30,21 +30,6 @@ class Tasks:
         #: Results that Dask is about to store, unless their tasks have been cancelled.
         self.results: dict[Key, Result] = {}
         self._unclaimed: dict[Key, Result] = {}
-
-    def bytes_of(self, keys: Sequence[Key]) -> Sizes:
-        """The device memory that these values take when they are whole."""
-        tier = self._tier
-        with tier.lock:
-            entries = tier.with_links(keys)
-            held = {a for entry in entries if entry.is_whole for a in entry.held}
-            spilled = {e.spilled for e in entries if e.spilled and not e.is_whole}
-            frames = [frame for each in spilled for frame in each.frames()]
-            held |= {frame.allocation for frame in frames if frame.allocation}
-            sizes = [(allocation.account, allocation.span[1]) for allocation in held]
-            sizes += missing_bytes(frames).items()
-            sizes += [n for each in spilled for n in each.unframed_bytes.items()]
-            arrived = sum(map(tier.host.arrived_size, keys))
-        return totals([*sizes, (tier.accounts[0], arrived)])
 
     def read_if_ready(self, keys: Sequence[Key]) -> dict[Key, Callable[[], Any]] | None:
         """As `read`, if there is nothing to wait for. Otherwise return None."""
@@ -70,15 +55,15 @@ class Tasks:
         """
         with self.waits.record(0):
             if alone:
-                self.lookahead.stop()
+                self.lookahead.plan(keys, [])
                 gc.collect()
-                self._evictor.make_room({a: a.nbytes for a in self._tier.accounts})
+                self._evictor.free({a: a.nbytes for a in self._tier.accounts})
             is_only = len(self._tier.schedule.running()) == 1
             values = self._loader.read(keys, to_change=True, is_only_task=is_only)
             for key in self._tier.undecoded.intersection(keys):
                 values[key] = self._loader.read_undecoded(key)
             if self._tier.is_over_limit():
-                self._evictor.enforce()
+                self._evictor.reserve({})
         return _as_reads(values)
 
     def start(
@@ -86,13 +71,9 @@ class Tasks:
     ) -> RunningTask:
         """``expected`` is the size of its result, and ``upcoming`` the next inputs."""
         lookahead = self.lookahead
-        if expected and all(n <= (a.limit.nbytes or 0) for a, n in expected.items()):
-            with self._tier.lock:
-                lookahead.expected[key] = expected
-        if upcoming:
-            lookahead.plan(inputs, upcoming)
-        else:
-            lookahead.stop()
+        if expected and can_ever_fit(expected):
+            lookahead.expect(key, expected)
+        lookahead.plan(inputs, upcoming)
         return RunningTask(
             key, inputs, self._tier, self._evictor, lookahead, self.waits
         )
@@ -101,9 +82,36 @@ class Tasks:
         """Note what is known of a task's result; None if there is none to store."""
         if result is not None:
             self.results[key] = result
-        elif key in self.lookahead.expected:
-            with self._tier.lock:
-                del self.lookahead.expected[key]
+        else:
+            self.lookahead.expect(key, {})
+
+    def note_stored(self, key: Key, sizes: Sizes, *, has_room: bool) -> None:
+        """Get back within the limits, now that a value of ``sizes`` is stored.
+
+        ``has_room`` says that its task has reserved room for it, if that could be done.
+        """
+        self.lookahead.newest = key
+        if has_room:
+            fits = not self._tier.is_over_limit()
+        else:
+            note_arrival(sizes)
+            fits = all(gpu.limit.is_sure_of(gpu.nbytes) for gpu in sizes)
+        if not fits:
+            self._tier.background.off_loop("spill", self._fit, key, sizes)
+
+    def _fit(self, key: Key, sizes: Sizes) -> None:
+        tier, gpus = self._tier, dict.fromkeys(sizes, 0)
+        if self._evictor.reserve(gpus, evict=False):
+            return
+        if can_ever_fit(sizes):
+            # The scheduler sends what depends on a result only once it knows of it, so
+            # the newest value looks unwanted, and is likely needed next.
+            self._evictor.reserve(gpus, spare=[key])
+        else:
+            with tier.lock:
+                for gpu in gpus if key in tier.entries else ():
+                    gpu.order.touch(key, first=True)
+        self._evictor.reserve(gpus)
 
     def forget_unclaimed(self) -> None:
         """Drop the results that have not been stored since the last call."""

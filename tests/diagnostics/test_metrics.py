@@ -77,6 +77,7 @@ def test_the_log_metrics_and_nvtx_follow_a_worker_that_spills(simulator, cluster
     assert worker["spill"]["spill"]["bytes"] == 12 * MiB
     state = cluster.scheduler.workers[address]
     wait_until(lambda: state.metrics["gpusetup"]["memory"] == tiers)
+    assert state.metrics["gpusetup"]["limit"] == 9 * MiB
 
 
 @pytest.mark.parametrize("route", ["preload", "worker class", "plugin"])

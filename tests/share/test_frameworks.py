@@ -18,9 +18,8 @@ from dask_gpusetup import (
 )
 from dask_gpusetup.hardware.cuda import driver
 from dask_gpusetup.pieces.health_check.leaks import LeakWatch
-from dask_gpusetup.pieces.memory_share.budget import Budget
+from dask_gpusetup.pieces.memory_share.caps import Caps
 from dask_gpusetup.runtime.worker_runtime import WorkerRuntime
-from dask_gpusetup.spill.registry import release_caches
 from tests.harness import MiB
 from tests.on_worker import UPSTREAM
 from tests.share.work import drop, keep, on_worker, room, seed_of, status, upload
@@ -76,25 +75,25 @@ def test_torch_is_capped_at_its_first_use_and_the_users_cap_wins(simulator):
 
 
 def test_no_thread_can_come_between_torchs_start_and_its_cap(simulator):
-    """It would hold the budget's lock and wait for PyTorch's, which is a deadlock."""
+    """It would hold the caps' lock and wait for PyTorch's, which is a deadlock."""
 
     async def scenario(client, worker):
         import torch
 
-        make_room, could_enter = Budget._make_room, []
+        make_room, could_enter = Caps._make_room, []
 
         def try_lock(lock):
             could_enter.append(lock.acquire(blocking=False))
             if could_enter[-1]:
                 lock.release()
 
-        def interrupted(budget):
-            other = threading.Thread(target=try_lock, args=[budget._lock])
+        def interrupted(caps):
+            other = threading.Thread(target=try_lock, args=[caps._lock])
             other.start()
             other.join()
-            make_room(budget)
+            make_room(caps)
 
-        Budget._make_room = interrupted
+        Caps._make_room = interrupted
         torch.cuda.init()
         return could_enter
 
@@ -123,7 +122,7 @@ def test_torch_and_cupy_divide_one_share(simulator):
         assert await client.task(room, "torch") == 80
         # Freeing, as a spill does, raises the other's cap with no task between.
         drop()
-        release_caches()
+        WorkerRuntime.of(worker).memory.release_caches()
         assert room("cupy") == 200
 
         # Each library's data is twice the share, and takes the other's place.

@@ -66,7 +66,7 @@ def on_gpu(test):
 
 
 def _run(module, name, arguments):
-    from dask_gpusetup.spill.registry import release_caches
+    from dask_gpusetup.runtime.allocators import release_caches
 
     test = getattr(importlib.import_module(module), name).__wrapped__
     gc.collect()

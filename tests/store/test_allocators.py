@@ -10,10 +10,11 @@ from distributed import wait
 
 from dask_gpusetup import RMMPool, SpillPolicy
 from dask_gpusetup.hardware.cuda import driver
+from dask_gpusetup.runtime.allocators.allocator import Usage
+from dask_gpusetup.runtime.device_memory import DeviceMemory
 from dask_gpusetup.runtime.worker_runtime import WorkerRuntime
 from dask_gpusetup.spill.limits import AutoLimit
-from dask_gpusetup.spill.registry import usages
-from dask_gpusetup.spill.usage import Room, Usage, reusable, rooms
+from dask_gpusetup.spill.rooms import Room, rooms
 from dask_gpusetup.testing import SimulatedGPU
 from tests.conftest import Machine
 from tests.gpu.ramps import libraries
@@ -27,7 +28,7 @@ from tests.store.simulated import GPU_MEMORY, gpu_process, logged, on_gpu
 __all__ = ["gpu_process"]
 
 
-CACHE = Usage(30, 50, is_cache=True, reusable=20)
+CACHE = Usage(30, 50, is_cache=True)
 
 
 @pytest.mark.parametrize(
@@ -41,20 +42,21 @@ CACHE = Usage(30, 50, is_cache=True, reusable=20)
         ([Usage(28, 50)], [Room(0, 10), Room(28, 32, True)]),  # 2 were just freed
         ([CACHE], [Room(30, 18)]),
         ([CACHE, CACHE], [Room(30, 10)]),
-        ([CACHE._replace(maximum=35, reserved=34, reusable=4)], [(30, 14), (30, 5)]),
+        ([CACHE._replace(maximum=35, reserved=34)], [(30, 14), (30, 5)]),
         # A pool that tasks use holds none of the store, nor does a library's workspace.
+        ([Usage(40, 50, module="other")], [Room(30, 10)]),
         ([Usage(40, 50), CACHE], [Room(30, 18), Room(0, 20, True)]),
-        ([Usage(40, 50), CACHE._replace(is_stored=False)], [(0, 18), (30, 20, True)]),
+        ([Usage(40, 50), CACHE._replace(module="other")], [(0, 18), (30, 20, True)]),
     ],
 )
 def test_rooms(allocators, wanted):
-    found = rooms(held=30, free=10, usages=allocators, large=4)
+    found = rooms(held=30, free=10, usages=allocators, stored={""}, large=4, usual=4)
     assert found == [Room(*room) for room in wanted]
 
 
-def test_only_blocks_of_a_values_size_are_reusable():
-    found = [reusable(n * MiB, blocks=2, large=4 * MiB) for n in (7, 8, 12)]
-    assert found == [0, 8 * MiB, 0]
+def test_only_gaps_of_a_values_size_are_reusable():
+    caches = [Usage(0, (n + 1) * MiB, gaps=(n * MiB, 2)) for n in (7, 8, 12)]
+    assert [cache.reusable(4 * MiB) for cache in caches] == [MiB, 9 * MiB, MiB]
 
 
 def empty(library, nbytes):
@@ -134,7 +136,7 @@ async def test_pytorch_spills_below_its_memory_fraction():
 
 
 @libraries("cupy", "torch")
-def test_bytes_that_are_stuck_in_split_blocks_are_not_free(simulate_gpus, library):
+def test_values_that_split_a_caches_blocks_fail_no_task(simulate_gpus, library):
     # PyTorch asks the driver for 20 MiB at least, so its GPU must be larger.
     memory, seeds = (400 * MiB, [6, 6]) if library == "torch" else (40 * MiB, [1, 4])
 
@@ -151,12 +153,14 @@ def test_bytes_that_are_stuck_in_split_blocks_are_not_free(simulate_gpus, librar
 @libraries("cupy", "torch")
 @on_gpu
 def test_a_cache_that_serves_the_next_value_is_not_emptied(library):
-    limit, releases = AutoLimit(0.8, lambda: GPU_MEMORY, driver.free_memory), []
+    limit, releases = AutoLimit(0.8, GPU_MEMORY, DeviceMemory()), []
+    limit.memory.release_caches = lambda: releases.append(1)
     values, size = [], 12 * MiB
     for _ in range(20):
         values.append(empty(library, size))
-        most = limit.update(len(values) * size, size, lambda: releases.append(1))
-        del values[: max(0, len(values) - most // size)]
+        limit.note_arrival(size)
+        limit.update(len(values) * size, size)
+        del values[: max(0, len(values) - limit.nbytes // size)]
         assert limit.shortfall(len(values) * size) == 0
     assert (len(values), releases, in_use()) == (8, [], 9 * size)
 
@@ -190,7 +194,7 @@ def test_the_idle_bytes_of_a_users_own_async_pool_are_seen():
 
         pool = rmm.mr.CudaAsyncMemoryResource(256 * MiB)
         rmm.mr.set_current_device_resource(pool)
-        return [usage.idle for usage in usages(None)]
+        return [usage.idle for usage in DeviceMemory().usages()]
 
     (idle,) = Machine()(main)
     assert idle >= 256 * MiB

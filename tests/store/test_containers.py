@@ -12,9 +12,9 @@ import numpy as np
 import pytest
 
 from dask_gpusetup.hardware.cuda import driver
+from dask_gpusetup.runtime.allocators import release_caches
 from dask_gpusetup.spill.device_store import DeviceStore
 from dask_gpusetup.spill.limits import Limit
-from dask_gpusetup.spill.registry import release_caches
 from tests.store.arrays import (
     MiB,
     checksum,

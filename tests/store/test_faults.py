@@ -12,13 +12,13 @@ from distributed.protocol import cuda_deserialize
 from distributed.spill import SpillBuffer
 
 from dask_gpusetup.hardware.cuda import copies, driver
+from dask_gpusetup.runtime.allocators import release_caches
 from dask_gpusetup.spill import host_buffers
 from dask_gpusetup.spill.device_store import DeviceStore
 from dask_gpusetup.spill.limits import Limit
 from dask_gpusetup.spill.registry import (
     device_type,
     register_device_type,
-    release_caches,
 )
 from dask_gpusetup.testing import SimulatedGPU
 from dask_gpusetup.testing._call import call_in_process

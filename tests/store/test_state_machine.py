@@ -23,11 +23,11 @@ from hypothesis.stateful import (
 )
 
 from dask_gpusetup.hardware.cuda import copies, driver
+from dask_gpusetup.runtime.allocators import release_caches
 from dask_gpusetup.spill.device_store import DeviceStore
 from dask_gpusetup.spill.eviction import UnknownSchedule
 from dask_gpusetup.spill.faults import is_out_of_memory
 from dask_gpusetup.spill.limits import Limit
-from dask_gpusetup.spill.registry import release_caches
 from dask_gpusetup.testing import SimulatedGPU
 from tests.harness import wait_until
 from tests.store.arrays import Cached, Labelled, gpu_of, numba_array, pattern, to_host

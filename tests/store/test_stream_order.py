@@ -8,9 +8,9 @@ import ctypes
 import zlib
 from contextlib import contextmanager
 
+from dask_gpusetup.runtime.allocators import release_caches
 from dask_gpusetup.spill.device_store import DeviceStore
 from dask_gpusetup.spill.limits import Limit
-from dask_gpusetup.spill.registry import release_caches
 from dask_gpusetup.testing import queue_kernel
 from tests.simulator.calls import cu, ok, read_on, side_stream
 from tests.store.arrays import MiB, checksum, expected, numba_array, pattern

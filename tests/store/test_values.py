@@ -10,9 +10,11 @@ import numpy as np
 import pytest
 
 from dask_gpusetup.hardware.cuda import copies, driver
+from dask_gpusetup.runtime.allocators import release_caches
+from dask_gpusetup.runtime.device_memory import DeviceMemory
 from dask_gpusetup.spill.device_store import DeviceStore
 from dask_gpusetup.spill.limits import AutoLimit, Limit
-from dask_gpusetup.spill.registry import register_device_type, release_caches
+from dask_gpusetup.spill.registry import register_device_type
 from tests.store.arrays import (
     Cached,
     Labelled,
@@ -156,7 +158,7 @@ def test_an_array_hidden_in_a_long_list_is_found_when_memory_is_short():
 
 @on_gpu
 def test_a_caching_allocator_survives_data_four_times_the_gpu():
-    limit = AutoLimit(0.8, lambda: GPU_MEMORY, driver.free_memory)
+    limit = AutoLimit(0.8, GPU_MEMORY, DeviceMemory())
     store = DeviceStore({}, limit)
     size = GPU_MEMORY // 16
     for i in range(64):

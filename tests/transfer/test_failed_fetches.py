@@ -175,7 +175,7 @@ def test_the_memory_manager_gets_no_replica(workers, receiver, kind):
 def test_a_full_gpu_keeps_a_value_for_a_task_but_takes_over_none(workers):
     def fill(dask_worker):
         from dask_gpusetup.hardware.cuda import copies, driver
-        from dask_gpusetup.spill.registry import release_caches
+        from dask_gpusetup.runtime.allocators import release_caches
 
         dask_worker.data.spill_on_demand(2**40)
         release_caches()

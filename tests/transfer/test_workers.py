@@ -293,7 +293,7 @@ async def test_a_value_that_arrives_at_a_full_gpu_waits_on_the_host():
     from distributed import Scheduler, Worker
 
     from dask_gpusetup.hardware.cuda import copies, driver
-    from dask_gpusetup.spill.registry import release_caches
+    from dask_gpusetup.runtime.allocators import release_caches
 
     options = {"nthreads": 1, "dashboard": False, "memory_limit": 0, **LOOPBACK}
     async with (

@@ -5,20 +5,16 @@ from __future__ import annotations
 import gc
 import os
 from collections.abc import Sequence
-from contextlib import suppress
 
 from dask.utils import format_bytes
 
 from dask_gpusetup.hardware.cuda import driver, nvml
 from dask_gpusetup.hardware.device import Device
 from dask_gpusetup.hardware.faults import Fault
-from dask_gpusetup.runtime import frameworks
+from dask_gpusetup.runtime import allocators
 from dask_gpusetup.runtime.gpu_watch import in_thread
 from dask_gpusetup.runtime.worker_runtime import WorkerRuntime
-from dask_gpusetup.spill import registry
 from dask_gpusetup.spill.device_store import DeviceStore
-from dask_gpusetup.spill.libraries import jax
-from dask_gpusetup.spill.usage import Usage
 
 #: How many looks in a row must find the worker idle.
 _IDLE_LOOKS = 3
@@ -84,32 +80,13 @@ class LeakWatch:
 
     def _in_use(self, device: Device, ordinal: int) -> int:
         """Return the process's bytes, less those that its allocators can use again."""
-        usages = registry.usages(self._runtime.memories[ordinal].pool, ordinal=ordinal)
-        usages += _unseen_jax_pool(ordinal)
+        usages = self._runtime.memories[ordinal].usages()
         held = nvml.memory_by_process(device)
         # In a container NVML gives the host's PIDs, but a GPU's only user is this one.
         own = held.get(os.getpid()) or (len(held) == 1 and next(iter(held.values())))
-        if not own or _has_tensorflow_pool():
+        if not own or allocators.has_unmeasured_pool():
             return sum(usage.used or 0 for usage in usages)
         return own - sum(usage.idle for usage in usages)
-
-
-def _unseen_jax_pool(ordinal: int) -> list[Usage]:
-    """Return JAX's pool, which spilling knows only once a result has come from it."""
-    # The library may be absent, half imported, or without statistics.
-    with suppress(Exception):
-        stats = frameworks.jax_device(ordinal).memory_stats()
-        with driver.current_context(ordinal):
-            if jax.usage(0) is None:
-                return [Usage(stats["bytes_in_use"], stats["pool_bytes"])]
-    return []
-
-
-def _has_tensorflow_pool() -> bool:
-    """TensorFlow does not tell its pool's size, so NVML's figure proves nothing."""
-    with suppress(Exception):
-        return frameworks.tensorflow_has_started()
-    return False
 
 
 def _describe(leaked: int, device: Device) -> Fault:

@@ -59,11 +59,11 @@ class MemoryShare(Piece):
         return slot.memory if size is None else max(size, 1)
 
     async def _wait_until_ready(self, worker: Worker, slot: Slot) -> None:
-        from dask_gpusetup.pieces.memory_share import budget, sizing
+        from dask_gpusetup.pieces.memory_share import caps, sizing
 
         # A task may be importing one. Importing it again waits until it is whole.
-        for module in sys.modules.keys() & {kind.module for kind in budget.LIBRARIES}:
-            with suppress(Exception):
+        for module in sys.modules.keys() & {kind.module for kind in caps.LIBRARIES}:
+            with suppress(Exception):  # that task is told why the import fails
                 await asyncio.to_thread(importlib.import_module, module)
         # Contexts are measured once. Those that exist are, here, off the event loop.
         in_use = driver.started_on() and not driver.is_unused()
@@ -72,9 +72,9 @@ class MemoryShare(Piece):
                 await asyncio.to_thread(sizing.measure, worker, slot, slot.memory)
 
     def apply(self, worker: Worker, slot: Slot) -> Applied:
-        from dask_gpusetup.pieces.memory_share import budget, sizing
+        from dask_gpusetup.pieces.memory_share import caps, sizing
 
         gpus = sizing.measure(worker, slot, self._bytes(slot))
-        caps, undo = budget.Budget(gpus), ExitStack()
-        undo.enter_context(caps.enforced(WorkerRuntime.of(worker).gate))
-        return Applied(undo.close, caps.obstacle, caps.status)
+        libraries, undo = caps.Caps(gpus), ExitStack()
+        undo.enter_context(libraries.enforced(WorkerRuntime.of(worker).gate))
+        return Applied(undo.close, libraries.obstacle, libraries.status)

@@ -14,7 +14,6 @@ from dask_gpusetup.hardware.device import Device
 from dask_gpusetup.model.slot import Slot
 from dask_gpusetup.runtime.device_memory import DeviceMemory
 from dask_gpusetup.runtime.worker_runtime import WorkerRuntime
-from dask_gpusetup.spill import registry
 
 # A context grows as kernels are loaded, and as cuBLAS, cuDNN and NCCL start.
 _GROWTH_FRACTION = 1 / 32
@@ -68,5 +67,5 @@ def _context_size(device: Device, memory: DeviceMemory, guess: int) -> int:
     held = nvml.memory_by_process(device).get(os.getpid())
     if held is None:
         return guess
-    held -= sum(usage.reserved for usage in registry.usages(memory.pool))
+    held -= sum(usage.reserved for usage in memory.usages())
     return held if 0 <= held <= _LARGEST_CONTEXT else guess

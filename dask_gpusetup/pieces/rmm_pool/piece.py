@@ -157,13 +157,13 @@ class RMMPool(Piece):
         size, memories = self._resolved(slot)["size"], WorkerRuntime.of(worker).memories
         deadline = time.monotonic() + _PREDECESSOR_WAIT_SECONDS
         for ordinal, device in enumerate(slot.devices, driver.own_ordinal()):
-            old, share = memories[ordinal].pool, memories[ordinal].share
-            needed = min(size, share or size) - (old.reserved() if old else 0)
+            old = memories[ordinal].pool
+            needed = memories[ordinal].allowed(size) - (old.reserved() if old else 0)
             while needed > 0 and not self.managed:
                 free = await asyncio.to_thread(nvml.free_memory, device)
                 if free is None or free >= needed or time.monotonic() > deadline:
                     break
-                await asyncio.sleep(0.05)
+                await asyncio.sleep(0.05)  # the driver has no event for freed memory
 
     def apply(self, worker: Worker, slot: Slot) -> Applied:
         try:

@@ -29,7 +29,6 @@ from dask_gpusetup.pieces.rmm_pool.rmm_stack import PoolSpec, Stack
 from dask_gpusetup.runtime.device_memory import DeviceMemory
 from dask_gpusetup.runtime.periodic import periodically
 from dask_gpusetup.runtime.worker_runtime import WorkerRuntime
-from dask_gpusetup.spill.registry import release_caches
 
 _ALIGNMENT = 256
 # A pool that is left less than this part of a `MemoryShare` is of no use.
@@ -48,7 +47,8 @@ def install(
     ``largest_given`` is the larger of the sizes that the user gave, or 0.
     """
     memories = WorkerRuntime.of(worker).memories
-    rmm_libraries.release_cupy_cache(libraries)
+    # The pool needs the room, and a routed library never uses its own cache again.
+    memories[driver.own_ordinal()].release_caches()
     if spec.log_directory:
         spec = spec._replace(log_file=_log_file(spec.log_directory, str(worker.name)))
     stacks: list[Stack] = []
@@ -91,9 +91,7 @@ def _within_share(
     """Lower a pool's sizes to the part of a `MemoryShare` that no library holds."""
     if memory.share is None or spec.managed:
         return spec
-    if memory.held_outside_pool():
-        release_caches()
-    held = memory.held_outside_pool()
+    held = memory.caps.held(memory.ordinal) if memory.caps else 0
     room = memory.share - held
     room -= room % _ALIGNMENT
     if room < memory.share * _LEAST_OF_SHARE:

@@ -18,7 +18,7 @@ from rmm import mr
 from dask_gpusetup.errors import SetupError
 from dask_gpusetup.hardware.cuda import driver, nvml
 from dask_gpusetup.hardware.device import Device
-from dask_gpusetup.spill.libraries.rmm import driver_pool, layers
+from dask_gpusetup.runtime.allocators.rmm import driver_pool, layers
 
 _NO_LIMIT = 2**62
 _POOLS = (mr.PoolMemoryResource, mr.ArenaMemoryResource, mr.CudaAsyncMemoryResource)

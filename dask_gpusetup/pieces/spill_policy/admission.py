@@ -21,7 +21,6 @@ from dask_gpusetup.model.stage import Stage
 from dask_gpusetup.pieces.spill_policy import memory_errors
 from dask_gpusetup.pieces.spill_policy.neighbours import Neighbours
 from dask_gpusetup.pieces.spill_policy.task_history import TaskHistory
-from dask_gpusetup.pieces.spill_policy.unstored import unstored_bytes
 from dask_gpusetup.runtime.gate import Alone, Proceed, TaskHooks, Ticket
 from dask_gpusetup.runtime.worker_runtime import WorkerRuntime
 from dask_gpusetup.spill import captures
@@ -58,7 +57,6 @@ class _Admission:
         self._store = store
         self._schedule = schedule = runtime.gate.schedule
         self._history = TaskHistory(store, schedule)
-        self._unstored = functools.partial(unstored_bytes, runtime.memories, store)
         self._running: dict[Ticket, RunningTask] = {}
         self._loading = asyncio.Lock()
         #: Counts the tasks that need memory. One may come and go during a load.
@@ -115,7 +113,7 @@ class _Admission:
         if error is not None and memory_errors.is_own(error, ticket):
             ticket.ran_out = True
             self._guarded(self._explain, ticket, task, outcome)
-        self._guarded(task.end, outcome.get("result"), graphs, self._unstored)
+        self._guarded(task.end, outcome.get("result"), graphs, self._runtime.memories)
         return outcome
 
     async def _mark_retry(self, key: Key) -> None:
@@ -134,7 +132,7 @@ class _Admission:
     ) -> Reads | None:
         """Return None if the task is cancelled while it waits."""
         key, store, gate = ticket.key, self._store, self._runtime.gate
-        sizes = store.tasks.bytes_of(inputs)
+        sizes = store.loader.bytes_of(inputs)
         if error := memory_errors.can_never_fit(self._runtime, key, sizes):
             return _failing(inputs, error)
         if not (inputs or wants_whole_gpu):
@@ -173,7 +171,7 @@ class _Admission:
     def _read(self, inputs: list[Key], wants_whole_gpu: bool) -> Reads | Exception:
         try:
             return self._store.tasks.read(inputs, alone=wants_whole_gpu)
-        except Exception as error:
+        except Exception as error:  # the caller waits for room, or fails the task
             traceback.clear_frames(error.__traceback__)  # they hold the other inputs
             return error
 
@@ -196,7 +194,7 @@ class _Admission:
         """Call a function whose failure must not be a task's."""
         try:
             function(*args)
-        except Exception as error:
+        except Exception as error:  # the task's own outcome stands
             self._store.faults.report(
                 "A step of spilling around a task has failed", error
             )

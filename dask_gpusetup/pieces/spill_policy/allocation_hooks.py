@@ -14,11 +14,11 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from dask_gpusetup.hardware.cuda import driver
+from dask_gpusetup.runtime import allocators
+from dask_gpusetup.runtime.allocators.rmm import layers
 from dask_gpusetup.runtime.gate import current_ticket
 from dask_gpusetup.runtime.import_hook import on_import
-from dask_gpusetup.spill import registry
 from dask_gpusetup.spill.faults import is_out_of_memory
-from dask_gpusetup.spill.libraries.rmm import layers
 
 #: Is given a GPU's ordinal and a number of bytes. Returns whether to try again.
 Handler = Callable[[int, int], bool]
@@ -60,7 +60,7 @@ def renew() -> None:
 def sees_every_allocation() -> bool:
     """Whether a task that has no device inputs holds memory only if it was seen to."""
     is_imported = any(name in sys.modules for name in _UNSEEN)
-    return not (is_imported or registry.has_registered_types())
+    return not (is_imported or allocators.registered)
 
 
 def _make_room(ordinal: int, nbytes: int) -> bool:

@@ -18,13 +18,12 @@ from distributed.worker_state_machine import ExecuteFailureEvent
 from dask_gpusetup.hardware.cuda import driver
 from dask_gpusetup.model.stage import Stage
 from dask_gpusetup.pieces.spill_policy import allocation_hooks
-from dask_gpusetup.pieces.spill_policy.unstored import unstored_bytes
+from dask_gpusetup.runtime import allocators
+from dask_gpusetup.runtime.allocators.numba import Numba
 from dask_gpusetup.runtime.gate import Proceed, TaskHooks, Ticket
 from dask_gpusetup.runtime.periodic import periodically
 from dask_gpusetup.runtime.worker_runtime import WorkerRuntime
-from dask_gpusetup.spill import registry
 from dask_gpusetup.spill.device_store import DeviceStore
-from dask_gpusetup.spill.libraries import numba
 
 _SECONDS = 0.25
 #: A failure that leaves fewer bytes behind is not worth a garbage collection.
@@ -48,7 +47,7 @@ class _Upkeep:
         self._schedule = runtime.gate.schedule
         self._store = store
         self._gpus = store.tier.accounts
-        self._memories = runtime.memories
+        self._runtime = runtime
         #: Failed tasks whose arrays may not have been collected yet.
         self._failed: list[Ticket] = []
         self._collecting = threading.Lock()
@@ -65,7 +64,7 @@ class _Upkeep:
 
     async def around_task(self, proceed: Proceed, ticket: Ticket) -> Any:
         event = await proceed()
-        if type(event) is ExecuteFailureEvent and registry.is_in_use():
+        if type(event) is ExecuteFailureEvent and allocators.is_in_use():
             self._failed.append(ticket)
         return event
 
@@ -86,7 +85,7 @@ class _Upkeep:
             with driver.current_context():
                 self._collect()
                 work()
-        except Exception as error:
+        except Exception as error:  # upkeep must not fail the task that follows
             self._store.faults.report("Free GPU memory cannot be measured", error)
 
     def _make_headroom(self) -> None:
@@ -100,25 +99,27 @@ class _Upkeep:
     def _trim(self, is_idle: bool) -> None:
         """Give back what the caches hold above the limit."""
         for gpu in self._gpus:
-            limit = gpu.limit.nbytes
-            pool = self._memories[gpu.ordinal].pool
-            usages = registry.usages(pool, ordinal=gpu.ordinal)
-            idle = sum(usage.idle for usage in usages if usage.is_cache)
+            limit, memory = gpu.limit.nbytes, gpu.limit.memory
+            idle = sum(usage.idle for usage in memory.usages() if usage.is_cache)
             if limit is not None and idle and gpu.nbytes + idle > limit:
                 # Tasks use the other caches again. Numba's is only a queue of frees.
                 with driver.current_context(gpu.ordinal):
-                    (registry.release_caches if is_idle else numba.release_cache)()
+                    (memory.release_caches if is_idle else Numba().release)()
+
+    def _unstored_now(self) -> int:
+        used = self._runtime.memories.used()
+        return max(0, used - self._store.tier.ledger.device_bytes)
 
     def _collect(self) -> None:
         """Free the arrays in the cycle that a failed task's traceback is part of."""
         with self._collecting:
             if not (failed := self._failed.copy()):
                 return
-            in_use = unstored_bytes(self._memories, self._store)
+            in_use = self._unstored_now()
             has_left_arrays = in_use > self._unstored + _LEAST_GARBAGE
             if has_left_arrays or any(ticket.ran_out for ticket in failed):
                 gc.collect()
-                registry.release_caches()
-                in_use = unstored_bytes(self._memories, self._store)
+                self._runtime.memory.release_caches()
+                in_use = self._unstored_now()
             self._unstored = in_use
             del self._failed[: len(failed)]

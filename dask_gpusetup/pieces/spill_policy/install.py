@@ -15,7 +15,7 @@ from dask_gpusetup.pieces.spill_policy.allocator_upkeep import allocator_upkeep
 from dask_gpusetup.pieces.spill_policy.out_of_memory import OnDemand
 from dask_gpusetup.runtime.device_memory import DeviceMemory
 from dask_gpusetup.runtime.worker_runtime import WorkerRuntime
-from dask_gpusetup.spill.limits import AutoLimit, CappedLimit, Limit
+from dask_gpusetup.spill.limits import AutoLimit, Limit
 from dask_gpusetup.spill.statistics import SpillStatistics, Staying
 
 
@@ -36,19 +36,10 @@ def install(
     cuDF's own spilling stays off.
     """
 
-    def limit_of(ordinal: int, memory: DeviceMemory) -> Limit:
+    def limit_of(memory: DeviceMemory) -> Limit:
         if auto_fraction:
-            whole = slot.memory
-            return AutoLimit(
-                auto_fraction,
-                lambda: memory.share or whole,
-                lambda: driver.free_memory(ordinal),
-                lambda: memory.pool,
-                ordinal,
-            )
-        if limit is None:
-            return Limit(None)
-        return CappedLimit(limit, lambda: memory.share)
+            return AutoLimit(auto_fraction, slot.memory, memory)
+        return Limit(limit, memory)
 
     ordinals = () if inactive_because else driver.own_ordinals()
     runtime = WorkerRuntime.of(worker)
@@ -58,7 +49,7 @@ def install(
         handler = ordinal in ordinals and runtime.memories[ordinal].on_out_of_memory
         return handler(nbytes, None) if handler else False
 
-    limits = list(map(limit_of, ordinals, memories))
+    limits = list(map(limit_of, memories))
     with ExitStack() as undo:
         if memories:
             undo.enter_context(spill_cudf.configured(cudf_statistics))
@@ -72,6 +63,8 @@ def install(
         if limits:
             undo.enter_context(allocation_hooks.asking(make_room))
             undo.enter_context(allocator_upkeep(runtime, store))
+        else:  # a value that arrives may still need caches emptied, and caps raised
+            store.tier.accounts[0].limit = Limit(None, runtime.memory)
         return Applied(
             undo=undo.pop_all().close,
             status=lambda: _status(

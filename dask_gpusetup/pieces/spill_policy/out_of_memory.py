@@ -72,10 +72,10 @@ class OnDemand:
 
     def _room(self) -> int:
         """A figure that rises when memory is freed, to the driver or to the pool."""
-        ordinal = driver.own_ordinal() + self._position
-        pool = self._runtime.memories[ordinal].pool
+        memory = self._runtime.memories[driver.own_ordinal() + self._position]
+        pool = memory.pool
         with suppress(SetupError):  # the context is dead
-            return driver.free_memory(ordinal) - (pool.allocated() if pool else 0)
+            return memory.free() - (pool.allocated() if pool else 0)
         return 0
 
     def _wait_for_neighbour(self, ticket: Ticket, nbytes: int) -> bool:

@@ -16,8 +16,6 @@ from dask_gpusetup.scheduling.plugin.messages import KEEPER
 Jobs = Mapping[str, list[WorkerState]]
 
 _NO_LIMIT = 2**62
-# The share of its slot above which a worker spills by default.
-_USABLE_DEVICE_MEMORY = 0.8
 
 
 class Choice(NamedTuple):
@@ -101,9 +99,14 @@ def _room(workers: Collection[WorkerState]) -> tuple[int, int]:
         # A keeper runs no task that spilling to disk could hold up.
         limit = 0 if KEEPER in worker.resources else int(worker.memory_limit * usable)
         host += max(0, (limit or _NO_LIMIT) - in_memory)
-        slot = worker.resources.get("GPU-MEMORY", 0)
-        device += max(0, int(slot * _USABLE_DEVICE_MEMORY) - on_device)
+        device += max(0, _device_limit(worker) - on_device)
     return host, device
+
+
+def _device_limit(worker: WorkerState) -> int:
+    """Return how much device data a worker may hold: its own figure, or its slot."""
+    limit = (worker.metrics.get("gpusetup") or {}).get("limit")
+    return int(worker.resources.get("GPU-MEMORY", 0) if limit is None else limit)
 
 
 def _device_data(worker: WorkerState) -> Mapping[str, int]:

@@ -9,7 +9,6 @@ from typing import Any
 from dask_gpusetup.spill.array_interface import Span, extent
 from dask_gpusetup.spill.device_type import DeviceType
 from dask_gpusetup.spill.strided_array import StridedArray
-from dask_gpusetup.spill.usage import Usage, reusable
 from dask_gpusetup.spill.views import cupy_over
 
 
@@ -32,32 +31,6 @@ class CuPyArray(StridedArray):
 
     def allocate(self, nbytes: int) -> Any:
         return sys.modules["cupy"].empty(nbytes, "u1")
-
-
-def _caches() -> list[Any]:
-    """Return CuPy's default memory pool, and the user's if one is set in its place."""
-    cupy = sys.modules["cupy"]
-    default = cupy.get_default_memory_pool()
-    current = getattr(cupy.cuda.get_allocator(), "__self__", None)
-    is_other = isinstance(current, cupy.cuda.MemoryPool) and current is not default
-    return [default, current] if is_other else [default]
-
-
-def usage(large: int) -> Usage | None:
-    caches = _caches()
-    used = sum(cache.used_bytes() for cache in caches)
-    reserved = sum(cache.total_bytes() for cache in caches)
-    if not reserved:
-        return None
-    current = caches[-1]
-    spare = reusable(current.free_bytes(), current.n_free_blocks(), large)
-    maximum = current.get_limit() or None
-    return Usage(used, reserved, maximum, is_cache=True, reusable=spare)
-
-
-def release_cache() -> None:
-    for cache in _caches():
-        cache.free_all_blocks()
 
 
 def owners(item: Any) -> list[Any]:

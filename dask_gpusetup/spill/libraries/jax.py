@@ -15,7 +15,6 @@ from dask_gpusetup.spill.array_interface import Span
 from dask_gpusetup.spill.device_type import DeviceType
 from dask_gpusetup.spill.libraries.jax_rebuild import rebuild
 from dask_gpusetup.spill.undecoded import out_of_band
-from dask_gpusetup.spill.usage import Usage
 
 #: JAX's names for the back ends whose arrays are device data.
 PLATFORMS = {"gpu"}
@@ -122,12 +121,9 @@ def _data_of(value: Any) -> Any:
     return getattr(value, "_base_array", value)
 
 
-def usage(large: int) -> Usage | None:
-    device = _seen.get(driver.current_ordinal())
-    stats = device and device.memory_stats()
-    if not stats or not stats.get("pool_bytes"):  # it allocates from the driver
-        return None
-    return Usage(stats["bytes_in_use"], stats["pool_bytes"], stats.get("bytes_limit"))
+def has_met_an_array() -> bool:
+    """Whether a JAX array has been seen on one of the worker's GPUs."""
+    return bool(_seen)
 
 
 def device_type_of(cls: type) -> DeviceType | None:

@@ -7,12 +7,10 @@ from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
-from dask_gpusetup.hardware.cuda import driver
 from dask_gpusetup.spill.array_interface import Span, is_device_frame
 from dask_gpusetup.spill.device_type import DeviceType
 from dask_gpusetup.spill.serialized_types import InterfaceOnly
 from dask_gpusetup.spill.strided_array import StridedArray
-from dask_gpusetup.spill.usage import Usage
 from dask_gpusetup.spill.views import numba_over
 
 
@@ -48,32 +46,6 @@ class NumbaArray(StridedArray):
 
     def view(self, frame: Any, start: int, stop: int) -> Any:
         return self.bytes_of(frame, start, stop - start)
-
-
-def _manager() -> Any:
-    """Return Numba's own memory manager, if it has one for the current GPU."""
-    cudadrv = sys.modules.get("numba.cuda.cudadrv.driver")
-    device = cudadrv and cudadrv.driver.devices.get(driver.current_ordinal())
-    context = device and device.primary_context
-    manager = context and context.memory_manager
-    is_own = cudadrv and isinstance(manager, cudadrv.NumbaCUDAMemoryManager)
-    return manager if is_own else None
-
-
-def usage(large: int) -> Usage | None:
-    if (manager := _manager()) is None:
-        return None
-    used = sum(memory.size for memory in list(manager.allocations.values()))
-    # Numba puts off freeing until several arrays have died, or an allocation fails.
-    queued = manager.deallocations._size
-    if not used + queued:
-        return None
-    return Usage(used, used + queued, is_cache=True, reusable=queued)
-
-
-def release_cache() -> None:
-    if (manager := _manager()) is not None:
-        manager.deallocations.clear()
 
 
 def owners(item: Any) -> list[Any]:

@@ -10,7 +10,6 @@ from dask_gpusetup.hardware.cuda import driver
 from dask_gpusetup.spill import stays
 from dask_gpusetup.spill.array_interface import Span, reach
 from dask_gpusetup.spill.device_type import DeviceType
-from dask_gpusetup.spill.usage import Usage, reusable
 from dask_gpusetup.spill.views import tensor_over
 
 #: The methods that return a sparse tensor's dense parts, by how its layout's name ends.
@@ -115,36 +114,6 @@ PICKLED_TENSOR = _PickledTensor()
 _TRACKED_TENSOR, _LAZY_TENSOR = TorchTensor(), TorchTensor()
 _TRACKED_TENSOR.spills = _LAZY_TENSOR.spills = False
 _TRACKED_TENSOR.why_fixed, _LAZY_TENSOR.why_fixed = stays.AUTOGRAD, stays.LAZY
-
-
-def usage(large: int) -> Usage | None:
-    cuda, ordinal = sys.modules["torch"].cuda, driver.current_ordinal()
-    if not cuda.is_initialized() or cuda.get_allocator_backend() == "pluggable":
-        return None
-    stats = cuda.memory_stats_as_nested_dict(ordinal)
-    used, reserved, split, splinters = (
-        stats[name]["all"]["current"]
-        for name in (
-            "active_bytes",
-            "reserved_bytes",
-            "inactive_split_bytes",
-            "inactive_split",
-        )
-    )
-    if not reserved:
-        return None
-    # PyTorch frees the blocks that are not split when an allocation fails.
-    spare = reserved - used - split + reusable(split, splinters, large)
-    maximum = None
-    if hasattr(cuda, "get_per_process_memory_fraction"):  # from 2.6 on
-        fraction = cuda.get_per_process_memory_fraction(ordinal)
-        if fraction < 1:
-            maximum = int(fraction * cuda.get_device_properties(ordinal).total_memory)
-    return Usage(used, reserved, maximum, is_cache=True, reusable=spare)
-
-
-def release_cache() -> None:
-    sys.modules["torch"].cuda.empty_cache()
 
 
 def owners(item: Any) -> list[Any]:

@@ -13,13 +13,16 @@ from dask.utils import format_bytes
 
 from dask_gpusetup.errors import SetupError, logger
 from dask_gpusetup.model.stage import Stage
-from dask_gpusetup.pieces.memory_share.caching import CuPy, PyTorch
-from dask_gpusetup.pieces.memory_share.library import Held, Library
-from dask_gpusetup.pieces.memory_share.preallocating import JAX, TensorFlow
 from dask_gpusetup.pieces.memory_share.sizing import GPU
+from dask_gpusetup.runtime import allocators
+from dask_gpusetup.runtime.allocators.allocator import Usage
+from dask_gpusetup.runtime.allocators.capping import Cappable
+from dask_gpusetup.runtime.allocators.cupy import CuPy
+from dask_gpusetup.runtime.allocators.jax import JAX
+from dask_gpusetup.runtime.allocators.tensorflow import TensorFlow
+from dask_gpusetup.runtime.allocators.torch import PyTorch
 from dask_gpusetup.runtime.gate import Gate, TaskHooks, Ticket
 from dask_gpusetup.runtime.import_hook import on_import
-from dask_gpusetup.spill import registry
 
 LIBRARIES = (PyTorch, CuPy, JAX, TensorFlow)
 # To some libraries a cap of zero is no cap.
@@ -28,7 +31,7 @@ _LEAST_CAP = 512
 _SMALL = 1 / 8
 
 
-class Budget:
+class Caps:
     """Caps each library at the share, less the pool's maximum and what others hold.
 
     No library knows of another's cap, so the caps are set anew before each task. Any
@@ -40,9 +43,9 @@ class Budget:
         totals = {ordinal: gpu.total for ordinal, gpu in gpus.items()}
         self._libraries = [kind(totals) for kind in LIBRARIES]
         #: The libraries that are imported and can take a cap.
-        self._ready: list[Library] = []
+        self._ready: list[Cappable] = []
         #: By library, why its cap could not be set.
-        self._errors: dict[Library, str] = {}
+        self._errors: dict[Cappable, str] = {}
         self._lock = threading.RLock()
         self._is_over = False
 
@@ -52,12 +55,8 @@ class Budget:
         self._check_in_time()
         with ExitStack() as undo:
             undo.callback(self._lift)
-            # A spill that frees one library's memory must raise the others' caps.
-            registry.after_release.append(self.adjust)
-            undo.callback(registry.after_release.remove, self.adjust)
-            for ordinal, gpu in self._gpus.items():
-                held = functools.partial(self._held_outside_pool, ordinal)
-                undo.enter_context(gpu.memory.shared(gpu.share, held, self.adjust))
+            for gpu in self._gpus.values():
+                gpu.memory.share, gpu.memory.caps = gpu.share, self
             for library in self._libraries:
                 # Its own stack, since an import adds to it long after this line.
                 attached = undo.enter_context(ExitStack())
@@ -90,7 +89,7 @@ class Budget:
                     "setup.nanny_plugin()",
                 )
 
-    def _why_too_late(self, library: Library) -> str | None:
+    def _why_too_late(self, library: Cappable) -> str | None:
         if not library.has_started() or library.uses_other_allocator():
             return None
         for ordinal in self._gpus:
@@ -100,7 +99,7 @@ class Budget:
                 return "has started on the GPU, and takes a cap only before that"
             room = self._room(ordinal)
             if library.held(ordinal).reserved > room:
-                registry.release_caches()
+                self._release_caches()
             if (held := library.held(ordinal).reserved) > room:
                 return (
                     f"holds {format_bytes(held)} already, and would be capped at "
@@ -108,12 +107,12 @@ class Budget:
                 )
         return None
 
-    def _attach(self, library: Library, undo: ExitStack) -> None:
+    def _attach(self, library: Cappable, undo: ExitStack) -> None:
         with self._reporting(library):
             library.attach(functools.partial(self._on_ready, library), undo)
         self._require_cap(library)
 
-    def _require_cap(self, library: Library) -> None:
+    def _require_cap(self, library: Cappable) -> None:
         """Fail the import, or the first use of the GPU, of a library with no cap."""
         error = self._errors.get(library)
         # CuPy refuses one only if it cannot use the GPU, and Dask itself imports CuPy.
@@ -127,7 +126,7 @@ class Budget:
                 "and set a cap of your own",
             )
 
-    def _on_ready(self, library: Library) -> None:
+    def _on_ready(self, library: Cappable) -> None:
         with self._lock:
             if self._is_over:  # PyTorch's queue of calls cannot be withdrawn from.
                 return
@@ -138,7 +137,7 @@ class Budget:
             # An idle cache would lower JAX's or TensorFlow's cap for good, and CuPy
             # would take its bytes a second time.
             if len(self._ready) > 1:
-                registry.release_caches()
+                self._release_caches()
         self._require_cap(library)
         for ordinal, cap in library.caps.copy().items():
             share = self._gpus[ordinal].share
@@ -160,14 +159,18 @@ class Budget:
         """Adjust the caps, and empty the caches if one crowds another library out."""
         # Not under the lock of `adjust`, since freeing may wait for the GPU.
         if self.adjust():
-            registry.release_caches()
+            self._release_caches()
+
+    def _release_caches(self) -> None:
+        allocators.release_caches()
+        self.adjust()
 
     def adjust(self) -> bool:
         """Set every cap. Return True if idle cached bytes hold one of them down."""
         with self._lock:
             # A library on its own is capped at all of the room, whatever it holds.
             rivals = self._ready if len(self._ready) > 1 else []
-            held: dict[Library, dict[int, Held]] = {}
+            held: dict[Cappable, dict[int, Usage]] = {}
             started = set()
             for library in rivals:
                 with self._reporting(library):
@@ -184,18 +187,18 @@ class Budget:
                     if library in held or not rivals:
                         self._errors.pop(library, None)
             return len(started) > 1 and any(
-                reserved - used > self._gpus[ordinal].share * _SMALL
+                usage.idle > self._gpus[ordinal].share * _SMALL
                 for figures in held.values()
-                for ordinal, (used, reserved) in figures.items()
+                for ordinal, usage in figures.items()
             )
 
     def _cap(
-        self, library: Library, others: list[dict[int, Held]], counts_idle: bool
+        self, library: Cappable, others: list[dict[int, Usage]], counts_idle: bool
     ) -> None:
         caps = {}
         for ordinal in self._gpus:
             figures = [other[ordinal] for other in others]
-            taken = sum(f.reserved if counts_idle else f.used for f in figures)
+            taken = sum(f.reserved if counts_idle else f.used or 0 for f in figures)
             caps[ordinal] = max(self._room(ordinal) - taken, _LEAST_CAP)
         library.cap(caps)
 
@@ -206,7 +209,7 @@ class Budget:
         # Managed memory moves to the host when others need the GPU's.
         return gpu.share - (0 if pool is None or pool.managed else pool.maximum or 0)
 
-    def _held_outside_pool(self, ordinal: int) -> int:
+    def held(self, ordinal: int) -> int:
         nbytes = 0
         for library in self._ready.copy():
             with self._reporting(library):
@@ -214,11 +217,11 @@ class Budget:
         return nbytes
 
     @contextmanager
-    def _reporting(self, library: Library) -> Iterator[None]:
+    def _reporting(self, library: Cappable) -> Iterator[None]:
         """Note a library's error, and log it once. A cap that it has stays."""
         try:
             yield
-        except Exception as error:
+        except Exception as error:  # another version of a library may raise anything
             if library not in self._errors:
                 logger.warning("%s cannot be capped: %r", library.title, error)
                 self._errors[library] = repr(error)
@@ -226,6 +229,8 @@ class Budget:
     def _lift(self) -> None:
         with self._lock:
             self._is_over = True
+            for gpu in self._gpus.values():
+                gpu.memory.share = gpu.memory.caps = None
             while self._ready:
                 with self._reporting(library := self._ready.pop()):
                     library.uncap()
@@ -250,13 +255,13 @@ class Budget:
             },
         }
 
-    def _describe(self, library: Library) -> dict[str, Any]:
+    def _describe(self, library: Cappable) -> dict[str, Any]:
         cap = min(library.caps.copy().values(), default=None)
         state = "user" if cap is None else "capped"
         if error := self._errors.get(library):
             state = "failed"
         else:
-            with suppress(Exception):
+            with suppress(Exception):  # a status must not fail for a broken library
                 if library.uses_other_allocator():
                     cap, state = None, "other allocator"
         return {"state": state, "cap": cap, "error": error}
