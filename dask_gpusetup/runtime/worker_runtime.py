@@ -106,7 +106,9 @@ class WorkerRuntime:
         """The budget of each GPU. It is imported late, since few pieces need it."""
         from dask_gpusetup.runtime.device_memory import DeviceMemories
 
-        return DeviceMemories()
+        # Two threads may be the first to ask, and must get the same.
+        found: DeviceMemories = vars(self).setdefault("memories", DeviceMemories())
+        return found
 
     @property
     def memory(self) -> DeviceMemory:

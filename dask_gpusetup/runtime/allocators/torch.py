@@ -63,8 +63,7 @@ class PyTorch(AdjustableCap):
         fraction = self.api.cuda.get_per_process_memory_fraction(ordinal)
         if fraction >= 1:
             return None
-        # A cap is set while PyTorch starts, when it does not know its GPUs yet.
-        total = self.totals.get(ordinal)
+        total = self.totals.get(ordinal)  # which only an adapter that caps is given
         total = total or self.api.cuda.get_device_properties(ordinal).total_memory
         return round(float(fraction * total))
 
