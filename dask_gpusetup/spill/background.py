@@ -40,7 +40,10 @@ class Background:
         self._emptying = threading.RLock()
 
     def serve(self) -> None:
-        """Take the calling thread for an event loop, which must not wait."""
+        """Record the calling thread as the event loop.
+
+        Its slow work then goes to other threads.
+        """
         self._loop_thread = threading.get_ident()
 
     def may_wait(self) -> bool:
@@ -113,7 +116,7 @@ class Background:
         with self._emptying:
             self._small = self._small_bytes = 0
             if self._trash and self._loop_thread is not None:
-                with suppress(copies.CopyError), copies.beside_tasks:
+                with suppress(copies.CopyError), copies.worker_context:
                     self._trash.clear()
             self._trash.clear()
 
@@ -133,5 +136,5 @@ class Background:
         self._queued.discard(job)
         try:
             job(*args)
-        except Exception:
+        except Exception:  # nobody reads the job's future, so it would be lost
             logger.exception("A background step of spilling has failed")
