@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from dask_gpusetup.hardware.cuda import driver
-from dask_gpusetup.runtime import allocators
+from dask_gpusetup.runtime import allocators, cudf_spilling
 from dask_gpusetup.runtime.allocators.allocator import Usage
 
 
@@ -81,7 +81,9 @@ class DeviceMemory:
     def make_room(self, nbytes: int) -> bool:
         """The pool's failure callback."""
         handler, pool = self.on_out_of_memory, self.pool
-        return handler is not None and handler(nbytes, pool.maximum if pool else None)
+        if handler is None:
+            return cudf_spilling.spill(nbytes)
+        return handler(nbytes, pool.maximum if pool else None)
 
 
 class DeviceMemories(dict[int, DeviceMemory]):

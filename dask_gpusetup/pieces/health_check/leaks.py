@@ -11,7 +11,7 @@ from dask.utils import format_bytes
 from dask_gpusetup.hardware.cuda import driver, nvml
 from dask_gpusetup.hardware.device import Device
 from dask_gpusetup.hardware.faults import Fault
-from dask_gpusetup.runtime import allocators
+from dask_gpusetup.runtime import allocators, cudf_spilling
 from dask_gpusetup.runtime.gpu_watch import in_thread
 from dask_gpusetup.runtime.worker_runtime import WorkerRuntime
 from dask_gpusetup.spill.device_store import DeviceStore
@@ -68,7 +68,9 @@ class LeakWatch:
         """Describe the GPU with the most unexplained bytes, if those are too many."""
 
         def measure() -> tuple[int, Device]:
-            gpus = zip(self._devices, driver.own_ordinals(), stored, strict=False)
+            # cuDF's own spilling rightly fills the first GPU until memory runs out.
+            sizes = [stored[0] + cudf_spilling.device_bytes(), *stored[1:]]
+            gpus = zip(self._devices, driver.own_ordinals(), sizes, strict=False)
             leaks = [(self._in_use(gpu, at) - known, gpu) for gpu, at, known in gpus]
             return max(leaks, key=lambda leak: leak[0])
 

@@ -26,6 +26,7 @@ from dask_gpusetup.model.plan import Applied
 from dask_gpusetup.model.slot import Slot
 from dask_gpusetup.pieces.rmm_pool import displacement, rmm_libraries, rmm_stack
 from dask_gpusetup.pieces.rmm_pool.rmm_stack import PoolSpec, Stack
+from dask_gpusetup.runtime import cudf_spilling
 from dask_gpusetup.runtime.device_memory import DeviceMemory
 from dask_gpusetup.runtime.periodic import periodically
 from dask_gpusetup.runtime.worker_runtime import WorkerRuntime
@@ -67,6 +68,7 @@ def install(
                 traceback.clear_frames(error.__traceback__)
                 raise
             undo.callback(stacks[-1].release)
+        undo.enter_context(cudf_spilling.configured())
         undo.enter_context(_reporting(worker, stacks))
         for stack in stacks:
             undo.enter_context(rmm_stack.installed(stack))

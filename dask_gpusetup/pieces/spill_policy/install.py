@@ -10,9 +10,10 @@ from distributed import Worker
 from dask_gpusetup.hardware.cuda import driver
 from dask_gpusetup.model.plan import Applied
 from dask_gpusetup.model.slot import Slot
-from dask_gpusetup.pieces.spill_policy import allocation_hooks, binding, spill_cudf
+from dask_gpusetup.pieces.spill_policy import allocation_hooks, binding
 from dask_gpusetup.pieces.spill_policy.allocator_upkeep import allocator_upkeep
 from dask_gpusetup.pieces.spill_policy.out_of_memory import OnDemand
+from dask_gpusetup.runtime import cudf_spilling
 from dask_gpusetup.runtime.device_memory import DeviceMemory
 from dask_gpusetup.runtime.worker_runtime import WorkerRuntime
 from dask_gpusetup.spill.limits import AutoLimit, Limit
@@ -52,7 +53,7 @@ def install(
     limits = list(map(limit_of, memories))
     with ExitStack() as undo:
         if memories:
-            undo.enter_context(spill_cudf.configured(cudf_statistics))
+            undo.enter_context(cudf_spilling.configured(cudf_statistics))
         store = binding.bound_store(worker, slot.device is not None)
         undo.callback(store.retire)
         store.resume(limits or None, immutable=immutable, pinned_limit=pinned_limit)

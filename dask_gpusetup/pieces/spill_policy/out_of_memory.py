@@ -11,8 +11,8 @@ from dask.utils import format_bytes
 
 from dask_gpusetup.errors import SetupError
 from dask_gpusetup.hardware.cuda import driver
-from dask_gpusetup.pieces.spill_policy import spill_cudf
 from dask_gpusetup.pieces.spill_policy.neighbours import Neighbours
+from dask_gpusetup.runtime import cudf_spilling
 from dask_gpusetup.runtime.gate import Ticket, current_ticket
 from dask_gpusetup.runtime.worker_runtime import WorkerRuntime
 from dask_gpusetup.spill.device_store import DeviceStore
@@ -56,7 +56,7 @@ class OnDemand:
     def _free(self, nbytes: int) -> bool:
         thread, room = threading.get_ident(), self._room()
         last_size, last_room = self._failures.pop(thread, (0, 0))
-        if spill_cudf.spill(nbytes) or self._spill(nbytes):
+        if cudf_spilling.spill(nbytes) or self._spill(nbytes):
             return True
         # A failed task's traceback keeps its arrays, and stored values, alive.
         gc.collect()

@@ -5,6 +5,7 @@ from __future__ import annotations
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from typing import Any
 
 from dask_gpusetup.errors import SetupError
 from dask_gpusetup.runtime.import_hook import on_import
@@ -13,7 +14,7 @@ _MANAGER = "cudf.core.buffer.spill_manager"
 
 
 @contextmanager
-def configured(level: int | None) -> Iterator[None]:
+def configured(level: int | None = None) -> Iterator[None]:
     """Within a block, have `spill` stand in for cuDF's own failure callback.
 
     With a ``level`` of statistics, also turn cuDF's spilling on. That cannot be turned
@@ -30,21 +31,33 @@ def configured(level: int | None) -> Iterator[None]:
             return
         cudf.set_option("spill", True)
         cudf.set_option("spill_stats", level)
-        manager = sys.modules[_MANAGER].get_global_manager()
-        if manager is None:
+        started = sys.modules[_MANAGER].get_global_manager()
+        if started is None:
             raise SetupError(
                 "cuDF has already made buffers on this worker, with its spilling off",
                 "Restart the workers, or set the piece up as they start",
             )
-        manager.statistics.level = level
+        started.statistics.level = level
 
     with ExitStack() as undo:
         undo.enter_context(on_import("cudf", configure))
         yield
 
 
+def manager() -> Any:
+    """Return the manager of cuDF's spilling, if that is on and has begun."""
+    # cuDF's getter would settle for good whether it is on, before the user has chosen.
+    return getattr(sys.modules.get(_MANAGER), "_global_manager", None)
+
+
 def spill(nbytes: int) -> bool:
     """Have cuDF free ``nbytes``; say whether it freed any."""
-    module = sys.modules.get(_MANAGER)
-    manager = module.get_global_manager() if module else None
-    return manager is not None and bool(manager.spill_device_memory(nbytes))
+    found = manager()
+    return found is not None and bool(found.spill_device_memory(nbytes))
+
+
+def device_bytes() -> int:
+    """The device memory that cuDF's spilling looks after, and no store counts."""
+    found = manager()
+    buffers = () if found is None else found.buffers()
+    return sum(buffer.size for buffer in buffers if not buffer.is_spilled)
