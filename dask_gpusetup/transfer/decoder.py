@@ -60,6 +60,16 @@ class Block:
             self._whole[module] = self._make(module, library)
         return self._whole[module] if is_whole else self._whole[module][start:stop]
 
+    def for_cudf(self, start: int, stop: int) -> Any:
+        """Return a buffer of cuDF's, which copies before a write if it is shared."""
+        as_buffer = importlib.import_module("cudf.core.buffer").as_buffer
+        part = self.part("rmm", start, stop)
+        if part is not self._whole.get("rmm"):
+            return as_buffer(part)
+        if "cudf" not in self._whole:  # it sees sharing only within one owner
+            self._whole["cudf"] = as_buffer(part)
+        return self._whole["cudf"]
+
     def _make(self, module: str, library: Any) -> Any:
         other = next(iter(self._whole.values()), None)
         if module == "torch":
@@ -140,6 +150,8 @@ def other(name: str, header: bytes | None, frames: list[Any], host_form: Any) ->
 def _frame(name: str, module: str | None, block: Block, start: int, stop: int) -> Any:
     if not has_gpu():
         refuse_without_gpu(name)
+    if name.startswith("cudf.") and _on_gpu("rmm"):
+        return block.for_cudf(start, stop)
     # Deserializers take the buffers of any of these, as they must for UCX.
     for each in [module] if module else ["numba.cuda", "rmm", "cupy"]:
         if _on_gpu(each):

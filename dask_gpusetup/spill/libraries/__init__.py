@@ -1,4 +1,4 @@
-"""One module a library, each with ``device_type_of(cls)``.
+"""One module a library, each with ``device_type_of(cls)``, and their helpers.
 
 One whose arrays can share memory has ``owners`` and ``has_other_users``, for
 ``references.py``.

@@ -2,14 +2,20 @@
 
 from __future__ import annotations
 
+import functools
 import sys
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 
-from distributed.protocol import Serialized, serialize
+from distributed.protocol import Serialized, pickle, serialize
 
-from dask_gpusetup.spill.array_interface import Span
+from dask_gpusetup.compat.remote import FunctionSource
+from dask_gpusetup.hardware.cuda import copies
+from dask_gpusetup.runtime import cudf_spilling
+from dask_gpusetup.spill.array_interface import Span, is_device_frame
 from dask_gpusetup.spill.device_type import DeviceType
+from dask_gpusetup.spill.libraries import cudf_layout, cudf_rebuild
 from dask_gpusetup.spill.serialized_types import CudaSerialized, HostSerialized
 
 _BUFFERS = "cudf.core.buffer"
@@ -49,15 +55,40 @@ class SpilledByCuDF(_BecomesPandas, HostSerialized):
 
 
 class CuDFObject(_BecomesPandas, CudaSerialized):
+    """An object that the store spills. Its description has a header of Dask's.
+
+    cuDF's serializer copies, on the device, each column that is a slice or is shared.
+    So it gets only what ``cudf_layout.py`` does not understand.
+    """
+
     module = "rmm"
     copies_on_write = True
 
     def of(self, value: Any) -> DeviceType:
-        manager = sys.modules[f"{_BUFFERS}.spill_manager"].get_global_manager()
-        return self if manager is None else _SPILLED_BY_CUDF
+        return self if cudf_spilling.manager() is None else _SPILLED_BY_CUDF
+
+    def split(self, value: Any) -> tuple[Any, list[Any]]:
+        try:
+            layout, frames = cudf_layout.split(value)
+        except cudf_layout.NotUnderstood:
+            return super().split(value)
+        return (type(value), _header(layout, frames)), frames
+
+    def join(self, description: Any, frames: list[Any]) -> Any:
+        frames = [_standing_alone(f) if is_device_frame(f) else f for f in frames]
+        if layout := description[1].get("sub-header", {}).get("layout"):
+            return cudf_rebuild.rebuild(layout, frames)
+        return super().join(description, frames)
+
+    def for_dask(self, value: Any, serializers: Any) -> Any:
+        if "cuda" in serializers:
+            with suppress(cudf_layout.NotUnderstood), copies.worker_context:
+                layout, frames = cudf_layout.split(value)
+                frames = [_Bytes(f) if is_device_frame(f) else f for f in frames]
+                return Serialized(_header(pickle.dumps(layout), frames), frames)
+        return value
 
     def allocations(self, value: Any) -> list[Span]:
-        # Serializing would copy every column that is a slice, or is shared.
         try:
             return [self.allocation(buffer) for buffer in _buffers_of(value)]
         except AttributeError:  # not a table, or a release laid out otherwise
@@ -70,8 +101,11 @@ class CuDFObject(_BecomesPandas, CudaSerialized):
         return super().locate(frame)
 
     def allocation(self, frame: Any) -> Span:
-        is_buffer = isinstance(frame, sys.modules[_BUFFERS].Buffer)
-        return self.locate(frame.owner if is_buffer else frame)
+        if not isinstance(frame, sys.modules[_BUFFERS].Buffer):
+            return self.locate(frame)
+        while type(frame.owner.owner) is _Bytes:
+            frame = frame.owner.owner.buffer
+        return self.locate(frame.owner)
 
     def allocate(self, nbytes: int) -> Any:
         memory = sys.modules["rmm"].DeviceBuffer(size=nbytes)
@@ -79,6 +113,53 @@ class CuDFObject(_BecomesPandas, CudaSerialized):
 
 
 _SPILLED_BY_CUDF = SpilledByCuDF()
+
+
+class _Bytes:
+    """A cuDF buffer's bytes. Unlike the buffer, it can be read without being copied."""
+
+    def __init__(self, buffer: Any) -> None:
+        self.buffer = buffer
+        self.ptr = buffer.ptr
+        self.size = self.nbytes = buffer.size
+
+    @property
+    def __cuda_array_interface__(self) -> dict[str, Any]:
+        return {
+            "data": (self.ptr, False),
+            "shape": (self.size,),
+            "strides": None,
+            "typestr": "|u1",
+            "version": 3,
+        }
+
+
+def _standing_alone(buffer: Any) -> Any:
+    """Return a buffer over the same bytes, that is the whole of its owner.
+
+    ``to_pylibcudf`` hands out a buffer's owner, and forgets where in it the buffer is.
+    """
+    if buffer.size == buffer.owner.size:
+        return buffer
+    alone = sys.modules[_BUFFERS].as_buffer(_Bytes(buffer))
+    # cuDF writes in place to an owner's only buffer, and others may share these bytes.
+    alone.owner._slices.add(buffer)
+    return alone
+
+
+def _header(layout: Any, frames: list[Any]) -> dict[str, Any]:
+    """Return a header that Dask deserializes wherever there is cuDF."""
+    return {
+        "serializer": "cuda",
+        "type-serialized": _pickled_type(),
+        "sub-header": {"layout": layout},
+        "compression": (False,) * len(frames),
+    }
+
+
+@functools.cache
+def _pickled_type() -> bytes:
+    return bytes(pickle.dumps(FunctionSource(cudf_rebuild.Table)))
 
 
 def _with_plain_buffers(header: Any) -> Any:
@@ -101,8 +182,13 @@ def _buffers_of(table: Any) -> Iterator[Any]:
         return
     if isinstance(table, cudf.DataFrame | cudf.Series):
         yield from _buffers_of(table.index)
-    columns = [column.plc_column for column in table._columns]
-    for column in table._columns:
+    own = list(table._columns)
+    if isinstance(table, cudf.MultiIndex):
+        own += table._codes or ()
+        for level in table._levels or ():
+            yield from _buffers_of(level)
+    columns = [column.plc_column for column in own]
+    for column in own:
         if isinstance(column.dtype, cudf.CategoricalDtype):
             columns.append(column.categories.plc_column)
     while columns:
