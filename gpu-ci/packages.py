@@ -13,8 +13,9 @@ _REPORTED = ("cuda-bindings", "cudf", "cupy", "dask", "distributed", "numba", "r
 _REPORTED += ("hypothesis", "jax", "nvidia-ml-py", "pytest", "torch", "ucxx")
 _REPORTED += ("cuml", "nvidia-nccl", "raft-dask", "xgboost")
 # What some tests or benchmarks need, by the start of a distribution's name.
-_OPTIONAL = ("cudf", "cupy", "dask-cuda", "distributed-ucxx", "hypothesis")
-_OPTIONAL += ("numba-cuda", "rmm", "torch", "xarray", "xgboost", *_RAPIDS)
+_OPTIONAL = ("cudf", "cupy", "dask-cuda", "dask-cudf", "distributed-ucxx")
+_OPTIONAL += ("hypothesis", "numba-cuda", "rmm", "torch", "xarray", "xgboost")
+_OPTIONAL += _RAPIDS
 # An older PyTorch brings NCCL for CUDA 12, whose files replace those for CUDA 13.
 _TORCH = {"12": "torch>=2.5", "13": "torch>=2.11"}
 _LIST = """
@@ -34,6 +35,7 @@ def wanted(root, cuda, rapids=False):
         # Without floors, pip may settle on the empty releases that hold these names.
         "dask-cuda>=26.2",
         f"cudf-cu{cuda}>=26.2",
+        f"dask-cudf-cu{cuda}>=26.2",
         f"{root}[ucx-cu{cuda}]",
         "dask[dataframe]",
         "xarray",

@@ -118,6 +118,8 @@ def on_device(value):
 
 def elements(value, *, settle=True):
     """A device array or a host one, in NumPy. Strides are applied on the host."""
+    if library_of(value) == "cudf":  # whose `to_numpy` keeps a buffer from spilling
+        return value["n"].to_arrow().to_numpy()
     if hasattr(value, "columns"):
         return value["n"].to_numpy()
     if not on_device(value):

@@ -2,13 +2,16 @@
 
 import importlib
 import sys
+from collections import Counter
 
 import pytest
 from distributed import Client
+from distributed.utils import nbytes
 
 from dask_gpusetup import local_cluster, visible_devices
+from dask_gpusetup.spill.array_interface import is_device_frame
 from dask_gpusetup.testing._call import call_in_process
-from tests.harness import MiB
+from tests.gpu.ramps import MAKE, NBYTES, is_ramp, on_device
 from tests.launch.observe import LOCAL, piece
 from tests.simulator.calls import require
 from tests.simulator.netns import loopback_only
@@ -23,20 +26,24 @@ def isolated():
     return lambda function, *args: call_in_process(function, args, {}, 900, python)
 
 
-def _pattern():
-    return bytes(range(256)) * (64 * MiB // 256)
+def _record_frames(dask_worker):
+    """Count the bytes that the worker hands to UCX, by whether they are on the GPU."""
+    from distributed_ucxx import ucxx
+
+    to_frames, sent = ucxx.to_frames, Counter()
+    dask_worker.sent_bytes = sent
+
+    async def recording(*args, **options):
+        frames = await to_frames(*args, **options)
+        for frame in frames:
+            sent[is_device_frame(frame)] += nbytes(frame)
+        return frames
+
+    ucxx.to_frames = recording
 
 
-def _make():
-    import rmm
-
-    return rmm.DeviceBuffer.to_device(_pattern())
-
-
-def _arrived_on_device(buffer):
-    return (
-        hasattr(buffer, "__cuda_array_interface__") and buffer.tobytes() == _pattern()
-    )
+def _arrived_on_device(value):
+    return on_device(value) and is_ramp(value, 0)
 
 
 @pytest.mark.parametrize(
@@ -47,8 +54,9 @@ def _arrived_on_device(buffer):
         ({"enable_nvlink": True}, "cuda_ipc"),
     ],
 )
-def test_device_memory_crosses_between_workers(isolated, options, transport):
-    require("rmm", "distributed_ucxx")
+@pytest.mark.parametrize("library", ["rmm", "cupy", "cudf"])
+def test_device_memory_crosses_between_workers(isolated, options, transport, library):
+    require("rmm", "distributed_ucxx", library)
     per_gpu = 1 if len(visible_devices()) > 1 else 2
 
     def check():
@@ -58,8 +66,12 @@ def test_device_memory_crosses_between_workers(isolated, options, transport):
             Client(cluster) as client,
         ):
             one, other = client.nthreads()
-            sent = client.submit(_make, workers=[one])
-            assert client.submit(_arrived_on_device, sent, workers=[other]).result()
+            client.run(_record_frames, workers=[one])
+            value = client.submit(MAKE[library], 0, workers=[one])
+            assert client.submit(_arrived_on_device, value, workers=[other]).result()
+            sent = client.run(lambda dask_worker: dask_worker.sent_bytes, workers=[one])
+            assert sent[one][True] == NBYTES
+            assert sent[one][False] < NBYTES / 2
             return client.run(piece, section="ucx-config")[one]["status"]
 
     status = isolated(check)
@@ -85,14 +97,12 @@ def test_the_same_rmm_keywords_give_the_same_allocator(on_host, options):
     def allocator():
         import rmm
 
+        ours = rmm.mr.LimitingResourceAdaptor, rmm.mr.FailureCallbackResourceAdaptor
         layer, found = rmm.mr.get_current_device_resource(), []
         while layer is not None:
-            name = type(layer).__name__
-            if name not in (
-                "LimitingResourceAdaptor",
-                "FailureCallbackResourceAdaptor",
-            ):
-                found.append((name, getattr(layer, "pool_size", lambda: None)()))
+            if not isinstance(layer, ours):
+                size = getattr(layer, "pool_size", lambda: None)()
+                found.append((type(layer).__name__, size))
             layer = getattr(layer, "upstream_mr", None)
         return found
 
