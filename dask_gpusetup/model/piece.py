@@ -75,6 +75,15 @@ class BasePiece:
     async def _wait_until_ready(self, worker: Worker, slot: Slot) -> None:
         """Wait, changing nothing, for what `apply` needs. `apply` must not wait."""
 
+    def _begin_apply(
+        self, worker: Worker, slot: Slot
+    ) -> Callable[[], Applied | None] | None:
+        """Do the part of `apply` that waits for the GPU, and return the rest.
+
+        A running worker calls this in a thread. ``None`` stands for all of `apply`.
+        """
+        return None
+
     def _worker_options(self, options: dict[str, Any], slot: Slot) -> dict[str, Any]:
         """Return the keywords for a ``Worker`` that `make_worker` is about to build."""
         return options

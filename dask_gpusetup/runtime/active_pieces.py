@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import asyncio
 import inspect
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -86,11 +87,18 @@ class ActivePieces:
                     repr(step.piece),
                 )
 
-    def apply(self, step: Step) -> None:
+    async def apply_off_the_loop(self, step: Step) -> None:
+        """`apply`, with its waits for the GPU in a thread."""
+        with attribute_errors_to(step.piece):
+            begin = step.piece._begin_apply
+            rest = await asyncio.to_thread(begin, self._worker, step.slot)
+        self.apply(step, rest)
+
+    def apply(self, step: Step, rest: Callable[[], Any] | None = None) -> None:
         piece, applied = step.piece, None
         if not is_inactive(piece, step.slot):
             with attribute_errors_to(piece):
-                applied = piece.apply(self._worker, step.slot)
+                applied = rest() if rest else piece.apply(self._worker, step.slot)
                 if not isinstance(applied, Applied | None):
                     raise SetupError(
                         f"its apply returned {applied!r}",
@@ -101,7 +109,8 @@ class ActivePieces:
 
     def undo(self, step: Step) -> None:
         """Forget the step even if its own undo fails. This never raises."""
-        del self._steps[step.piece.section]
+        if not self._steps.pop(step.piece.section, None):
+            return  # The worker has closed in the middle of a change.
         try:
             self.applied.pop(step.piece.section).undo()
         except Exception:  # a third party's undo. The other pieces must be undone.
@@ -123,6 +132,11 @@ class ActivePieces:
             }
             for section, step in self.steps.items()
         }
+
+
+def waits_for_gpu(step: Step) -> bool:
+    has_slow_part = type(step.piece)._begin_apply is not BasePiece._begin_apply
+    return has_slow_part and not is_inactive(step.piece, step.slot)
 
 
 def must_precede_driver(step: Step) -> bool:

@@ -125,6 +125,12 @@ class Gate:
             self._closures -= 1
             self.notify()
 
+    @contextmanager
+    def holding(self) -> Iterator[None]:
+        """`closed`, even if no piece has hooked in."""
+        with self.hooked(0, TaskHooks()), self.closed():
+            yield
+
     def admitted(self) -> list[Ticket]:
         """The tasks that are through, but for those that have seceded to wait."""
         seceded = self.schedule.seceded_keys()

@@ -6,7 +6,7 @@ import asyncio
 import functools
 import operator
 from collections.abc import Awaitable, Iterable, Mapping
-from typing import Any, SupportsIndex
+from typing import TYPE_CHECKING, Any, SupportsIndex
 
 from distributed import Worker, WorkerPlugin
 from distributed.core import Status
@@ -19,9 +19,11 @@ from dask_gpusetup.model.piece import BasePiece
 from dask_gpusetup.model.slot_request import SlotsFull
 from dask_gpusetup.runtime.exit_status import fail_command
 from dask_gpusetup.runtime.slot_queue import has_waiters, keep_for_replacement
-from dask_gpusetup.runtime.waiting import Wait, check_can_wait, check_plans
 from dask_gpusetup.runtime.worker_runtime import WorkerRuntime
 from dask_gpusetup.version import after_version_check
+
+if TYPE_CHECKING:
+    from dask_gpusetup.runtime.waiting import Wait
 
 
 class PiecePlugin(WorkerPlugin):
@@ -41,8 +43,8 @@ class PiecePlugin(WorkerPlugin):
         return PluginStack.of(worker).remove(self)
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
-        rebuild, *rest = super().__reduce_ex__(protocol)
-        return _AfterVersionCheck(rebuild), *rest
+        reduced = super().__reduce_ex__(protocol)
+        return _AfterVersionCheck(reduced[0]), *reduced[1:]
 
 
 class _AfterVersionCheck:
@@ -232,6 +234,8 @@ class PluginStack:
         try:
             await self._accept(updates, refusal)
         except SlotsFull as full:
+            from dask_gpusetup.runtime.waiting import Wait, check_can_wait, check_plans
+
             if refusal:
                 raise refusal from None
             check_can_wait(self._runtime, full)

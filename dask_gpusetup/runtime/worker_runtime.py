@@ -5,14 +5,14 @@ from __future__ import annotations
 import asyncio
 import ctypes
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack
-from dataclasses import asdict, replace
+from contextlib import ExitStack, nullcontext
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from distributed import Worker
 
 from dask_gpusetup.compat.monitor import refresh_gpu_monitor
+from dask_gpusetup.compat.plugins import has_joined
 from dask_gpusetup.compat.resources import set_resources
 from dask_gpusetup.errors import SetupError, logger
 from dask_gpusetup.hardware.cuda import driver
@@ -25,21 +25,26 @@ from dask_gpusetup.model.piece import (
     plan_for,
 )
 from dask_gpusetup.model.slot import Slot
-from dask_gpusetup.model.slot_request import SlotRequest, request_among
-from dask_gpusetup.runtime import rebind_device
-from dask_gpusetup.runtime.active_pieces import ActivePieces, Step, must_precede_driver
-from dask_gpusetup.runtime.departure import Departure
+from dask_gpusetup.model.slot_request import SlotRequest
+from dask_gpusetup.runtime import leasing, rebind_device
+from dask_gpusetup.runtime.active_pieces import (
+    ActivePieces,
+    Step,
+    must_precede_driver,
+    waits_for_gpu,
+)
 from dask_gpusetup.runtime.environment import Environment
 from dask_gpusetup.runtime.exit_status import is_worker_command
 from dask_gpusetup.runtime.gate import Gate
-from dask_gpusetup.runtime.gpu_watch import GPUWatch
 from dask_gpusetup.runtime.periodic import periodically
 from dask_gpusetup.runtime.replies import reply_hooks
 from dask_gpusetup.runtime.slot_lease import SlotLease
 from dask_gpusetup.runtime.slot_queue import QueuePlace
 
 if TYPE_CHECKING:
+    from dask_gpusetup.runtime.departure import Departure
     from dask_gpusetup.runtime.device_memory import DeviceMemories, DeviceMemory
+    from dask_gpusetup.runtime.gpu_watch import GPUWatch
 
 _EXTENSION = "gpusetup"
 _CLAIM_REFRESH_SECONDS = 1
@@ -63,8 +68,6 @@ class WorkerRuntime:
         self.queue_place = QueuePlace()
         self.gate = Gate(worker)
         self.replies = reply_hooks(worker)
-        self.departure = Departure(worker, self.replies)
-        self.watch = GPUWatch(worker, self.gate, self.departure)
         #: After a failed use of the GPU, in any thread: whether the worker is leaving
         #: for that, so that its results and tasks will be had from others.
         self.is_doomed: Callable[[], bool] = lambda: False
@@ -102,9 +105,22 @@ class WorkerRuntime:
     def slot(self) -> Slot | None:
         return self.lease.slot if self.lease else None
 
+    # These parts are imported late, so that a piece loads only what it uses.
+    @cached_property
+    def departure(self) -> Departure:
+        from dask_gpusetup.runtime.departure import Departure
+
+        return Departure(self.worker, self.replies)
+
+    @cached_property
+    def watch(self) -> GPUWatch:
+        from dask_gpusetup.runtime.gpu_watch import GPUWatch
+
+        return GPUWatch(self.worker, self.gate, self.departure)
+
     @cached_property
     def memories(self) -> DeviceMemories:
-        """The budget of each GPU. It is imported late, since few pieces need it."""
+        """The budget of each GPU."""
         from dask_gpusetup.runtime.device_memory import DeviceMemories
 
         # Two threads may be the first to ask, and must get the same.
@@ -137,10 +153,12 @@ class WorkerRuntime:
         pieces = in_order(wanted.values())
         is_first, lease = self.lease is None, self.lease
         if lease is None and any(piece.uses_slot for piece in pieces):
-            lease = self._new_lease(pieces)
+            lease = leasing.new_lease(self.worker, pieces)
         with ExitStack() as on_error:
-            if lease and (request := self._request(pieces, lease)) != lease.request:
-                earlier = lease.request, lease.slot, _driver_state()
+            present = self.active.pieces.values()
+            request = lease and leasing.request_for(pieces, present, lease)
+            if lease and request and request != lease.request:
+                earlier = lease.request, lease.slot, leasing.driver_state()
                 await asyncio.to_thread(self.queue_place.acquire, lease, request)
                 on_error.callback(self._give_back, lease, *earlier)
             slot = lease.slot if lease else Slot()
@@ -148,16 +166,18 @@ class WorkerRuntime:
             for step in self.active.missing(steps):
                 if not is_inactive(step.piece, step.slot):
                     await step.piece._wait_until_ready(self.worker, step.slot)
-            if self._is_closed:
-                raise SetupError("the worker has closed", "Start another")
+            self._check_open()
             tags, resources = self._resources(steps)
             if why_tags_are_fixed and resources != self.worker.state.total_resources:
                 raise why_tags_are_fixed
             self.active.check_can_become(steps)
-            if lease:
-                self._take(lease, is_first, steps, on_error)
-            else:
-                self._act(None, steps, on_error)
+            # While a piece waits in a thread, no task may start on half a set-up.
+            may_wait = lease and has_joined(self.worker)
+            with self.gate.holding() if may_wait else nullcontext():
+                if lease:
+                    await self._take(lease, is_first, steps, on_error)
+                else:
+                    await self._act(None, steps, on_error)
             set_resources(self.worker, resources)
             on_error.pop_all()
         self._tags, self.early_pieces = tags, ()
@@ -180,7 +200,7 @@ class WorkerRuntime:
 
     def describe(self) -> dict[str, Any]:
         """The slot and the pieces, as plain data."""
-        slot = _describe_slot(self.slot) if self.slot else None
+        slot = leasing.describe_slot(self.slot) if self.slot else None
         return {"slot": slot, "pieces": self.active.describe()}
 
     def close(self) -> None:
@@ -211,25 +231,6 @@ class WorkerRuntime:
             # Dask only logs an error here for a late joiner, which would get no set-up.
             logger.exception("The worker goes on without some diagnostics")
 
-    def _new_lease(self, pieces: Sequence[BasePiece]) -> SlotLease:
-        # Unless a piece says otherwise, respect a choice that other code has made.
-        can_rebind = rebind_device.can_rebind(self.worker)
-        may_choose = request_among(pieces) or can_rebind
-        return SlotLease(None if may_choose else driver.started_on(), can_rebind)
-
-    def _request(self, pieces: Sequence[BasePiece], lease: SlotLease) -> SlotRequest:
-        if request := request_among(pieces):
-            return request
-        if lease.request is None:
-            return SlotRequest()
-        if (
-            request_among(self.active.pieces.values())
-            and lease.slot.workers_per_gpu > 1
-        ):
-            # The GPU outlasts the piece that chose it, but the division does not.
-            return replace(lease.request, workers_per_gpu=1, when_full="share")
-        return lease.request
-
     def _resources(self, steps: Sequence[Step]) -> tuple[set[str], dict[str, float]]:
         """The names that pieces add, and all resources. The user's own values win."""
         present = self.worker.state.total_resources
@@ -237,7 +238,7 @@ class WorkerRuntime:
         planned = {k: v for step in steps for k, v in step.plan.resources.items()}
         return planned.keys() - users_own.keys(), planned | users_own
 
-    def _take(
+    async def _take(
         self, lease: SlotLease, is_first: bool, steps: list[Step], on_error: ExitStack
     ) -> None:
         """Put the process on the lease's GPUs, and apply the steps there."""
@@ -250,16 +251,20 @@ class WorkerRuntime:
             and rebind_device.can_rebind(self.worker)
         )
         if device and rebinds:
-            on_error.callback(driver.move_to(bare_uuid(device.uuid)))
+            undo = await asyncio.to_thread(driver.move_to, bare_uuid(device.uuid))
+            on_error.callback(undo)
+            driver.bind_thread()
         lease.check_in_time(is_first)
         driver.set_own_count(len(lease.slot.devices))
-        self._act(lease.slot, steps, on_error)
+        await self._act(lease.slot, steps, on_error)
         if device and rebinds:
             threads = rebind_device.binding_threads(self.worker, self.gate, device)
             self.on_close.enter_context(threads)
         self.lease = lease
 
-    def _act(self, slot: Slot | None, steps: list[Step], on_error: ExitStack) -> None:
+    async def _act(
+        self, slot: Slot | None, steps: list[Step], on_error: ExitStack
+    ) -> None:
         before = self.active.plans
         for old in self.active.stale(steps):
             self.active.undo(old)
@@ -268,8 +273,16 @@ class WorkerRuntime:
         on_error.callback(self._environment.set, slot, before)
         self._environment.set(slot, [step.plan for step in steps])
         for step in self.active.missing(steps):
-            self.active.apply(step)
+            if waits_for_gpu(step) and has_joined(self.worker):
+                await self.active.apply_off_the_loop(step)
+            else:
+                self.active.apply(step)
             on_error.callback(self.active.undo, step)
+            self._check_open()
+
+    def _check_open(self) -> None:
+        if self._is_closed:
+            raise SetupError("the worker has closed", "Start another")
 
     def _give_back(
         self, lease: SlotLease, request: SlotRequest | None, slot: Slot, state: object
@@ -280,7 +293,7 @@ class WorkerRuntime:
         """
         device, first = lease.slot.device, (driver.started_on() or [""])[0]
         is_on_it = device is not None and bare_uuid(device.uuid) == first
-        if request is None and is_on_it and _driver_state() != state:
+        if request is None and is_on_it and leasing.driver_state() != state:
             self.lease = lease
         else:
             lease.restore(request, slot)
@@ -290,7 +303,8 @@ class WorkerRuntime:
 
     def _put_back(self, step: Step) -> None:
         try:
-            self.active.apply(step)
+            if not self._is_closed:
+                self.active.apply(step)
         except SetupError as error:
             self.damage = error
 
@@ -309,18 +323,3 @@ class WorkerRuntime:
     def _refresh_claim(self) -> None:
         if self.lease:
             self.lease.refresh()
-
-
-def _driver_state() -> object:
-    started = driver.started_on()
-    return started, started and driver.is_unused()
-
-
-def _describe_slot(slot: Slot) -> dict[str, Any]:
-    # Each peer's list of CPUs would be most of the answer.
-    peers = [{"uuid": peer.uuid} for peer in slot.peers]
-    fields = "index", "uuid", "name", "total_memory"
-    devices = [{name: getattr(d, name) for name in fields} for d in slot.devices]
-    described = asdict(replace(slot, peers=(), other_devices=()))
-    del described["other_devices"]
-    return described | {"peers": peers, "devices": devices}

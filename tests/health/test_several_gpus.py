@@ -1,8 +1,9 @@
 """A worker with several GPUs is watched on each, and the right card is named."""
 
 import pytest
+from distributed import wait
 
-from dask_gpusetup import report
+from dask_gpusetup import SpillPolicy, report
 from dask_gpusetup.hardware.cuda import driver
 from dask_gpusetup.hardware.cuda.survey import devices_in_use
 from dask_gpusetup.runtime.departure import TOPIC
@@ -10,10 +11,12 @@ from dask_gpusetup.testing import SimulatedGPU
 from tests.diagnostics.test_states import profile
 from tests.gpu.kernels import ILLEGAL_ADDRESS, queue_kernel
 from tests.harness import PRELOAD, MiB, wait_until
+from tests.health import work
 from tests.health.test_leaks import problems
 from tests.simulator.calls import allocate, cu, ok
 
 PAIR = ("--gpus-per-worker", "2")
+NO_SPILL = {"DASK_GPUSETUP__PROFILE": "no-spill"}
 
 
 def uuids():
@@ -75,6 +78,29 @@ def contexts():
 
 
 @pytest.mark.slow
+def test_leaks_are_found_after_spilling_is_removed(simulate_gpus, cluster, tmp_path):
+    pytest.importorskip("numba_cuda")
+    simulate_gpus([SimulatedGPU("100MiB")] * 2)
+    client = cluster.client
+    command = cluster.worker(*PRELOAD, *PAIR, env=NO_SPILL)
+    [address] = cluster.wait_for(1)
+    client.register_plugin(SpillPolicy("1kB"), name="spill")
+    spilled = client.submit(work.counted, tmp_path, 0, device=True)
+    wait(spilled)
+    key = spilled.key
+    wait_until(
+        lambda: client.run(lambda dask_worker: dask_worker.data.is_spilled(key))[
+            address
+        ]
+    )
+    client.unregister_worker_plugin("spill")
+
+    client.submit(hold_on, 1, 60).result()
+    [leak] = wait_until(lambda: client.run(problems)[address], "the flag")
+    assert "holds 60.00 MiB on GPU 1" in leak["cause"]
+    assert "KeyError" not in command.output
+
+
 def test_without_health_check_a_lost_second_gpu_ends_the_worker(simulator, cluster):
     command = cluster.worker(*profile("device-assignment", "cuda-context"), *PAIR)
     [address] = cluster.wait_for(1)

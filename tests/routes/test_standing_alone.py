@@ -8,7 +8,7 @@ from unittest import mock
 
 import numpy as np
 import pytest
-from distributed import Client, Scheduler, Worker
+from distributed import Client, Scheduler, Worker, get_worker
 
 from dask_gpusetup import (
     Applied,
@@ -234,3 +234,30 @@ def test_a_worker_of_another_version_says_so(simulate_gpus, cluster):
     array = client.submit(on_device, workers=[same])
     with pytest.raises(Exception, match=error):
         client.submit(len, array, workers=[other]).result(timeout=60)
+
+
+@pytest.mark.parametrize("piece", [CUDAContext(), RMMPool("1MiB", upstream=UPSTREAM)])
+def test_a_running_worker_answers_while_a_piece_waits_for_the_gpu(simulate_gpus, piece):
+    async def scenario(client, worker):
+        entered, answered, stock = threading.Event(), threading.Event(), driver.call
+
+        def slow_to_start(function, *args):
+            if function == "cuDevicePrimaryCtxRetain":
+                entered.set()
+                assert answered.wait(30), "the event loop is blocked"
+            return stock(function, *args)
+
+        with mock.patch.object(driver, "call", slow_to_start):
+            registering = asyncio.ensure_future(client.register_plugin(piece))
+            await until(entered.is_set)
+            task = client.submit(
+                lambda: list(WorkerRuntime.of(get_worker()).describe()["pieces"])
+            )
+            await until(lambda: task.key in WorkerRuntime.of(worker).gate.tickets)
+            answered.set()
+            await registering
+        assert await task == [piece.section]
+
+    if isinstance(piece, RMMPool):
+        require("rmm")
+    on_worker(simulate_gpus(1), scenario)

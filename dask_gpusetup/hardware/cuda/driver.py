@@ -156,6 +156,11 @@ def primary_context(ordinal: int | None = None) -> Any:
     return _contexts[ordinal][0]
 
 
+def create_contexts() -> None:
+    for ordinal in own_ordinals():
+        primary_context(ordinal)
+
+
 def _id_of(context: Any) -> int | None:
     try:
         status, found = api().cuCtxGetId(context)

@@ -29,6 +29,9 @@ class CUDAContext(Piece):
 
     stage = Stage.CONTEXT
 
+    def _begin_apply(self, worker: Worker, slot: Slot) -> None:
+        driver.create_contexts()
+
     def apply(self, worker: Worker, slot: Slot) -> Applied:
         for device, ordinal in zip(slot.devices, driver.own_ordinals(), strict=True):
             found = driver.context_uuid(ordinal)

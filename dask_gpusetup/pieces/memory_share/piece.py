@@ -71,6 +71,9 @@ class MemoryShare(Piece):
             with attribute_errors_to(self):
                 await asyncio.to_thread(sizing.measure, worker, slot, slot.memory)
 
+    def _begin_apply(self, worker: Worker, slot: Slot) -> None:
+        driver.create_contexts()
+
     def apply(self, worker: Worker, slot: Slot) -> Applied:
         from dask_gpusetup.pieces.memory_share import caps, sizing
 

@@ -6,6 +6,7 @@ import asyncio
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY, dataclass, field
+from functools import partial
 from typing import Any
 
 from dask.tokenize import tokenize
@@ -166,6 +167,13 @@ class RMMPool(Piece):
                 await asyncio.sleep(0.05)  # the driver has no event for freed memory
 
     def apply(self, worker: Worker, slot: Slot) -> Applied:
+        return self._build(worker, slot)()
+
+    def _begin_apply(self, worker: Worker, slot: Slot) -> Callable[[], Applied] | None:
+        is_overridden = type(self).apply is not RMMPool.apply
+        return None if is_overridden else self._build(worker, slot)
+
+    def _build(self, worker: Worker, slot: Slot) -> Callable[[], Applied]:
         try:
             from dask_gpusetup.pieces.rmm_pool import pools, rmm_stack
         except ImportError as error:
@@ -177,7 +185,8 @@ class RMMPool(Piece):
 
         spec = rmm_stack.PoolSpec(**self._resolved(slot))
         given = max(_aligned(size, slot) or 0 for size in (self.size, self.maximum))
-        return pools.install(worker, slot, spec, self.libraries, given)
+        stacks = pools.build(worker, slot, spec, given)
+        return partial(pools.install, worker, stacks, spec, self.libraries)
 
 
 def _aligned(size: Size, slot: Slot) -> int | None:

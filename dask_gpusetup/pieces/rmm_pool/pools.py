@@ -35,14 +35,10 @@ _ALIGNMENT = 256
 _LEAST_OF_SHARE = 1 / 8
 
 
-def install(
-    worker: Worker,
-    slot: Slot,
-    spec: PoolSpec,
-    libraries: Sequence[str] | str,
-    largest_given: int,
-) -> Applied:
-    """Give every GPU of the slot a pool, or raise and leave none with one.
+def build(
+    worker: Worker, slot: Slot, spec: PoolSpec, largest_given: int
+) -> list[Stack]:
+    """Make a pool on every GPU of the slot, or raise and leave none. In any thread.
 
     ``largest_given`` is the larger of the sizes that the user gave, or 0.
     """
@@ -67,10 +63,22 @@ def install(
                 traceback.clear_frames(error.__traceback__)
                 raise
             undo.callback(stacks[-1].release)
+        undo.pop_all()
+    return stacks
+
+
+def install(
+    worker: Worker, stacks: list[Stack], spec: PoolSpec, libraries: Sequence[str] | str
+) -> Applied:
+    """Put pools from `build` to use, or raise and release them."""
+    memories = WorkerRuntime.of(worker).memories
+    with ExitStack() as undo:
+        for stack in stacks:
+            undo.callback(stack.release)
         undo.enter_context(_reporting(worker, stacks))
         for stack in stacks:
             undo.enter_context(rmm_stack.installed(stack))
-            if spec.log_file:
+            if spec.log_directory:
                 # RMM buffers its log, and workers end without flushing it.
                 name = f"rmm-log-{stack.ordinal}"
                 undo.enter_context(periodically(worker, name, stack.flush_log, 1))
