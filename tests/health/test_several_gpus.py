@@ -101,6 +101,7 @@ def test_leaks_are_found_after_spilling_is_removed(simulate_gpus, cluster, tmp_p
     assert "KeyError" not in command.output
 
 
+@pytest.mark.slow
 def test_without_health_check_a_lost_second_gpu_ends_the_worker(simulator, cluster):
     command = cluster.worker(*profile("device-assignment", "cuda-context"), *PAIR)
     [address] = cluster.wait_for(1)
