@@ -24,7 +24,7 @@ from distributed.core import ConnectionPool, Status
 from distributed.protocol import Serialized
 from distributed.worker import get_data_from_worker
 
-from dask_gpusetup.runtime.hand_over import has_peers, move_to_peers
+from dask_gpusetup.runtime.hand_over import move_to_peers
 
 _BATCH_BYTES = 2**26
 _NO_PRELOADS: dict[str, Any] = {
@@ -43,10 +43,12 @@ async def take_over(
     of them is left to the caller.
     """
     caretaker = await Caretaker(dask_worker)
+    # As one of its plugins, it is closed with the nanny.
+    dask_worker.plugins[caretaker.name] = caretaker
     try:
         kept = await caretaker.fetch(address, sizes)
     except BaseException:
-        await caretaker.close()
+        await dask_worker.plugin_remove(caretaker.name)
         raise
     task = asyncio.create_task(caretaker.hand_back(address, sum(sizes.values())))
     _running.add(task)
@@ -125,25 +127,27 @@ class Caretaker(Worker):
                 except Exception:  # One result that cannot be read fails its reply.
                     batches += [[key] for key in keys if len(keys) > 1]
                 else:
+                    batches += [keys] if reply["status"] == "busy" else []
                     await asyncio.to_thread(self._write, reply.get("data", {}))
         finally:
             await pool.close()
         return list(self._files)
 
     async def hand_back(self, old: str, nbytes: int) -> None:
-        """Pass the results on once a worker runs. Close then, or with the nanny."""
-        ended = asyncio.ensure_future(self._own_nanny.finished())
+        """Pass the results on once a worker runs, and close."""
         # A timeout is for results that no worker can unpickle. They are computed again.
-        with suppress(OSError):
-            while self.status is Status.closing_gracefully and not ended.done():
+        with suppress(OSError, RuntimeError):  # The second is for a closed caretaker.
+            while self.status is Status.closing_gracefully:
                 # The old worker has told the scheduler of the results once it has gone.
                 has_gone = old not in await self.scheduler.ncores()
-                can_move = has_gone and await has_peers(self)
-                if can_move and await move_to_peers(self, nbytes):
+                if has_gone and await move_to_peers(self, nbytes):
                     break
-                await asyncio.wait([ended], timeout=0.05)
-        ended.cancel()
-        await self.close(reason="gpusetup-results-handed-back")
+                await asyncio.sleep(0.05)
+        await self.teardown()
+        self._own_nanny.plugins.pop(self.name, None)
+
+    async def teardown(self, nanny: Nanny | None = None) -> None:
+        await self.close(reason="gpusetup-caretaker")
 
     def _write(self, data: Mapping[Key, Serialized]) -> None:
         for key, value in data.items():

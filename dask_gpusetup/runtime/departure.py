@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import asyncio
 import pickle
+import time
 import uuid
 from collections.abc import Callable, Collection, Sequence
 from contextlib import ExitStack, suppress
@@ -24,7 +25,7 @@ from dask_gpusetup.errors import logger
 from dask_gpusetup.hardware.device import Device
 from dask_gpusetup.model.stage import Stage
 from dask_gpusetup.runtime.exit_status import fail_command, fail_nanny
-from dask_gpusetup.runtime.hand_over import STIMULUS, has_peers, move_to_peers
+from dask_gpusetup.runtime.hand_over import STIMULUS, move_to_peers
 from dask_gpusetup.runtime.hook_list import HookList
 from dask_gpusetup.runtime.replies import ReplyHook
 from dask_gpusetup.runtime.slot_queue import keep_for_replacement
@@ -35,10 +36,10 @@ KeysOf = Callable[[Worker], set[Key]]
 TOPIC = "gpusetup-health"
 #: Tells the scheduler's plugin that a worker like the one that leaves will join.
 _RESTART = "gpusetup-restart"
-_ANNOUNCE_SECONDS = 30
+_ANSWER_SECONDS = 30
 _FOR_ACTORS = (
     "It stays for its actors, and takes no tasks. Release them, or end them with "
-    "client.restart_workers([{address!r}])"
+    "client.{method}([{address!r}])"
 )
 _FOR_RESULTS = (
     "It stays for the results that only it has, and takes no tasks. Release them, or "
@@ -143,15 +144,18 @@ class Departure:
 
     async def _hand_on(self, action: str, cause: str, lost: set[Key]) -> bool:
         """Return once the worker may close, or ``False`` if it is not to."""
-        worker = self._worker
+        worker, deadline = self._worker, time.monotonic() + _ANSWER_SECONDS
         while not is_closing(worker):
-            if worker.state.actors:
-                why = _FOR_ACTORS.format(address=worker.contact_address)
+            if worker.state.in_flight_workers and time.monotonic() < deadline:
+                why = self.why_it_stays  # What is arriving may become the only copy.
+            elif worker.state.actors:
+                method = "restart_workers" if action == "restart" else "retire_workers"
+                why = _FOR_ACTORS.format(method=method, address=worker.contact_address)
             elif await self._moves_results(action, lost):
                 return not is_closing(worker)
             else:
                 why = _FOR_RESULTS
-            if action == "renew":
+            if why and action == "renew":
                 resume_taking_tasks(worker)
                 return False
             if why != self.why_it_stays:
@@ -167,10 +171,12 @@ class Departure:
         """Try to hand on the results that only this worker has."""
         worker, is_hopeless = self._worker, False
         try:
-            if await has_peers(worker) and await move_to_peers(worker):
+            # Before a restart, the nanny takes what the peers do not take soon.
+            seconds = 3 if action == "restart" else 60
+            if await move_to_peers(worker, worker.state.nbytes, seconds):
                 return True
         except TimeoutError:  # as for a result that cannot be pickled
-            is_hopeless = action != "renew"
+            is_hopeless = action == "leave"
         tasks = worker.state.tasks
         left = {k: tasks[k].nbytes or 0 for k in worker.data if k not in lost}
         if left and action == "restart" and not self._has_asked_nanny:
@@ -198,7 +204,7 @@ async def _flush(worker: Worker) -> None:
     mark, topic = uuid.uuid4().hex, f"{TOPIC}-marks"
     worker.log_event(topic, mark)
     with suppress(OSError, ValueError):  # a timeout, or a blocked handler
-        async with asyncio.timeout(_ANNOUNCE_SECONDS):
+        async with asyncio.timeout(_ANSWER_SECONDS):
             while mark not in str(await worker.scheduler.events(topic=topic)):
                 await asyncio.sleep(0.01)
 

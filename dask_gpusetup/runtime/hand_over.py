@@ -10,28 +10,29 @@ import asyncio
 from distributed import Worker
 
 STIMULUS = "gpusetup-health"
-# Dask waits for ever for a result that no peer can take. This is for a slow network.
-_LEAST_SECONDS = 60
 _SLOWEST_BYTES_A_SECOND = 20e6
 
 
-async def has_peers(worker: Worker) -> bool:
-    """Return whether any other worker takes tasks."""
-    running = await worker.scheduler.ncores_running()
-    return bool(set(running) - {worker.contact_address})
+async def peers(worker: Worker) -> set[str]:
+    """Return the addresses of the other workers that take tasks."""
+    return set(await worker.scheduler.ncores_running()) - {worker.contact_address}
 
 
-async def move_to_peers(worker: Worker, nbytes: int | None = None) -> bool:
-    """Copy the results that only this worker has. Return False if no peer takes them.
+async def move_to_peers(worker: Worker, nbytes: int, seconds: float = 60) -> bool:
+    """Give each of the worker's results a copy on a peer. Return False without one.
 
-    Raises `TimeoutError` if that takes too long for ``nbytes``, by default all it has.
+    Dask would wait for ever for a result that no peer can take. So this raises
+    `TimeoutError` after ``seconds``, and the time for ``nbytes`` on a slow network.
     """
-    nbytes = worker.state.nbytes if nbytes is None else nbytes
-    async with asyncio.timeout(_LEAST_SECONDS + nbytes / _SLOWEST_BYTES_A_SECOND):
-        retired = await worker.scheduler.retire_workers(
-            workers=[worker.contact_address],
-            close_workers=False,
-            remove=False,
-            stimulus_id=STIMULUS,
-        )
-    return bool(retired)
+    scheduler, address = worker.scheduler, worker.contact_address
+    async with asyncio.timeout(seconds + nbytes / _SLOWEST_BYTES_A_SECOND):
+        while await peers(worker) and await scheduler.retire_workers(
+            workers=[address], close_workers=False, remove=False, stimulus_id=STIMULUS
+        ):
+            # Dask is content with any second copy, even on a worker that leaves too.
+            keys = (await scheduler.has_what(workers=[address]))[address]
+            holders = (await scheduler.who_has(keys=keys)).values()
+            if not any(map((await peers(worker)).isdisjoint, filter(None, holders))):
+                return True
+            await asyncio.sleep(0.05)
+    return False

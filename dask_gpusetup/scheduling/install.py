@@ -10,7 +10,7 @@ from distributed import Scheduler
 from dask_gpusetup.compat.remote import run_remotely
 from dask_gpusetup.errors import SetupError, logger
 from dask_gpusetup.runtime.worker_runtime import WorkerRuntime
-from dask_gpusetup.scheduling.plugin import CONFIG_KEY, NAME, plugin_state
+from dask_gpusetup.scheduling.plugin import CONFIG_KEY, plugin_state
 from dask_gpusetup.settings.sources import plugin_is_forbidden
 from dask_gpusetup.version import __version__
 
@@ -27,11 +27,8 @@ def _add_plugin() -> Any:
 def install_here(scheduler: Scheduler) -> None:
     """Add the plugin to a scheduler in this process, unless it is turned off."""
     try:
-        if not plugin_is_forbidden():
-            if cause := _add_plugin()(scheduler):
-                raise SetupError(cause, UPGRADE)
-            if use := getattr(scheduler.plugins[NAME], "use", None):
-                use()
+        if not plugin_is_forbidden() and (cause := _add_plugin()("", scheduler)):
+            raise SetupError(cause, UPGRADE)
     except SetupError as error:
         logger.warning(_NO_PLUGIN, error)
 
@@ -50,7 +47,8 @@ def follow_worker(runtime: WorkerRuntime) -> None:
                 feature = "A warning of missing resources"
                 await require_plugin(worker.scheduler, feature, user)
             if not runtime.needs_scheduler_plugin:  # which may have changed meanwhile
-                await worker.scheduler.gpusetup_use(user=user, is_needed=False)
+                run = worker.scheduler.run_function
+                await run_remotely(run, plugin_state, user, False)
         except Exception as error:  # The worker can do its work without.
             logger.info(_NO_PLUGIN, error)
 
@@ -62,17 +60,12 @@ async def require_plugin(connection: Any, feature: str, user: str = "") -> None:
 
     It stays while the worker at the address ``user`` needs it, or without one for good.
     """
-    await _install(connection, feature)
-    await connection.gpusetup_use(user=user)
-
-
-async def _install(connection: Any, feature: str) -> None:
     needs = f"{feature} needs the scheduler plugin"
     try:
         # Ask first, so that only one of many workers sends the plugin's code.
-        state = await run_remotely(connection.run_function, plugin_state)
+        state = await run_remotely(connection.run_function, plugin_state, user, True)
     except ValueError as error:
-        if await connection.gpusetup_use():
+        if await connection.gpusetup_ping():
             return
         raise SetupError(
             f"{needs}, which the scheduler refuses: {error}",
@@ -92,5 +85,5 @@ async def _install(connection: Any, feature: str) -> None:
             f"{needs}, but {CONFIG_KEY} turns it off in {where} config",
             "Set it to true",
         )
-    if cause := await run_remotely(connection.run_function, _add_plugin()):
+    if cause := await run_remotely(connection.run_function, _add_plugin(), user):
         raise SetupError(f"{needs}, but {cause}", UPGRADE)

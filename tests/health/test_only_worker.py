@@ -1,12 +1,13 @@
 """A dead context on a cluster's only worker loses nothing, and every future ends."""
 
 import os
+import signal
 import time
 from pathlib import Path
 
 import numpy as np
 import pytest
-from distributed import wait
+from distributed import wait, worker_client
 
 from dask_gpusetup import report
 from dask_gpusetup.runtime.departure import TOPIC
@@ -14,6 +15,7 @@ from tests.harness import PRELOAD, wait_until
 from tests.health import work
 from tests.health.test_dead_context import assert_guilty, cluster, wait_until_whole
 
+FORK_SERVER = {"DASK_DISTRIBUTED__WORKER__MULTIPROCESSING_METHOD": "forkserver"}
 __all__ = ["cluster"]
 pytestmark = pytest.mark.filterwarnings("ignore:Worker .*:UserWarning")
 
@@ -135,8 +137,7 @@ def test_every_future_ends_when_the_restarts_are_used_up(
 def test_twelve_faulty_kernels_among_forty_tasks_fail_alone(simulate_gpus, cluster):
     simulate_gpus(1)
     client = cluster.client
-    env = {"DASK_DISTRIBUTED__WORKER__MULTIPROCESSING_METHOD": "forkserver"}
-    cluster.worker(*PRELOAD, nanny=True, env=env)
+    cluster.worker(*PRELOAD, nanny=True, env=FORK_SERVER)
     cluster.wait_for(1)
     calls = [(work.poison,) if n % 10 < 3 else (work.healthy, n) for n in range(40)]
     futures = [client.submit(*call, pure=False) for call in calls]
@@ -168,3 +169,63 @@ def test_two_suspects_that_wait_for_each_other_finish(simulate_gpus, cluster, tm
     wait(both, timeout=90)
     assert client.gather(both) == ["a", "b"]
     assert_guilty(guilty)
+
+
+def submit_poison():
+    with worker_client() as client:
+        return client.submit(work.poison, pure=False).result()
+
+
+@pytest.mark.slow
+def test_a_task_that_submits_a_faulty_one_fails_in_the_end(simulate_gpus, cluster):
+    simulate_gpus(1)
+    cluster.worker(*PRELOAD, nanny=True, env=FORK_SERVER)
+    cluster.wait_for(1)
+    assert_guilty(cluster.client.submit(submit_poison), RuntimeError)
+    assert cluster.client.submit(work.healthy, 0).result(timeout=90)
+    assert len(cluster.client.get_events(TOPIC)) == 4
+
+
+@pytest.mark.slow
+def test_a_cpu_worker_does_not_stand_in_for_the_last_gpu(simulate_gpus, cluster):
+    simulate_gpus(1)
+    cluster.worker(*PRELOAD)
+    cluster.worker()
+    cluster.wait_for(2)
+    calls = [(work.poison,), *((work.healthy, n) for n in range(5))]
+    futures = [
+        cluster.client.submit(*call, resources={"GPU": 1}, priority=-n)
+        for n, call in enumerate(calls)
+    ]
+    wait(futures, timeout=60)
+    assert_guilty(futures[0])
+
+
+@pytest.mark.slow
+def test_two_holders_that_die_together_lose_nothing(simulate_gpus, cluster):
+    simulate_gpus(2)
+    client = cluster.client
+    for _ in "ab":
+        cluster.worker(*PRELOAD)
+    both = cluster.wait_for(2)
+    client.amm.stop()
+    arrays = client.scatter([work.on_host(n) for n in range(5)], broadcast=True)
+    cluster.worker()
+    (third,) = set(cluster.wait_for(3)) - set(both)
+    client.run(work.poison_and_return, None, workers=both)
+    wait_until(lambda: list(cluster.scheduler.workers) == [third])
+    for n, array in enumerate(client.gather(arrays)):
+        assert np.array_equal(array, work.on_host(n))
+
+
+@pytest.mark.slow
+def test_a_signal_ends_a_nanny_that_keeps_results(simulate_gpus, cluster):
+    simulate_gpus(1)
+    command = cluster.worker(*PRELOAD, nanny=True)
+    (old,) = cluster.wait_for(1)
+    kept = cluster.client.scatter(work.on_host(0))
+    assert_guilty(cluster.client.submit(work.poison))
+    wait_until(lambda: old not in cluster.scheduler.workers)
+    assert kept.status == "finished"
+    command.process.send_signal(signal.SIGINT)
+    assert command.process.wait(60) == 0

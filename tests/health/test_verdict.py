@@ -14,6 +14,7 @@ LAST = {**ALONE, "is_replaced": False}
         ({**ALONE, "was_idle": True}, "a"),
         ({"running": {"a": 0}, "was_idle": True}, ""),
         ({"running": {"a": 1}, "was_idle": True}, "a"),
+        ({"running": {"a": 3, "b": 0}, "failed": ["b"]}, "a"),
         (LAST, "a"),
         ({**LAST, "failed": []}, ""),
         ({**LAST, "running": {"a": 0, "b": 0}}, ""),

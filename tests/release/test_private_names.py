@@ -47,7 +47,8 @@ NAMES = {
 #: Dask's requests and messages that the package sends itself, or replaces.
 MESSAGES = {
     "scheduler.handlers": """events ncores ncores_running retire_workers run_function
-        unregister register_worker_plugin unregister_worker_plugin
+        has_what who_has identity unregister
+        register_worker_plugin unregister_worker_plugin
         unregister_nanny_plugin log_event""",
     "scheduler.stream_handlers": "add-keys release-worker-data reschedule",
     "worker.stream_handlers": "close worker-status-change",

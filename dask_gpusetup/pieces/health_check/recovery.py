@@ -21,15 +21,15 @@ from dask_gpusetup.pieces.health_check.tasks import Tasks
 from dask_gpusetup.runtime import departure
 from dask_gpusetup.runtime.gate import Proceed
 from dask_gpusetup.runtime.gpu_watch import DEAD_CONTEXT, log_faulty_card
-from dask_gpusetup.runtime.hand_over import has_peers
+from dask_gpusetup.runtime.hand_over import peers
 from dask_gpusetup.runtime.worker_runtime import WorkerRuntime
 from dask_gpusetup.spill.on_device import keys_on_device
 
 #: How long a task that may be found guilty is given to raise its own error.
 _GRACE_SECONDS = 10
 _AS_STOCK = (
-    "No other worker runs, so this one goes on as a stock worker would, and tasks that "
-    "use the GPU fail. It leaves once it has no work and no results, or a peer"
+    "No other worker can take its place, so it goes on as a stock worker would, and "
+    "tasks that use the GPU fail. It leaves once that loses nothing"
 )
 
 
@@ -120,8 +120,19 @@ class Recovery:
             count = state.executed_count
             await asyncio.sleep(1)  # Dask does not tell a worker of a new peer.
             is_busy = state.all_running_tasks or state.executed_count != count
-            if not (is_busy or worker.data) or await has_peers(worker):
+            is_needed = state.actors or (worker.data and not await peers(worker))
+            if not (is_busy or is_needed) or await self._has_equal():
                 return
+
+    async def _has_equal(self) -> bool:
+        """Whether another worker has the resources for this one's tasks."""
+        worker = self._worker
+        if not (running := await peers(worker)):
+            return False
+        # Tags of the GPU's model and memory may differ.
+        own = {n for n in worker.state.total_resources if not n.startswith("GPU-")}
+        others = (await worker.scheduler.identity(n_workers=-1))["workers"]
+        return any(own <= set(others[a]["resources"]) for a in running & set(others))
 
     async def _why_not_replaced(self) -> SetupError | None:
         cause, count = self._fault.cause, len(replacement.recent_restarts())
@@ -147,12 +158,13 @@ class Recovery:
         # A reset raises no error, and is noticed as soon as its task ends.
         is_reset, ended = driver.was_reset(), self._ended
         failed = [key for key in running if key in ended and (is_reset or ended[key])]
+        was_idle = True if is_reset and self._alone is not None else self._was_idle
         evidence = verdict.Evidence(
             running,
             failed,
-            was_idle=True if is_reset and self._alone is not None else self._was_idle,
+            was_idle=False if worker.state.actors else was_idle,
             is_replaced=is_soon,
-            has_peers=await has_peers(worker),
+            has_peers=await self._has_equal(),
         )
         guilty = verdict.guilty(evidence)
         # The guilty are marked too, for the retries that they may have.
@@ -171,7 +183,7 @@ class Recovery:
             guilty.update(failed)
         note = verdict.note(worker.address, self._fault.cause, evidence)
         self._notes = dict.fromkeys(guilty, note)
-        self.carries_on = not (is_replaced or evidence.has_peers or worker.state.actors)
+        self.carries_on = not (is_replaced or evidence.has_peers)
         self._judged.set()
         if guilty - ended.keys():
             tasks.abandon_trial()

@@ -46,7 +46,9 @@ def guilty(evidence: Evidence) -> set[Key]:
     is_likely = len(running) == 1 and evidence.was_idle is None
     if not evidence.is_replaced and (is_likely or not evidence.has_peers):
         return failed
-    return {key for key in failed if running[key] + 1 >= _STRIKES}
+    found = {key for key in failed if running[key] + 1 >= _STRIKES}
+    # A task that submits a faulty one never fails itself, and would submit it for ever.
+    return found or {key for key in running if running[key] >= _STRIKES}
 
 
 def note(address: str, cause: str, evidence: Evidence) -> str:

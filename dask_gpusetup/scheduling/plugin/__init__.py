@@ -17,11 +17,16 @@ NAME = "gpusetup-resources"
 CONFIG_KEY = "gpusetup.scheduler-plugin"
 
 
-def plugin_state(dask_scheduler: Any) -> str:
-    """Return "installed", "absent", "off", or the other version that is installed."""
+def plugin_state(user: str, is_needed: bool, dask_scheduler: Any) -> str:
+    """Return "installed", "absent", "off", or the other version that is installed.
+
+    An installed plugin is told in the same step whether ``user`` needs it.
+    """
     if plugin := dask_scheduler.plugins.get(NAME):
-        found = getattr(plugin, "version", "0.1")
-        return "installed" if found == __version__ else found
+        if (found := getattr(plugin, "version", "0.1")) != __version__:
+            return found
+        plugin.use(user, is_needed)
+        return "installed"
     with suppress(ValueError):
         if boolean(dask.config.get(CONFIG_KEY, True)):
             return "absent"

@@ -14,7 +14,7 @@ from tornado.ioloop import PeriodicCallback
 from dask_gpusetup.compat import private
 from dask_gpusetup.compat.patch import patched
 from dask_gpusetup.errors import SetupError
-from dask_gpusetup.scheduling.plugin import NAME
+from dask_gpusetup.scheduling.plugin import NAME, plugin_state
 from dask_gpusetup.scheduling.plugin.demand import Demand
 from dask_gpusetup.scheduling.plugin.device_graphs import check_names
 from dask_gpusetup.scheduling.plugin.following import Following
@@ -34,8 +34,8 @@ from dask_gpusetup.version import __version__
 _TICK_MS = 250
 
 
-def add_plugin(dask_scheduler: Scheduler) -> str | None:
-    """Add the plugin unless it is there. Return the reason if that cannot be done.
+def add_plugin(user: str, dask_scheduler: Scheduler) -> str | None:
+    """Add the plugin for ``user``. Return the reason if that cannot be done.
 
     The reason is text because a client could not unpickle this copy of `SetupError`.
     """
@@ -47,6 +47,7 @@ def add_plugin(dask_scheduler: Scheduler) -> str | None:
         except SetupError as error:
             return error.cause
         dask_scheduler.add_plugin(ResourcePlugin(dask_scheduler), name=NAME)
+    plugin_state(user, True, dask_scheduler)
     return None
 
 
@@ -92,7 +93,7 @@ class ResourcePlugin(SchedulerPlugin):
         self._following = Following(self.demand, self._patch_shuffles)
         self._undo.callback(self._following.remove)
         handlers: dict[str, Any] = {
-            "gpusetup_use": self.use,
+            "gpusetup_ping": lambda: True,
             "gpusetup_fail": self._warner.fail_awaited,
             "gpusetup_survey": self.survey,
             "gpusetup_retire": self._retirement.retire,
@@ -127,13 +128,12 @@ class ResourcePlugin(SchedulerPlugin):
         if self.scheduler.status is Status.running:
             self._reservation.set(frozenset())
 
-    def use(self, user: str = "", is_needed: bool = True) -> bool:
+    def use(self, user: str = "", is_needed: bool = True) -> None:
         """Record who needs the plugin. It goes when the last of them says so."""
         (self.users.add if is_needed else self.users.discard)(user)
         if not self.users:
             self.scheduler.remove_plugin(NAME)
             self._remove()
-        return True
 
     def survey(self, groups: Sequence[Mapping[str, Any]]) -> Survey:
         """Record each `GroupOffer`, and return the groups' tasks and workers."""
