@@ -6,7 +6,7 @@ import asyncio
 import logging
 import math
 from collections.abc import Iterable, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from typing import Any
 
 from distributed import Nanny, Scheduler, Security, SpecCluster
@@ -33,6 +33,7 @@ from dask_gpusetup.launch.typed_like import typed_like
 from dask_gpusetup.model.plain import plain
 from dask_gpusetup.pieces.ucx_config import comms
 from dask_gpusetup.runtime.exit_status import failure_of
+from dask_gpusetup.transfer.cuda_tensors import pickling_cuda_tensors
 from dask_gpusetup.values import checked, whole_number
 
 _POLL_SECONDS = 0.25
@@ -86,6 +87,7 @@ class LocalGPUCluster(ClusterAttributes, SpecCluster):
         **options: Any,
     ) -> None:
         launch.check_overrides(LocalGPUCluster, SpecCluster, "_correct_state_internal")
+        launch.check_overrides(LocalGPUCluster, SpecCluster, "_close")
         launch.check_overrides(LocalGPUCluster, Cluster, "_update_worker_status")
         (groups,) = call_hook("check_groups", groups) if groups else [[]]
         setup = take_devices(setup, options)
@@ -145,6 +147,7 @@ class LocalGPUCluster(ClusterAttributes, SpecCluster):
         self._corrections = 0
         self._watches: dict[Nanny, asyncio.Future[None]] = {}
         self._failure: BaseException | None = None
+        self._while_open = ExitStack()
 
         guard_gpu_monitor()
         # The scheduler, the nannies and the client are all in this process.
@@ -224,6 +227,7 @@ class LocalGPUCluster(ClusterAttributes, SpecCluster):
         self._launched = True
         try:
             if first:
+                self._while_open.enter_context(pickling_cuda_tensors())
                 call_hook("local_scheduler_started", self.scheduler)
                 refreshing = PeriodicCallback(self._refresh, _REFRESH_MILLISECONDS)
                 self.periodic_callbacks["gpusetup-slots"] = refreshing
@@ -248,6 +252,10 @@ class LocalGPUCluster(ClusterAttributes, SpecCluster):
                 await closing
             self._failure = cause = launch.own_error(error)
             raise cause from cause.__cause__
+
+    async def _close(self) -> None:
+        with self._while_open:
+            await super()._close()  # type: ignore[no-untyped-call]
 
     async def _watch(self, nanny: Nanny) -> None:
         await nanny.finished()

@@ -36,7 +36,7 @@ from dask_gpusetup.transfer.blocks import Blocks, travelling_call
 from dask_gpusetup.transfer.delivery import ONLY_ARRAYS, Call
 
 _COLLECTIONS = (dict, list, set, tuple)
-_NEEDS_GPU = "gpusetup-needs-gpu"
+NEEDS_GPU = "gpusetup-needs-gpu"
 _LEFT_TO_DASK = "A device value is left to Dask's own serializers"
 
 
@@ -83,7 +83,7 @@ def encode(
             kinds = (
                 item.type if type(item) is HostCopy else k for k, item in find(value)
             )
-            header[_NEEDS_GPU] = any(kind.has_host_form for kind in kinds)
+            header[NEEDS_GPU] = any(kind.has_host_form for kind in kinds)
     except Exception as error:  # Dask's serializers may take what pickle does not
         is_dead = isinstance(error, copies.CopyError) and driver.context_fault()
         if is_dead or not is_whole:
@@ -101,7 +101,7 @@ def encode(
 
 def needs_gpu(value: UndecodedValue) -> bool:
     """Whether it was encoded for a GPU, and so without the host form that it has."""
-    return bool(pickle.loads(value.header).get(_NEEDS_GPU))
+    return bool(pickle.loads(value.header).get(NEEDS_GPU))
 
 
 def wait_for(value: Any, written: Mapping[Span, Fence]) -> bool:

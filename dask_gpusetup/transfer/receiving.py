@@ -144,7 +144,7 @@ def _decode_all(data: dict[Any, Any]) -> None:
 
 def _decode(header: dict[str, Any], frames: list[Any]) -> Any:
     """A device value stays as it came, and so does a value that fails."""
-    has_arrays = _redirect_arrays(header)
+    has_arrays = redirect_arrays(header)
     value = UndecodedValue(pickle.dumps(header), frames)
     with suppress(Exception):  # `_try` meets it again, with room made on the GPU
         if not has_arrays:
@@ -184,11 +184,11 @@ def _may_stay_undecoded(store: DeviceStore, error: Exception, for_task: bool) ->
     return for_task and (is_out_of_memory(error) or bool(driver.context_fault()))
 
 
-def _redirect_arrays(header: dict[str, Any]) -> bool:
+def redirect_arrays(header: dict[str, Any]) -> bool:
     """Have `decoder` rebuild the arrays of a stock sender; say if there are any."""
     if "sub-headers" in header:
         items = header["sub-headers"]
-        has_arrays = sum(map(_redirect_arrays, items)) > 0
+        has_arrays = sum(map(redirect_arrays, items)) > 0
         header[ONLY_ARRAYS] = has_arrays and all(i.get(ONLY_ARRAYS) for i in items)
         return has_arrays
     name = header.get("type")

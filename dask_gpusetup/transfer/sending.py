@@ -134,7 +134,7 @@ class _Reply:
         store = self._store
         if not store.device_keys([key]):
             value = store[key]
-            if not (store.has_gpu and _has_device_data(value)):
+            if not (store.has_gpu and has_device_data(value)):
                 return value
         self._postponed.append(key)
         return None
@@ -209,7 +209,7 @@ def outgoing(store: DeviceStore, to: Recipient, key: Key) -> Any:
     if entry:
         written = wait_until_ready(entry.ready, written, to.who, is_shared)
     is_device_value = written or store.is_device_value(key)
-    if not store.has_gpu or not (is_device_value or _has_device_data(value)):
+    if not store.has_gpu or not (is_device_value or has_device_data(value)):
         return value
     # Dask's own frames arrive on the receiver's first GPU, whichever they are from.
     if not takes_pickle or (to.direct and _is_on_first_gpu(store, value)):
@@ -276,7 +276,7 @@ def _is_on_first_gpu(store: DeviceStore, value: object) -> bool:
     return not any(gpu.position for gpu in tier.spans_of(find(value)).values())
 
 
-def _has_device_data(value: object) -> bool:
+def has_device_data(value: object) -> bool:
     # Sending costs far more than storing, so a longer look can be afforded.
     with suppress(Exception):  # a value that cannot be searched is left to Dask
         return bool(sample_for_device_values(value, scan=2**16, budget=2**9))

@@ -17,7 +17,9 @@ from tests.harness import LOOPBACK
 from tests.release.test_layout import PACKAGE
 
 NAMES = {
-    "worker": "_pending_plugins _protocol _comms batched_send handle_stimulus",
+    "worker": """_pending_plugins _protocol _comms batched_send handle_stimulus
+        _ongoing_background_tasks""",
+    "worker._ongoing_background_tasks": "_ongoing_tasks",
     "worker.periodic_callbacks": "keep-alive",
     "worker.state": """data tasks executing long_running ready constrained
         in_flight_workers""",
@@ -33,7 +35,7 @@ NAMES = {
         stimulus_queue_slots_maybe_opened _task_to_msg""",
     "scheduler.extensions['stealing']": "in_flight in_flight_tasks move_task_request",
     "scheduler.http_application": "applications",
-    "cluster": "_adaptive _update_worker_status _correct_state_internal",
+    "cluster": "_adaptive _update_worker_status _correct_state_internal _close",
     "frame.expr": "_meta",
     "module('dask').delayed(abs)": "_pure _nout",
     "module('distributed.scheduler')": "deserialize",
@@ -48,7 +50,7 @@ NAMES = {
 MESSAGES = {
     "scheduler.handlers": """events ncores ncores_running retire_workers run_function
         unregister register_worker_plugin unregister_worker_plugin
-        unregister_nanny_plugin log_event""",
+        unregister_nanny_plugin log_event set_metadata""",
     "scheduler.stream_handlers": "add-keys release-worker-data reschedule",
     "worker.stream_handlers": "close worker-status-change",
     "nanny.handlers": "run",

@@ -15,10 +15,12 @@ from dask_gpusetup.runtime.periodic import periodically
 from dask_gpusetup.runtime.worker_runtime import WorkerRuntime
 from dask_gpusetup.spill import captures
 from dask_gpusetup.spill.device_store import DeviceStore
-from dask_gpusetup.transfer.actor_replies import fencing_actor_replies
+from dask_gpusetup.transfer.calls import answering_calls
+from dask_gpusetup.transfer.cuda_tensors import pickling_cuda_tensors
 from dask_gpusetup.transfer.local_gather import gathering_from
 from dask_gpusetup.transfer.receiving import receiving_into
 from dask_gpusetup.transfer.rechunking import rechunking_cupy
+from dask_gpusetup.transfer.requests import reading_requests
 from dask_gpusetup.transfer.sending import sending_from
 
 _MAINTENANCE_SECONDS = 0.25
@@ -52,10 +54,12 @@ def bound_store(worker: Worker, has_gpu: bool) -> DeviceStore:
             if has_gpu:
                 undo.enter_context(captures.watching())
                 undo.enter_context(admitting(worker, store))
-                undo.enter_context(fencing_actor_replies(worker, store))
+                undo.enter_context(pickling_cuda_tensors())
                 undo.enter_context(gathering_from(worker, store))
             undo.enter_context(sending_from(worker, store))
             undo.enter_context(receiving_into(worker))
+            undo.enter_context(reading_requests(worker, store))
+            undo.enter_context(answering_calls(worker, store))
             undo.enter_context(rechunking_cupy())
             undo.enter_context(
                 periodically(worker, "spill", store.maintain, _MAINTENANCE_SECONDS)

@@ -7,6 +7,7 @@ therefore see CuPy's arrays in some blocks and NumPy's in others.
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterable, Iterator
+from contextlib import ExitStack
 from typing import Any
 
 from distributed.diagnostics.plugin import SchedulerPlugin
@@ -19,6 +20,10 @@ from dask_gpusetup.scheduling.plugin.demand import Demand, takes_any_task
 from dask_gpusetup.scheduling.plugin.device_graphs import ON_GPU, DeviceGraphs
 from dask_gpusetup.scheduling.plugin.device_tasks import holds_device_data
 from dask_gpusetup.scheduling.plugin.messages import KEEPER
+from dask_gpusetup.scheduling.plugin.scattered import (
+    scattered_inputs,
+    scattering_to_gpus,
+)
 
 with private_imports():
     from dask._task_spec import Alias
@@ -47,6 +52,7 @@ class Following(SchedulerPlugin):
         #: While the cluster is mixed: the results in memory that hold device data.
         self._results: set[TaskState] = set()
         self._is_on = False
+        self._while_on = ExitStack()
 
     def refresh(self) -> None:
         """Call this often, and whenever workers, groups or the reservation change."""
@@ -61,6 +67,8 @@ class Following(SchedulerPlugin):
         """Call this for a new graph, once its tasks have all other restrictions."""
         may_hold_data = self._graphs.add(keys)
         self.refresh()  # a worker's tags change without notice
+        if self._is_on:
+            self._results.update(scattered_inputs(self._scheduler, keys))
         if self._is_on and (may_hold_data or self._results):
             self._restrict_all(map(self._scheduler.tasks.__getitem__, keys))
 
@@ -107,6 +115,8 @@ class Following(SchedulerPlugin):
         scheduler.add_plugin(self)
         tasks = scheduler.tasks.values()
         self._results = {t for t in tasks if t.who_has and _is_device_data(t)}
+        self._results.update(scattered_inputs(scheduler, scheduler.tasks))
+        self._while_on.enter_context(scattering_to_gpus(scheduler))
         if self._results or self._graphs.tasks:
             self._restrict_all(tasks)
         # Dask gives a queued task to any worker, whatever it asks for.
@@ -116,6 +126,7 @@ class Following(SchedulerPlugin):
 
     def _stop(self) -> None:
         self._is_on = False
+        self._while_on.close()
         self._scheduler.plugins.pop(self.name, None)
         self._results.clear()
         ready: dict[Any, Any] = {}

@@ -1,0 +1,49 @@
+"""Telling that a value holds device data, while it is as Dask has serialized it.
+
+The scheduler plugin uses this too, so it travels: see ``compat/remote.py``.
+"""
+
+from collections.abc import Iterator
+from typing import Any
+
+#: For each library, how the names of its device types start.
+_TYPES = {
+    "cudf": ("cudf.",),
+    "cupy": ("cupy.ndarray", "cupyx."),
+    "numba": ("numba.cuda.",),
+    "rmm": ("rmm.",),
+}
+#: For each library, what a pickle of its device data contains. PyTorch's is the name of
+#: a storage's device, after its length as protocol 2 writes that.
+_PICKLES = {
+    "cudf": b"cudf.core.",
+    "cupy": b"cupy._core.core",
+    "rmm": b"rmm.pylibrmm.device_buffer",
+    "torch": b"\0\0\0cuda:",
+}
+#: Only so much of a pickle is searched, so that a large one on the host costs no more.
+_SEARCHED_BYTES = 2**16
+
+
+def libraries_in(header: dict[str, Any], frames: list[Any]) -> set[str]:
+    """Return the GPU libraries whose data is seen in a value of a message."""
+    found = set()
+    starts = header.get("split-offsets")  # of each frame, if large ones have been cut
+    for part, frame in parts(header):
+        if part.get("serializer") == "pickle":
+            data = frames[starts[frame] if starts else frame]
+            head = bytes(memoryview(data)[:_SEARCHED_BYTES])
+            found |= {library for library in _PICKLES if _PICKLES[library] in head}
+        elif name := part.get("type"):
+            found |= {library for library in _TYPES if name.startswith(_TYPES[library])}
+    return found
+
+
+def parts(header: dict[str, Any], first: int = 0) -> Iterator[tuple[Any, int]]:
+    """Yield the header and first frame of each item that was serialized by itself."""
+    if "sub-headers" not in header:
+        yield header, first
+        return
+    for item, count in zip(header["sub-headers"], header["frame-lengths"], strict=True):
+        yield from parts(item, first)
+        first += count
