@@ -18,7 +18,7 @@ class StockPickle:
 
 @dask_deserialize.register(StockPickle)  # type: ignore[untyped-decorator]
 def _load(header: dict[str, Any], frames: list[Any]) -> Any:
-    views = map(memoryview, frames[1:])
+    views = [memoryview(frame) for frame in frames[1:]]
     buffers = [
         bytearray(view) if writeable and view.readonly else view
         for view, writeable in zip(views, header["writeable"], strict=True)
