@@ -46,7 +46,7 @@ def test_the_built_in_profiles():
         "default": DEFAULT,
         "no-spill": NO_SPILL,
         "pool": DEFAULT | RMMPool(0.8),
-        "ucx": DEFAULT | RMMPool(0.8) | UCXConfig(),
+        "ucx": DEFAULT | RMMPool(0.5) | UCXConfig(),
         "deep-learning": DEFAULT | DeviceAssignment(hide_peers=True) | MemoryShare(),
         "cpu": GPUSetup(DeviceAssignment([]), ResourceTags(), SpillPolicy()),
         "scheduler": GPUSetup(),
