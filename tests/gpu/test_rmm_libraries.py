@@ -69,13 +69,14 @@ WORK = {"cupy": with_cupy, "numba": with_numba, "torch": with_torch, "cudf": wit
 
 @pytest.mark.parametrize("kind", ["pool", "async"])
 @pytest.mark.parametrize("library", WORK)
-def test_a_library_imported_by_a_task_computes_in_the_pool(on_host, library, kind):
+def test_a_routed_library_computes_in_the_pool(on_host, library, kind):
     require("rmm", library)
 
     async def main():
-        pool = RMMPool("256MiB", "1GiB", kind)
+        libraries = ["torch"] if library == "torch" else "auto"
+        pool = RMMPool("256MiB", "1GiB", kind, libraries=libraries)
         async with in_process(plugins=[pool], nthreads=4) as (client, _):
-            assert library not in sys.modules
+            assert (library in sys.modules) == (library == "torch")
             total, used = await client.submit(WORK[library], 3)
             assert total == 3 * ITEMS
             assert used >= NBYTES

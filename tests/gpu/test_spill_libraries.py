@@ -179,7 +179,9 @@ def test_a_failed_allocation_spills_on_demand(on_host, library, kind):
     require("rmm", library)
 
     async def main():
-        setup = GPUSetup(RMMPool("512MiB", "512MiB", kind), SpillPolicy(None))
+        routed = ["torch"] if library == "torch" else "auto"
+        pool = RMMPool("512MiB", "512MiB", kind, libraries=routed)
+        setup = GPUSetup(pool, SpillPolicy(None))
         async with in_process(plugins=[setup], nthreads=2, memory_limit=0) as (
             client,
             worker,

@@ -7,11 +7,14 @@ import threading
 
 import pytest
 
-from dask_gpusetup import RMMPool, SetupError
+from dask_gpusetup import GPUSetup, RMMPool, SetupError, SpillPolicy
 from dask_gpusetup.hardware.cuda import driver
 from dask_gpusetup.runtime.import_hook import ImportWatch
 from tests.harness import MiB, in_process
 from tests.on_worker import UPSTREAM
+
+# By default PyTorch asks the CUDA runtime whether there is a GPU.
+ASK_NVML = {"PYTORCH_NVML_BASED_CUDA_CHECK": "1"}
 
 
 def routing(libraries):
@@ -83,18 +86,43 @@ def test_cupy_is_routed_on_import_and_put_back(simulator, first):
 
 
 @pytest.mark.torch
-def test_torch_is_routed_on_import_and_for_the_next_pool(simulator):
+def test_torch_is_routed_when_listed_and_for_the_next_pool(simulator):
     def check():
-        with routing("auto") as routed:
-            import torch
-
+        with routing(["torch"]) as routed:
             assert routed == {"torch"}
         with routing(["torch"]):
-            return torch.cuda.get_allocator_backend()
+            return sys.modules["torch"].cuda.get_allocator_backend()
 
-    # By default PyTorch asks the CUDA runtime whether there is a GPU.
-    env = {"PYTORCH_NVML_BASED_CUDA_CHECK": "1"}
-    assert simulator.run(check, env=env) == "pluggable"
+    assert simulator.run(check, env=ASK_NVML) == "pluggable"
+
+
+def peak_of_torch():
+    import torch
+
+    torch.empty(MiB, dtype=torch.uint8, device="cuda")
+    return torch.cuda.max_memory_allocated()
+
+
+def route_torch():
+    import torch
+    from rmm.allocators.torch import rmm_torch_allocator
+
+    torch.cuda.memory.change_current_allocator(rmm_torch_allocator)
+    torch.cuda.init()
+    return torch.cuda.get_allocator_backend()
+
+
+@pytest.mark.torch
+@pytest.mark.parametrize(
+    ("task", "result"), [(peak_of_torch, MiB), (route_torch, "pluggable")]
+)
+def test_torch_that_is_not_listed_is_left_to_the_program(simulator, task, result):
+    async def main():
+        setup = GPUSetup(RMMPool(0.5, upstream=UPSTREAM), SpillPolicy())
+        async with in_process(plugins=[setup]) as (client, _):
+            return await client.submit(task)
+
+    assert simulator.run(lambda: asyncio.run(main()), env=ASK_NVML) == result
 
 
 @pytest.fixture

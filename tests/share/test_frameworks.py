@@ -108,7 +108,8 @@ def test_torch_can_still_be_routed_to_a_pool(simulator):
         assert torch.cuda.get_allocator_backend() == "pluggable"
         assert state(worker, "torch") == "other allocator"
 
-    on_worker(simulator, scenario, GPUSetup(MemoryShare(), RMMPool(upstream=UPSTREAM)))
+    pool = RMMPool(libraries=["torch"], upstream=UPSTREAM)
+    on_worker(simulator, scenario, GPUSetup(MemoryShare(), pool))
 
 
 @pytest.mark.cupy

@@ -48,9 +48,9 @@ class RMMPool(Piece):
     managed
         Allocate managed memory, which can exceed the GPU's.
     libraries
-        ``"auto"`` routes CuPy, Numba and PyTorch to the pool if and when they are
-        imported. A list of ``"cupy"``, ``"numba"`` and ``"torch"`` imports and
-        routes those at once, and fails if it cannot.
+        ``"auto"`` routes CuPy and Numba to the pool if and when they are imported.
+        A list of ``"cupy"``, ``"numba"`` and ``"torch"`` imports and routes those
+        at once, and fails if it cannot.
     upstream
         A function without arguments, or ``"module:function"``, that makes the base
         resource in place of RMM's own.

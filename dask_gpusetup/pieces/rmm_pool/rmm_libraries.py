@@ -14,6 +14,8 @@ from dask_gpusetup.runtime.allocators.torch import PyTorch
 from dask_gpusetup.runtime.import_hook import ImportWatch
 
 _ROUTES = {"cupy": CuPy(), "numba": Numba(), "torch": PyTorch()}
+#: Not PyTorch: routed, it has no memory statistics, and cannot be routed again.
+_AUTO = "cupy", "numba"
 
 
 @contextmanager
@@ -22,7 +24,7 @@ def routing(libraries: Sequence[str] | str) -> Iterator[set[str]]:
     routed: set[str] = set()
     with ExitStack() as undo:
         if libraries == "auto":
-            for library in _ROUTES:
+            for library in _AUTO:
                 _route_when_imported(library, routed, undo)
         else:
             for library in libraries:

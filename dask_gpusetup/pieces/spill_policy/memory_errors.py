@@ -42,7 +42,7 @@ def note(store: DeviceStore, ticket: Ticket, idle: int, gets_room: bool) -> str:
     if idle:
         said.append(
             "To prevent it, lower SpillPolicy's device_limit (--device-memory-limit), "
-            "or route PyTorch to an RMMPool."
+            "or route PyTorch to an RMMPool, with libraries=['torch']."
         )
     elif gets_room:
         said.append("To prevent it, use fewer threads (--nthreads) or smaller chunks.")
