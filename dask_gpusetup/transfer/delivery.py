@@ -39,10 +39,9 @@ def delivery(code: bytes, who: str | None, value: Any, protocol: int) -> Any:
 
 def receive(code: bytes, who: str | None, header: bytes, frames: list[Any]) -> Any:
     """``who`` is the worker that asked for the value, or None for a client."""
-    if who and "dask_gpusetup.runtime.worker_runtime" in sys.modules:
-        require_same_version("A peer's device value")
     package = sys.modules.get("dask_gpusetup.transfer.receiving")
     if keep := package and package.RECEIVERS.get(who):
+        require_same_version("A peer's device value")
         return keep(header, frames)
     value = UndecodedValue(header, frames)
     try:
