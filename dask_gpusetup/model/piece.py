@@ -14,6 +14,7 @@ from dask_gpusetup.model.plan import Applied, Plan
 from dask_gpusetup.model.sizes import FewBytes
 from dask_gpusetup.model.slot import Slot
 from dask_gpusetup.model.stage import Stage
+from dask_gpusetup.values import shown
 
 if TYPE_CHECKING:
     from distributed import Worker
@@ -60,7 +61,7 @@ class BasePiece:
             try:
                 object.__setattr__(self, name, check(value))
             except ValueError as error:
-                message = f"{type(self).__name__}: {name}={value!r} {error}"
+                message = f"{type(self).__name__}: {name}={shown(value)} {error}"
                 raise ConfigError(message) from None
 
     @property
@@ -73,6 +74,15 @@ class BasePiece:
 
     async def _wait_until_ready(self, worker: Worker, slot: Slot) -> None:
         """Wait, changing nothing, for what `apply` needs. `apply` must not wait."""
+
+    def _begin_apply(
+        self, worker: Worker, slot: Slot
+    ) -> Callable[[], Applied | None] | None:
+        """Do the part of `apply` that waits for the GPU, and return the rest.
+
+        A running worker calls this in a thread. ``None`` stands for all of `apply`.
+        """
+        return None
 
     def _worker_options(self, options: dict[str, Any], slot: Slot) -> dict[str, Any]:
         """Return the keywords for a ``Worker`` that `make_worker` is about to build."""

@@ -41,7 +41,7 @@ class _Leaf(NamedTuple):
 
 
 class _HostPart:
-    """What of a value was on the host all along. It may be large, and go to disk."""
+    """The containers and host buffers of a spilled value. They may go to disk."""
 
     def __init__(self, outline: Outline, frames: list[HostBytes]) -> None:
         self.outline = outline
@@ -264,7 +264,7 @@ class Snapshot:
         if may_use_gpu([(leaf.type, None) for leaf in spilled._leaves]):
             captures.wait()
         values = []
-        with copies.beside_tasks:
+        with copies.worker_context:
             for leaf in spilled._leaves:
                 with copies.on_gpu(leaf.account.ordinal):
                     frames = [whole(frame) for frame in leaf.frames]

@@ -36,7 +36,7 @@ from dask_gpusetup.transfer.delivery import ONLY_ARRAYS
 from dask_gpusetup.transfer.no_gpu import is_for_want_of_gpu
 
 #: For each of this process's workers, by address: what keeps a device value undecoded.
-#: The `delivery` of every release looks here, so this name and the module's must stay.
+#: A value looks here as it is unpickled.
 RECEIVERS: dict[str, type[UndecodedValue]] = {}
 #: How the name of each array type ends, and the module that rebuilds it.
 _ARRAYS = {"cupy.ndarray": "cupy", ".DeviceNDArray": "numba.cuda"}
@@ -144,7 +144,7 @@ def _decode_all(data: dict[Any, Any]) -> None:
 
 def _decode(header: dict[str, Any], frames: list[Any]) -> Any:
     """A device value stays as it came, and so does a value that fails."""
-    has_arrays = _redirect_arrays(header)
+    has_arrays = redirect_arrays(header)
     value = UndecodedValue(pickle.dumps(header), frames)
     with suppress(Exception):  # `_try` meets it again, with room made on the GPU
         if not has_arrays:
@@ -184,11 +184,11 @@ def _may_stay_undecoded(store: DeviceStore, error: Exception, for_task: bool) ->
     return for_task and (is_out_of_memory(error) or bool(driver.context_fault()))
 
 
-def _redirect_arrays(header: dict[str, Any]) -> bool:
+def redirect_arrays(header: dict[str, Any]) -> bool:
     """Have `decoder` rebuild the arrays of a stock sender; say if there are any."""
     if "sub-headers" in header:
         items = header["sub-headers"]
-        has_arrays = sum(map(_redirect_arrays, items)) > 0
+        has_arrays = sum(map(redirect_arrays, items)) > 0
         header[ONLY_ARRAYS] = has_arrays and all(i.get(ONLY_ARRAYS) for i in items)
         return has_arrays
     name = header.get("type")

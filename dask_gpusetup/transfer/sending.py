@@ -32,7 +32,7 @@ from dask_gpusetup.spill.search import find, sample_for_device_values
 from dask_gpusetup.spill.stored_value import StoredValue
 from dask_gpusetup.spill.strided_array import StridedArray
 from dask_gpusetup.spill.undecoded import UndecodedValue
-from dask_gpusetup.transfer import decoder, delivery
+from dask_gpusetup.transfer import delivery
 from dask_gpusetup.transfer.encoder import (
     Recipient,
     encode,
@@ -40,6 +40,7 @@ from dask_gpusetup.transfer.encoder import (
     needs_gpu,
     wait_for,
 )
+from dask_gpusetup.transfer.no_gpu import has_gpu_off_the_loop
 from dask_gpusetup.transfer.readiness import may_be_written_elsewhere, wait_until_ready
 
 #: How long a peer has to say whether it has a GPU, and how soon one that did not say
@@ -73,7 +74,7 @@ def sending_from(worker: Worker, store: DeviceStore) -> AbstractContextManager[N
 
     async def has_gpu(comm: Comm, peer: str) -> bool:
         if comm not in answers or answers[comm][1] < time.monotonic():
-            ask = run_remotely(worker.rpc(peer).run, decoder.has_gpu)
+            ask = run_remotely(worker.rpc(peer).run, has_gpu_off_the_loop)
             try:
                 answers[comm] = await asyncio.wait_for(ask, _ANSWER_TIMEOUT), math.inf
             except Exception as error:  # the peer's own too; the host form suits all
@@ -133,7 +134,7 @@ class _Reply:
         store = self._store
         if not store.device_keys([key]):
             value = store[key]
-            if not (store.has_gpu and _has_device_data(value)):
+            if not (store.has_gpu and has_device_data(value)):
                 return value
         self._postponed.append(key)
         return None
@@ -208,7 +209,7 @@ def outgoing(store: DeviceStore, to: Recipient, key: Key) -> Any:
     if entry:
         written = wait_until_ready(entry.ready, written, to.who, is_shared)
     is_device_value = written or store.is_device_value(key)
-    if not store.has_gpu or not (is_device_value or _has_device_data(value)):
+    if not store.has_gpu or not (is_device_value or has_device_data(value)):
         return value
     # Dask's own frames arrive on the receiver's first GPU, whichever they are from.
     if not takes_pickle or (to.direct and _is_on_first_gpu(store, value)):
@@ -275,7 +276,7 @@ def _is_on_first_gpu(store: DeviceStore, value: object) -> bool:
     return not any(gpu.position for gpu in tier.spans_of(find(value)).values())
 
 
-def _has_device_data(value: object) -> bool:
+def has_device_data(value: object) -> bool:
     # Sending costs far more than storing, so a longer look can be afforded.
     with suppress(Exception):  # a value that cannot be searched is left to Dask
         return bool(sample_for_device_values(value, scan=2**16, budget=2**9))

@@ -17,9 +17,11 @@ from tests.harness import LOOPBACK
 from tests.release.test_layout import PACKAGE
 
 NAMES = {
-    "worker": "_pending_plugins _protocol _comms batched_send handle_stimulus",
+    "worker": """_pending_plugins _protocol _comms batched_send handle_stimulus
+        _ongoing_background_tasks""",
+    "worker._ongoing_background_tasks": "_ongoing_tasks",
     "worker.periodic_callbacks": "keep-alive",
-    "worker.state": """data tasks executing long_running ready constrained generation
+    "worker.state": """data tasks executing long_running ready constrained
         in_flight_workers""",
     "worker.memory_manager": "data",
     "worker.data": "fast _slow_uncached cumulative_metrics",
@@ -33,7 +35,7 @@ NAMES = {
         stimulus_queue_slots_maybe_opened _task_to_msg""",
     "scheduler.extensions['stealing']": "in_flight in_flight_tasks move_task_request",
     "scheduler.http_application": "applications",
-    "cluster": "_adaptive _update_worker_status _correct_state_internal",
+    "cluster": "_adaptive _update_worker_status _correct_state_internal _close",
     "frame.expr": "_meta",
     "module('dask').delayed(abs)": "_pure _nout",
     "module('distributed.scheduler')": "deserialize",
@@ -42,6 +44,17 @@ NAMES = {
     "module('distributed.dashboard.core')": "BokehApplication",
     "module('distributed.dashboard.scheduler')": "template_variables",
     "module('distributed.dashboard.components.scheduler')": "env BOKEH_THEME",
+}
+
+#: Dask's requests and messages that the package sends itself, or replaces.
+MESSAGES = {
+    "scheduler.handlers": """events ncores ncores_running retire_workers run_function
+        has_what who_has identity unregister
+        register_worker_plugin unregister_worker_plugin
+        unregister_nanny_plugin log_event set_metadata""",
+    "scheduler.stream_handlers": "add-keys release-worker-data reschedule",
+    "worker.stream_handlers": "close worker-status-change",
+    "nanny.handlers": "run",
 }
 
 
@@ -117,7 +130,7 @@ def test_every_name_is_there():
                 "frame": dd.from_dict({"x": [1]}, npartitions=1),
                 "module": importlib.import_module,
             }
-            for owner, names in NAMES.items():
+            for owner, names in (NAMES | MESSAGES).items():
                 for name in names.split():
                     private(eval(owner, dict(owners)), name)
 

@@ -6,6 +6,7 @@ import asyncio
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY, dataclass, field
+from functools import partial
 from typing import Any
 
 from dask.tokenize import tokenize
@@ -48,9 +49,9 @@ class RMMPool(Piece):
     managed
         Allocate managed memory, which can exceed the GPU's.
     libraries
-        ``"auto"`` routes CuPy, Numba and PyTorch to the pool if and when they are
-        imported. A list of ``"cupy"``, ``"numba"`` and ``"torch"`` imports and
-        routes those at once, and fails if it cannot.
+        ``"auto"`` routes CuPy and Numba to the pool if and when they are imported.
+        A list of ``"cupy"``, ``"numba"`` and ``"torch"`` imports and routes those
+        at once, and fails if it cannot.
     upstream
         A function without arguments, or ``"module:function"``, that makes the base
         resource in place of RMM's own.
@@ -157,15 +158,22 @@ class RMMPool(Piece):
         size, memories = self._resolved(slot)["size"], WorkerRuntime.of(worker).memories
         deadline = time.monotonic() + _PREDECESSOR_WAIT_SECONDS
         for ordinal, device in enumerate(slot.devices, driver.own_ordinal()):
-            old, share = memories[ordinal].pool, memories[ordinal].share
-            needed = min(size, share or size) - (old.reserved() if old else 0)
+            old = memories[ordinal].pool
+            needed = memories[ordinal].allowed(size) - (old.reserved() if old else 0)
             while needed > 0 and not self.managed:
                 free = await asyncio.to_thread(nvml.free_memory, device)
                 if free is None or free >= needed or time.monotonic() > deadline:
                     break
-                await asyncio.sleep(0.05)
+                await asyncio.sleep(0.05)  # the driver has no event for freed memory
 
     def apply(self, worker: Worker, slot: Slot) -> Applied:
+        return self._build(worker, slot)()
+
+    def _begin_apply(self, worker: Worker, slot: Slot) -> Callable[[], Applied] | None:
+        is_overridden = type(self).apply is not RMMPool.apply
+        return None if is_overridden else self._build(worker, slot)
+
+    def _build(self, worker: Worker, slot: Slot) -> Callable[[], Applied]:
         try:
             from dask_gpusetup.pieces.rmm_pool import pools, rmm_stack
         except ImportError as error:
@@ -177,7 +185,8 @@ class RMMPool(Piece):
 
         spec = rmm_stack.PoolSpec(**self._resolved(slot))
         given = max(_aligned(size, slot) or 0 for size in (self.size, self.maximum))
-        return pools.install(worker, slot, spec, self.libraries, given)
+        stacks = pools.build(worker, slot, spec, given)
+        return partial(pools.install, worker, stacks, spec, self.libraries)
 
 
 def _aligned(size: Size, slot: Slot) -> int | None:

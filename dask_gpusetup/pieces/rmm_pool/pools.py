@@ -26,29 +26,26 @@ from dask_gpusetup.model.plan import Applied
 from dask_gpusetup.model.slot import Slot
 from dask_gpusetup.pieces.rmm_pool import displacement, rmm_libraries, rmm_stack
 from dask_gpusetup.pieces.rmm_pool.rmm_stack import PoolSpec, Stack
+from dask_gpusetup.runtime import cudf_spilling
 from dask_gpusetup.runtime.device_memory import DeviceMemory
 from dask_gpusetup.runtime.periodic import periodically
 from dask_gpusetup.runtime.worker_runtime import WorkerRuntime
-from dask_gpusetup.spill.registry import release_caches
 
 _ALIGNMENT = 256
 # A pool that is left less than this part of a `MemoryShare` is of no use.
 _LEAST_OF_SHARE = 1 / 8
 
 
-def install(
-    worker: Worker,
-    slot: Slot,
-    spec: PoolSpec,
-    libraries: Sequence[str] | str,
-    largest_given: int,
-) -> Applied:
-    """Give every GPU of the slot a pool, or raise and leave none with one.
+def build(
+    worker: Worker, slot: Slot, spec: PoolSpec, largest_given: int
+) -> list[Stack]:
+    """Make a pool on every GPU of the slot, or raise and leave none. In any thread.
 
     ``largest_given`` is the larger of the sizes that the user gave, or 0.
     """
     memories = WorkerRuntime.of(worker).memories
-    rmm_libraries.release_cupy_cache(libraries)
+    # The pool needs the room, and a routed library never uses its own cache again.
+    memories[driver.own_ordinal()].release_caches()
     if spec.log_directory:
         spec = spec._replace(log_file=_log_file(spec.log_directory, str(worker.name)))
     stacks: list[Stack] = []
@@ -67,10 +64,23 @@ def install(
                 traceback.clear_frames(error.__traceback__)
                 raise
             undo.callback(stacks[-1].release)
+        undo.pop_all()
+    return stacks
+
+
+def install(
+    worker: Worker, stacks: list[Stack], spec: PoolSpec, libraries: Sequence[str] | str
+) -> Applied:
+    """Put pools from `build` to use, or raise and release them."""
+    memories = WorkerRuntime.of(worker).memories
+    with ExitStack() as undo:
+        for stack in stacks:
+            undo.callback(stack.release)
+        undo.enter_context(cudf_spilling.configured())
         undo.enter_context(_reporting(worker, stacks))
         for stack in stacks:
             undo.enter_context(rmm_stack.installed(stack))
-            if spec.log_file:
+            if spec.log_directory:
                 # RMM buffers its log, and workers end without flushing it.
                 name = f"rmm-log-{stack.ordinal}"
                 undo.enter_context(periodically(worker, name, stack.flush_log, 1))
@@ -91,9 +101,7 @@ def _within_share(
     """Lower a pool's sizes to the part of a `MemoryShare` that no library holds."""
     if memory.share is None or spec.managed:
         return spec
-    if memory.held_outside_pool():
-        release_caches()
-    held = memory.held_outside_pool()
+    held = memory.caps.held(memory.ordinal) if memory.caps else 0
     room = memory.share - held
     room -= room % _ALIGNMENT
     if room < memory.share * _LEAST_OF_SHARE:
