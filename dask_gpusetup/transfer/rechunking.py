@@ -50,7 +50,9 @@ def _join(stock: Any, shards: list[list[tuple[Any, Any]]]) -> Any:
     positions = [note[_POSITION] for note in notes if note and _POSITION in note]
     if not positions:
         return chunk
-    layout = chunk.shape, chunk.strides, chunk.dtype.str, 0
+    # The text leaves the note behind, but would also lose a structure's fields.
+    dtype = chunk.dtype if chunk.dtype.kind == "V" else chunk.dtype.str
+    layout = chunk.shape, chunk.strides, dtype, 0
     block = decoder.Block(chunk.reshape(-1).view("u1"))
     arguments = layout, "cupy", block, 0, chunk.nbytes
     return decoder.at_position(min(positions), decoder.array, *arguments)

@@ -16,7 +16,7 @@ from typing import Any
 
 import distributed.comm.tcp
 from dask.typing import Key
-from distributed import Client, Worker
+from distributed import Client, Future, Worker
 from distributed.comm.utils import OFFLOAD_THRESHOLD
 from distributed.protocol import Serialized
 from distributed.utils import nbytes, offload
@@ -143,13 +143,15 @@ async def _mark(worker: Worker, keys: Iterable[Key]) -> None:
     # The scheduler may be out of reach, or block that handler.
     with suppress(OSError, ValueError):
         for key in keys:
-            await worker.scheduler.set_metadata(keys=[key, ON_DEVICE], value=True)
+            own = await worker.scheduler.get_metadata(keys=[key], default={})
+            if type(own) is dict:  # or else the mark would replace the user's value
+                await worker.scheduler.set_metadata(keys=[key, ON_DEVICE], value=True)
 
 
 def _keys_of(futures: Any) -> list[Key]:
     if isinstance(futures, dict):
         return list(futures)
-    return [futures.key] if hasattr(futures, "key") else [f.key for f in futures]
+    return [futures.key] if isinstance(futures, Future) else [f.key for f in futures]
 
 
 @functools.cache

@@ -3,6 +3,7 @@
 The scheduler plugin uses this too, so it travels: see ``compat/remote.py``.
 """
 
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -13,13 +14,13 @@ _TYPES = {
     "numba": ("numba.cuda.",),
     "rmm": ("rmm.",),
 }
-#: For each library, what a pickle of its device data contains. PyTorch's is the name of
-#: a storage's device, after its length as protocol 2 writes that.
+#: For each library, what a pickle of its device data has: a string that starts with
+#: a module's name, or for PyTorch a storage's device as protocol 2 writes it.
 _PICKLES = {
-    "cudf": b"cudf.core.",
-    "cupy": b"cupy._core.core",
-    "rmm": b"rmm.pylibrmm.device_buffer",
-    "torch": b"\0\0\0cuda:",
+    "cudf": re.compile(rb"(?s)\x8c.cudf\.core\."),
+    "cupy": re.compile(rb"(?s)\x8c.cupy\._core\.core"),
+    "rmm": re.compile(rb"(?s)\x8c.rmm\.pylibrmm\.device_buffer"),
+    "torch": re.compile(rb"\0\0\0cuda:"),
 }
 #: Only so much of a pickle is searched, so that a large one on the host costs no more.
 _SEARCHED_BYTES = 2**16
@@ -33,7 +34,7 @@ def libraries_in(header: dict[str, Any], frames: list[Any]) -> set[str]:
         if part.get("serializer") == "pickle":
             data = frames[starts[frame] if starts else frame]
             head = bytes(memoryview(data)[:_SEARCHED_BYTES])
-            found |= {library for library in _PICKLES if _PICKLES[library] in head}
+            found |= {name for name, sign in _PICKLES.items() if sign.search(head)}
         elif name := part.get("type"):
             found |= {library for library in _TYPES if name.startswith(_TYPES[library])}
     return found

@@ -55,10 +55,10 @@ def test_it_costs_nothing_unless_it_is_needed(threads, client, add):
     data = client.submit(on_device)
     assert client.submit(where, data).result() == "gpu"
     assert Following.name not in scheduler.plugins
+    assert "_task_to_msg" not in vars(scheduler)
 
     cpu = add("cpu")
     assert set(client.gather(client.map(where, range(20)))) == {"gpu", "cpu"}
-    assert "_task_to_msg" not in vars(scheduler)
     steps = client.map(where, range(20), data=data)
     assert set(client.gather(steps)) == {"gpu"}
 

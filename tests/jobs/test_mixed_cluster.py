@@ -286,3 +286,60 @@ def test_a_scheduler_without_a_gpu_says_that_it_needs_one(simulator, cluster, tm
     message = simulator.run(submit_an_array, str(file))
     assert message.startswith("The scheduler has no GPU")
     assert "Give the scheduler a GPU" in message
+
+
+def read_on_a_cpu_worker_and_tidy_up():
+    import cupy
+    from distributed import wait
+
+    client, scheduler = here.client, here.scheduler
+    on = {name: {"workers": [name], "pure": False} for name in here.addresses}
+    arrays = [client.submit(lambda: cupy.asarray(SMALL), **on["gpu"]) for _ in range(8)]
+    wait([client.submit(len, array, **on["stock-cpu"]) for array in arrays])
+    read = [
+        client.submit(lambda a: type(a).__module__, a, **on["two-gpus"]) for a in arrays
+    ]
+    found = set(client.gather(read))
+
+    def is_tidy():
+        client.amm.run_once()
+        return all(len(scheduler.tasks[a.key].who_has) == 1 for a in arrays)
+
+    wait_until(is_tidy)
+    holders = {w.name for a in arrays for w in scheduler.tasks[a.key].who_has}
+    return found, holders - set(GPU_WORKERS)
+
+
+def test_a_cpu_workers_copy_does_not_replace_the_gpus(in_client):
+    assert in_client(read_on_a_cpu_worker_and_tidy_up) == ({"cupy"}, set())
+
+
+def rechunk_a_structure():
+    data = np.arange(3200, dtype="i4").view([("a", "i4"), ("b", "f4")]).reshape(40, 40)
+    x = persisted(data, (4, 40)).rechunk((40, 4), method="p2p")
+    return of_each_block(
+        x, lambda block: block.dtype.names and "".join(block.dtype.names)
+    )
+
+
+def test_a_rechunk_keeps_the_fields_of_a_structure(in_client):
+    assert in_client(rechunk_a_structure) == {"ab"}
+
+
+def what_is_taken_for_device_data():
+    import pickle
+
+    import cupy
+
+    from dask_gpusetup.scheduling.plugin.device_tasks import names_gpu_library
+    from dask_gpusetup.transfer.signs import libraries_in
+
+    values = ["seats to occupy", "File cudf.core.frame", cupy.empty(1)]
+    pickles = [pickle.dumps(value, 5) for value in values]
+    header = {"serializer": "pickle"}
+    return [(names_gpu_library(p), libraries_in(header, [p])) for p in pickles]
+
+
+def test_text_that_mentions_a_library_is_host_data(in_client):
+    expected = [(False, set()), (False, set()), (True, {"cupy"})]
+    assert in_client(what_is_taken_for_device_data) == expected

@@ -33,6 +33,7 @@ NAMES = {
         client_comms send_all worker_send handle_worker_status_change get_comm_cost
         bulk_schedule_unrunnable_after_adding_worker
         stimulus_queue_slots_maybe_opened _task_to_msg""",
+    "scheduler.extensions['amm']": "_find_dropper _find_recipient",
     "scheduler.extensions['stealing']": "in_flight in_flight_tasks move_task_request",
     "scheduler.http_application": "applications",
     "cluster": "_adaptive _update_worker_status _correct_state_internal _close",

@@ -20,6 +20,7 @@ from dask_gpusetup.scheduling.plugin.device_tasks import (
     sealed,
     why_unreadable,
 )
+from dask_gpusetup.scheduling.plugin.replicas import name_gpu_holders
 
 #: The resources of a task that follows its data: any GPU worker, and none of its GPUs.
 #: Such a task has this very object, which tells it from one that asked for the same.
@@ -31,6 +32,9 @@ _needs_library = ContextVar("needs_library", default=False)
 def check_names(scheduler: Scheduler) -> None:
     private(scheduler, "_task_to_msg")
     private(distributed.scheduler, "deserialize")
+    if amm := scheduler.extensions.get("amm"):
+        for name in ("_find_dropper", "_find_recipient"):
+            private(amm, name)
 
 
 class DeviceGraphs:
@@ -40,8 +44,9 @@ class DeviceGraphs:
     process has imported such a library.
     """
 
-    def __init__(self, scheduler: Scheduler) -> None:
-        self._scheduler = scheduler
+    def __init__(self, scheduler: Scheduler, results: set[TaskState]) -> None:
+        """``results`` are those with device data, while the cluster is mixed."""
+        self._scheduler, self._results = scheduler, results
         #: The tasks of such graphs. Of those that came earlier, any may be one.
         self.tasks = WeakSet(scheduler.tasks.values() if loaded_signs() else ())
         #: The tasks that have been given `ON_GPU`.
@@ -60,7 +65,7 @@ class DeviceGraphs:
 
     def update(self) -> None:
         """Patch the sending of tasks for just as long as there are such tasks."""
-        is_needed = bool(self.tasks or self.followers)
+        is_needed = bool(self.tasks or self.followers or self._results)
         if is_needed and self._sending is None:
             self._sending = ExitStack()
             patch = patched(self._scheduler, "_task_to_msg", self._send, expects="ts")
@@ -77,6 +82,8 @@ class DeviceGraphs:
 
     def _send(self, original: Any, ts: TaskState) -> Any:
         message = original(ts)
+        if self._results:
+            name_gpu_holders(message, ts, self._results)
         if ts.resource_restrictions is ON_GPU:
             # A worker starts tasks with resources in order, so this one would wait
             # behind any that waits for a whole GPU.

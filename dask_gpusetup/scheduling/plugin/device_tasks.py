@@ -10,6 +10,7 @@ from __future__ import annotations
 import io
 import operator
 import pickle
+import re
 import sys
 from collections.abc import Callable
 from contextlib import suppress
@@ -33,6 +34,8 @@ _SIGNS = {
     "rmm": b"rmm",
     "torch": b"cuda:",
 }
+#: A sign counts only as the first word of a pickled string, such as a module's name.
+_START, _END = rb"(?s)(?:\x8c.|\0\0\0)", rb"(?:x?[.\x94]|\d)"
 
 
 def loaded_signs() -> list[bytes]:
@@ -43,11 +46,15 @@ def loaded_signs() -> list[bytes]:
 def names_gpu_library(pickled: Any) -> bool:
     """Whether a pickle, which this process has loaded, may need a GPU library."""
     signs = loaded_signs()
-    return bool(signs) and any(map(bytes(pickled).__contains__, signs))
+    data = bytes(pickled) if signs else b""
+    # The plain search is much faster, and rules out nearly all.
+    return any(sign in data and re.search(_START + sign + _END, data) for sign in signs)
 
 
 def why_unreadable(error: Exception) -> str | None:
     """Explain an error in unpickling a graph, if the scheduler's GPU is its cause."""
+    if isinstance(error, ImportError) and error.name in ("jax", "numba", "torch"):
+        return None  # These are used without a GPU too.
     if is_for_want_of_gpu(error):
         cause, fix = "has no GPU", "Give the scheduler a GPU and the array's library"
     elif is_for_want_of_room(error):
@@ -94,25 +101,23 @@ def sealed(node: GraphNode, has_gpu: bool) -> GraphNode:
     none. It needs neither this package nor CuPy. A ``node`` that names no GPU library
     is returned as it is.
     """
-    buffers: list[Any] = []
-    data = dask_pickle.dumps(node, buffer_callback=buffers.append)
+    # With its buffers inside, or it could not be passed on to a pool of processes.
+    data = dask_pickle.dumps(node)
     if not names_gpu_library(data):
         return node
     if not has_gpu:
         with suppress(Exception):  # some objects pickle only by Dask's serializers
-            data, buffers = _pickled_for_any_worker(node)
-    load = Task(None, pickle.loads, data, buffers=buffers)
+            data = _pickled_for_any_worker(node)
+    load = Task(None, pickle.loads, data)
     inputs = Dict({key: TaskRef(key) for key in node.dependencies})
     task = Task(node.key, operator.call, load, inputs)
     task._is_coro = node.is_coro  # by which the worker knows to await the result
     return task
 
 
-def _pickled_for_any_worker(node: GraphNode) -> tuple[bytes, list[Any]]:
-    file = io.BytesIO()
-    buffers: list[Any] = []
-    _ForAnyWorker(file, 5, buffer_callback=buffers.append).dump(node)
-    return file.getvalue(), buffers
+def _pickled_for_any_worker(node: GraphNode) -> bytes:
+    _ForAnyWorker(file := io.BytesIO(), 5).dump(node)
+    return file.getvalue()
 
 
 class _ForAnyWorker(cloudpickle.Pickler):  # type: ignore[misc]

@@ -20,6 +20,7 @@ from dask_gpusetup.scheduling.plugin.demand import Demand, takes_any_task
 from dask_gpusetup.scheduling.plugin.device_graphs import ON_GPU, DeviceGraphs
 from dask_gpusetup.scheduling.plugin.device_tasks import holds_device_data
 from dask_gpusetup.scheduling.plugin.messages import KEEPER
+from dask_gpusetup.scheduling.plugin.replicas import preferring_gpus
 from dask_gpusetup.scheduling.plugin.scattered import (
     scattered_inputs,
     scattering_to_gpus,
@@ -48,9 +49,9 @@ class Following(SchedulerPlugin):
         self._demand = demand
         self._scheduler = demand.scheduler
         self._on_shuffle = on_shuffle
-        self._graphs = DeviceGraphs(demand.scheduler)
         #: While the cluster is mixed: the results in memory that hold device data.
         self._results: set[TaskState] = set()
+        self._graphs = DeviceGraphs(demand.scheduler, self._results)
         self._is_on = False
         self._while_on = ExitStack()
 
@@ -82,6 +83,7 @@ class Following(SchedulerPlugin):
         task = self._scheduler.tasks[key]
         if finish == "memory" and _is_device_data(task):
             self._results.add(task)
+            self._graphs.update()
             for dependent in task.dependents:
                 self._restrict(dependent)
         elif finish == "processing" and "GPU" in (task.resource_restrictions or ()):
@@ -114,9 +116,10 @@ class Following(SchedulerPlugin):
         scheduler, self._is_on = self._scheduler, True
         scheduler.add_plugin(self)
         tasks = scheduler.tasks.values()
-        self._results = {t for t in tasks if t.who_has and _is_device_data(t)}
+        self._results.update(t for t in tasks if t.who_has and _is_device_data(t))
         self._results.update(scattered_inputs(scheduler, scheduler.tasks))
         self._while_on.enter_context(scattering_to_gpus(scheduler))
+        self._while_on.enter_context(preferring_gpus(scheduler, self._results))
         if self._results or self._graphs.tasks:
             self._restrict_all(tasks)
         # Dask gives a queued task to any worker, whatever it asks for.
