@@ -17,7 +17,7 @@ HEAD = """\
 
 Each section goes under `gpusetup:`. [Settings](settings.md) explains the spellings.
 
-These two keys belong to no piece, and go only in Dask's config or its variables.
+These keys belong to no piece, and go only in Dask's config or its variables.
 
 | Key | Meaning |
 |---|---|

@@ -1,4 +1,4 @@
-"""Shims over Dask's private names and undocumented behaviour. They hold no policy."""
+"""Shims over Dask's private names and undocumented behaviour."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager

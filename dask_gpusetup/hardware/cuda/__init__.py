@@ -1,1 +1,1 @@
-"""The one place that calls the CUDA driver or NVML."""
+"""Wrappers around the CUDA driver and NVML."""
