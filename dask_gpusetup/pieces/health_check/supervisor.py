@@ -107,7 +107,7 @@ class Supervisor:
         is_idle = False
         if is_suspect:
             is_idle = await self._look_closely(key)
-        else:
+        elif monotonic() > self._next_id_read:
             await self._look_for_reset()
         if self._recovery:
             return await self._recovery.run(key, proceed)
@@ -120,7 +120,8 @@ class Supervisor:
                 await self._look_closely(key)
             else:
                 event = await proceed()
-                await self._look_for_reset()
+                if monotonic() > self._next_id_read:
+                    await self._look_for_reset()
             if self._recovery:
                 return await self._recovery.outcome(key, event)
         finally:
@@ -161,8 +162,6 @@ class Supervisor:
         return not problem
 
     async def _look_for_reset(self) -> None:
-        if monotonic() <= self._next_id_read:
-            return
         if driver.was_reset():
             await self._look_at_context()
         else:
