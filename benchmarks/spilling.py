@@ -258,7 +258,7 @@ def show_copies():
             ("copies to store all", ours, "store", 24),
             ("copies on the sender to send 8 spilled arrays", ours, "send", 0),
             ("copies to release all", ours, "release", 0),
-            ("copies for a repeated read pass, submitted at once", ours, "pass", 60),
+            ("copies for a repeated read pass, submitted at once", ours, "pass", 52),
             ("the same with `immutable`", immutable, "pass", 32),
         ]
     ]

@@ -33,11 +33,14 @@ def libraries_in(header: dict[str, Any], frames: list[Any]) -> set[str]:
     for part, frame in parts(header):
         if part.get("serializer") == "pickle":
             data = frames[starts[frame] if starts else frame]
-            head = bytes(memoryview(data)[:_SEARCHED_BYTES])
-            found |= {name for name, sign in _PICKLES.items() if sign.search(head)}
+            found |= libraries_in_pickle(bytes(memoryview(data)[:_SEARCHED_BYTES]))
         elif name := part.get("type"):
             found |= {library for library in _TYPES if name.startswith(_TYPES[library])}
     return found
+
+
+def libraries_in_pickle(data: bytes) -> set[str]:
+    return {name for name, sign in _PICKLES.items() if sign.search(data)}
 
 
 def parts(header: dict[str, Any], first: int = 0) -> Iterator[tuple[Any, int]]:

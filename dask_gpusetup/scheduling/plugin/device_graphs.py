@@ -21,12 +21,15 @@ from dask_gpusetup.scheduling.plugin.device_tasks import (
     why_unreadable,
 )
 from dask_gpusetup.scheduling.plugin.replicas import name_gpu_holders
+from dask_gpusetup.transfer.signs import libraries_in_pickle
 
 #: The resources of a task that follows its data: any GPU worker, and none of its GPUs.
 #: Such a task has this very object, which tells it from one that asked for the same.
 ON_GPU: dict[str, float] = {"GPU": 0}
 #: Whether the graph that this asyncio task is taking in may need a GPU library.
 _needs_library = ContextVar("needs_library", default=False)
+#: Whether it also holds such a library's data, and not only its functions.
+_has_data = ContextVar("has_data", default=False)
 
 
 def check_names(scheduler: Scheduler) -> None:
@@ -49,6 +52,8 @@ class DeviceGraphs:
         self._scheduler, self._results = scheduler, results
         #: The tasks of such graphs. Of those that came earlier, any may be one.
         self.tasks = WeakSet(scheduler.tasks.values() if loaded_signs() else ())
+        #: Those of graphs with device data. A GPU worker can unpickle any other.
+        self._with_data = self.tasks.copy()
         #: The tasks that have been given `ON_GPU`.
         self.followers: WeakSet[TaskState] = WeakSet()
         self._sending: ExitStack | None = None
@@ -59,7 +64,9 @@ class DeviceGraphs:
     def add(self, keys: Iterable[Any]) -> bool:
         """Call this for a new graph. Return whether it may hold device data."""
         if needs_library := _needs_library.get():
-            self.tasks.update(map(self._scheduler.tasks.__getitem__, keys))
+            tasks = [self._scheduler.tasks[key] for key in keys]
+            self.tasks.update(tasks)
+            self._with_data.update(tasks if _has_data.get() else ())
             self.update()
         return needs_library
 
@@ -90,6 +97,8 @@ class DeviceGraphs:
             message["resource_restrictions"] = None
         if ts in self.tasks and ts.run_spec is not None and ts.processing_on:
             has_gpu = "GPU" in ts.processing_on.resources
+            if has_gpu and ts not in self._with_data:
+                return message
             # What cannot be pickled is left to Dask: raising would break a transition.
             with suppress(Exception):
                 message["run_spec"] = ToPickle(sealed(ts.run_spec, has_gpu))
@@ -103,7 +112,8 @@ def _read(original: Any, header: Any, frames: Any, *args: Any, **kwargs: Any) ->
         if reason := why_unreadable(error):
             return _UnreadableGraph(reason)
         raise
-    _needs_library.set(names_gpu_library(frames[0]))
+    _needs_library.set(needs_library := names_gpu_library(frames[0]))
+    _has_data.set(needs_library and bool(libraries_in_pickle(bytes(frames[0]))))
     return graph
 
 
