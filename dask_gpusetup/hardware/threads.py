@@ -11,7 +11,7 @@ T = TypeVar("T")
 
 
 def in_daemon_thread(name: str, function: Callable[[], T]) -> Future[T]:
-    """Start ``function`` in a thread that is not joined at exit, as a pool's is."""
+    """Start ``function`` in a thread that Python does not wait for at exit."""
     answer: Future[T] = Future()
     answer.set_running_or_notify_cancel()
 

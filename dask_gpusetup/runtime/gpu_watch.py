@@ -119,10 +119,10 @@ class GPUWatch:
         self._devices, self.problem = devices, None
         return self._handlers.adding(1, handler)
 
-    def running_alone(
+    def running_without_handler(
         self, devices: Sequence[Device], unreadable: KeysOf
     ) -> AbstractContextManager[None]:
-        """`running` with no handler. ``unreadable`` names what goes with a GPU."""
+        """Only note faults, but leave a lost GPU and the ``unreadable`` results."""
         self._devices, self.problem = devices, None
         return self._handlers.adding(0, partial(self._note_or_leave, unreadable))
 

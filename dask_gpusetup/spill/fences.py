@@ -99,7 +99,8 @@ NEEDLESS = Fence()
 NEEDLESS.number, NEEDLESS._has_passed = sys.maxsize, True
 
 
-def _may_void_a_capture() -> bool:
+def may_void_a_capture() -> bool:
+    """Whether compiled code may be capturing a graph, unseen by `captures`."""
     return _has_hidden_captures or any(n in sys.modules for n in _CAPTURING_LIBRARIES)
 
 
@@ -119,7 +120,7 @@ def record(*, is_alone: bool) -> None:
     ``is_alone`` says that no task is running. An error is left for `Fence.wait`.
     """
     fence = _upcoming
-    if fence is not None and (is_alone or not _may_void_a_capture()):
+    if fence is not None and (is_alone or not may_void_a_capture()):
         with suppress(CopyError, MemoryError), captures.excluded(0) as is_clear:
             if is_clear:
                 fence._record()

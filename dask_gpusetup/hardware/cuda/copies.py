@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import threading
 import weakref
 from collections import defaultdict
@@ -109,7 +108,7 @@ class ContextEvent:
                 self._record(ordinal)
 
     def _record(self, ordinal: int) -> None:
-        if _records_contexts():
+        if driver.can_record_contexts():
             self._events.append((ordinal, event := _take_event(ordinal)))
             _call("cuCtxRecordEvent", driver.primary_context(ordinal), event)
         else:
@@ -215,11 +214,6 @@ def ordinal_of(address: int) -> int:
             f"is GPU {own}"
         )
     return int(ordinal)
-
-
-@functools.cache
-def _records_contexts() -> bool:
-    return int(driver.call("cuDriverGetVersion")) >= 12050
 
 
 def _call(function: str, *args: object) -> list[Any]:

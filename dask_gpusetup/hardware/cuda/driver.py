@@ -203,6 +203,12 @@ def context_fault(
     return None
 
 
+@functools.cache
+def can_record_contexts() -> bool:
+    """Whether the driver has ``cuCtxRecordEvent``, which came with CUDA 12.5."""
+    return int(call("cuDriverGetVersion")) >= 12050
+
+
 def is_idle() -> bool | None:
     """Whether all work on the own GPUs has ended well. ``None`` before CUDA 12.5.
 
@@ -210,7 +216,7 @@ def is_idle() -> bool | None:
     """
     try:
         for ordinal in filter(_has_context, own_ordinals()):
-            if call("cuDriverGetVersion") < 12050:
+            if not can_record_contexts():
                 return None
             with current_context(ordinal):
                 flags = api().CUevent_flags.CU_EVENT_DISABLE_TIMING

@@ -42,7 +42,7 @@ class CUDAContext(Piece):
                 )
         watch = WorkerRuntime.of(worker).watch
         undo = ExitStack()
-        undo.enter_context(watch.running_alone(slot.devices, _keys_on_device))
+        undo.enter_context(watch.running_without_handler(slot.devices, _keys_on_device))
 
         def status() -> dict[str, Any]:
             problems = [watch.problem._asdict()] if watch.problem else []

@@ -121,10 +121,10 @@ class Recovery:
             await asyncio.sleep(1)  # Dask does not tell a worker of a new peer.
             is_busy = state.all_running_tasks or state.executed_count != count
             is_needed = state.actors or (worker.data and not await peers(worker))
-            if not (is_busy or is_needed) or await self._has_equal():
+            if not (is_busy or is_needed) or await self._has_equal_peer():
                 return
 
-    async def _has_equal(self) -> bool:
+    async def _has_equal_peer(self) -> bool:
         """Whether another worker has the resources for this one's tasks."""
         worker = self._worker
         if not (running := await peers(worker)):
@@ -152,8 +152,8 @@ class Recovery:
     async def _judge(self, is_replaced: bool) -> None:
         """Fail the guilty, and have the scheduler give the suspects a trial."""
         worker, tasks, running = self._worker, self._tasks, self._running
-        is_soon = is_replaced and not worker.state.actors
-        if self._was_idle or (len(running) == 1 and not is_soon):
+        is_replaced_now = is_replaced and not worker.state.actors
+        if self._was_idle or (len(running) == 1 and not is_replaced_now):
             await self._until(lambda: not running.keys().isdisjoint(self._ended))
         # A reset raises no error, and is noticed as soon as its task ends.
         is_reset, ended = driver.was_reset(), self._ended
@@ -163,8 +163,8 @@ class Recovery:
             running,
             failed,
             was_idle=False if worker.state.actors else was_idle,
-            is_replaced=is_soon,
-            has_peers=await self._has_equal(),
+            is_replaced=is_replaced_now,
+            has_peers=await self._has_equal_peer(),
         )
         guilty = verdict.guilty(evidence)
         # The guilty are marked too, for the retries that they may have.

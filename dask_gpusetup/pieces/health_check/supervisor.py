@@ -113,7 +113,7 @@ class Supervisor:
             return await self._recovery.run(key, proceed)
         tasks.begin(key, is_alone=not tasks.running)
         if is_idle:
-            tasks.note_idle(key, True)
+            tasks.record_idleness(key, True)
         try:
             if is_suspect:
                 event = await tasks.unless_abandoned(proceed())
@@ -131,7 +131,7 @@ class Supervisor:
 
     def _on_thread(self, call: Callable[[], Any], ticket: Ticket | None) -> Any:
         if ticket and ticket.key == self._tasks.alone:
-            self._tasks.note_if_idle(ticket.key)
+            self._tasks.ask_if_gpu_is_idle(ticket.key)
         return call()
 
     def _count(self, key: Key) -> None:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import sys
 from collections import deque
 from collections.abc import Awaitable
 from time import monotonic
@@ -15,19 +14,17 @@ from distributed import Worker
 from dask_gpusetup.compat.suspects import SUSPECT
 from dask_gpusetup.hardware.cuda import driver
 from dask_gpusetup.runtime.gate import Gate
-from dask_gpusetup.spill import captures
+from dask_gpusetup.spill import captures, fences
 
 #: How many of the tasks that have ended are suspected of having left a faulty kernel.
 _REMEMBERED = 32
 #: Asking whether the GPU is idle would add several percent to a trivial task. So it is
 #: done once in this many seconds on average, in bursts of up to a hundred.
 _ASK_EVERY = 0.05
-#: These capture graphs on threads of their own, which the question would void.
-_CAPTURING_LIBRARIES = ("jax", "tensorflow")
 
 
 class Tasks:
-    """Used on the event loop, but for `note_if_idle`."""
+    """Used on the event loop, but for `ask_if_gpu_is_idle`."""
 
     def __init__(self, worker: Worker, gate: Gate) -> None:
         self._state = worker.state
@@ -57,12 +54,12 @@ class Tasks:
         key, answer = self._was_idle or (None, None)
         return answer if key == self.alone else None
 
-    def note_idle(self, key: Key, is_idle: bool | None) -> None:
+    def record_idleness(self, key: Key, is_idle: bool | None) -> None:
         self._was_idle = key, is_idle
         if is_idle:
             self.ended.clear()
 
-    def note_if_idle(self, key: Key) -> None:
+    def ask_if_gpu_is_idle(self, key: Key) -> None:
         """On the thread of a task that begins alone. This waits for no kernel."""
         now = monotonic()
         if now < self._may_ask_from or self._was_idle or self._state.actors:
@@ -70,9 +67,9 @@ class Tasks:
         self._may_ask_from = (
             max(self._may_ask_from, now - 100 * _ASK_EVERY) + _ASK_EVERY
         )
-        if not any(name in sys.modules for name in _CAPTURING_LIBRARIES):
+        if not fences.may_void_a_capture():
             with captures.excluded(0) as is_clear:
-                self.note_idle(key, driver.is_idle() if is_clear else None)
+                self.record_idleness(key, driver.is_idle() if is_clear else None)
 
     def strikes(self, key: Key) -> int:
         """Return how often the task has been a suspect."""
