@@ -22,7 +22,7 @@ def test_a_driver_that_cannot_record_a_context_waits_for_it():
     with driver.current_context():
         address = arrays[0].__cuda_array_interface__["data"][0]
         queue_kernel(0.2, {address: pattern(1)}, stream=side_stream())
-    with mock.patch.object(copies, "_records_contexts", return_value=False):
+    with mock.patch.object(copies.driver, "can_record_contexts", return_value=False):
         put(store, "x", arrays.pop())
     assert store.statistics().spill_count == 1
     assert checksum(store["x"]) == expected(1)
