@@ -248,3 +248,15 @@ def test_a_worker_that_is_closed_while_it_recovers_ends_quietly(simulate_gpus, c
     assert command.process.wait(90) == 0
     assert "Recovery" not in command.output
     assert "without handing its results on" not in command.output
+
+
+@pytest.mark.slow
+def test_a_worker_leaves_even_if_the_scheduler_refuses_its_questions(
+    simulate_gpus, cluster
+):
+    simulate_gpus(1)
+    command = cluster.worker(*PRELOAD)
+    cluster.wait_for(1)
+    cluster.scheduler.blocked_handlers = ["ncores_running"]
+    cluster.client.run(poison, 0)
+    assert "has died of CUDA_ERROR_ILLEGAL_ADDRESS" in command.failure()

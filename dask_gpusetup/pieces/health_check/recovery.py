@@ -100,7 +100,7 @@ class Recovery:
                 await self._judge(is_replaced=error is None)
             if self.carries_on:
                 await self._carry_on()
-        except OSError as cause:  # The scheduler is gone, so the worker is about to be.
+        except Exception as cause:  # It takes no tasks, so it must leave in any case.
             logger.warning("The worker's tasks could not be judged: %s", cause)
         finally:
             self.carries_on = False
