@@ -9,6 +9,7 @@ from contextvars import ContextVar
 from typing import Any, TypeVar
 
 from dask.typing import Key
+from distributed.collections import LRU
 from distributed.spill import SpillBuffer
 
 from dask_gpusetup.spill.background import Background
@@ -74,6 +75,8 @@ class DeviceStore(MutableMapping[Key, Any]):
         self.on_retired: Callable[[], None] | None = None
         #: One object for each reply to a peer that may hold device memory.
         self.sends: set[object] = set()
+        #: The device bytes that were sent as host bytes, to the latest peers.
+        self.sent_through_host: LRU[str, int] = LRU(maxsize=1024)
         self._lock = lock = threading.RLock()
         self._background = background = Background()
         self.buffers = buffers = HostBuffers(faults, background)

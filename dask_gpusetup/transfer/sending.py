@@ -111,6 +111,12 @@ def sending_from(worker: Worker, store: DeviceStore) -> AbstractContextManager[N
     return runtime.replies.adding(Stage.SPILL, get_data)
 
 
+def sent_through_host(worker: Worker) -> dict[str, int]:
+    """The bytes of device data that went out as host bytes, by receiving worker."""
+    store = worker.data
+    return dict(store.sent_through_host.data) if isinstance(store, DeviceStore) else {}
+
+
 class _Reply:
     """A connection, which puts device values into Dask's reply as that is written.
 
@@ -144,6 +150,7 @@ class _Reply:
             self._store.sends.add(self)
             with self._runtime.gate.warning_if_slow(_WAITS % (self._postponed[0],)):
                 await self._store.in_thread(self._fill_in, message["data"])
+            self._count(message["data"])
             # Only device frames hold memory from here on, and a reader may stall.
             delay = _CONFIRM_TIMEOUT if self._to.direct else 0
             self._timer = asyncio.get_running_loop().call_later(delay, self.release)
@@ -156,6 +163,13 @@ class _Reply:
         if self in self._store.sends:
             self._store.sends.remove(self)
             self._runtime.gate.notify()
+
+    def _count(self, data: dict[Key, Any]) -> None:
+        values = [getattr(data.get(key), "data", None) for key in self._postponed]
+        nbytes = sum(v.__sizeof__() for v in values if type(v) is OutgoingValue)
+        if nbytes and (who := self._to.who):
+            sent = self._store.sent_through_host
+            sent[who] = sent.get(who, 0) + nbytes
 
     def _fill_in(self, data: dict[Key, Any]) -> None:
         for key in self._postponed:
