@@ -31,6 +31,14 @@ def at_most(what, ours, peer, unit, ratio):
     return Figure(what, ours, peer, unit, f"at most {ratio}", ours <= ratio * peer)
 
 
+def pinned_block(nbytes):
+    from dask_gpusetup.spill.host_blocks import Block
+
+    block = Block(nbytes, "data")
+    block.pin(lambda: None)
+    return block
+
+
 def require(*modules):
     """Exit unless these are installed. They are not imported: that may start CUDA."""
     if absent := [name for name in modules if not find_spec(name)]:

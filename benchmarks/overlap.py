@@ -6,117 +6,37 @@ On the simulator, kernels and copies take its model's times. On a GPU they are r
 # ruff: noqa: E402
 import asyncio
 import itertools
-import logging
 import statistics
 import sys
 import time
-from contextlib import contextmanager
 from pathlib import Path
 
 sys.modules["rmm"] = None  # its allocators do not run on the simulator
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
+import modelled
 from harness import Figure, require, show, start
 
-from dask_gpusetup.testing import SimulatedGPU
-
 require("dask_cuda", "numba")
-options = start(__doc__, gpus=[SimulatedGPU("2GiB", copy_rate="160MiB")])
+options = start(__doc__, gpus=[modelled.TIMED_GPU], parts="rates, warm, cold or short")
 
 import dask
-from dask_cuda.device_host_file import DeviceHostFile
-from distributed import Client, Event, LocalCluster, get_worker, wait
-from distributed.system import MEMORY_LIMIT
+from distributed import Event, get_worker, wait
+from modelled import bare_seconds, read, release, timed, workers
 
-from dask_gpusetup import SpillPolicy, visible_devices
 from dask_gpusetup.hardware.cuda import copies, driver
 from dask_gpusetup.spill.device_store import DeviceStore
 from dask_gpusetup.spill.limits import Limit
 
-COUNT, ROOM, SIDE = 32, 8, 6
+COUNT, COLD_COUNT, ROOM, SIDE = 32, 40, 8, 6
 ROUNDS = 1 if options.quick else 3
-# A task must take far longer than Dask needs to start one.
-SIZE = 8 * 2**20
-if not options.simulated:
-    most = min(visible_devices()[0].total_memory // 32, MEMORY_LIMIT // 128)
-    SIZE = min(2**28 if options.quick else 2**30, most) >> 20 << 20
+SIZE = modelled.array_size(options, COLD_COUNT)
 LONG_KERNEL = 1 if options.quick else 4
-NOTE = "RMM is hidden from both sides, so both allocate through Numba."
-if options.simulated:
-    NOTE = f"These are times of the simulator's MODEL. {NOTE}"
+NOTE = modelled.note(options)
 
 
-def compute(seconds):
-    """A kernel, and the wait for it that reading a result from the GPU would be."""
-    from tests.gpu.kernels import queue_kernel
-
-    with driver.current_context():
-        queue_kernel(seconds)
-        driver.call("cuStreamSynchronize", 0)
-
-
-def make(_, seconds, *inputs):
-    from numba import cuda
-
-    array = cuda.device_array(SIZE, "u1")
-    compute(seconds)
-    return array
-
-
-def read(array, seconds):
-    compute(seconds)
-    return array.size
-
-
-def bare_seconds(nbytes):
-    """What a copy from or to pinned memory takes, with nothing else going on."""
-    device, host = copies.allocate_device(nbytes), copies.allocate_pinned(nbytes)
-    ways = [("cuMemcpyDtoH", host, device), ("cuMemcpyHtoD", device, host)]
-    best = []
-    with driver.current_context():
-        for function, target, source in ways:
-            times = []
-            for _ in range(5):
-                began = time.perf_counter()
-                driver.call(function, target.address, source.address, nbytes)
-                driver.call("cuStreamSynchronize", 0)
-                times.append(time.perf_counter() - began)
-            best.append(min(times))
-    return best
-
-
-@contextmanager
-def one_worker(is_ours):
-    limits = {"device_memory_limit": ROOM * (SIZE + 1024), "memory_limit": MEMORY_LIMIT}
-    with (
-        LocalCluster(
-            n_workers=1,
-            threads_per_worker=1,
-            memory_limit=MEMORY_LIMIT,
-            data=None if is_ours else (DeviceHostFile, limits),
-            host="127.0.0.1",
-            dashboard_address="127.0.0.1:0",
-            scheduler_kwargs={"dashboard": False},
-            silence_logs=logging.ERROR,
-        ) as cluster,
-        Client(cluster) as client,
-    ):
-        if is_ours:
-            client.register_plugin(SpillPolicy(ROOM * SIZE))
-        yield client
-
-
-def timed(submit):
-    began = time.perf_counter()
-    wait(futures := submit())
-    assert all(future.status == "finished" for future in futures)
-    return time.perf_counter() - began, futures
-
-
-def release(client, futures):
-    client.cancel(futures)
-    while any(client.run(lambda dask_worker: len(dask_worker.data)).values()):
-        time.sleep(0.01)
+def make(name, seconds, *inputs, size=SIZE):
+    return modelled.make(name, size, seconds)
 
 
 def moves(client):
@@ -134,7 +54,7 @@ def passes(client, seconds):
     """Seconds to produce, to read, and to read with no compute; and the copies."""
     found = {"produce": [], "read": [], "copy": []}
     copied = []
-    for _ in range(ROUNDS + 1):  # the first round pins memory, and later ones reuse it
+    for _ in range(ROUNDS + 1):  # the first round is cold, and is left out
         took, arrays = timed(
             lambda: client.map(make, range(COUNT), seconds=seconds, pure=False)
         )
@@ -229,7 +149,7 @@ def show_overlap():
     bare = max(bare_seconds(SIZE))
     seconds, found = 2 * bare, []
     for is_ours in (True, False):
-        with one_worker(is_ours) as client:
+        with workers(is_ours, ROOM * SIZE) as client:
             own = passes(client, seconds)
             own["stall"], own["fetch"] = fetch_beside_a_kernel(client)
             own["job"], job_alone = whole_job(client, seconds)
@@ -265,6 +185,51 @@ def show_overlap():
     show(title, rows, options, "dask-cuda", f"{times} {counts} {NOTE}")
 
 
+def show_cold():
+    seconds = 3 * max(bare_seconds(SIZE))
+
+    def produce(is_ours, room):
+        with workers(is_ours, room * SIZE) as client:
+            took, arrays = timed(
+                lambda: client.map(make, range(COLD_COUNT), seconds=seconds)
+            )
+            release(client, arrays)
+        return took
+
+    ours, theirs = (
+        produce(o, ROOM) / produce(o, COLD_COUNT + 2) for o in (True, False)
+    )
+    what = "producing them, over the same with no spilling"
+    row = Figure(what, ours, theirs, "", "1.15 or less", ours <= 1.15)
+    title = f"From cold: {COLD_COUNT} arrays of {SIZE >> 20} MiB, with room for {ROOM}"
+    show(
+        title, [row], options, "dask-cuda", f"A copy takes a third of a kernel. {NOTE}"
+    )
+
+
+def show_short():
+    seconds = 0.02
+    size = int(SIZE * seconds / 2 / max(bare_seconds(SIZE))) >> 12 << 12
+
+    def warm_pass(is_ours, room):
+        with workers(is_ours, room * size) as client:
+            wait(arrays := client.map(make, range(2 * COUNT), seconds=0, size=size))
+            times = [
+                timed(lambda: client.map(read, arrays, seconds=seconds, pure=False))[0]
+                for _ in range(5 + 2 * ROUNDS)
+            ]
+            release(client, arrays)
+        return statistics.median(times[4:])
+
+    ours, theirs = (warm_pass(o, ROOM) / warm_pass(o, 3 * COUNT) for o in (True, False))
+    what = "a warm pass, over the same with no spilling"
+    row = Figure(what, ours, theirs, "", "1.05 or less", ours <= 1.05)
+    title = (
+        f"Tasks of 20 ms: {2 * COUNT} arrays of {size >> 10} KiB, with room for {ROOM}"
+    )
+    show(title, [row], options, "dask-cuda", f"A copy takes half of a kernel. {NOTE}")
+
+
 def show_rates():
     from numba import cuda
 
@@ -291,5 +256,11 @@ def show_rates():
 
 
 if __name__ == "__main__":
-    show_rates()
-    show_overlap()
+    parts = {
+        "rates": show_rates,
+        "warm": show_overlap,
+        "cold": show_cold,
+        "short": show_short,
+    }
+    for name in options.parts or parts:
+        parts[name]()

@@ -17,7 +17,7 @@ NO_RMM = (
 )
 sys.modules["rmm"] = None  # before distributed is imported, which looks for it
 
-from harness import Figure, at_most, require, show, start  # noqa: E402
+from harness import Figure, at_most, pinned_block, require, show, start  # noqa: E402
 
 require("dask_cuda", "numba")
 options = start(__doc__, gpus=1)
@@ -29,7 +29,7 @@ from distributed.spill import SpillBuffer  # noqa: E402
 from distributed.worker import get_data_from_worker  # noqa: E402
 
 from dask_gpusetup import SpillPolicy  # noqa: E402
-from dask_gpusetup.hardware.cuda import copies, driver  # noqa: E402
+from dask_gpusetup.hardware.cuda import driver  # noqa: E402
 from dask_gpusetup.runtime.device_memory import DeviceMemory  # noqa: E402
 from dask_gpusetup.spill.device_store import DeviceStore  # noqa: E402
 from dask_gpusetup.spill.limits import AutoLimit, Limit  # noqa: E402
@@ -158,7 +158,7 @@ def seconds_per_copy():
     array = new_array()
     address = array.__cuda_array_interface__["data"][0]
     # As many as a store writes to: one alone would stay in the processor's cache.
-    pinned = [copies.allocate_pinned(SIZE) for _ in range(COUNT)]
+    pinned = [pinned_block(SIZE) for _ in range(COUNT)]
 
     fresh = []  # only an array that nothing else holds can spill
 

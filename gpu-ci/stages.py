@@ -12,7 +12,7 @@ from suite import collect, run_tests
 
 #: The benchmarks that measure the GPU, and the part of the time limit by which each
 #: ends. The others measure the host.
-GPU_BENCHMARKS = {"spilling": 0.8, "overlap": 0.9}
+GPU_BENCHMARKS = {"spilling": 0.75, "overlap": 0.85, "peers": 0.9}
 # What a test that shares the GPU may take, with its workers and their contexts.
 _MEMORY_FOR_A_TEST = 8 * 2**30
 _CORES_FOR_A_TEST = 2

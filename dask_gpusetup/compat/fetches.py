@@ -24,6 +24,11 @@ def is_in_flight(worker: Worker, keys: Collection[Key], peer: str) -> bool:
     return bool(private(worker.state, "in_flight_workers").get(peer) == set(keys))
 
 
+def incoming_bytes(worker: Worker) -> int:
+    """The size of all that the worker has asked its peers for, and not yet got."""
+    return int(private(worker.state, "transfer_incoming_bytes"))
+
+
 def is_awaited(worker: Worker, key: Key) -> bool:
     """Whether a task on this worker waits for ``key``."""
     task = private(worker.state, "tasks").get(key)

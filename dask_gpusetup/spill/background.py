@@ -13,7 +13,7 @@ from dask_gpusetup.errors import logger
 from dask_gpusetup.hardware.cuda import copies
 from dask_gpusetup.spill import captures
 
-Lane = Literal["spill", "prefetch", "disk", "free"]
+Lane = Literal["spill", "prefetch", "disk", "free", "pin"]
 #: Less device memory than this is not worth waking a thread for.
 _LITTLE = 2**20
 

@@ -8,11 +8,13 @@ from dask_gpusetup.hardware.cuda import copies
 from dask_gpusetup.spill.host_buffers import HostBuffers, HostBytes
 
 
-def to_host(address: int, nbytes: int, buffers: HostBuffers) -> HostBytes:
+def to_host(
+    address: int, nbytes: int, buffers: HostBuffers, shared: bool = False
+) -> HostBytes:
     """Return a copy of device memory. Wait for its fence first, and hold no lock."""
     with copies.worker_context, copies.on_gpu(copies.ordinal_of(address)):
-        target = buffers.take(nbytes)
-        chunks = [] if target.is_pinned else buffers.take_chunks(nbytes)
+        target = buffers.take(nbytes, shared)
+        chunks = [] if buffers.is_pinned(target.view) else buffers.take_chunks(nbytes)
         if not chunks:
             with copies.Stream() as stream:
                 stream.to_host(target.view, address)
@@ -28,7 +30,7 @@ def to_host(address: int, nbytes: int, buffers: HostBuffers) -> HostBytes:
                         chunks[1 - n % 2][:left], address + start + size
                     )
                 streams[n % 2].wait()
-                _move(target.view[start : start + size], chunks[n % 2])
+                on_host(target.view[start : start + size], chunks[n % 2])
         return target
 
 
@@ -36,9 +38,8 @@ def to_device(
     address: int, source: memoryview, is_pinned: bool, buffers: HostBuffers
 ) -> None:
     """Copy to the current GPU. On return the bytes are there for every stream."""
-    is_direct = is_pinned or source.readonly
     with copies.worker_context:
-        chunks = [] if is_direct else buffers.take_chunks(source.nbytes)
+        chunks = [] if is_pinned else buffers.take_chunks(source.nbytes)
         if not chunks:
             with copies.Stream() as stream:
                 stream.to_device(address, source)
@@ -49,11 +50,14 @@ def to_device(
                 stream, part = (even, odd)[n % 2], source[start : start + size]
                 chunk = chunks[n % 2][: part.nbytes]
                 stream.wait()
-                _move(chunk, part)
+                on_host(chunk, part)
                 stream.to_device(address + start, chunk)
 
 
-def _move(target: memoryview, source: memoryview) -> None:
-    # Unlike assigning to a slice, this lets other threads run.
+def on_host(target: memoryview, source: memoryview) -> None:
+    """Unlike assigning to a slice, this lets other threads run, where it can."""
+    if source.readonly:
+        target[:] = source
+        return
     to, start = (ctypes.byref(ctypes.c_char.from_buffer(v)) for v in (target, source))
     ctypes.memmove(to, start, target.nbytes)

@@ -20,6 +20,7 @@ from dask_gpusetup.spill.evictor import Evictor
 from dask_gpusetup.spill.faults import FaultLog
 from dask_gpusetup.spill.host_buffers import HostBuffers
 from dask_gpusetup.spill.host_tier import HostTier
+from dask_gpusetup.spill.ledger import note_arrival
 from dask_gpusetup.spill.limits import Limit
 from dask_gpusetup.spill.loader import Loader
 from dask_gpusetup.spill.statistics import OnDevice, SpillStatistics, Staying
@@ -27,7 +28,7 @@ from dask_gpusetup.spill.tasks import Tasks
 
 T = TypeVar("T")
 #: How long an unused host buffer is kept, in seconds.
-_KEEP_BUFFERS = 30.0
+_KEEP_BUFFERS = 120.0
 
 #: Keys that Dask is about to read on the event loop. The next read of each takes it
 #: out, and returns what its function does.
@@ -135,6 +136,9 @@ class DeviceStore(MutableMapping[Key, Any]):
                     return tier.hand_out(key, entry)
                 if entry is None and self._is_plain(key) and self._host.in_memory(key):
                     return self._host.get(key)
+                is_undecoded = key in tier.undecoded
+            if is_undecoded:
+                return self.loader.read_undecoded(key)
             if entry is None:
                 return self._read_from_host(key)
             if values := self.loader.read([key], to_change=True):
@@ -241,6 +245,7 @@ class DeviceStore(MutableMapping[Key, Any]):
         self._background.serve()
 
     def stop_serving(self) -> None:
+        self.buffers.stop_pinning()
         self._background.empty_all_trash()
         self._background.close()
 
@@ -248,6 +253,11 @@ class DeviceStore(MutableMapping[Key, Any]):
         """Call a function that may wait for the GPU, the disk or a move."""
         loop = asyncio.get_running_loop()
         return await loop.run_in_executor(self._background.waiters, function, *args)
+
+    def make_room(self, nbytes: int) -> None:
+        """Spill, so that bytes which are about to reach the first GPU fit its limit."""
+        note_arrival(sizes := {self.tier.accounts[0]: nbytes})
+        self._evictor.reserve(sizes)
 
     def spill_on_demand(self, nbytes: int, position: int = 0) -> bool:
         """Make room on a GPU after an allocation failed; say whether to try again."""
@@ -320,8 +330,6 @@ class DeviceStore(MutableMapping[Key, Any]):
         return key not in self.tier.undecoded and key not in self.tier.unseen
 
     def _read_from_host(self, key: Key) -> Any:
-        if key in self.tier.undecoded:
-            return self.loader.read_undecoded(key)
         value = self._host.get(key)
         with self._lock:
             sizes = self.tier.adopt(key, value) if key in self.tier.unseen else {}

@@ -23,7 +23,7 @@ from dask_gpusetup.spill.moves import Moves
 from dask_gpusetup.spill.search import Leaves, find, sample_for_device_values
 from dask_gpusetup.spill.stays import Stay
 from dask_gpusetup.spill.stored_value import Contents, Link, StoredValue
-from dask_gpusetup.spill.undecoded import UndecodedValue
+from dask_gpusetup.spill.undecoded import DeviceFrame, UndecodedValue
 
 STAYS = "A value cannot be spilled, so it stays on the GPU"
 _ON_HOST, _SAMPLED = Contents(None), Contents(None, True)
@@ -62,7 +62,7 @@ class DeviceTier:
         #: The device bytes outside the store, after the last value without any.
         self.unexplained_bytes = 0
         #: Host values that are device values as they arrived from a peer.
-        self.undecoded: set[Key] = set()
+        self.undecoded: dict[Key, list[DeviceFrame]] = {}
         #: Values that other code holds, and that are not evicted until `requeue_held`.
         self.set_aside: dict[Key, StoredValue] = {}
         #: Whether memory has been found held, since the last collection of garbage.
@@ -118,7 +118,7 @@ class DeviceTier:
             if contents.is_sampled:
                 self._sampled.add(key)
             elif type(value) is UndecodedValue:
-                self.undecoded.add(key)
+                self.undecoded[key] = value.device_frames()
                 self.host.add_arrived(key, value.__sizeof__())
             return {}
         if fence is None:
@@ -156,8 +156,7 @@ class DeviceTier:
         if entry is None:
             self._sampled.discard(key)
             self.unseen.discard(key)
-            if key in self.undecoded:
-                self.undecoded.remove(key)
+            if self.undecoded.pop(key, None) is not None:
                 self.host.forget_arrived(key)
             self.host.delete(key)
             return

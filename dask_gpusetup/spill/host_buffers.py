@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import ctypes
-import mmap
+import functools
 import threading
 import time
 import weakref
@@ -11,36 +11,40 @@ from collections import OrderedDict, defaultdict, deque
 from contextlib import suppress
 from typing import Any, SupportsIndex
 
-from dask_gpusetup.hardware.cuda import copies
 from dask_gpusetup.hardware.cuda.copies import CopyError
 from dask_gpusetup.spill.background import Background
 from dask_gpusetup.spill.faults import FaultLog
+from dask_gpusetup.spill.host_blocks import Block, SharedFile, Use
 from dask_gpusetup.spill.undecoded import out_of_band
 
-#: Below this size, pinning memory costs more than it saves.
-_SMALL = 64 * 1024
-#: The most to keep for later use, unless that is only a couple of buffers.
-_MOST_IDLE = 4 * 2**30
+#: Below this size, pinning or sharing memory costs more than it saves.
+SMALL = 64 * 1024
+#: So much may be kept for later use, even if the pinned limit is lower.
+_LEAST_IDLE = 256 * 2**20
 #: The size of a chunk through which pageable memory is copied. From the pinned limit
 #: given here on, two chunks each way are kept out of it for that.
 _CHUNK = 4 * 2**20
 _RESERVES_CHUNKS = 64 * _CHUNK
 #: How long no more is pinned after the driver has refused, in seconds.
 _PIN_AGAIN_AFTER = 10.0
+_NOT_PINNED = (
+    "No more host memory can be pinned; spilling goes on, more slowly, through "
+    "pageable memory"
+)
+_NOT_SHARED = "Host memory cannot be shared, so device data reaches peers by socket"
 
 
 class HostBytes:
     """Bytes as the worker's own store holds them, weighed by the room they take."""
 
-    __slots__ = ("capacity", "is_pinned", "view")
+    __slots__ = ("capacity", "view")
 
-    def __init__(self, buffer: Any, capacity: int = 0, is_pinned: bool = False) -> None:
+    def __init__(self, buffer: Any, capacity: int = 0) -> None:
         view = memoryview(buffer)
         if not (view.c_contiguous and view.nbytes):
             view = memoryview(view.tobytes("A"))
         self.view = view.cast("B")
         self.capacity = capacity or view.nbytes
-        self.is_pinned = is_pinned
 
     def __sizeof__(self) -> int:
         return self.capacity
@@ -51,22 +55,15 @@ class HostBytes:
         return HostBytes, (bytearray(self.view),)
 
 
-class _Block:
-    __slots__ = ("__weakref__", "address", "capacity", "memory", "pinned")
-
-    def __init__(self, memory: object, address: int, capacity: int, pinned: bool):
-        self.memory = memory
-        self.address = address
-        self.capacity = capacity
-        self.pinned = pinned
-
-
 class HostBuffers:
-    """Hands out host memory, pinned while `pinned_limit` allows, and uses it again.
+    """Hands out host memory, and uses it again.
+
+    Pinning takes ten times as long as the copy that it speeds up, so nobody waits for
+    it. A new buffer is pageable, and the background pins it if `pinned_limit` allows.
 
     A buffer comes back when the last view of it dies, so one that is being sent or
-    written to disk is never handed out. Any thread may call any method, but taking a
-    buffer may wait for the GPU. Freed buffers go to the background's trash.
+    written to disk is never handed out. Any thread may call any method. Freed buffers
+    go to the background's trash. A forked child does not inherit them.
     """
 
     def __init__(self, faults: FaultLog, background: Background) -> None:
@@ -76,39 +73,41 @@ class HostBuffers:
         self.pinned_limit = 0
         self.pinned_bytes = 0
         self._pin_again_at = 0.0
+        self._to_pin: deque[weakref.ref[Block]] = deque()
+        self._blocks: weakref.WeakValueDictionary[int, Block]
+        self._blocks = weakref.WeakValueDictionary()
+        self._file: weakref.ref[SharedFile] | None = None
         self._idle_bytes = 0
-        self._returned: deque[_Block] = deque()
+        self._returned: deque[Block] = deque()
         #: When each idle block came back, oldest first.
-        self._idle: OrderedDict[_Block, float] = OrderedDict()
-        self._shelves: defaultdict[tuple[int, bool], dict[_Block, None]]
-        self._shelves = defaultdict(dict)
-        #: Pinned blocks that are still in the trash.
-        self._dying: weakref.WeakSet[_Block] = weakref.WeakSet()
+        self._idle: OrderedDict[Block, float] = OrderedDict()
+        #: The same blocks, by size and use. Those that are pinned come last.
+        self._shelves: defaultdict[tuple[int, Use], OrderedDict[Block, None]]
+        self._shelves = defaultdict(OrderedDict)
 
-    def take(self, nbytes: int) -> HostBytes:
-        if nbytes < _SMALL:
+    def take(self, nbytes: int, shared: bool = False) -> HostBytes:
+        """With ``shared``, other processes can read it: see `block_of`."""
+        if nbytes < SMALL:
             return HostBytes(bytearray(nbytes))
-        capacity, limit = _round_up(nbytes), self.pinned_limit
-        if limit >= _RESERVES_CHUNKS:
-            limit -= 4 * _CHUNK
-        block = (
-            self._reuse(capacity, True)
-            or self._reuse(capacity, False)
-            or self._pin(capacity, limit)
-            or _map(capacity)
-        )
-        return HostBytes(self._lease(block)[:nbytes], block.capacity, block.pinned)
+        view = self._take(_round_up(nbytes), "shared" if shared else "data")
+        return HostBytes(view[:nbytes], view.nbytes)
 
     def take_chunks(self, nbytes: int) -> list[memoryview]:
-        """Two pinned buffers to copy ``nbytes`` through, or none if that is no gain."""
+        """Two pinned buffers to copy ``nbytes`` through, if ready and a gain."""
         size = min(_CHUNK, 1 << (self.pinned_limit // 4).bit_length() >> 1)
-        chunks: list[memoryview] = []
-        while _SMALL <= size <= nbytes // 2 and len(chunks) < 2:
-            block = self._reuse(size, True) or self._pin(size, self.pinned_limit)
-            if block is None:
-                return []
-            chunks.append(self._lease(block)[:size])
-        return chunks
+        if not SMALL <= size <= nbytes // 2:
+            return []
+        chunks = [self._take(size, "chunk")[:size] for _ in range(2)]
+        return chunks if all(map(self.is_pinned, chunks)) else []
+
+    def block_of(self, view: memoryview) -> Block | None:
+        """The block that a view starts at the start of, if it is one of these."""
+        if view.readonly or not view.nbytes:
+            return None
+        return self._blocks.get(ctypes.addressof(ctypes.c_char.from_buffer(view)))
+
+    def is_pinned(self, view: memoryview) -> bool:
+        return bool((block := self.block_of(view)) and block.is_pinned)
 
     @property
     def idle_bytes(self) -> int:
@@ -118,10 +117,11 @@ class HostBuffers:
                 while self._returned:
                     block = self._returned.popleft()
                     self._idle[block] = time.monotonic()
-                    self._shelves[block.capacity, block.pinned][block] = None
+                    self._shelve(block)
                     self._idle_bytes += block.capacity
-                while self._idle_bytes > _MOST_IDLE and len(self._idle) > 2:
-                    self._free_oldest()
+                most = max(self.pinned_limit, _LEAST_IDLE)
+                while self._idle_bytes > most and len(self._idle) > 2:
+                    self._free(next(iter(self._idle)))
         return self._idle_bytes
 
     def shrink(self, nbytes: float) -> int:
@@ -129,7 +129,7 @@ class HostBuffers:
         with self._lock:
             before = self.idle_bytes
             while self._idle and before - self._idle_bytes < nbytes:
-                self._free_oldest()
+                self._free(next(iter(self._idle)))
             freed = before - self._idle_bytes
         self._background.empty_trash()
         return freed
@@ -139,70 +139,102 @@ class HostBuffers:
         now = time.monotonic()
         with self._lock:
             while self.idle_bytes and now - next(iter(self._idle.values())) > seconds:
-                self._free_oldest()
+                self._free(next(iter(self._idle)))
 
-    def _lease(self, block: _Block) -> memoryview:
+    def stop_pinning(self) -> None:
+        self._to_pin.clear()
+
+    def _take(self, capacity: int, use: Use) -> memoryview:
+        block = self._reuse(capacity, use)
+        if block is None:
+            block = self._new(capacity, use)
+            self._make_room_to_pin(block)
+        if not block.is_pinned and block.capacity <= self._limit_for(block):
+            # Chunks go first, since they speed up every copy.
+            add = self._to_pin.appendleft if use == "chunk" else self._to_pin.append
+            add(weakref.ref(block))
+            self._background.later("pin", self._pin_all)
         lease = (ctypes.c_ubyte * block.capacity).from_address(block.address)
         weakref.finalize(lease, self._returned.append, block).atexit = False
         return memoryview(lease).cast("B")
 
-    def _reuse(self, capacity: int, pinned: bool) -> _Block | None:
+    def _reuse(self, capacity: int, use: Use) -> Block | None:
         with self._lock:
             for size in (capacity, _round_up(capacity + 1)) if self.idle_bytes else ():
-                if shelf := self._shelves.get((size, pinned)):
-                    block = next(reversed(shelf))
-                    self._unshelve(block)
+                if shelf := self._shelves.get((size, use)):
+                    self._unshelve(block := next(reversed(shelf)))
                     return block
         return None
 
-    def _pin(self, capacity: int, limit: int) -> _Block | None:
-        if capacity > limit or time.monotonic() < self._pin_again_at:
-            return None
-        with self._lock:
-            # Idle buffers of sizes that nobody asks for must not use the bound up.
-            while self.pinned_bytes + capacity > limit and self._idle:
-                self._free_oldest()
-        if self._dying:
-            self._background.free_later()
-        with self._lock:
-            dying = sum(block.capacity for block in list(self._dying))
-            if self.pinned_bytes + dying + capacity > limit:
-                return None
-            self.pinned_bytes += capacity
-        try:
-            memory = copies.allocate_pinned(capacity)
-        except (MemoryError, CopyError) as error:
-            self._faults.report(
-                "No more host memory can be pinned; spilling goes on, more slowly, "
-                "through pageable memory",
-                error,
-            )
-            with self._lock:
-                self._pin_again_at = time.monotonic() + _PIN_AGAIN_AFTER
-                self.pinned_bytes -= capacity
-            return None
-        return _Block(memory, memory.address, capacity, pinned=True)
+    def _new(self, capacity: int, use: Use) -> Block:
+        if use != "shared":
+            block = Block(capacity, use)
+        else:
+            try:
+                # Only its blocks hold the file, so it is closed with the last.
+                file = (self._file and self._file()) or SharedFile()
+                self._file = weakref.ref(file)
+                block = Block(capacity, use, file)
+            except OSError as error:
+                self._faults.report(_NOT_SHARED, error)
+                return self._reuse(capacity, "data") or self._new(capacity, "data")
+        self._blocks[block.address] = block
+        return block
 
-    def _free_oldest(self) -> None:
-        block = next(iter(self._idle))
+    def _limit_for(self, block: Block) -> int:
+        has_reserve = block.use != "chunk" and self.pinned_limit >= _RESERVES_CHUNKS
+        return self.pinned_limit - (4 * _CHUNK if has_reserve else 0)
+
+    def _make_room_to_pin(self, block: Block) -> None:
+        """Idle buffers of sizes that nobody asks for must not use the limit up."""
+        excess = self.pinned_bytes + block.capacity - self._limit_for(block)
+        if not 0 < excess <= self.pinned_bytes:
+            return
+        with self._lock:
+            idle = deque(b for b in self._idle if b.is_pinned and b.use != "chunk")
+            while idle and excess > 0:
+                excess -= idle[0].capacity
+                self._free(idle.popleft())
+        self._background.free_later()
+
+    def _pin_all(self) -> None:
+        with suppress(IndexError):
+            while True:
+                self._pin(self._to_pin.popleft()())
+
+    def _pin(self, block: Block | None) -> None:
+        if not block or block.is_pinned or time.monotonic() < self._pin_again_at:
+            return
+        if self.pinned_bytes + block.capacity > self._limit_for(block):
+            return
+        try:
+            block.pin(functools.partial(self._count_pinned, -block.capacity))
+        except (MemoryError, CopyError) as error:
+            self._faults.report(_NOT_PINNED, error)
+            self._pin_again_at = time.monotonic() + _PIN_AGAIN_AFTER
+            return
+        self._count_pinned(block.capacity)
+        with self._lock:
+            if block in self._idle:
+                self._shelve(block)
+
+    def _count_pinned(self, nbytes: int) -> None:
+        with self._lock:
+            self.pinned_bytes += nbytes
+
+    def _free(self, block: Block) -> None:
         self._unshelve(block)
-        if block.pinned:
-            self.pinned_bytes -= block.capacity
-            self._dying.add(block)
         self._background.discard(block)
 
-    def _unshelve(self, block: _Block) -> None:
+    def _shelve(self, block: Block) -> None:
+        shelf = self._shelves[block.capacity, block.use]
+        shelf[block] = None
+        shelf.move_to_end(block, last=block.is_pinned)
+
+    def _unshelve(self, block: Block) -> None:
         del self._idle[block]
-        del self._shelves[block.capacity, block.pinned][block]
+        del self._shelves[block.capacity, block.use][block]
         self._idle_bytes -= block.capacity
-
-
-def _map(capacity: int) -> _Block:
-    memory = mmap.mmap(-1, capacity, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
-    with suppress(AttributeError, OSError):  # fewer page faults, where there is a way
-        memory.madvise(mmap.MADV_HUGEPAGE)
-    address = ctypes.addressof(ctypes.c_ubyte.from_buffer(memory))
-    return _Block(memory, address, capacity, pinned=False)
 
 
 def _round_up(nbytes: int) -> int:

@@ -28,6 +28,7 @@ from dask_gpusetup.spill.search import find
 from dask_gpusetup.spill.spilled_value import SpilledValue
 from dask_gpusetup.spill.stored_value import StoredValue
 from dask_gpusetup.spill.undecoded import PLACES, UndecodedValue
+from dask_gpusetup.spill.uploads import Uploads
 
 #: How far above the limit a task's inputs may go, until others have left.
 _BORROWED = 0.25
@@ -45,6 +46,7 @@ class Loader:
         self.has_gpu = has_gpu
         self._tier = tier
         self._evictor = evictor
+        self._uploads = Uploads(tier, evictor)
 
     def bytes_of(self, keys: Sequence[Key]) -> Sizes:
         """The device memory that these values take when they are whole."""
@@ -62,8 +64,10 @@ class Loader:
         return totals([*sizes, (tier.accounts[0], arrived)])
 
     def missing_bytes(self, key: Key) -> Sizes:
-        """The part of `bytes_of` a spilled value that can be allocated ahead."""
+        """The part of `bytes_of` a value that can be allocated ahead."""
         with self._tier.lock:
+            if key in self._tier.undecoded:
+                return self._uploads.missing_bytes(key)
             entry = self._tier.entries.get(key)
             if entry is None or entry.is_whole or entry.spilled is None:
                 return {}
@@ -141,6 +145,8 @@ class Loader:
 
     def _allocate_ahead(self, key: Key) -> None:
         tier = self._tier
+        if key in tier.undecoded:
+            self._uploads.allocate(key)
         entry = tier.entries.get(key)
         if entry is None or (spilled := entry.spilled) is None:
             return
@@ -155,6 +161,7 @@ class Loader:
         """Copy the bytes of prefetched values to the device. This never raises."""
         tier = self._tier
         for key in keys:
+            self._uploads.finish(key)
             # The task that reads the value copies again, and meets any error itself.
             with self._holding() as held, suppress(Exception):
                 with tier.lock:
@@ -197,18 +204,19 @@ class Loader:
     def read_undecoded(self, key: Key) -> Any:
         """Decode a stored value that has arrived. With a GPU it is then kept so."""
         tier = self._tier
-        try:
-            value = tier.host.peek(key)
-        except (KeyError, FileNotFoundError):  # another thread has decoded it, perhaps
-            return self.read([key], to_change=True)[key]
-        if type(value) is UndecodedValue:
-            value = self.decode(value)
-            contents = tier.examine(key, value, whole=True)
-            with tier.lock:
-                if self.has_gpu and key in tier.undecoded:
-                    tier.delete(key)
-                    tier.put(key, value, contents)
-        return value
+        self._uploads.finish(key)
+        if (frames := tier.undecoded.get(key)) is not None:
+            try:
+                value = tier.host.peek(key)
+            except (KeyError, FileNotFoundError):  # another thread has decoded it
+                pass
+            else:
+                if type(value) is UndecodedValue:
+                    value = self.decode(value)
+                if not self.has_gpu or self._uploads.keep(key, frames, value):
+                    return value
+        values = self.read([key], to_change=True)
+        return values[key] if values else tier.host.peek(key)
 
     def _allocate(self, spilled: SpilledValue, held: list[Allocation]) -> None:
         """Give all of a value's frames device memory, and hold that in ``held``."""

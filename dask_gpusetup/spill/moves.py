@@ -138,10 +138,9 @@ class Moves:
                 self.unspills.record(stop - start),
                 copies.on_gpu(segment.account.ordinal),
             ):
-                source = part.view[start:stop]
-                copy_engine.to_device(
-                    address, source, part.is_pinned, self._host.buffers
-                )
+                source, buffers = part.view[start:stop], self._host.buffers
+                is_pinned = buffers.is_pinned(part.view)
+                copy_engine.to_device(address, source, is_pinned, buffers)
             with self._lock:
                 self._ledger.filled(allocation)
         finally:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -21,6 +22,13 @@ _LIBRARIES: dict[str, Callable[[type], DeviceType | None]] = {
     "numba": lambda cls: numba.device_type_of(cls, frame_type),
     "rmm": rmm.device_type_of,
     "torch": torch.device_type_of,
+}
+#: Where the class of each library's arrays of bytes is.
+_FRAME_CLASSES = {
+    "cupy": ("cupy", "ndarray"),
+    "numba.cuda": ("numba.cuda.cudadrv.devicearray", "DeviceNDArray"),
+    "rmm": ("rmm", "DeviceBuffer"),
+    "torch": ("torch", "Tensor"),
 }
 _HOST_PACKAGES = ("builtins", "datetime", "numpy", "pandas", "pyarrow")
 
@@ -57,6 +65,17 @@ def frame_type(frame: object) -> DeviceType:
     """Whose allocator a device frame's bytes return through."""
     found = device_type(frame)
     return _UNKNOWN_FRAME if found is None else found
+
+
+def frame_type_in(module: str) -> DeviceType | None:
+    """What allocates frames through a library; None unless that is in use already."""
+    if module not in stored_modules() or module not in _FRAME_CLASSES:
+        return None
+    if module == "torch" and not sys.modules["torch"].cuda.is_initialized():
+        return None
+    where, name = _FRAME_CLASSES[module]
+    cls = getattr(sys.modules.get(where), name, None)
+    return cls and (_known.get(cls) or _look_up(cls))
 
 
 def stored_modules() -> set[str | None]:

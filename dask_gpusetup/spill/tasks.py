@@ -59,9 +59,12 @@ class Tasks:
                 gc.collect()
                 self._evictor.free({a: a.nbytes for a in self._tier.accounts})
             is_only = len(self._tier.schedule.running()) == 1
+            # First, since the background may decode one at any moment.
+            arrived = [key for key in keys if key in self._tier.undecoded]
             values = self._loader.read(keys, to_change=True, is_only_task=is_only)
-            for key in self._tier.undecoded.intersection(keys):
-                values[key] = self._loader.read_undecoded(key)
+            for key in arrived:
+                if key not in values:
+                    values[key] = self._loader.read_undecoded(key)
             if self._tier.is_over_limit():
                 self._evictor.reserve({})
         return _as_reads(values)

@@ -2,7 +2,7 @@
 
 import pickle
 import sys
-from typing import Any
+from typing import Any, NamedTuple
 
 from distributed.protocol import decompress
 from distributed.protocol.serialize import merge_and_deserialize
@@ -10,6 +10,18 @@ from distributed.utils import nbytes
 
 #: In a header: the position of each device array among its worker's GPUs, and its size.
 PLACES = "gpusetup-places"
+#: In a header: the fields of each `DeviceFrame`.
+DEVICE_FRAMES = "gpusetup-device-frames"
+
+
+class DeviceFrame(NamedTuple):
+    """A frame that decoding copies to a GPU as it is, into an array of ``module``."""
+
+    number: int
+    module: str
+    #: Which of its worker's GPUs it is from.
+    position: int
+    nbytes: int
 
 
 def out_of_band(frame: Any) -> pickle.PickleBuffer:
@@ -38,6 +50,10 @@ class UndecodedValue:
 
     def decode(self) -> Any:
         return decode(pickle.loads(self.header), list(self.frames))
+
+    def device_frames(self) -> list[DeviceFrame]:
+        listed = pickle.loads(self.header).get(DEVICE_FRAMES, ())
+        return [DeviceFrame(*fields) for fields in listed]
 
     def to_pickle(self, protocol: int) -> tuple[bytes, list[Any]]:
         wrap = out_of_band if protocol >= 5 else bytearray  # 4 to a scheduler

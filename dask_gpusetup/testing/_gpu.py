@@ -64,6 +64,9 @@ class SimulatedGPU:
     pcie
         A number for each of its PCIe ancestors, as far down as you like: NUMA node,
         host bridge, upper switch, lower switch, board. By default it shares none.
+    pin_rate
+        The bytes of host memory that are page-locked in a second. Real hosts reach a
+        tenth of the copy rate or less. By default pinning takes no time.
     """
 
     memory: int | str = "1GiB"
@@ -81,13 +84,15 @@ class SimulatedGPU:
     display: bool = False
     island: int | None = None
     pcie: Sequence[int] = ()
+    pin_rate: int | str | None = None
 
     def __post_init__(self) -> None:
         self._check_memory()
         self._check_connections()
         to_bytes("context_memory", self.context_memory, minimum=0)
-        if self.copy_rate is not None:
-            to_bytes("copy_rate", self.copy_rate)
+        for name in ("copy_rate", "pin_rate"):
+            if (rate := getattr(self, name)) is not None:
+                to_bytes(name, rate)
         if not 0 < len(os.fsencode(self.name)) <= _MAX_NAME_BYTES:
             raise ValueError(
                 f"name={self.name!r} must have 1 to {_MAX_NAME_BYTES} bytes."

@@ -20,9 +20,9 @@ from dask_gpusetup.spill.array_interface import (
     is_device_frame,
     overlapping,
 )
-from dask_gpusetup.spill.device_store import DeviceStore
 from dask_gpusetup.spill.device_type import DeviceType, HostCopy, HostFrame
 from dask_gpusetup.spill.fences import Fence
+from dask_gpusetup.spill.host_buffers import HostBuffers
 from dask_gpusetup.spill.libraries.torch import TorchTensor
 from dask_gpusetup.spill.registry import frame_type
 from dask_gpusetup.spill.strided_array import StridedArray
@@ -38,8 +38,17 @@ class Blocks:
     """The bytes of a value's device frames. Frames that overlap share one block."""
 
     def __init__(
-        self, leaves: list[HostCopy], written: Mapping[Span, Fence], store: DeviceStore
+        self,
+        leaves: list[HostCopy],
+        written: Mapping[Span, Fence],
+        buffers: HostBuffers,
+        shared: bool,
     ) -> None:
+        """With ``shared``, device bytes go where other processes can read them."""
+        self._buffers, self._shared = buffers, shared
+        #: By the identity of what exports each block's bytes: its module, and its GPU.
+        self._homes: dict[int, tuple[Any, str, int]] = {}
+        self._positions = {id(f): leaf.position for leaf in leaves for f in leaf.frames}
         #: By the identity of each frame: the arguments of `decoder.Block.part`.
         self._places: dict[int, tuple[str | None, Call, int, int]] = {}
         #: The bytes of the frames that overlap no other.
@@ -63,24 +72,41 @@ class Blocks:
             groups = [[key] for key in frames if not frames[key].nbytes]
             groups += overlapping((k for k in frames if spans[k][1]), spans.__getitem__)
             for group in groups:
-                self._add({key: frames[key] for key in group}, store)
+                self._add({key: frames[key] for key in group})
 
-    def _add(self, group: dict[int, HostFrame], store: DeviceStore) -> None:
+    def _add(self, group: dict[int, HostFrame]) -> None:
         start, stop = hull([(frame.start, frame.nbytes) for frame in group.values()])
         key, first = next(iter(group.items()))
         if first.buffer is not _DEVICE:
             data = first.buffer[start:stop]
         elif stop > start:
-            data = copy_engine.to_host(start, stop - start, store.buffers).view
+            copy = copy_engine.to_host(start, stop - start, self._buffers, self._shared)
+            data = copy.view
         else:
             data = memoryview(bytearray())
         if len(group) == 1:
             self._alone[key] = data
         widest = (f.owner.module for f in group.values() if f.nbytes == len(data))
-        block = travelling_call(decoder.Block, out_of_band(data), "rmm" in widest)
+        is_rmm, module = "rmm" in widest, first.owner.module
+        # RMM's buffers have no views, so the parts of a block are copied one by one.
+        home = "rmm" if is_rmm else None if module == "rmm" else module
+        block = self._block(data, home, self._positions[key])
         for key, frame in group.items():
             offset = frame.start - start
             self._places[key] = frame.owner.module, block, offset, offset + frame.nbytes
+
+    def _block(self, data: Any, module: str | None, position: int) -> Call:
+        buffer = out_of_band(data)
+        if module and len(data):
+            exporter = buffer.raw().obj
+            self._homes[id(exporter)] = exporter, module, position
+        return travelling_call(decoder.Block, buffer, module == "rmm")
+
+    def among(self, frames: list[Any]) -> list[tuple[int, str, int, int]]:
+        """Find the blocks in a pickle's frames, as the fields of `DeviceFrame`."""
+        views = enumerate(map(memoryview, frames))
+        homes = ((n, self._homes.get(id(v.obj)), v.nbytes) for n, v in views)
+        return [(n, home[1], home[2], size) for n, home, size in homes if home]
 
     def size(self, leaf: HostCopy) -> int:
         """The bytes of all its frames."""
@@ -120,9 +146,8 @@ class Blocks:
         # Leave out the gaps: this may be one column of a large matrix.
         data, raw = self._alone[key], f"V{dtype.itemsize}"
         items = sys.modules["numpy"].ndarray(shape, raw, data, first, strides).copy()
-        block = travelling_call(
-            decoder.Block, out_of_band(items.reshape(-1).view("u1"))
-        )
+        flat = items.reshape(-1).view("u1")
+        block = self._block(flat, kind.module, self._positions[key])
         layout = shape, items.strides, dtype, 0
         return decoder.array, layout, kind.module, block, 0, items.nbytes
 

@@ -41,12 +41,13 @@ class Block:
 
     def __init__(self, frame: Any, is_rmm: bool = False) -> None:
         host = memoryview(frame)
+        # By library: the bytes on the GPU. A worker may have copied them there ahead.
+        self._whole: dict[str, Any] = dict(getattr(host.obj, "on_device", ()))
         is_usable = host and not host.readonly  # and aligned for any dtype:
         if not is_usable or ctypes.addressof(ctypes.c_char.from_buffer(host)) % 16:
             host = memoryview(bytearray(host))
         self.host = host
         self._is_rmm = is_rmm
-        self._whole: dict[str, Any] = {}
 
     def part(self, module: str, start: int, stop: int) -> Any:
         """Return some of the bytes as a device array of ``module``."""

@@ -30,7 +30,12 @@ from dask_gpusetup.spill.libraries.torch import TorchTensor
 from dask_gpusetup.spill.registry import device_type
 from dask_gpusetup.spill.search import ATOMS, find
 from dask_gpusetup.spill.spilled_value import may_use_gpu
-from dask_gpusetup.spill.undecoded import PLACES, UndecodedValue, out_of_band
+from dask_gpusetup.spill.undecoded import (
+    DEVICE_FRAMES,
+    PLACES,
+    UndecodedValue,
+    out_of_band,
+)
 from dask_gpusetup.transfer import decoder, subclasses, torch_pickling
 from dask_gpusetup.transfer.blocks import Blocks, travelling_call
 from dask_gpusetup.transfer.delivery import ONLY_ARRAYS, Call
@@ -50,6 +55,8 @@ class Recipient:
     direct: bool = False
     #: Dask's families of serializers that it accepts.
     serializers: Sequence[str] = ("cuda", "dask", "pickle")
+    #: Whether it can read this process's shared memory.
+    is_neighbour: bool = False
 
 
 def encode(
@@ -77,6 +84,7 @@ def encode(
                 call = encoder.encode(value, written)
         header, frames = serialize(call, ["pickle"], on_error="raise")
         header[ONLY_ARRAYS] = encoder.has_only_arrays
+        header[DEVICE_FRAMES] = encoder.blocks.among(frames)
         if any(position for position, _ in encoder.places):
             header[PLACES] = encoder.places
         if to.has_gpu:
@@ -153,7 +161,12 @@ class _Encoder(cloudpickle.Pickler):  # type: ignore[misc]
         self._find_host_parts(value)
         self.dump(value)
         leaves = [part for part in self._parts if isinstance(part, tuple)]
-        blocks = Blocks([leaf for leaf, _ in leaves], written, self._store)
+        blocks = self.blocks = Blocks(
+            [leaf for leaf, _ in leaves],
+            written,
+            self._store.buffers,
+            self._to.is_neighbour,
+        )
         self.places = [(leaf.position, blocks.size(leaf)) for leaf, _ in leaves]
         parts = [blocks.call(*p) if isinstance(p, tuple) else p for p in self._parts]
         return travelling_call(

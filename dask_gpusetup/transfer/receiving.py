@@ -12,14 +12,14 @@ from __future__ import annotations
 import functools
 import pickle
 import traceback
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 from typing import Any, cast
 
 import distributed.worker
 from dask.typing import Key
 from distributed import Worker
-from distributed.comm import Comm
+from distributed.comm import get_address_host
 from distributed.comm.utils import OFFLOAD_THRESHOLD
 from distributed.protocol import Serialized
 from distributed.utils import nbytes, offload
@@ -30,7 +30,8 @@ from dask_gpusetup.compat.remote import FunctionSource
 from dask_gpusetup.hardware.cuda import driver
 from dask_gpusetup.spill.device_store import DeviceStore
 from dask_gpusetup.spill.faults import is_out_of_memory
-from dask_gpusetup.spill.undecoded import UndecodedValue, decode
+from dask_gpusetup.spill.undecoded import DEVICE_FRAMES, UndecodedValue, decode
+from dask_gpusetup.transfer.connection import UndecodingPool
 from dask_gpusetup.transfer.decoder import StockArray
 from dask_gpusetup.transfer.delivery import ONLY_ARRAYS
 from dask_gpusetup.transfer.no_gpu import is_for_want_of_gpu
@@ -55,7 +56,15 @@ def receiving_into(receiver: Worker) -> Iterator[None]:
             return await stock(rpc, keys, worker, **options)
         store = cast(DeviceStore, receiver.data)
         # A worker that restricts its deserializers must not decode a value later.
-        pool = rpc if rpc.deserializers else _Pool(rpc)
+        is_near = get_address_host(worker) == get_address_host(receiver.address)
+        pool = (
+            rpc
+            if rpc.deserializers
+            else UndecodingPool(rpc, store if is_near else None)
+        )
+        if worker.startswith("ucx") and store.tier.ledger.device_bytes:
+            # UCX allocates on the GPU as it reads, on the event loop.
+            await store.in_thread(store.make_room, fetches.incoming_bytes(receiver))
         reply = await stock(pool, keys, worker, **options)
         data = reply.get("data", {})
         frames = (f for v in data.values() if type(v) is Serialized for f in v.frames)
@@ -98,42 +107,6 @@ def receiving_into(receiver: Worker) -> Iterator[None]:
             del RECEIVERS[address]
 
 
-class _Pool:
-    """A worker's connection pool, whose replies leave their ``data`` undecoded."""
-
-    def __init__(self, pool: Any) -> None:
-        self._pool = pool
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._pool, name)
-
-    async def connect(self, address: str) -> Any:
-        comm = await self._pool.connect(address)
-        return comm if address.startswith("inproc") else _Connection(comm)
-
-    def reuse(self, address: str, comm: Any) -> None:
-        self._pool.reuse(address, comm.comm if type(comm) is _Connection else comm)
-
-
-class _Connection:
-    def __init__(self, comm: Comm) -> None:
-        self.comm = comm
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self.comm, name)
-
-    async def read(self, deserializers: Any = None) -> Any:
-        before, self.comm.deserialize = self.comm.deserialize, False
-        try:
-            reply = await self.comm.read(deserializers=deserializers)
-        finally:
-            self.comm.deserialize = before
-        for name, item in reply.items() if type(reply) is dict else ():
-            if type(item) is Serialized:  # the error of a request that failed
-                reply[name] = decode(item.header, item.frames)
-        return reply
-
-
 def _decode_all(data: dict[Any, Any]) -> None:
     # Any thread uses the first GPU by default, which is right unless it is another's.
     with driver.current_context() if driver.own_ordinal() else nullcontext():
@@ -144,7 +117,7 @@ def _decode_all(data: dict[Any, Any]) -> None:
 
 def _decode(header: dict[str, Any], frames: list[Any]) -> Any:
     """A device value stays as it came, and so does a value that fails."""
-    has_arrays = redirect_arrays(header)
+    has_arrays = redirect_arrays(header, frames)
     value = UndecodedValue(pickle.dumps(header), frames)
     with suppress(Exception):  # `_try` meets it again, with room made on the GPU
         if not has_arrays:
@@ -184,7 +157,7 @@ def _may_stay_undecoded(store: DeviceStore, error: Exception, for_task: bool) ->
     return for_task and (is_out_of_memory(error) or bool(driver.context_fault()))
 
 
-def redirect_arrays(header: dict[str, Any]) -> bool:
+def redirect_arrays(header: dict[str, Any], frames: Sequence[Any] = ()) -> bool:
     """Have `decoder` rebuild the arrays of a stock sender; say if there are any."""
     if "sub-headers" in header:
         items = header["sub-headers"]
@@ -198,6 +171,12 @@ def redirect_arrays(header: dict[str, Any]) -> bool:
     header["sub-header"]["module"] = module
     header["type-serialized"] = _stock_array_type()
     header[ONLY_ARRAYS] = True
+    if (
+        len(frames) == 1
+        and nbytes(frames[0])
+        and not any(header.get("compression", ()))
+    ):
+        header[DEVICE_FRAMES] = [(0, module, 0, nbytes(frames[0]))]
     return True
 
 

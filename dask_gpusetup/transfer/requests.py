@@ -75,7 +75,7 @@ def undecoded(header: dict[str, Any], frames: list[Any]) -> UndecodedValue | Non
     """Return what any process can decode as a value; None if it has no device data."""
     if not (libraries := libraries_in(header, frames)):
         return None
-    redirect_arrays(header)
+    redirect_arrays(header, frames)
     for part, _ in parts(header):
         if part.get("serializer") == "pickle":
             part["serializer"], part["type-serialized"] = "dask", _stock_pickle_type()

@@ -28,11 +28,12 @@ from dask_gpusetup.spill.array_interface import Span, extent, overlapping
 from dask_gpusetup.spill.device_store import DeviceStore, intercepted
 from dask_gpusetup.spill.device_type import DeviceType
 from dask_gpusetup.spill.fences import Fence
+from dask_gpusetup.spill.host_buffers import SMALL
 from dask_gpusetup.spill.search import find, sample_for_device_values
 from dask_gpusetup.spill.stored_value import StoredValue
 from dask_gpusetup.spill.strided_array import StridedArray
 from dask_gpusetup.spill.undecoded import UndecodedValue
-from dask_gpusetup.transfer import delivery
+from dask_gpusetup.transfer import delivery, shared_memory
 from dask_gpusetup.transfer.encoder import (
     Recipient,
     encode,
@@ -99,7 +100,8 @@ def sending_from(worker: Worker, store: DeviceStore) -> AbstractContextManager[N
         families = options.get("serializers") or Recipient.serializers
         if not is_ucx:
             families = [name for name in families if name != "cuda"]
-        to = Recipient(who, gpu, gpu and "cuda" in families, families)
+        is_neighbour = shared_memory.neighbourhood() in keys
+        to = Recipient(who, gpu, gpu and "cuda" in families, families, is_neighbour)
         reply = _Reply(comm, store, to, runtime)
         token = intercepted.set({k: functools.partial(reply.value_of, k) for k in keys})
         try:
@@ -107,6 +109,7 @@ def sending_from(worker: Worker, store: DeviceStore) -> AbstractContextManager[N
         finally:
             intercepted.reset(token)
             reply.release()
+            reply.loan.end()
 
     return runtime.replies.adding(Stage.SPILL, get_data)
 
@@ -130,6 +133,7 @@ class _Reply:
         self._runtime = runtime
         self._store = store
         self._to = to
+        self.loan = shared_memory.Loan(store.buffers)
         self._postponed: list[Key] = []
         self._timer: asyncio.TimerHandle | None = None
 
@@ -149,8 +153,10 @@ class _Reply:
         if self._postponed:
             self._store.sends.add(self)
             with self._runtime.gate.warning_if_slow(_WAITS % (self._postponed[0],)):
-                await self._store.in_thread(self._fill_in, message["data"])
-            self._count(message["data"])
+                nbytes = await self._store.in_thread(self._fill_in, message)
+            if nbytes and (who := self._to.who):
+                sent = self._store.sent_through_host
+                sent[who] = sent.pop(who, 0) + nbytes
             # Only device frames hold memory from here on, and a reader may stall.
             delay = _CONFIRM_TIMEOUT if self._to.direct else 0
             self._timer = asyncio.get_running_loop().call_later(delay, self.release)
@@ -164,17 +170,14 @@ class _Reply:
             self._store.sends.remove(self)
             self._runtime.gate.notify()
 
-    def _count(self, data: dict[Key, Any]) -> None:
-        values = [getattr(data.get(key), "data", None) for key in self._postponed]
-        nbytes = sum(v.__sizeof__() for v in values if type(v) is OutgoingValue)
-        if nbytes and (who := self._to.who):
-            sent = self._store.sent_through_host
-            sent[who] = sent.get(who, 0) + nbytes
-
-    def _fill_in(self, data: dict[Key, Any]) -> None:
+    def _fill_in(self, message: dict[str, Any]) -> int:
+        """Put the device values in; return how many of their bytes are on the host."""
+        data, encoded = message["data"], {}
         for key in self._postponed:
             try:
-                data[key] = to_serialize(outgoing(self._store, self._to, key))
+                data[key] = to_serialize(value := outgoing(self._store, self._to, key))
+                if type(value) is OutgoingValue:
+                    encoded[key] = value.encoded
             except Exception as error:  # a value's own pickling may raise anything
                 # A peer looks elsewhere for a key that a reply leaves out.
                 if key not in self._store:
@@ -183,21 +186,27 @@ class _Reply:
                     raise OSError("the worker's GPU context is dead") from error
                 else:  # raising would leave the tasks that wait for the value waiting
                     data[key] = Serialized(*failure(error))
+        nbytes = sum(value.__sizeof__() for value in encoded.values())
+        is_worth_lending = self._to.is_neighbour and nbytes >= SMALL
+        if is_worth_lending and (loan := self.loan.lend(encoded)):
+            message[shared_memory.LOAN] = loan
+            data.update(dict.fromkeys(encoded))
+        return nbytes
 
 
 class OutgoingValue:
     """Pickles as a value that its receiver rebuilds as well as it can."""
 
     def __init__(self, encoded: UndecodedValue, who: str | None) -> None:
-        self._encoded = encoded
+        self.encoded = encoded
         self._who = who
 
     def __sizeof__(self) -> int:
-        return self._encoded.__sizeof__()
+        return self.encoded.__sizeof__()
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         code = pickle.dumps(FunctionSource(delivery.receive))
-        return delivery.delivery(code, self._who, self._encoded, protocol)
+        return delivery.delivery(code, self._who, self.encoded, protocol)
 
 
 def outgoing(store: DeviceStore, to: Recipient, key: Key) -> Any:

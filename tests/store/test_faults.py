@@ -200,7 +200,7 @@ def test_a_replica_that_came_for_a_gpu_is_sent_on_with_its_host_form():
     kind.has_host_form, kind.host_form = True, lambda value: made.append(value.label)
     first, second = DeviceStore({}, Limit(None)), DeviceStore({}, Limit(None))
     first["x"] = Converted("a", numba_array(1))
-    second["x"] = outgoing(first, Recipient(has_gpu=True), "x")._encoded
+    second["x"] = outgoing(first, Recipient(has_gpu=True), "x").encoded
     assert made == []
     on_the_wire(second, "x")
     assert made == ["a"]
@@ -234,7 +234,7 @@ def test_pageable_fall_back_and_a_value_on_another_gpu(simulate_gpus):
 def test_pinning_is_tried_again_after_a_failure_has_passed():
     store = DeviceStore({}, Limit(0))
     with mock.patch.object(host_buffers, "_PIN_AGAIN_AFTER", 0), logged():
-        with mock.patch.object(copies, "allocate_pinned", side_effect=MemoryError):
+        with mock.patch.object(copies, "pin", side_effect=MemoryError):
             put(store, 0, numba_array(0))
         assert store.statistics().pinned_bytes == 0
         put(store, 2, numba_array(2))

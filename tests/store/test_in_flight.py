@@ -1,5 +1,6 @@
 """What can be done with a value while its bytes are on their way."""
 
+import pickle
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -140,7 +141,7 @@ def test_the_event_loop_does_not_write_a_device_value_that_has_arrived():
         host.slow.data.dump = lambda v: threads.append(threading.get_ident()) or dump(v)
         store = DeviceStore(host, Limit(0))
         store.serve(UnknownSchedule())
-        put(store, "x", UndecodedValue(b"", [bytearray(MiB)]))
+        put(store, "x", UndecodedValue(pickle.dumps({}), [bytearray(MiB)]))
         wait_until(lambda: store.statistics().disk_bytes == MiB)
         assert threading.get_ident() not in threads
         del store["x"]

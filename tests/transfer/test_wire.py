@@ -110,7 +110,7 @@ def test_only_arrays_in_built_in_containers_are_trusted_without_decoding(limit):
         (Labelled("a", numba_array(2)), False),
     ]:
         store = holding([numba_array(1), other], limit)
-        encoded = outgoing(store, Recipient(), "x")._encoded
+        encoded = outgoing(store, Recipient(), "x").encoded
         assert pickle.loads(encoded.header)[ONLY_ARRAYS] is is_trusted
 
 

@@ -202,11 +202,11 @@ def test_an_error_of_the_sender_reaches_the_fetching_worker_as_it_is(workers):
         import distributed.worker
 
         try:
-            await distributed.worker.get_data_from_worker(dask_worker.rpc, 3, sender)
+            await distributed.worker.get_data_from_worker(dask_worker.rpc, [{}], sender)
         except TypeError as error:
             return str(error)
 
-    assert "not iterable" in workers.run("cpu", fetch, workers.addresses["bare-gpu"])
+    assert "unhashable" in workers.run("cpu", fetch, workers.addresses["bare-gpu"])
 
 
 @pytest.mark.parametrize("name", ["gpu", "bare-gpu", "cpu", "bare-cpu"])

@@ -181,12 +181,15 @@ class Stream:
         self._idle.append(self._handle)
 
 
-def allocate_pinned(nbytes: int) -> Memory:
-    """Page-locked host memory."""
-    (address,) = _call("cuMemHostAlloc", nbytes, driver.api().CU_MEMHOSTALLOC_PORTABLE)
-    return Memory(
-        int(address), free_on, driver.own_ordinal(), _call, "cuMemFreeHost", address
+def pin(address: int, nbytes: int) -> None:
+    """Page-lock host memory, for all of the process's GPUs."""
+    _call(
+        "cuMemHostRegister", address, nbytes, driver.api().CU_MEMHOSTREGISTER_PORTABLE
     )
+
+
+def unpin(ordinal: int, address: int) -> None:
+    free_on(ordinal, _call, "cuMemHostUnregister", address)
 
 
 def allocate_device(nbytes: int) -> Memory:

@@ -37,7 +37,7 @@ class TaskHistory:
         store, kind = self._store, self._kind(key)
         upcoming: list[Key] = []
         is_known = kind.added_bytes is not None and not kind.has_run_out
-        if is_known and store.has_spilled:
+        if is_known and (store.has_spilled or store.tier.undecoded):
             ahead = self._schedule.upcoming_inputs(_MOST_TASKS, _MOST_INPUTS)
             upcoming = [k for k in store.device_keys(ahead) if k not in inputs]
         return store.tasks.start(key, inputs, kind.added_bytes or {}, upcoming)

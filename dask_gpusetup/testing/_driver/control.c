@@ -58,8 +58,8 @@ static int add_device(struct machine *machine, const char *name, const char *uui
 void control_add_gpu(struct attachment *at, const char *name, const char *uuid,
                      uint64_t memory, double speed, int compute_mode,
                      bool unified_memory, bool nvlink, bool instances_only, bool display,
-                     uint64_t copy_rate, uint64_t context_memory, const int *cpus,
-                     int cpu_count)
+                     uint64_t copy_rate, uint64_t pin_rate, uint64_t context_memory,
+                     const int *cpus, int cpu_count)
 {
     struct gpu *gpu = &at->machine->gpus[at->machine->gpu_count++];
     gpu->device = add_device(at->machine, name, uuid, memory, -1);
@@ -70,6 +70,7 @@ void control_add_gpu(struct attachment *at, const char *name, const char *uuid,
     gpu->instances_only = instances_only;
     gpu->display = display;
     gpu->copy_rate = copy_rate;
+    gpu->pin_rate = pin_rate;
     gpu->context_memory = context_memory;
     for (int i = 0; i < cpu_count; i++)
         gpu->cpus[cpus[i] / 8] |= 1 << cpus[i] % 8;

@@ -101,6 +101,18 @@ CUresult cuMemPrefetchAsync_v2(CUdeviceptr start, size_t size,
     return check_managed(start, size);
 }
 
+/* Takes the time that page-locking does. Other threads' calls go on meanwhile. */
+static CUresult spend_pinning_time(size_t size)
+{
+    CUcontext context;
+    TRY(current_context(&context));
+    uint64_t rate = gpu_at(context->device)->pin_rate;
+    int64_t end = rate ? now() + (int64_t)(1e9 * size / rate) : 0;
+    while (!has_come(end))
+        sleep_until(end);
+    return CUDA_SUCCESS;
+}
+
 CUresult cuMemHostAlloc(void **pointer, size_t size, unsigned int flags)
 {
     ENTER();
@@ -109,6 +121,7 @@ CUresult cuMemHostAlloc(void **pointer, size_t size, unsigned int flags)
     CUcontext context;
     if (!size)
         return current_context(&context);
+    TRY(spend_pinning_time(size));
     struct allocation *allocation;
     TRY(allocation_new(PINNED, size, NULL, &allocation));
     allocation->flags = flags;
@@ -135,6 +148,7 @@ CUresult cuMemHostRegister(void *pointer, size_t size, unsigned int flags)
 {
     ENTER();
     REQUIRE(pointer && size && (uintptr_t)pointer < DEVICE_OFFSET);
+    TRY(spend_pinning_time(size));
     struct allocation *allocation = allocation_find((uintptr_t)pointer, size);
     if (allocation)
         return allocation->kind == REGISTERED ? CUDA_ERROR_HOST_MEMORY_ALREADY_REGISTERED

@@ -39,6 +39,7 @@ struct device {
 struct gpu {
     double speed;
     uint64_t copy_rate; /* bytes a second from or to pinned memory; 0: no time */
+    uint64_t pin_rate;  /* bytes a second that are page-locked; 0: no time */
     uint64_t context_memory;
     enum compute_mode compute_mode;
     bool unified_memory;

@@ -1,0 +1,133 @@
+"""Passing device data to a worker on the same host through memory, not the socket.
+
+The sender *lends* the frames of a reply: it leaves them in its `SharedFile`, and says
+where. The receiver reads them through ``/proc``, and then confirms the reply, as Dask's
+protocol has it do anyway. That ends the loan.
+
+A loan also ends if the connection breaks, and its memory is then used again. So it has
+a random stamp, which is wiped first, and which the receiver checks after its last read.
+"""
+
+from __future__ import annotations
+
+import functools
+import os
+import secrets
+from collections.abc import Callable
+from typing import Any
+
+from dask.typing import Key
+from distributed.protocol.utils import host_array
+
+from dask_gpusetup.spill import copy_engine, registry
+from dask_gpusetup.spill.host_blocks import FILE_PREFIX
+from dask_gpusetup.spill.host_buffers import SMALL, HostBuffers
+from dask_gpusetup.spill.undecoded import UndecodedValue
+from dask_gpusetup.version import __version__
+
+#: The field of a reply that describes its loan.
+LOAN = "gpusetup-loan"
+_STAMP_BYTES = 16
+
+
+@functools.cache
+def neighbourhood() -> str:
+    """Text that is equal in processes which can read each other's shared memory.
+
+    A receiver adds it to the keys that it asks for. That is the one way to tell any
+    sender something: Dask passes over an unknown key, but fails on an unknown field.
+    """
+    try:
+        with open("/proc/sys/kernel/random/boot_id") as file:
+            place = file.read().strip(), os.stat("/proc/self/ns/pid").st_ino
+    except OSError:
+        place = secrets.token_hex(), 0
+    return f"gpusetup-{__version__}-{place[0]}-{place[1]}-{os.geteuid()}"
+
+
+class Loan:
+    """The values of one reply. Call `end` once it is confirmed, or has failed."""
+
+    def __init__(self, buffers: HostBuffers) -> None:
+        self._buffers = buffers
+        self._stamp: memoryview | None = None
+        self._lent: list[memoryview] = []
+
+    def lend(self, values: dict[Key, UndecodedValue]) -> dict[str, Any] | None:
+        """Return what `read` takes, or None if the values are to go by socket."""
+        buffers = self._buffers
+        stamp = buffers.take(SMALL, shared=True).view
+        if not ((block := buffers.block_of(stamp)) and (file := block.file)):
+            return None
+        stamp[:_STAMP_BYTES] = token = secrets.token_bytes(_STAMP_BYTES)
+        self._stamp = stamp
+
+        def place(frame: Any) -> bytes | tuple[int, int]:
+            view = memoryview(frame)
+            if view.nbytes < SMALL:
+                return view.tobytes()
+            # Bytes from the device have been copied straight into the file.
+            if not ((found := buffers.block_of(view)) and found.file is file):
+                view = buffers.take(view.nbytes, shared=True).view
+                if not ((found := buffers.block_of(view)) and found.file is file):
+                    raise OSError("there is no more shared memory")
+                copy_engine.on_host(view, memoryview(frame))
+            self._lent.append(view)
+            return found.offset, view.nbytes
+
+        try:
+            lent = [
+                (k, v.header, list(map(place, v.frames))) for k, v in values.items()
+            ]
+        except OSError:
+            return None
+        where = os.getpid(), file.fd, file.name
+        return {"file": where, "stamp": (block.offset, token), "values": lent}
+
+    def end(self) -> None:
+        if self._stamp is not None:
+            self._stamp[:_STAMP_BYTES] = bytes(_STAMP_BYTES)
+        self._stamp, self._lent = None, []
+
+
+def read(
+    loan: dict[str, Any], buffers: HostBuffers, has_gpu: bool
+) -> dict[Key, UndecodedValue]:
+    """Copy the values of a loan into this process. This blocks, or raises `OSError`."""
+    pid, number, name = loan["file"]
+    path = f"/proc/{pid:d}/fd/{number:d}"
+    # If the sender has ended, its number may be another program's: open nothing of it.
+    if not name.startswith(FILE_PREFIX) or name not in os.readlink(path):
+        raise OSError(f"{path} is no longer the sender's memory")
+    with open(path, "rb", buffering=0) as file:
+
+        def copy(frame: Any, allocate: Callable[[int], memoryview]) -> memoryview:
+            if type(frame) is bytes:
+                return memoryview(bytearray(frame))
+            offset, nbytes = frame
+            rest = target = allocate(nbytes)
+            file.seek(offset)
+            while rest:  # one call reads 2 GiB at most
+                if not (count := file.readinto(rest)):
+                    raise OSError(f"{path} is too short")
+                rest = rest[count:]
+            return target
+
+        def pinned(nbytes: int) -> memoryview:
+            return buffers.take(nbytes).view
+
+        values = {}
+        for key, header, frames in loan["values"]:
+            value = values[key] = UndecodedValue(header, [])
+            # A task gets the other frames as they are, and may fork with them.
+            bound = {
+                frame.number
+                for frame in (value.device_frames() if has_gpu else ())
+                if registry.frame_type_in(frame.module)
+            }
+            for n, frame in enumerate(frames):
+                value.frames.append(copy(frame, pinned if n in bound else host_array))
+        offset, token = loan["stamp"]
+        if os.pread(file.fileno(), _STAMP_BYTES, offset) != token:
+            raise OSError("the sender has taken its memory back")
+    return values
