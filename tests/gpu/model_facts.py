@@ -1,6 +1,7 @@
 """Facts that the simulator shows only on a GPU that is described to have them."""
 
 import threading
+import time
 
 import pynvml as nv
 
@@ -89,6 +90,19 @@ def pageable_memory_is_slower():
     assert ok(cu.cuEventElapsedTime(before, after)) > 1.05 * milliseconds_for(fast)
 
 
+def pinning_takes_longer_than_the_copy_that_it_speeds_up():
+    start_with_two_engines()
+    host, pageable = pinned(SIZE), bytearray(SIZE)
+    copy = min(milliseconds_for(upload(host)) for _ in range(3))
+    for pin in (
+        lambda: pinned(SIZE),
+        lambda: ok(cu.cuMemHostRegister(pageable, SIZE, 0)),
+    ):
+        began = time.perf_counter()
+        pin()
+        assert (time.perf_counter() - began) * 1000 > copy
+
+
 def a_mig_card_that_refuses_queries_still_lists_instances_that_answer():
     nv.nvmlInit()
     card = nv.nvmlDeviceGetHandleByIndex(0)
@@ -109,6 +123,9 @@ GPUS = {
     a_context_takes_memory_until_it_ends: SimulatedGPU(context_memory="64MiB"),
     copies_overlap_only_in_opposite_directions: _TIMED,
     pageable_memory_is_slower: _TIMED,
+    pinning_takes_longer_than_the_copy_that_it_speeds_up: SimulatedGPU(
+        copy_rate="1GiB", pin_rate="256MiB"
+    ),
     a_mig_card_that_refuses_queries_still_lists_instances_that_answer: SimulatedGPU(
         mig=["256MiB"], instances_only=True
     ),

@@ -22,7 +22,7 @@ NAMES = {
     "worker._ongoing_background_tasks": "_ongoing_tasks",
     "worker.periodic_callbacks": "keep-alive",
     "worker.state": """data tasks executing long_running ready constrained
-        in_flight_workers""",
+        in_flight_workers transfer_incoming_bytes""",
     "worker.memory_manager": "data",
     "worker.data": "fast _slow_uncached cumulative_metrics",
     "worker.data.fast": "d heavy order weights",

@@ -1,6 +1,8 @@
 """Any array in any container, through every tier and to every kind of receiver."""
 
 import math
+import os
+import signal
 from types import SimpleNamespace
 
 import numpy as np
@@ -11,6 +13,7 @@ from hypothesis import strategies as st
 
 from dask_gpusetup import DeviceAssignment, GPUSetup, SpillPolicy
 from dask_gpusetup.hardware.cuda import driver
+from tests.harness import wait_until
 from tests.transfer import recipes, subclasses, tensors, values
 from tests.transfer.recipes import DEVICE_TYPES, DTYPES, HOST_TYPES, Recipe, View
 from tests.transfer.workers import started
@@ -77,7 +80,20 @@ def can_spill(recipe):
     return all(view.library == recipe.buffers[view.buffer] for view in recipe.views)
 
 
-def travel(workers, recipe, tier, receivers):
+def share_from(nbytes):
+    """Recipes are small, and would otherwise all go by socket."""
+    from dask_gpusetup.spill import host_buffers
+    from dask_gpusetup.transfer import sending, shared_memory
+
+    host_buffers.SMALL = sending.SMALL = shared_memory.SMALL = nbytes
+
+
+def upload_ahead(key, dask_worker):
+    loader = dask_worker.data.loader
+    loader.fill(loader.prefetch([key], {}))
+
+
+def stored(workers, recipe, tier):
     def make():  # Dask would search a recipe that was an argument for futures
         return recipes.make(recipe)
 
@@ -90,13 +106,24 @@ def travel(workers, recipe, tier, receivers):
         assert not (can_spill(recipe) and now.device_bytes)
         assert not (tier == "disk" and now.host_bytes)
     assert value.status == "finished", value.result()
-    check = recipes.check
+    return value
+
+
+def travel(workers, recipe, tier, receivers, is_ahead=False):
+    value, check = stored(workers, recipe, tier), recipes.check
     for name in receivers:
         types = RECEIVERS[name]
         if name == "client":
             check(value.result(120), recipe, types)
             continue
         own = name == "gpu"
+        if name == "peer" and is_ahead:
+            scheduler = workers.cluster.scheduler
+            holders = {value.key: [workers.addresses["gpu"]]}
+            workers.client.sync(
+                scheduler.gather_on_worker, workers.addresses[name], holders
+            )
+            workers.run(name, upload_ahead, value.key)
         workers.result(name, lambda v, t=types, w=own: check(v, recipe, t, w), value)
         if not own:  # so that the next receiver gets it from the first worker too
             workers.drop_replica(value, name)
@@ -129,9 +156,69 @@ def test_values_arrive_as_they_left(machine, workers, libraries, examples):
         any_recipe(libraries.split()),
         st.sampled_from(["device", "host", "disk"]),
         st.permutations(names),
+        st.sampled_from([16, 2**16]),
+        st.booleans(),
     )
-    def holds(recipe, tier, receivers):
-        travel(workers, recipe, tier, receivers)
+    def holds(recipe, tier, receivers, shared_from, is_ahead):
+        for name in ("gpu", "peer"):
+            workers.run(name, share_from, shared_from)
+        travel(workers, recipe, tier, receivers, is_ahead)
+
+    holds()
+
+
+def kill_at(function, pid):
+    """In a receiver: kill a process as the next read of shared memory makes a call."""
+    from dask_gpusetup.transfer import shared_memory
+
+    def killing(*args):
+        shared_memory.os = os
+        os.kill(pid, signal.SIGKILL)
+        wait_until(lambda: not os.listdir(f"/proc/{pid}/fd"))
+        return getattr(os, function)(*args)
+
+    shared_memory.os = SimpleNamespace(**{**vars(os), function: killing})
+
+
+@pytest.mark.timeout(1800)
+@pytest.mark.parametrize("examples", [1, pytest.param(8, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("victim", ["gpu", "peer"])
+@pytest.mark.parametrize("moment", ["readlink", "pread"], ids=["before", "after"])
+def test_a_kill_around_the_read_of_shared_memory_costs_only_that_transfer(
+    workers, victim, moment, examples
+):
+    whole = View("numba", 0, "float64", (4, 3), (3, 1), 0)  # large enough to be lent
+
+    def with_whole(recipe):
+        views = [*recipe.views, whole._replace(buffer=len(recipe.buffers))]
+        tree = "list", [recipe.tree, len(recipe.views)]
+        return Recipe([*recipe.buffers, "numba"], views, tree)
+
+    @seed(examples)
+    @settings(
+        max_examples=examples,
+        deadline=None,
+        database=None,
+        phases=[Phase.generate],
+        suppress_health_check=list(HealthCheck),
+    )
+    @given(
+        any_recipe(["numba"]).map(with_whole),
+        st.sampled_from(["device", "host", "disk"]),
+    )
+    def holds(recipe, tier):
+        survivor = "peer" if victim == "gpu" else "gpu"
+        pid = workers.pids[survivor]
+        workers.run("gpu", share_from, 16)
+        value = stored(workers, recipe, tier)
+        workers.run("peer", kill_at, moment, workers.pids[victim])
+        checked = workers.submit(
+            "peer", lambda v: recipes.check(v, recipe, DEVICE_TYPES), value
+        )
+        workers.replace(victim)
+        checked.result(120)
+        assert workers.run(survivor, os.getpid) == pid
+        workers.release(value)
 
     holds()
 

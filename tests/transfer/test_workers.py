@@ -334,6 +334,45 @@ async def test_within_a_process_values_pass_as_they_are():
         assert list(map(checksum, arrays)) == list(map(expected, range(3)))
 
 
+def _room_before_a_fetch_over_ucx():
+    from distributed import Nanny, Scheduler
+
+    async def run():
+        options = {"protocol": "ucx", "dashboard": False, **LOOPBACK}
+
+        def nanny(name, devices):
+            setup = GPUSetup(DeviceAssignment(devices), SpillPolicy(2 * MiB))
+            own = setup.worker_options(name=name, nthreads=1, memory_limit=0, **options)
+            return Nanny(scheduler.address, **own)
+
+        def stored(dask_worker):
+            return dask_worker.data.statistics().device_bytes
+
+        async with (
+            Scheduler(**options) as scheduler,
+            nanny("gpu", None) as gpu,
+            nanny("cpu", []),
+            Client(scheduler.address, asynchronous=True) as client,
+        ):
+            await wait(arrays := client.map(numba_array, range(2), workers=["gpu"]))
+            before = (await client.run(stored))[gpu.worker_address]
+            # The receiver cannot know beforehand that this is not on a GPU.
+            coming = client.submit(bytes, MiB // 2, workers=["cpu"])
+            await client.submit(len, coming, workers=["gpu"])
+            return len(arrays), before, (await client.run(stored))[gpu.worker_address]
+
+    return asyncio.run(run())
+
+
+@pytest.mark.slow
+def test_over_ucx_room_is_made_before_a_fetch(simulate_gpus):
+    from tests.simulator.netns import run_loopback_only
+
+    require("distributed_ucxx")
+    found = run_loopback_only(simulate_gpus(1), _room_before_a_fetch_over_ucx)
+    assert found == (2, 2 * MiB, MiB)
+
+
 def _over_ucx():
     from distributed import Nanny, Scheduler
 

@@ -23,7 +23,7 @@ class Workers:
         cluster.wait_for(len(names))
         self.addresses = dict(cluster.scheduler.aliases)
 
-    def start(self, name):
+    def start(self, name, *more):
         if name.startswith("bare"):
             env = {"CUDA_VISIBLE_DEVICES": ""} if name == "bare-cpu" else {}
             flags = "--preload", WITHOUT_PACKAGE
@@ -31,7 +31,27 @@ class Workers:
             device = DeviceAssignment([] if name == "cpu" else None)
             env = GPUSetup(device, SpillPolicy(2 * MiB)).worker_options()["env"]
             flags = "--preload", "dask_gpusetup", "--memory-limit", "8GiB"
-        return self.cluster.worker("--name", name, *flags, env=env)
+        return self.cluster.worker("--name", name, *flags, *more, env=env)
+
+    def replace(self, name):
+        """Start a killed worker anew, at the address that its tasks are tied to."""
+        address = self.addresses[name]
+        wait_until(lambda: address not in self.cluster.scheduler.workers)
+        port = address.rpartition(":")[2]
+        self.pids[name] = self.start(name, "--worker-port", port).process.pid
+        self.cluster.wait_for(len(self.pids))
+
+    def socket_bytes(self, name):
+        """What a worker's replies have written to their sockets."""
+
+        def written(dask_worker):
+            return sum(r["compressed"] for r in dask_worker.transfer_outgoing_log)
+
+        def is_idle(dask_worker):
+            return not dask_worker.transfer_outgoing_count
+
+        wait_until(lambda: self.run(name, is_idle))
+        return self.run(name, written)
 
     def submit(self, name, function, *args):
         return self.client.submit(function, *args, workers=[name], pure=False)
