@@ -33,7 +33,7 @@ class BatchSystem:
 
     def requested(self, options: Options) -> int | None:
         """How many GPUs the options already ask for."""
-        for line in _lines(options):
+        for line in own_lines(options):
             if found := re.search(self.pattern, line):
                 return int(found["n"] or 1)
         return None
@@ -60,7 +60,7 @@ def _kept(found: re.Match[str]) -> str:
     return found.groupdict().get("kept") or ""
 
 
-def _lines(options: Options) -> Iterator[str]:
+def own_lines(options: Options) -> Iterator[str]:
     directives = options[DIRECTIVES]
     if isinstance(directives, dict):
         directives = [f"{key} = {value}" for key, value in directives.items()]

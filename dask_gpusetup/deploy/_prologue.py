@@ -12,6 +12,7 @@ import shlex
 from collections.abc import Sequence
 
 from dask_gpusetup.deploy._job_shape import JobShape
+from dask_gpusetup.runtime.job_end import START_VARIABLE, WALLTIME_VARIABLE
 from dask_gpusetup.settings import variables
 from dask_gpusetup.settings.travel import SETTINGS_VARIABLE
 
@@ -19,7 +20,8 @@ _SET = {"csh": "setenv {} {}", "local": "env {}={}"}
 _UNSET = {"csh": "unsetenv {}", "local": "env -u {}"}
 # A line that sets or unsets one variable, and does nothing else.
 _VARIABLE = re.compile(
-    r"(?:export|setenv|unset|unsetenv|env(?: -u)?) (\w+)(?:[= ](?:'[^']*'|[^\s;&|]*))?"
+    r"(?:export|setenv|unset|unsetenv|env(?: -u)?) (\w+)"
+    r"(?:[= ](?:'[^']*'|`[^`]*`|[^\s;&|]*))?"
 )
 _WHOLE_NODE = "# Where Slurm grants no GPUs by name, the node's own are this job's."
 
@@ -32,9 +34,25 @@ def setup_lines(shape: JobShape, shell: str) -> list[str]:
     inherited = sorted(filter(variables.is_of_a_setup, os.environ.keys() - env.keys()))
     return [
         *([comment] if comment and shell in ("sh", "csh") else []),
-        *(_SET.get(shell, "export {}={}").format(k, quote(v)) for k, v in env.items()),
+        *(set_line(name, quote(value), shell) for name, value in env.items()),
         *map(_UNSET.get(shell, "unset {}").format, filter(str.isidentifier, inherited)),
     ]
+
+
+def set_line(name: str, word: str, shell: str) -> str:
+    return _SET.get(shell, "export {}={}").format(name, word)
+
+
+def walltime_lines(seconds: int | None, shell: str, is_slurm: bool) -> list[str]:
+    """What tells workers when their job ends. Slurm may know that, if we do not."""
+    # Backquotes, since csh has no $(), and HTCondor takes it for a macro.
+    start = set_line(START_VARIABLE, "`date +%s`", shell)
+    if seconds:
+        return [start, set_line(WALLTIME_VARIABLE, str(seconds), shell)]
+    # A job that another has submitted inherits that one's limit.
+    inherited = [WALLTIME_VARIABLE] if WALLTIME_VARIABLE in os.environ else []
+    unset = map(_UNSET.get(shell, "unset {}").format, inherited)
+    return [*([start] if is_slurm else []), *unset]
 
 
 def whole_node_lines(shape: JobShape, shell: str) -> list[str]:
@@ -55,6 +73,7 @@ def without_setup(lines: Sequence[str]) -> tuple[list[str], bool]:
     """The other lines, and whether there was a set-up among ``lines``."""
     named = [(_name_in(line), line) for line in lines if line]
     kept = variables.without_setup({name: None for name, _ in named})
+    kept = {k: None for k in kept if k not in (START_VARIABLE, WALLTIME_VARIABLE)}
     ours = (_WHOLE_NODE, variables.COMMENT)
     rest = [line for name, line in named if name in kept and not line.startswith(ours)]
     return rest, any(name == SETTINGS_VARIABLE for name, _ in named)

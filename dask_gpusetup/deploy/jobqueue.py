@@ -9,8 +9,14 @@ from typing import Any
 import dask
 from distributed.deploy.utils import nprocesses_nthreads
 
-from dask_gpusetup.deploy import _prologue, _protocols, _rank, _worker_flags
-from dask_gpusetup.deploy._batch_systems import DIRECTIVES, SPEC, SYSTEMS, BatchSystem
+from dask_gpusetup.deploy import _prologue, _protocols, _rank, _walltime, _worker_flags
+from dask_gpusetup.deploy._batch_systems import (
+    DIRECTIVES,
+    SPEC,
+    SYSTEMS,
+    BatchSystem,
+    own_lines,
+)
 from dask_gpusetup.deploy._job_shape import JobShape, count, host_memory, size_job, word
 from dask_gpusetup.errors import ConfigError
 from dask_gpusetup.routes.setup import GPUSetup
@@ -57,6 +63,7 @@ def options(
     **own
         The cluster's own arguments. These, and their values in Dask's config, are
         added to. ``memory`` is the job's, and is divided among its workers.
+        Before ``walltime`` is over, they hand their results to other jobs.
 
     Examples
     --------
@@ -207,12 +214,28 @@ class _JobOptions:
             "scheduler_options": self._get("scheduler_options"),
         }
 
-    def export(self, shape: JobShape, whole_node: bool) -> None:
-        shell = "csh" if "csh" in (self._get("shebang") or "") else "sh"
+    def shell(self) -> str:
         if self._kind in ("htcondor", "local"):
-            shell = self._kind
-        ours = _prologue.setup_lines(shape, shell)
-        if whole_node and self._kind == "slurm" and shape.gpus:
+            return str(self._kind)
+        return "csh" if "csh" in (self._get("shebang") or "") else "sh"
+
+    def _time_limit(self) -> int | None:
+        header = list(own_lines(self.options))
+        walltime = self._get("walltime")
+        if walltime is not None and self._kind in _walltime.DIRECTIVE:
+            # Returned too, so that the cluster is not given another beside it.
+            self.options["walltime"] = walltime
+            line = f"{_walltime.DIRECTIVE[self._kind]}{walltime}"
+            skipped = self._get("job_directives_skip") or self._get("header_skip") or ()
+            if not any(part in line for part in skipped):
+                header.insert(0, line)
+        return _walltime.seconds(self._kind, header)
+
+    def export(self, shape: JobShape, whole_node: bool) -> None:
+        shell, is_slurm = self.shell(), self._kind == "slurm"
+        ours = _prologue.walltime_lines(self._time_limit(), shell, is_slurm)
+        ours += _prologue.setup_lines(shape, shell)
+        if whole_node and is_slurm and shape.gpus:
             ours += _prologue.whole_node_lines(shape, shell)
         # Insert them before the first command: the last may be a wrapper ending in `\`.
         lines = self.options[_PROLOGUE]
