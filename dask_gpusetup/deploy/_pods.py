@@ -5,6 +5,7 @@ The functions change the dictionaries that they are given, so give them a `plain
 
 from __future__ import annotations
 
+import math
 import re
 import warnings
 from collections.abc import Mapping, Sequence
@@ -73,6 +74,29 @@ def memory(container: Spec) -> int | None:
         raise ConfigError(
             f"The Pod's memory, {text!r}, is not a quantity. Write one like '32Gi'."
         ) from None
+
+
+def request_cpus(container: Spec, flags: Sequence[str] = ()) -> None:
+    """Ask for CPUs, unless the container does. Without, a busy node gives it none."""
+    requests = container.setdefault("resources", {}).setdefault("requests", {})
+    requests.setdefault("cpu", _cpus(container, flags))
+
+
+def drop_cpu_request(container: Spec, flags: str) -> None:
+    """Undo `request_cpus`, for a group. ``flags`` is the key of the flags."""
+    resources = container.get("resources", {})
+    ours = _cpus(container, listed(container, flags))
+    if resources.get("requests", {}).get("cpu") == ours:
+        del resources["requests"]["cpu"]
+
+
+def _cpus(container: Spec, flags: Sequence[str]) -> str:
+    """The container's limit, or else a core for each thread or GPU."""
+    if limit := container.get("resources", {}).get("limits", {}).get("cpu"):
+        return str(limit)
+    given = (_worker_flags.value_of(f, flags) for f in ("--nworkers", "--nthreads"))
+    threads = math.prod(max(int(n), 1) for n in given if n and n.isdecimal())
+    return str(max(threads, requested(container) or 1))
 
 
 def listed(container: Spec, key: str) -> list[Any]:

@@ -45,6 +45,10 @@ def values(
     setup = _call_dask_worker(worker, setup, _scheduler_address(result, release))
     selector = GPUSelector(mig, gpu_type, node_selector, pods_per_gpu)
     _add_setup(worker, setup, gpus, selector, threads_per_worker)
+    if (scheduler := result.setdefault("scheduler", {})) is not None:
+        sized = _pods.plain({"resources": scheduler.get("resources")})
+        _pods.request_cpus(sized)
+        scheduler |= sized
     return result
 
 
@@ -80,6 +84,7 @@ def with_group(
         )
     group = _pods.plain(group)
     inherited = _pods.plain({key: main.get(key) for key in _INHERITED})
+    _pods.drop_cpu_request(inherited, "extraArgs")
     drop_gpus(inherited, inherited)
     _pods.remove_setup(inherited, "extraArgs")
     # The chart merges a group's mappings with the main workers', but not its lists.
@@ -177,6 +182,7 @@ def _add_setup(
         threads = inherited.get("default_resources", {}).get("cpu", 0)  # 0 is all
         flags.append(f"--nthreads={threads}")
     worker["extraArgs"] = flags
+    _pods.request_cpus(worker, flags)
 
 
 def _cancel_inherited_gpus(group: Spec, main: Spec) -> None:

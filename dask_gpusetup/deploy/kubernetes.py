@@ -112,6 +112,7 @@ def worker_spec(
 
     memory = _pods.memory(container) or (shape.gpus and _pods.all_memory(flags))
     flags = _worker_flags.with_setup(flags, shape, threads_per_worker, memory)
+    _pods.request_cpus(container, flags)
     # Without a command of its own, the container keeps its image's entrypoint.
     if entrypoint:
         container["command"] = command
@@ -161,6 +162,7 @@ def worker_group(
         )
     worker = manifest["spec"]["worker"]
     container = _worker_container(worker)
+    _pods.drop_cpu_request(container, "args")
     drop_gpus(worker["spec"], container)
     annotations = worker.get("metadata", {}).get("annotations", {})
     annotations.pop(HINT, None)
@@ -258,3 +260,4 @@ def _place_scheduler(
         if has_mig(scheduler["spec"], container):
             # Dask's GPU monitor would ask about the whole card, be refused, and crash.
             _pods.set_env(container, {"DASK_DISTRIBUTED__DIAGNOSTICS__NVML": "False"})
+    _pods.request_cpus(container)

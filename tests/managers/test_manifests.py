@@ -11,6 +11,7 @@ GPU = "nvidia.com/gpu"
 TOLERATION = {"key": GPU, "operator": "Exists", "effect": "NoSchedule"}
 ROUTE = "--preload-nanny=dask_gpusetup"
 MEMORY = {"limits": {"memory": "4Gi"}}
+ONE_CPU = {"requests": {"cpu": "1"}}
 GKE_TYPE = "cloud.google.com/gke-accelerator"
 GKE_MIG = "cloud.google.com/gke-gpu-partition-size"
 PRODUCT = "nvidia.com/gpu.product"
@@ -31,7 +32,10 @@ def test_workers_get_gpus_and_the_scheduler_none():
             SETUP, dask_cluster(resources=MEMORY), gpus=2, gpu_type="NVIDIA-L4"
         )
     pod, container = parts(made["spec"]["worker"])
-    assert container["resources"] == {"limits": {"memory": "4Gi", GPU: "2"}}
+    assert container["resources"] == {
+        "limits": {"memory": "4Gi", GPU: "2"},
+        "requests": {"cpu": "2"},
+    }
     assert container["args"] == [
         *("dask", "worker", ROUTE),
         *("--nworkers=2", "--nthreads=1", f"--memory-limit={2**31}"),
@@ -40,7 +44,7 @@ def test_workers_get_gpus_and_the_scheduler_none():
     assert pod["tolerations"] == [TOLERATION]
     assert pod["nodeSelector"] == {"nvidia.com/gpu.product": "NVIDIA-L4"}
     assert made["spec"]["scheduler"]["spec"] == {
-        "containers": [{"args": ["dask", "scheduler"]}]
+        "containers": [{"args": ["dask", "scheduler"], "resources": ONE_CPU}]
     }
 
 
@@ -50,14 +54,20 @@ def test_mig_instances_for_workers_and_scheduler():
     )
     for role in made["spec"].values():
         pod, container = parts(role)
-        assert container["resources"] == {"limits": {"nvidia.com/mig-1g.10gb": "1"}}
+        assert container["resources"] == {
+            "limits": {"nvidia.com/mig-1g.10gb": "1"},
+            **ONE_CPU,
+        }
         assert pod["tolerations"] == [TOLERATION]
 
 
 def test_a_request_gets_the_limit_that_kubernetes_insists_on():
     own = dask_cluster(resources={"requests": {GPU: 1}})
     _, container = parts(deploy.kubernetes.worker_spec(SETUP, own["spec"]["worker"]))
-    assert container["resources"] == {"requests": {GPU: 1}, "limits": {GPU: "1"}}
+    assert container["resources"] == {
+        "requests": {GPU: 1, "cpu": "1"},
+        "limits": {GPU: "1"},
+    }
 
 
 def test_a_cpu_group_has_nothing_of_the_clusters_gpus():
@@ -68,7 +78,7 @@ def test_a_cpu_group_has_nothing_of_the_clusters_gpus():
     assert (group["metadata"], group["spec"]["cluster"]) == ({"name": "a-cpu"}, "a")
     pod, container = parts(group["spec"]["worker"])
     assert (pod["nodeSelector"], pod["tolerations"]) == ({"zone": "b"}, [])
-    assert container["resources"] == MEMORY
+    assert container["resources"] == MEMORY | ONE_CPU
     assert container["args"] == ["dask", "worker", ROUTE, f"--memory-limit={2**32}"]
     assert [entry["name"] for entry in container["env"][:2]] == ["A", "B"]
     assert [slot.device for slot in setup_in(container["env"]).slots()] == [None]
@@ -201,6 +211,36 @@ def test_the_chart_and_a_gateway_convert_it_too():
     assert gateway["worker_cmd"] == ["dask", "worker", "--memory-limit", "1GB", ROUTE]
     for env in (container["env"], gateway["environment"]):
         assert setup_in(env) == on_gpus(SETUP | RMMPool(0.5))
+
+
+@both
+@pytest.mark.filterwarnings("ignore:Each Pod runs")
+@pytest.mark.parametrize(
+    ("resources", "options", "cpus"),
+    [
+        ({}, {"gpus": 0}, "1"),
+        ({}, {"gpus": 2, "threads_per_worker": 3}, "6"),
+        ({"limits": {"cpu": "500m"}}, {"gpus": 2}, "500m"),
+        ({"limits": {"cpu": 8}, "requests": {"cpu": 3}}, {}, 3),
+    ],
+)
+def test_a_pod_asks_for_cpus(make, resources, options, cpus):
+    _, container = parts(make({"resources": resources}, **options))
+    assert container["resources"]["requests"] == {"cpu": cpus}
+
+
+@pytest.mark.filterwarnings("ignore:Each Pod runs")
+def test_a_groups_cpus_are_its_own():
+    made = deploy.kubernetes.cluster_spec(SETUP, dask_cluster(), gpus=4)
+    pods = [deploy.kubernetes.worker_group(SETUP, made, "b", gpus=2)["spec"]["worker"]]
+    values = deploy.helm.values(SETUP, release="a", gpus=4)
+    values = deploy.helm.with_group(
+        SETUP, values, "b", resources={"limits": {"cpu": 3}}
+    )
+    pods += chart_workers(values, "a")
+    asked = [parts(pod)[1]["resources"]["requests"]["cpu"] for pod in pods]
+    assert asked == ["2", "4", "3"]
+    assert values["scheduler"] == {"resources": ONE_CPU}
 
 
 def mounted(pod):
