@@ -38,6 +38,12 @@ _JOB_FLAGS: dict[str, tuple[Any, str, str]] = {
     "walltime": (str, "TIME", "A job's time limit, like 04:00:00 or 4h."),
     "account": (str, "NAME", "The account or project that a job is charged to."),
     "directive": (list, "LINE", "A further line of a job's header, like '-C a100'."),
+    "worker_options": (
+        str,
+        "FILE",
+        "A YAML file with any options of `dask worker`, like 'interface: ib0', and "
+        "env. For Pods also namespace, volumes and volumeMounts.",
+    ),
     "request_gpus": (bool, "", "Write no request for GPUs: jobs get whole nodes."),
     "resources": (list, "NAME=N", "Further Dask resources of each worker."),
     "limit": (list, "NAME=N", "A further resource of each Pod, like rdma/hca=1."),

@@ -11,6 +11,7 @@ from dask_gpusetup.deploy import (
     _protocols,
     _render_jobs,
     _render_pods,
+    _site_options,
     cloudprovider,
     gateway,
     yarn,
@@ -43,6 +44,10 @@ def render(setup: GPUSetup, manager: str, flags: Given) -> str:
             )
     if "cpu_queue" in flags and "cpu_jobs" not in flags:
         raise ConfigError("--cpu-queue is for CPU jobs. Add --cpu-jobs, or drop it.")
+    site = _site_options.SiteOptions()
+    if "worker_options" in flags:
+        site = _site_options.read(flags["worker_options"])
+    flags = {**flags, "site": site}
     shape = size_job(setup, flags.get("gpus"), _requested_gpus(manager, flags))
     given = {**flags, "gpus": shape.gpus}
     if "cpu_jobs" in flags:
@@ -164,7 +169,7 @@ _JOB: tuple[str, ...] = (
     "account",
     "directive",
 )
-_JOB += ("request_gpus",)
+_JOB += ("request_gpus", "worker_options")
 _POD: tuple[str, ...] = (
     *_GROUPS,
     "gpu_type",
@@ -174,7 +179,7 @@ _POD: tuple[str, ...] = (
     "limit",
     "node_selector",
 )
-_POD += ("pods_per_gpu",)
+_POD += ("pods_per_gpu", "worker_options")
 #: What writes each manager's text, and its flags besides --gpus and --resources.
 MANAGERS: dict[str, tuple[Callable[[GPUSetup, Given], str], tuple[str, ...]]] = {
     **dict.fromkeys(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import re
 import shlex
@@ -14,10 +15,17 @@ import dask
 
 from dask_gpusetup import values
 from dask_gpusetup.compat.launch import is_ucx
-from dask_gpusetup.deploy import _protocols, _worker_flags, jobqueue
+from dask_gpusetup.deploy import (
+    _prologue,
+    _protocols,
+    _walltime,
+    _worker_flags,
+    jobqueue,
+)
 from dask_gpusetup.deploy._batch_systems import DIRECTIVES
 from dask_gpusetup.deploy._job_shape import manager_module, word
 from dask_gpusetup.deploy._render_shared import Given, memory, pick
+from dask_gpusetup.deploy._site_options import Variable, for_shell, refusal
 from dask_gpusetup.errors import ConfigError
 from dask_gpusetup.routes.command_line import PRELOAD
 from dask_gpusetup.routes.setup import GPUSetup
@@ -42,6 +50,15 @@ SYSTEMS = {
 }
 # Sites have names like abc@v100, and Slurm takes a list of partitions.
 _IN_NAMES = "@,:/"
+_ADDRESS = "DASK_SCHEDULER_ADDRESS"
+_ARGS, _PROLOGUE = "worker_extra_args", "job_script_prologue"
+_SHELL_WORD = re.compile(r"""(?:"[^"]*"|'[^']*'|\\.|\S)+""")
+# The options that dask-jobqueue writes itself, from a keyword or a job's property.
+_KEYWORDS = ("death-timeout", "local-directory", "interface", "protocol")
+_PROPERTIES = {
+    "nthreads": "worker_process_threads",
+    "memory-limit": "worker_process_memory",
+}
 
 
 def job_scripts(setup: GPUSetup, given: Given) -> str:
@@ -51,7 +68,7 @@ def job_scripts(setup: GPUSetup, given: Given) -> str:
     if "cpu_jobs" not in given:
         return main
     cpu = {k: v for k, v in given.items() if k not in ("gpu_type", "queue")}
-    cpu |= {"gpus": 0, "jobs": given["cpu_jobs"]}
+    cpu |= {"gpus": 0, "jobs": given["cpu_jobs"], "site": given["site"].for_cpu_group()}
     if "cpu_queue" in given:
         cpu["queue"] = word("--cpu-queue", given["cpu_queue"], "cpu", _IN_NAMES)
     beside = _script(given["cpu_setup"], cpu, system)
@@ -80,20 +97,33 @@ def _script(setup: GPUSetup, given: Given, system: _System) -> str:
     own = _options(given, system)
     if not given["gpus"] and "cpu_jobs" in given:
         own = jobqueue._without_setup(cluster_class, own)
-    address = '"${DASK_SCHEDULER_ADDRESS:?}"'
-    if "scheduler" in given:
+    own, shell = _with_site(given, cluster_class, own)
+    address = for_shell([Variable(_ADDRESS)], shell == "csh")
+    if _worker_flags.value_of("--scheduler-file", own[_ARGS]) is not None:
+        if "scheduler" in given:
+            raise ConfigError(
+                "--scheduler contradicts the workers' scheduler-file. Drop one of them."
+            )
+        address = ""
+    elif "scheduler" in given:
         address = shlex.quote(_address(given["scheduler"]))
         protocol = given["scheduler"].rpartition("://")[0]
         _protocols.check_command(setup, [protocol])
+        if given["site"].has("tls-") and protocol in ("", "tcp"):
+            raise ConfigError(
+                f"--scheduler {address} is not on TLS, but the workers' options are. "
+                "Start the address with tls://."
+            )
         if is_ucx(protocol):
             own["protocol"] = protocol
     options = jobqueue.options(setup, cluster_class, **own)
     directives, jobs = options[DIRECTIVES], given.get("jobs", 1)
     # Unlike Slurm and LSF, the others give a job only the variables that it names.
-    if "scheduler" not in given and manager == "htcondor":
-        directives.setdefault("getenv", "DASK_SCHEDULER_ADDRESS")
-    elif "scheduler" not in given and manager in ("pbs", "sge"):
-        directives.append("-v DASK_SCHEDULER_ADDRESS")
+    if address and "scheduler" not in given and _ADDRESS not in given["site"].env:
+        if manager == "htcondor":
+            directives.setdefault("getenv", _ADDRESS)
+        elif manager in ("pbs", "sge"):
+            directives.append(f"-v {_ADDRESS}")
     # Grid Engine ignores the #! line by default, and may run csh, which has no export.
     if manager == "sge" and _worker_flags.value_of("-S", directives) is None:
         shebang = dask.config.get("jobqueue.sge.shebang") or ""
@@ -102,19 +132,59 @@ def _script(setup: GPUSetup, given: Given, system: _System) -> str:
     if jobs > 1 and system.array:
         directives.append(system.array.format(jobs))
     # With this, Dask takes our flags. It would replace the configured preloads.
-    flags = options["worker_extra_args"]
+    flags = options[_ARGS]
     has_preload = re.search(r"--preload(?!-)", " ".join(map(str, flags)))
     if not (has_preload or dask.config.get("distributed.worker.preload")):
         flags.append(f"--preload={PRELOAD}")
 
     name = "NAME_OF_JOB"
-    script: str = cluster_class.job_cls(address, name=name, **options).job_script()
+    script = _job_script(cluster_class.job_cls, address, {**options, "name": name})
     if jobs > 1 and manager == "lsf":  # An array is part of the job's one name.
         script = re.sub("#BSUB -J .*\n", "", script, count=1)
     if jobs > 1 and manager == "htcondor":
         script = f"{script.rstrip()} {jobs}\n"
     # Drop the name: the script may be submitted many times, and names must be unique.
-    return script.replace(f" --name {name}", "").replace(f"batch_name = {name}\n", "")
+    return re.sub(f" +--name {name}|batch_name = {name}\n", "", script)
+
+
+def _with_site(given: Given, cluster_class: type, own: Given) -> tuple[Given, str]:
+    """``own`` with the site's flags and variables after the configured ones.
+
+    Also returns the job's kind of shell.
+    """
+    site, job = given["site"], jobqueue._JobOptions(cluster_class, own)
+    own, shell = job.options, job.shell()
+    sources = [name for name, value in site.env.items() if isinstance(value, dict)]
+    for name in (*site.pod, *sources):
+        raise refusal(f"{name} is written for Pods, not {given['manager']}. Drop it.")
+    write = functools.partial(for_shell, is_csh=shell == "csh")
+    own[_ARGS] += site.flags(write)
+    if (workers := _worker_flags.value_of("--nworkers", own[_ARGS]) or "").isdecimal():
+        own["processes"] = int(workers)
+    if protocol := _worker_flags.value_of("--protocol", own[_ARGS]):
+        own["protocol"] = protocol
+    lines = own[_PROLOGUE]
+    at = len(lines)
+    while at and lines[at - 1].endswith("\\"):  # a wrapper of the worker's command
+        at -= 1
+    lines[at:at] = [_prologue.set_line(k, write(v), shell) for k, v in site.env.items()]
+    return own, shell
+
+
+def _job_script(job_class: type, address: str, options: Given) -> str:
+    """The script, in which a further flag replaces dask-jobqueue's own of that name."""
+    words = _SHELL_WORD.findall(" ".join(map(str, options[_ARGS])))
+    flags = _worker_flags.once_each(words)
+    taken = {
+        name: re.sub("^[^= ]+[= ]", "", " ".join(flags.pop(name)))
+        for name in (*_KEYWORDS, *_PROPERTIES)
+        if name in flags
+    }
+    properties = {_PROPERTIES[k]: v for k, v in taken.items() if k in _PROPERTIES}
+    keywords = {k.replace("-", "_"): v for k, v in taken.items() if k in _KEYWORDS}
+    keywords[_ARGS] = [" ".join(group) for group in flags.values()]
+    job = type(job_class.__name__, (job_class,), properties)
+    return str(job(address, **options | keywords).job_script())
 
 
 def _options(given: Given, system: _System) -> Given:
@@ -147,6 +217,11 @@ def _options(given: Given, system: _System) -> Given:
         }
     if lines:
         own[DIRECTIVES] = [*(before or ()), *lines]
+    if _walltime.replaces_walltime(manager, lines):
+        if seconds:
+            raise ConfigError("--walltime and a --directive both set it. Keep one.")
+        skipped = get("job_directives_skip") or ()
+        own["job_directives_skip"] = [*skipped, _walltime.DIRECTIVE[manager]]
     if account:
         own[system.account] = account
     if seconds and manager == "lsf":

@@ -12,7 +12,7 @@ import yaml
 from dask_gpusetup.deploy._job_shape import host_memory, word
 from dask_gpusetup.errors import ConfigError
 
-#: The job's flags by keyword, with ``manager``, ``gpus`` and ``cpu_setup`` filled in.
+#: The job's flags by keyword, with ``manager``, ``gpus``, ``site`` and ``cpu_setup``.
 Given = dict[str, Any]
 
 

@@ -30,6 +30,23 @@ def value_of(flag: str, words: Iterable[object]) -> str | None:
     return found[-1] if found else None
 
 
+def once_each(words: Iterable[str]) -> dict[str, list[str]]:
+    """The words of each option by its name, such as ``nthreads``. The last one counts.
+
+    A preload may be one of several, so its value is part of its name.
+    """
+    groups: list[list[str]] = []
+    for word in words:
+        if word.startswith("--") or not groups:
+            groups.append([])
+        groups[-1].append(word)
+    found = {}
+    for group in groups:
+        name = "=".join(group).removeprefix("--").removeprefix("no-")
+        found[name if name.startswith("preload") else name.partition("=")[0]] = group
+    return found
+
+
 def with_setup(
     own: Sequence[str],
     shape: JobShape,
