@@ -127,8 +127,8 @@ def _script(setup: GPUSetup, given: Given, system: _System) -> str:
     # Grid Engine ignores the #! line by default, and may run csh, which has no export.
     if manager == "sge" and _worker_flags.value_of("-S", directives) is None:
         shebang = dask.config.get("jobqueue.sge.shebang") or ""
-        if shell := re.search(r"[\w./-]*sh\b", shebang):
-            directives.append(f"-S {PurePosixPath('/bin', shell[0])}")
+        if found := re.search(r"[\w./-]*sh\b", shebang):
+            directives.append(f"-S {PurePosixPath('/bin', found[0])}")
     if jobs > 1 and system.array:
         directives.append(system.array.format(jobs))
     # With this, Dask takes our flags. It would replace the configured preloads.
@@ -181,7 +181,9 @@ def _job_script(job_class: type, address: str, options: Given) -> str:
         if name in flags
     }
     properties = {_PROPERTIES[k]: v for k, v in taken.items() if k in _PROPERTIES}
-    keywords = {k.replace("-", "_"): v for k, v in taken.items() if k in _KEYWORDS}
+    keywords: Given = {
+        k.replace("-", "_"): v for k, v in taken.items() if k in _KEYWORDS
+    }
     keywords[_ARGS] = [" ".join(group) for group in flags.values()]
     job = type(job_class.__name__, (job_class,), properties)
     return str(job(address, **options | keywords).job_script())

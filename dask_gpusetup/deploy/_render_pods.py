@@ -43,8 +43,8 @@ def manifests(setup: GPUSetup, given: Given) -> str:
     return as_yaml(*made)
 
 
-def _with_site(cluster: Given, site: SiteOptions) -> Given:
-    cluster = plain(cluster)
+def _with_site(own: Given, site: SiteOptions) -> Given:
+    cluster: Given = plain(own)
     pod, scheduler = (cluster["spec"][role]["spec"] for role in ("worker", "scheduler"))
     [container] = pod["containers"]
     flags, env, mounts = _site_parts(site)

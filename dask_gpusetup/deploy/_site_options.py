@@ -33,6 +33,7 @@ _OPTIONS = {
 _FOR_PODS = ("namespace", "volumes", "volumeMounts")
 _SIZES = ("nworkers", "nthreads", "memory-limit")
 _NAME = "[A-Za-z_][A-Za-z0-9_]*"
+_CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]")
 _DOLLAR = re.compile(
     rf"\$(?:\$|(?P<bare>{_NAME})"
     rf"|\{{(?:(?P<name>{_NAME})(?::-(?P<default>[\w./:-]*))?\}})?)"
@@ -87,13 +88,14 @@ class _TextLoader(yaml.BaseLoader):
 def read(path: str) -> SiteOptions:
     try:
         content = Path(path).read_bytes()
-        texts, typed = yaml.load(content, _TextLoader) or {}, yaml.safe_load(content)
+        texts, typed = yaml.load(content, _TextLoader), yaml.safe_load(content)
     except (OSError, ValueError, yaml.YAMLError) as error:
         why = " ".join(str(error).split())
         raise refusal(f"{path!r} cannot be read as YAML: {why}") from None
     if not isinstance(texts, dict):
-        raise refusal(f"{path!r} is not a mapping. Write lines like 'interface: ib0'.")
-    found, seen = SiteOptions(), {}
+        raise refusal(f"{path!r} has no options. Write lines like 'interface: ib0'.")
+    found = SiteOptions()
+    seen: dict[click.Option, str] = {}
     for key, value in texts.items():
         if key == "env":
             found.env.update(_variables(value or {}, typed[key]))
@@ -155,7 +157,7 @@ def _volumes(key: str, given: Any) -> list[dict[str, Any]]:
 
 
 def _value(name: str, text: Any) -> Value:
-    if not isinstance(text, str) or not text.isprintable():
+    if not isinstance(text, str) or _CONTROL.search(text):
         raise refusal(f"{name} is {text!r}. Write one line of plain text.")
     parts: Value = []
     rest = re.sub("^~/", "$HOME/", text)

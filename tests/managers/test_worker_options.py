@@ -28,7 +28,7 @@ from tests.servers.host import add_name, listens, need_package, start, wait_for
 from tests.servers.htcondor import htcondor  # noqa: F401
 from tests.servers.node import run_container
 
-TEXT = """it's "a" $(touch ran) `id` $5 ; # \\ --x ! größe"""
+TEXT = """it's "a" $(touch ran) `id` $5 ; # \\ --x ! größe\xa0a"""
 SITE = f"""
 local-directory: $SCRATCH/my dask
 scheduler-file: ~/scheduler.json
@@ -178,7 +178,8 @@ def test_pods_get_a_namespace_volumes_and_variables(plan_with, manager):
     ("arguments", "site", "message"),
     [
         ("slurm", "interfce: ib0", "Did you mean 'interface'?"),
-        ("slurm", "--interface ib0", "is not a mapping"),
+        ("slurm", "--interface ib0", "has no options"),
+        ("slurm", "", "has no options"),
         ("slurm", "a: [", "cannot be read as YAML"),
         ("slurm", "host: a\nhost: b", "'host' is given twice"),
         ("slurm", "nanny: true\nno-nanny: true", "repeats 'nanny'"),
