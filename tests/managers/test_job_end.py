@@ -119,9 +119,9 @@ def test_an_edited_limit_must_be_seconds(monkeypatch):
         job_deadline()
 
 
-def ending_job():
-    """The variables of a job whose last ten minutes have just begun."""
-    return {START: str(int(time.time()) - 5400), WALLTIME: "6000"}
+def ending_job(later=0):
+    """The variables of a job whose last ten minutes begin ``later`` s from now."""
+    return {START: str(int(time.time()) - 5400 + later), WALLTIME: "6000"}
 
 
 def where(_=None):
@@ -168,6 +168,24 @@ def test_a_job_works_on_alone_and_then_leaves_all_to_an_heir(cluster, simulator)
     # What had been computed again would name the heir.
     assert client.gather([running, *results]) == [first, *made_on]
     assert not any(task.suspicious for task in cluster.scheduler.tasks.values())
+
+
+@pytest.mark.filterwarnings("ignore:A job is near its time limit")
+def test_a_job_that_ends_moments_later_is_given_no_results(cluster, simulator):
+    client = cluster.client
+    cluster.worker(*PRELOAD, "--name=later", env=ending_job(later=20))
+    [later] = cluster.wait_for_plugins(1)
+    running = client.submit(where_once_set, "go")
+    Event("go-began").wait()
+    job = cluster.worker(*PRELOAD, "--name=first", env=ending_job())
+    results = client.map(where, range(20), workers=["first"])
+    wait(results)
+    # Make the heir the fuller worker, which Dask would pass over.
+    cluster.worker("--preload", "import sys; sys.ballast = b'a' * 2**28")
+    assert job.process.wait(90) == 0, job.output
+    assert client.run(senders, workers=[later]) == {later: set()}
+    Event("go").set()
+    assert running.result() == later
 
 
 def test_a_worker_that_has_waited_for_a_gpu_has_its_jobs_deadline(
