@@ -36,6 +36,7 @@ from dask_gpusetup.runtime.active_pieces import (
 from dask_gpusetup.runtime.environment import Environment
 from dask_gpusetup.runtime.exit_status import is_worker_command
 from dask_gpusetup.runtime.gate import Gate
+from dask_gpusetup.runtime.job_end import leave_before_job_ends
 from dask_gpusetup.runtime.periodic import periodically
 from dask_gpusetup.runtime.replies import reply_hooks
 from dask_gpusetup.runtime.slot_lease import SlotLease
@@ -90,6 +91,7 @@ class WorkerRuntime:
         self.on_close.enter_context(
             periodically(worker, "claim", self._refresh_claim, _CLAIM_REFRESH_SECONDS)
         )
+        leave_before_job_ends(worker, self.on_close)
         self._call_hook("worker_set_up")
 
     @classmethod
