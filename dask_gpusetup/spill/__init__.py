@@ -1,1 +1,1 @@
-"""The device tier: a mapping over a worker's own store."""
+"""Spilling GPU data to host memory and disk. Start at `device_store.DeviceStore`."""

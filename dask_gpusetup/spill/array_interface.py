@@ -15,14 +15,14 @@ _ALIGNMENT = 16
 
 
 def has_address(span: Span) -> bool:
-    """False for memory that only its library can copy, whose spans lie beyond all."""
+    """False for the made-up spans of JAX's arrays, which start at 2**64 or above."""
     return span[0] < 2**64
 
 
 def reach(
     shape: Sequence[int], strides: Sequence[int] | None, itemsize: int
 ) -> tuple[int, int]:
-    """Where an array's bytes start, relative to its first element, and their number."""
+    """The offset of an array's lowest byte from its first element, and its extent."""
     if 0 in shape:
         return 0, 0
     if strides is None:
@@ -32,7 +32,7 @@ def reach(
 
 
 def has_gaps_only(shape: Sequence[int], strides: Sequence[int], itemsize: int) -> bool:
-    """Whether bytes lie between an array's elements, none of which can overlap."""
+    """Whether an array has gaps between its elements, and no two elements overlap."""
     covered = itemsize
     for stride, length in sorted(zip(map(abs, strides), shape, strict=True)):
         if length > 1 and stride < covered:

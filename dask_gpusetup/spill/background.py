@@ -23,7 +23,7 @@ def _waiters() -> ThreadPoolExecutor:
 
 
 class Background:
-    """One thread for each lane, started at its first job.
+    """One thread for each *lane*, or kind of job. It starts at the lane's first job.
 
     Until `serve` is called there is no event loop, and every caller does its own work.
     """
@@ -31,11 +31,11 @@ class Background:
     def __init__(self) -> None:
         self._loop_thread: int | None = None
         self._lanes: dict[Lane, ThreadPoolExecutor] = {}
-        #: For work that the event loop awaits. No job queues behind another's wait.
+        #: Runs what the event loop awaits, with so many threads that no job queues.
         self.waiters = _waiters()
         self._queued: set[Callable[..., object]] = set()
         self._trash: deque[object] = deque()
-        #: How many of its objects are known to hold little memory, and how much in all.
+        #: How many objects in the trash are known to be small, and their total bytes.
         self._small = self._small_bytes = 0
         self._emptying = threading.RLock()
 
@@ -50,7 +50,7 @@ class Background:
         return threading.get_ident() != self._loop_thread
 
     def submit(self, lane: Lane, job: Callable[..., object], *args: Any) -> None:
-        """Have a lane call ``job``. One without arguments is queued once at most."""
+        """Queue ``job``, unless it has no arguments and is in the queue already."""
         if not args:
             if job in self._queued:
                 return
@@ -78,8 +78,8 @@ class Background:
         """Keep the owner of device or pinned memory alive until `empty_trash`.
 
         Freeing such memory may wait for the whole GPU, so neither the event loop nor
-        the holder of a lock may drop its last reference. If ``nbytes``, the device
-        memory that it holds, is little, it may be kept until `empty_all_trash`.
+        the holder of a lock may drop its last reference. An owner of few ``nbytes`` of
+        device memory may be kept until `empty_all_trash`.
         """
         self._trash.append(owner)
         if nbytes is not None and self._small_bytes + nbytes < _LITTLE:
@@ -87,12 +87,12 @@ class Background:
             self._small_bytes += nbytes
 
     def empty_trash(self) -> None:
-        """As `empty_all_trash`, if that is worth while."""
+        """Call `empty_all_trash`, unless the trash holds only a little memory."""
         if len(self._trash) > self._small or self._loop_thread is None:
             self.empty_all_trash()
 
     def empty_all_trash(self) -> None:
-        """Free what has been discarded, or start to. Hold no lock."""
+        """Free the trash, here or in the background. Call it without any lock."""
         if not self._trash:
             return
         if self._loop_thread is None:
@@ -108,7 +108,7 @@ class Background:
             self.submit("free", self._free_after_captures)
 
     def free_later(self) -> None:
-        """As `empty_trash`, for a thread of a worker that should not wait for it."""
+        """Free the trash in the background, even if the calling thread may wait."""
         self.later("free", self._free_after_captures)
 
     def free_now(self) -> None:

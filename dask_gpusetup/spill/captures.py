@@ -1,7 +1,8 @@
 """Knowing whether a thread of this process is capturing a CUDA graph.
 
-A fence voids every open capture, and the driver cannot be asked whether there is one.
-So the functions by which Python code begins and ends a capture are wrapped.
+Recording an event for a whole CUDA context, as spilling does, invalidates every open
+capture. The driver cannot be asked whether there is one, so the functions by which
+Python code begins and ends a capture are wrapped.
 """
 
 from __future__ import annotations
@@ -48,10 +49,10 @@ class Graph:
 
     def __init__(self, module: str, arguments: tuple[Any, ...], result: Any) -> None:
         self._weak = weakref.ref(arguments[0]) if module == "torch" else None
-        self._strong = result if module == "cupy" else None  # which takes no weak one
+        self._strong = result if module == "cupy" else None  # CuPy's has no weakref
 
     def is_alive(self) -> bool:
-        """Always true of the driver's own handles, which outlive their objects."""
+        """Whether other code still has the graph. Always true of a raw CUDA handle."""
         if self._weak is not None:
             return self._weak() is not None
         return self._strong is None or sys.getrefcount(self._strong) > 2
@@ -65,7 +66,7 @@ def is_open() -> bool:
 def excluded(patience: float) -> Iterator[bool]:
     """Wait until no capture is open, and let none begin within the block.
 
-    It gives False if one is still open after ``patience`` seconds, or is this thread's.
+    Yield False if a capture is this thread's own, or outlasts ``patience`` seconds.
     """
     with _changed:
         if _open and threading.get_ident() not in _open:
@@ -74,7 +75,7 @@ def excluded(patience: float) -> Iterator[bool]:
 
 
 def wait() -> None:
-    """Wait for open captures to end, before running code that might void them."""
+    """Wait for open captures to end, before running code that might break them."""
     if _open:
         with excluded(PATIENCE):
             pass
@@ -114,7 +115,7 @@ def watching() -> Iterator[None]:
 
 
 def _wrap(undo: ExitStack, module: str, path: str, begin: str, end: str) -> None:
-    # A release that is laid out otherwise must still be importable.
+    # A version of the library that lacks these functions must still be importable.
     with suppress(AttributeError, ImportError, TypeError):
         owner = pkgutil.resolve_name(path)
         ending = functools.partial(_ending, module)

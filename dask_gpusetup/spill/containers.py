@@ -1,4 +1,4 @@
-"""Reading an object that holds others, and making its twin around other content.
+"""Reading a container, and making a *twin*: an object like it, with other content.
 
 Objects are read and written through their built-in base, their raw ``__dict__`` and
 their slots. So no ``__init__``, ``__setitem__``, property or pickling hook of the
@@ -23,12 +23,12 @@ _POINTER = struct.calcsize("P")
 class Content(NamedTuple):
     """All that is in an object."""
 
-    #: Of a dict or a set.
+    #: The keys of a dict, or the members of a set.
     keys: list[Any]
     values: list[Any]
     #: Its ``__dict__`` and its slots, by their position in `Container.descriptors`.
     fields: dict[int, Any]
-    #: What else it takes to make one, such as a shape.
+    #: Whatever else is needed to make a twin, such as an array's shape.
     form: Any = None
 
     def references(self) -> list[Any]:
@@ -38,7 +38,7 @@ class Content(NamedTuple):
 class Container:
     """How to handle the instances of one class. This base is for plain objects."""
 
-    #: If not, the keys and values must exist before the twin does.
+    #: If False, the keys and values must exist before the twin can be made.
     is_mutable = True
 
     def __init__(self, cls: type, base: Any, descriptors: list[Any]) -> None:
@@ -138,7 +138,7 @@ class _Frozen(Container):
 
 
 class _Record(_Frozen):
-    """A named tuple of compiled code's, as ``torch.topk`` returns."""
+    """A named tuple that is defined in C, such as ``torch.topk`` returns."""
 
     def new(self, content: Content) -> Any:
         return self.cls(content.values)
@@ -158,7 +158,7 @@ class _Cell(Container):
 
 
 class Function(Container):
-    """Its form is its code and its globals, which must never be copied."""
+    """A function. `Content.form` has its code and globals, which are never copied."""
 
     is_mutable = False
 
@@ -296,7 +296,7 @@ def for_class(cls: type) -> Container | None:
 
 @functools.lru_cache(4096)
 def is_compiled(cls: type) -> bool:
-    """Whether instances have state of compiled code's, beyond a built-in base's."""
+    """Whether instances have C-level state, beyond that of a built-in base class."""
     base = next(base for base in _BASES if issubclass(cls, base))
     added = set(cls.__mro__).difference(_BASES, [defaultdict])
     if not all(parent.__flags__ & _HEAP_TYPE for parent in added):

@@ -1,4 +1,4 @@
-"""Copying a run of bytes between the device and a host buffer, at the pinned rate."""
+"""Copying between device and host, through pinned chunks if the host is pageable."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from dask_gpusetup.spill.host_buffers import HostBuffers, HostBytes
 def to_host(
     address: int, nbytes: int, buffers: HostBuffers, shared: bool = False
 ) -> HostBytes:
-    """Return a copy of device memory. Wait for its fence first, and hold no lock."""
+    """Copy device memory, whose kernels must have ended, to the host. Hold no lock."""
     with copies.worker_context, copies.on_gpu(copies.ordinal_of(address)):
         target = buffers.take(nbytes, shared)
         chunks = [] if buffers.is_pinned(target.view) else buffers.take_chunks(nbytes)
@@ -55,7 +55,7 @@ def to_device(
 
 
 def on_host(target: memoryview, source: memoryview) -> None:
-    """Unlike assigning to a slice, this lets other threads run, where it can."""
+    """Copy host bytes. Unless ``source`` is read-only, this releases the GIL."""
     if source.readonly:
         target[:] = source
         return

@@ -1,4 +1,4 @@
-"""Device memory for frames whose owner has no allocator that the store knows."""
+"""Device memory for unspilling a buffer whose library has no known allocator."""
 
 from __future__ import annotations
 

@@ -30,8 +30,8 @@ T = TypeVar("T")
 #: How long an unused host buffer is kept, in seconds.
 _KEEP_BUFFERS = 120.0
 
-#: Keys that Dask is about to read on the event loop. The next read of each takes it
-#: out, and returns what its function does.
+#: Overrides Dask's next read of each key on the event loop: `DeviceStore.__getitem__`
+#: pops the key's function from here, and returns that function's result.
 intercepted: ContextVar[dict[Key, Callable[[], Any]] | None]
 intercepted = ContextVar("intercepted", default=None)
 
@@ -39,13 +39,13 @@ intercepted = ContextVar("intercepted", default=None)
 class DeviceStore(MutableMapping[Key, Any]):
     """A device tier over ``host``, which may already hold values.
 
-    Device values stay on the GPU up to a limit, and beyond it are copied into
-    ``host``, unless other code holds them. All other values go straight there. Only
-    reading a value moves it to the device. A failure to spill is logged, never raised,
-    and loses nothing. All methods may be called from any thread.
+    Values with GPU memory stay on the GPU up to a limit, then spill into ``host``
+    unless other code holds them. Other values go straight there. Only a read unspills.
+    A failed spill is logged, not raised, and loses nothing. All methods are
+    thread-safe.
 
-    Once it `serve`s an event loop, that thread leaves all moves to others, unless it
-    reads a spilled value by key. A worker's tasks and peers never make it do that.
+    After `serve`, the event loop leaves all copying to other threads, unless it reads a
+    spilled value by key. A worker's tasks and peers never make it do that.
 
     Parameters
     ----------
@@ -56,8 +56,8 @@ class DeviceStore(MutableMapping[Key, Any]):
     schedule
         Says which values are in use, and when the others are needed.
     has_gpu
-        Without one, device values that arrive are kept as they came, and each read
-        gives their form on the host.
+        If False, device values from peers are kept serialized, and each read
+        gives the host equivalent, such as a NumPy array for a CuPy array.
     """
 
     def __init__(
@@ -76,7 +76,7 @@ class DeviceStore(MutableMapping[Key, Any]):
         self.on_retired: Callable[[], None] | None = None
         #: One object for each reply to a peer that may hold device memory.
         self.sends: set[object] = set()
-        #: The device bytes that were sent as host bytes, to the latest peers.
+        #: For each recent peer, the bytes of device data sent to it through the host.
         self.sent_through_host: LRU[str, int] = LRU(maxsize=1024)
         self._lock = lock = threading.RLock()
         self._background = background = Background()
@@ -111,7 +111,7 @@ class DeviceStore(MutableMapping[Key, Any]):
                 self.tier.delete(key)
             try:
                 sizes = tier.put(key, value, contents, fence)
-            except BaseException:  # from a store of the user's own making
+            except BaseException:  # ``host`` may be the user's own mapping
                 self._keys.pop(key, None)
                 raise
             self._keys[key] = None
@@ -209,7 +209,7 @@ class DeviceStore(MutableMapping[Key, Any]):
         )
 
     def staying(self) -> list[Staying]:
-        """What could not leave the GPU when it was to, by reason, the most first."""
+        """The bytes that could not be spilled, grouped by reason, the largest first."""
         return self.tier.ledger.staying_by_reason()
 
     def is_device_value(self, key: Key) -> bool:
@@ -240,7 +240,7 @@ class DeviceStore(MutableMapping[Key, Any]):
         return [key for key in keys if key in entries or key in undecoded]
 
     def serve(self, schedule: Schedule) -> None:
-        """Work for the event loop that calls this, and the worker that it runs."""
+        """Record this thread as the worker's event loop, and follow ``schedule``."""
         self.tier.follow(schedule)
         self._background.serve()
 
@@ -268,7 +268,7 @@ class DeviceStore(MutableMapping[Key, Any]):
             return self._evictor.free(sizes)
 
     def is_entered(self) -> bool:
-        """Whether the calling thread is inside the store, holding others up."""
+        """Whether this thread holds the evictor's lock, which others may wait for."""
         return self._evictor.thread.turns > 0
 
     def evicts_nothing(self) -> bool:
@@ -276,7 +276,7 @@ class DeviceStore(MutableMapping[Key, Any]):
         return self._evictor.thread.evicts_nothing
 
     def maintain(self) -> None:
-        """Give way to a neighbour, retry a disk, free old buffers. Call it often."""
+        """Call this often: spill if memory is short, retry the disk, free buffers."""
         self.tasks.forget_unclaimed()
         if self.tier.ledger.device_bytes:
             self._background.off_loop("spill", self._give_way)
@@ -339,7 +339,7 @@ class DeviceStore(MutableMapping[Key, Any]):
 
     def _give_way(self) -> None:
         self._evictor.check_stays()
-        # What a running task holds would be taken for a shortage.
+        # A running task's temporary memory would look like a shortage.
         if self.tier.ledger.device_bytes and not self.tier.schedule.running():
             self._evictor.reserve({})
 

@@ -1,4 +1,4 @@
-"""The device values of a store, and what is known of each."""
+"""A store's table of the values that hold device memory."""
 
 from __future__ import annotations
 
@@ -32,6 +32,9 @@ _ON_HOST, _SAMPLED = Contents(None), Contents(None, True)
 class DeviceTier:
     """Keeps the values that hold device memory, and passes the others to ``host``.
 
+    A value is *whole* while it exists as the object that a task gets, and *spilled*
+    once it is taken apart into buffers. A `Fence` marks the end of queued GPU work.
+
     This is bookkeeping, done under `lock` unless a method says otherwise. Nothing that
     holds the lock waits for the GPU or the disk. `Evictor` and `Loader` move the data.
     """
@@ -56,16 +59,16 @@ class DeviceTier:
         self.accounts = self.ledger.accounts
         self.accounts.append(Account(0, schedule))
         self.is_in_charge = False
-        #: Host values that were only sampled, and those not looked at at all.
+        #: Host values that were searched for device data in part, and not at all.
         self._sampled: set[Key] = set()
         self.unseen: set[Key] = set()
-        #: The device bytes outside the store, after the last value without any.
+        #: The device memory in use outside the store, after the last sampled result.
         self.unexplained_bytes = 0
-        #: Host values that are device values as they arrived from a peer.
+        #: Device values that are still serialized, as they arrived, in the host tier.
         self.undecoded: dict[Key, list[DeviceFrame]] = {}
         #: Values that other code holds, and that are not evicted until `requeue_held`.
         self.set_aside: dict[Key, StoredValue] = {}
-        #: Whether memory has been found held, since the last collection of garbage.
+        #: Whether other code was found to hold more memory since the last `gc.collect`.
         self.has_new_stay = False
 
     def is_over_limit(self) -> bool:
@@ -105,7 +108,7 @@ class DeviceTier:
             try:
                 for span in kind.allocations(item):
                     spans[span] = self.ledger.account_of(kind, item, span)
-            except Exception as error:  # a serializer's: its memory goes uncounted
+            except Exception as error:  # a serializer failed; this goes uncounted
                 self.faults.report(STAYS, error)
         return spans
 
@@ -141,7 +144,7 @@ class DeviceTier:
         spans: dict[Span, Account],
         fence: Fence | None = None,
     ) -> None:
-        """Give an entry its value, and holds on that value's allocations."""
+        """Put ``value`` in its entry, and count its allocations in the ledger."""
         prefetched, entry.held = entry.held, []
         entry.value, entry.is_whole = value, True
         for span, account in spans.items():
@@ -184,7 +187,7 @@ class DeviceTier:
                     allocation.written = allocation.used
 
     def note_task(self, keys: Iterable[Key], graphs: tuple[Graph, ...]) -> None:
-        """`note_use` of a task's inputs, which ``graphs`` use. It takes the lock."""
+        """`note_use` of a task's inputs, and note its CUDA graphs. Takes the lock."""
         with self.lock:
             for entry in filter(None, map(self.entries.get, keys)):
                 self.note_use(entry)
@@ -216,7 +219,7 @@ class DeviceTier:
                         self.delete(cast(Key, link))
 
     def link(self, item: object, spans: dict[Span, Account], ready: Fence) -> Key:
-        """Store a part of a value by itself, unless that is done, and add a user."""
+        """Store an object that spilled values share under a `Link` key; add a user."""
         known = filter(None, map(self.ledger.allocations.get, islice(spans, 1)))
         links = (
             k for allocation in known for k in allocation.keys if isinstance(k, Link)
@@ -230,7 +233,7 @@ class DeviceTier:
         return cast(Key, key)
 
     def with_links(self, keys: Iterable[Key]) -> list[StoredValue]:
-        """The entries that reading ``keys`` makes whole."""
+        """The entries of ``keys``, and of the shared objects that they link to."""
         found, pending = {}, list(keys)
         for key in pending:
             if key not in found and (entry := self.entries.get(key)):
@@ -252,11 +255,11 @@ class DeviceTier:
     def note_stay(self, allocation: Allocation, stay: Stay) -> None:
         self.has_new_stay |= stay.may_end and allocation not in self.ledger.staying
         self.ledger.note_stay(allocation, stay)
-        if not stay.may_end:  # the others are often over within a moment
+        if not stay.may_end:  # other reasons often pass within a moment
             self.faults.report_stay(stay)
 
     def requeue_held(self) -> None:
-        """Let what other code held take its turn at eviction again."""
+        """Make the values that other code was holding candidates for eviction again."""
         set_aside, self.set_aside = self.set_aside, {}
         for key, entry in set_aside.items():
             entry.is_unfenced = True  # that code may have queued kernels
@@ -311,14 +314,14 @@ class DeviceTier:
         return sizes
 
     def written(self, key: Key, entry: StoredValue) -> dict[Span, Fence]:
-        """When each allocation of a whole value is ready to be copied."""
+        """For each allocation of a whole value, the fence after its last write."""
         if entry.is_unfenced:
             entry.is_unfenced = self.schedule.in_use(key)
             self.note_use(entry)
         return {allocation.span: allocation.written for allocation in entry.held}
 
     def search_host(self) -> bool:
-        """The last resort: look right through the values that were only sampled.
+        """The last resort: search in full the host values that were only sampled.
 
         Return True if device memory was found. Call this without the lock.
         """

@@ -15,27 +15,27 @@ from dask_gpusetup.spill.stays import Stay
 class DeviceType:
     """How the values of one type are counted, taken apart and put together.
 
-    A *frame* is a contiguous run of bytes, on the device or on the host. The first
-    group of methods is about values; the second about frames of this type, and so
-    about the allocator through which their bytes return.
+    A *frame* is a contiguous run of bytes, on the device or on the host. The methods up
+    to `for_dask` take values of this type. The rest take frames of this type, and use
+    its library's allocator to unspill them.
     """
 
-    #: False if the store only keeps it, and spills what else a value holds.
+    #: If False, it stays on the GPU, and only the rest of a result that has it spills.
     spills = True
-    #: What the report then says, if there is more to say than that.
+    #: The reason to report when `spills` is False; None for a generic one.
     why_fixed: Stay | None = None
-    #: Whether its form for a host must be made by the sender, from the whole value.
+    #: Whether the sender must convert it for a receiver with no GPU (cuDF to pandas).
     has_host_form = False
-    #: Whether the room that it needs to return is its `allocations`, on each GPU, and
-    #: not the size of the host frames that `split` gives.
+    #: Whether unspilling it takes the size of its `allocations` on each GPU, and not
+    #: the size of the host frames that `split` gives.
     returns_as_allocated = False
-    #: Whether a value is a layout over memory that its frames keep alive.
+    #: Whether a value is only a shape and strides over its frames' memory.
     is_array = False
     #: Whether its library hides the sharing of memory, by copying before a write.
     copies_on_write = False
 
     def of(self, value: Any) -> DeviceType | None:
-        """What handles this one value; None if it is on the host after all."""
+        """The `DeviceType` for this very value; None if its data is on the host."""
         return self
 
     def attributes(self, value: Any) -> Sequence[Any]:
@@ -67,7 +67,7 @@ class DeviceType:
         return False
 
     def to_send(self, value: Any) -> Any:
-        """The value without what cannot leave the process."""
+        """The value without what cannot be sent, such as its autograd history."""
         return value
 
     def host_form(self, value: Any) -> Any:
@@ -75,7 +75,7 @@ class DeviceType:
         return None
 
     def for_dask(self, value: Any, serializers: Any) -> Any:
-        """What Dask's own serializers send faithfully as ``value``; None if nothing."""
+        """``value`` prepared for Dask's own serializers; None if they cannot do it."""
         return value
 
     #: The module whose allocator a receiver puts such a frame in; None for any.
@@ -118,5 +118,5 @@ class HostCopy:
     description: Any
     #: Each is a `HostFrame`, or a frame as `DeviceType.split` gives it.
     frames: list[Any]
-    #: Which of its worker's GPUs it is from.
+    #: The index of its GPU among the sending worker's GPUs.
     position: int

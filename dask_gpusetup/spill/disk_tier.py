@@ -1,4 +1,4 @@
-"""Dask's own store of host memory and disk, driven so that a fault fails no task."""
+"""Using Dask's `SpillBuffer` in such a way that a disk error fails no task."""
 
 from __future__ import annotations
 
@@ -24,7 +24,8 @@ from dask_gpusetup.spill.undecoded import UndecodedValue
 
 #: How long a disk that failed is left alone, in seconds.
 _RETRY_AFTER = 1.0
-#: How many writes the event loop queues at most, and how much of the target they weigh.
+#: Limits on the writes that the event loop queues: their number, and their bytes beyond
+#: the excess, as a fraction of the memory target.
 _MOST_QUEUED = 64
 _QUEUED_SHARE = 0.1
 #: From this size on, a file is read into memory that need not be zeroed first.
@@ -33,10 +34,10 @@ _GONE = object()
 
 
 class DiskBackedTier(HostTier):
-    """A `SpillBuffer`, which keeps its target, files, compression and figures.
+    """A host tier over a `SpillBuffer`, with that buffer's target, files and metrics.
 
-    Left to itself it writes in order to read, so reads fail on a full disk, and one
-    value that cannot be pickled blocks all others. So its evictions are run from here.
+    A `SpillBuffer` evicts when it is read, so reads fail on a full disk, and one value
+    that cannot be pickled blocks all others. So this class runs the evictions instead.
 
     No file is read or written under the lock. The event loop writes host values itself,
     as on stock Dask, and leaves device data to the background.
@@ -129,7 +130,7 @@ class DiskBackedTier(HostTier):
     def trim(self) -> None:
         if (over := self._excess() + self.buffers.idle_bytes) <= 0:
             return
-        # Buffers that this frees are left for the next spill, until the next trim.
+        # Idle buffers go first. Those that the evictions free stay until the next trim.
         self.buffers.shrink(over)
         if self._failed_at is None or time.monotonic() > self._failed_at + _RETRY_AFTER:
             while self._excess() > self._leaving_bytes() and self.evict() != -1:
@@ -188,7 +189,7 @@ class DiskBackedTier(HostTier):
             self.trim()
 
     def _write(self, key: Key) -> bool:
-        """Move a value that is leaving to disk. It may be deleted in the meantime."""
+        """Write a key of `_leaving` to disk. Another thread may delete it meanwhile."""
         in_memory, is_written = self._layers.in_memory, False
         value = in_memory.get(key, _GONE)
         try:

@@ -38,21 +38,22 @@ class UnknownSchedule:
 
 
 class EvictionOrder:
-    """Keys that no task waits for come first, least recently used first; then the
-    others, latest use first. Keys that are in use do not come at all.
+    """The order in which one GPU's values are spilled.
 
-    The schedule is asked about a key only when its turn comes, so that every
-    operation takes constant or logarithmic time, amortised.
+    First come the keys that no task waits for, least recently used first. Then come the
+    others, the one needed last first. Inputs of running tasks are skipped. The schedule
+    is asked about a key only when it reaches the front, so that every operation takes
+    constant or logarithmic time, amortised.
     """
 
     def __init__(self, schedule: Schedule) -> None:
         self.schedule = schedule
         self._recent: OrderedDict[Key, None] = OrderedDict()
-        #: A heap, latest use first. An item counts while its number is in _numbers.
+        #: A heap, needed last first. An item is stale unless `_numbers` has its number.
         self._awaited: list[tuple[Moment, int, Key]] = []
         self._numbers: dict[Key, int] = {}
         self._counter = itertools.count()
-        #: Keys that were in use by these tasks.
+        #: Keys that were skipped as in use, and the tasks that were running then.
         self._busy: dict[Key, None] = {}
         self._running: frozenset[object] = frozenset()
 
@@ -92,7 +93,7 @@ class EvictionOrder:
         return None
 
     def _is_due(self, key: Key, rank: Moment | None) -> bool:
-        """Whether ``key`` still ranks as it did. If not, it is put where it belongs."""
+        """Whether to evict ``key``. Requeue it if it is in use or its rank is stale."""
         running = self.schedule.running()
         if self.schedule.in_use(key):
             if not self._busy:

@@ -24,15 +24,15 @@ from dask_gpusetup.spill.references import memory_is_shared
 from dask_gpusetup.spill.stays import Stay
 from dask_gpusetup.spill.take_apart import Busy, take_apart
 
-#: How long a thread waits for its turn to choose, in seconds. It may hold a library's
-#: lock that the thread which is choosing needs.
+#: How long to wait for `Evictor.turn`, in seconds. Waiting for ever could deadlock: the
+#: waiter may hold a library's lock that the thread with the turn needs.
 _PATIENCE = 120.0
-#: The most of the time that may go into collections, in case garbage holds a value.
+#: The largest fraction of time to spend in `gc.collect`, looking for dead holders.
 _COLLECTING_SHARE = 0.05
 
 
 class Forecast(Protocol):
-    """A need for room that changes while the room is made."""
+    """The memory that coming tasks will need, which may change during an eviction."""
 
     def needs(self, account: Account) -> int:
         """The bytes that are still to come to a GPU. It is asked before each spill."""
@@ -42,26 +42,26 @@ class Forecast(Protocol):
 
 
 class _ThreadState(threading.local):
-    #: How many turns it is inside.
+    #: How many nested `Evictor.turn` blocks this thread is in.
     turns = 0
-    #: Whether its allocations are to fail rather than spill.
+    #: Whether this thread's allocations are to fail rather than spill.
     evicts_nothing = False
 
 
 class Evictor:
     """Spills values in the thread that calls it, which must not hold the tier's lock.
 
-    Several threads may be here at once. They take turns to choose a value and take it
-    apart, and then copy side by side. A thread re-enters when an allocation of the
-    store's own fails, so it never waits for another's turn to end, only for copies.
+    Several threads may evict at once. A lock, the `turn`, lets one at a time choose a
+    value and take it apart; their copies then run in parallel. The lock is reentrant,
+    since an allocation that fails under it calls back here to make room.
     """
 
     def __init__(self, tier: DeviceTier) -> None:
         self._tier = tier
         self._turn = threading.RLock()
         self.thread = _ThreadState()
-        #: What the ledger had freed when each thread last asked for room. A thread of
-        #: compiled code's gets new thread-local data at each call, but keeps its ident.
+        #: By thread id: `Ledger.freed_bytes` at that thread's last `free`. It is not
+        #: thread-local, since a C thread gets new thread-local data at each callback.
         self._freed: Counter[int] = Counter()
         self._next_collection = self._next_check = 0.0
         self._failure: str | None = None
@@ -73,7 +73,7 @@ class Evictor:
 
     @contextmanager
     def turn(self, patience: float = _PATIENCE) -> Iterator[bool]:
-        """Be the one thread that takes values apart or allocates; False if not."""
+        """Hold the lock for splitting values or allocating; yield False on timeout."""
         if not self._turn.acquire(timeout=patience):
             yield False
             return
@@ -132,7 +132,7 @@ class Evictor:
     def _update_limit(self, account: Account, size: int, allocated: bool) -> None:
         try:
             account.limit.update(account.nbytes + (size if allocated else 0), size)
-        except Exception as error:  # the last limit serves, and no task need fail
+        except Exception as error:  # keep the old limit, and fail no task
             self._tier.faults.report("Free GPU memory cannot be measured", error)
 
     def free(self, sizes: Sizes) -> bool:
@@ -158,7 +158,7 @@ class Evictor:
         return self._freed[thread] != before
 
     def check_stays(self) -> None:
-        """Now and then, find out whether what other code held is still held."""
+        """Check, at intervals, whether other code still holds what could not spill."""
         tier, now = self._tier, time.monotonic()
         if not tier.ledger.staying or now < self._next_check:
             return
@@ -259,7 +259,7 @@ class Evictor:
                     spared.append(key)
                 elif not self._take_apart(key):
                     postponed.append(key)
-            # At once, since another thread may need their room.
+            # Requeue spared keys at once, since another thread may need their room.
             self._put_back(account, spared)
         if spill:
             return self._spill(*spill)
@@ -279,7 +279,7 @@ class Evictor:
                 account.order.touch(key)
 
     def _take_apart(self, key: Key) -> bool:
-        """Return False if this should be tried again later for the same key."""
+        """Split a value into buffers to spill. Return False to try it again later."""
         tier = self._tier
         try:
             # A serializer that allocates would otherwise come back here, for each key.

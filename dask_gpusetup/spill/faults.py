@@ -1,4 +1,4 @@
-"""Faults that the store survives, and tells of once."""
+"""Logging the errors that the store survives, and recognising out-of-memory errors."""
 
 from __future__ import annotations
 

@@ -1,4 +1,8 @@
-"""Points in the GPU's work, so that a copy waits for no later kernel than it must."""
+"""Fences: CUDA events that mark the end of the work queued so far, on all streams.
+
+A copy waits for its value's fence, and so need not wait for later kernels. Recording a
+fence invalidates, or *voids*, any CUDA graph capture that is open.
+"""
 
 from __future__ import annotations
 
@@ -29,14 +33,14 @@ _CAPTURING_LIBRARIES = ("jax", "tensorflow")
 class Fence:
     """Covers all the work that was queued before `upcoming` returned it.
 
-    It is recorded as soon as that is safe, and at the latest when it is waited for.
-    The later that is, the more it covers that it need not.
+    Its event is recorded as soon as no capture is in the way, and at the latest when it
+    is waited for. The later that is, the more unrelated work it covers too.
     """
 
     __slots__ = ("_event", "_has_passed", "number")
 
     def __init__(self) -> None:
-        #: A fence covers all that one with a lower number must.
+        #: Waiting for a fence also satisfies every fence with a lower number.
         self.number = next(_numbers)
         self._event: ContextEvent | None = None
         self._has_passed = False
@@ -50,7 +54,7 @@ class Fence:
     def wait_for_default_stream(self, patience: float = 0) -> None:
         """As `wait`, but give non-blocking streams no more than ``patience`` seconds.
 
-        Their work may be a collective, which cannot end before this thread's has.
+        Those may be running a collective that cannot end until this thread goes on.
         """
         if self._has_passed or (event := self._recorded()).is_done():
             return

@@ -14,16 +14,17 @@ from typing import Any, Literal
 
 from dask_gpusetup.hardware.cuda import copies, driver
 
-#: For spilled or received bytes; for other processes to read; to copy through.
+#: What a block is for: spilled or received bytes ("data"), bytes that other processes
+#: read ("shared"), or staging copies of pageable memory ("chunk").
 Use = Literal["data", "shared", "chunk"]
-#: How the kernel's name for a `SharedFile` starts.
+#: The prefix of each `SharedFile`'s name, as ``/proc/PID/fd`` shows it.
 FILE_PREFIX = "gpusetup-"
 _MFD_CLOEXEC = 1
 _files: weakref.WeakSet[SharedFile] = weakref.WeakSet()
 
 
 class SharedFile:
-    """A file in memory that has no path, and so ends with the process.
+    """A ``memfd`` file. It has no path, so it cannot be left behind by a crash.
 
     Only the same user can open it, through ``/proc``. It is sparse: each block gets
     a new range, whose pages go back to the kernel with the block.
@@ -48,7 +49,7 @@ class SharedFile:
 
 
 class Block:
-    """Memory of its own, or a range of ``file``. It is freed when this object dies."""
+    """An anonymous mapping, or a mapped range of ``file``. Freed with this object."""
 
     def __init__(self, capacity: int, use: Use, file: SharedFile | None = None) -> None:
         libc = _libc()
@@ -73,7 +74,7 @@ class Block:
             self._undo.append(functools.partial(libc.madvise, *span, mmap.MADV_REMOVE))
 
     def pin(self, on_unpinned: Callable[[], object]) -> None:
-        """Page-lock it, which is slow. Freeing it may then wait for the whole GPU."""
+        """Page-lock the block, which is slow. Freeing it may then wait for the GPU."""
         copies.pin(self.address, self.capacity)
         unpin = functools.partial(copies.unpin, driver.own_ordinal(), self.address)
         self._undo += [on_unpinned, unpin]

@@ -19,13 +19,13 @@ from dask_gpusetup.spill.undecoded import out_of_band
 
 #: Below this size, pinning or sharing memory costs more than it saves.
 SMALL = 64 * 1024
-#: So much may be kept for later use, even if the pinned limit is lower.
+#: Idle buffers may total the pinned limit, or this many bytes if that is more.
 _LEAST_IDLE = 256 * 2**20
-#: The size of a chunk through which pageable memory is copied. From the pinned limit
-#: given here on, two chunks each way are kept out of it for that.
+#: Pageable memory is copied through pinned *chunks* of this size. A pinned limit of
+#: `_RESERVES_CHUNKS` or more keeps room for four of them, two for each direction.
 _CHUNK = 4 * 2**20
 _RESERVES_CHUNKS = 64 * _CHUNK
-#: How long no more is pinned after the driver has refused, in seconds.
+#: How long to stop pinning after the driver has refused, in seconds.
 _PIN_AGAIN_AFTER = 10.0
 _NOT_PINNED = (
     "No more host memory can be pinned; spilling goes on, more slowly, through "
@@ -35,7 +35,7 @@ _NOT_SHARED = "Host memory cannot be shared, so device data reaches peers by soc
 
 
 class HostBytes:
-    """Bytes as the worker's own store holds them, weighed by the room they take."""
+    """A host buffer whose ``sizeof``, for Dask, is the capacity of its allocation."""
 
     __slots__ = ("capacity", "view")
 
@@ -56,14 +56,14 @@ class HostBytes:
 
 
 class HostBuffers:
-    """Hands out host memory, and uses it again.
+    """A pool of host buffers, which are pinned in the background.
 
     Pinning takes ten times as long as the copy that it speeds up, so nobody waits for
-    it. A new buffer is pageable, and the background pins it if `pinned_limit` allows.
+    it. A new buffer is pageable, and is pinned later if `pinned_limit` allows.
 
-    A buffer comes back when the last view of it dies, so one that is being sent or
-    written to disk is never handed out. Any thread may call any method. Freed buffers
-    go to the background's trash. A forked child does not inherit them.
+    A buffer returns to the pool when the last view of it dies, so one that is being
+    sent or written to disk is never handed out. Any thread may call any method. Buffers
+    are freed through `Background.discard`. A forked child does not inherit them.
     """
 
     def __init__(self, faults: FaultLog, background: Background) -> None:
@@ -86,14 +86,14 @@ class HostBuffers:
         self._shelves = defaultdict(OrderedDict)
 
     def take(self, nbytes: int, shared: bool = False) -> HostBytes:
-        """With ``shared``, other processes can read it: see `block_of`."""
+        """Return a buffer. With ``shared``, try to put it in a `SharedFile`."""
         if nbytes < SMALL:
             return HostBytes(bytearray(nbytes))
         view = self._take(_round_up(nbytes), "shared" if shared else "data")
         return HostBytes(view[:nbytes], view.nbytes)
 
     def take_chunks(self, nbytes: int) -> list[memoryview]:
-        """Two pinned buffers to copy ``nbytes`` through, if ready and a gain."""
+        """Two pinned staging buffers; none for a small copy, or if not yet pinned."""
         size = min(_CHUNK, 1 << (self.pinned_limit // 4).bit_length() >> 1)
         if not SMALL <= size <= nbytes // 2:
             return []
@@ -101,7 +101,7 @@ class HostBuffers:
         return chunks if all(map(self.is_pinned, chunks)) else []
 
     def block_of(self, view: memoryview) -> Block | None:
-        """The block that a view starts at the start of, if it is one of these."""
+        """The block of this pool that begins at the first byte of ``view``, if any."""
         if view.readonly or not view.nbytes:
             return None
         return self._blocks.get(ctypes.addressof(ctypes.c_char.from_buffer(view)))
@@ -125,7 +125,7 @@ class HostBuffers:
         return self._idle_bytes
 
     def shrink(self, nbytes: float) -> int:
-        """Free idle buffers of at least ``nbytes``, if there are; say how much."""
+        """Try to free ``nbytes`` of idle buffers, and return how much was freed."""
         with self._lock:
             before = self.idle_bytes
             while self._idle and before - self._idle_bytes < nbytes:
@@ -186,7 +186,7 @@ class HostBuffers:
         return self.pinned_limit - (4 * _CHUNK if has_reserve else 0)
 
     def _make_room_to_pin(self, block: Block) -> None:
-        """Idle buffers of sizes that nobody asks for must not use the limit up."""
+        """Free idle pinned buffers, so that ``block`` fits under the pinned limit."""
         excess = self.pinned_bytes + block.capacity - self._limit_for(block)
         if not 0 < excess <= self.pinned_bytes:
             return
@@ -238,6 +238,6 @@ class HostBuffers:
 
 
 def _round_up(nbytes: int) -> int:
-    """Eight sizes to each doubling: near sizes share buffers, and waste an eighth."""
+    """Round up by at most an eighth, so that similar sizes can share buffers."""
     step = 1 << (nbytes.bit_length() - 4)
     return -(-nbytes // step) * step

@@ -21,10 +21,11 @@ def is_part(key: Key) -> bool:
 
 
 class HostTier:
-    """Any mapping. It holds the worker's host values under their own keys, and the
-    *parts* of spilled device values under names that no task can have.
+    """Wraps the mapping that was ``worker.data``, which may be of any type.
 
-    The mapping is used under ``lock``, which the device tier shares.
+    It holds host values under their own keys. It also holds *parts*, the host copies of
+    spilled device data, under names that no task can have. *Arrived* values are device
+    values that are still serialized. All use is under the store's ``lock``.
     """
 
     def __init__(
@@ -35,14 +36,14 @@ class HostTier:
     ) -> None:
         self.data = data
         self.buffers = buffers
-        #: The device data in all parts, in values as they arrived, and on disk.
+        #: Bytes of device data: in parts, in arrived values, and of both on disk.
         self.part_bytes = 0
         self.arrived_bytes = 0
         self.disk_bytes = 0
         self._lock = lock
         self._parts: dict[Key, int] = {}
         self._arrived: dict[Key, int] = {}
-        #: How many more owners than one a part has.
+        #: For each part with several owners, the number of owners minus one.
         self._shared: Counter[Key] = Counter()
         self._prefix = f"{_PART}{uuid.uuid4().hex[:12]}"
         self._numbers = itertools.count()
@@ -54,7 +55,7 @@ class HostTier:
 
     @property
     def is_busy(self) -> bool:
-        """Whether the mapping cannot be used alone yet."""
+        """Whether the mapping still has parts, so that Dask cannot have it back yet."""
         return bool(self._parts)
 
     def put(self, key: Key, value: object) -> None:
@@ -107,7 +108,7 @@ class HostTier:
         return name
 
     def retain(self, name: Key) -> None:
-        """Under the lock, become one more owner of a part, to read it without."""
+        """Under the lock, add an owner to a part, so that it can be read unlocked."""
         self._shared[name] += 1
 
     def release(self, name: Key) -> None:
@@ -134,5 +135,5 @@ class HostTier:
             return int(self.data.evict())  # type: ignore[attr-defined]
 
     def close(self) -> None:
-        """Leave the mapping to be used alone."""
+        """Free idle buffers, and leave the mapping for Dask to use directly."""
         self.buffers.shrink(float("inf"))

@@ -1,9 +1,10 @@
 """Which device allocations the store keeps alive, and where their bytes are.
 
 Memory is freed an allocation at a time, and any number of values may share one. So a
-spilled value leaves its *frames* on their allocation, and they are copied only when no
-value on the device *holds* it any more. Frames that overlap then go to the host as one
-*segment*, and come back as views of one allocation.
+value that is taken apart leaves its *frames*, or buffers, on their allocation. They are
+copied only when nothing *holds* the allocation: no intact ("whole") value, and no load
+or copy in progress. Frames that overlap go to the host as one *segment*, and come back
+as views of one allocation.
 """
 
 from __future__ import annotations
@@ -39,7 +40,7 @@ class Account:
     """
 
     def __init__(self, position: int, schedule: Schedule) -> None:
-        #: The GPU's place in the worker's slot.
+        #: The index of the GPU among the worker's GPUs.
         self.position = position
         self.limit = Limit(None)
         self.order = EvictionOrder(schedule)
@@ -99,6 +100,8 @@ class Source(NamedTuple):
 
 
 class Allocation:
+    """One device allocation, with the values and frames that use it."""
+
     __slots__ = (
         "account",
         "frames",
@@ -116,12 +119,12 @@ class Allocation:
         self.span = span
         self.account = account
         self.holders = 0
-        #: The whole values among its holders.
+        #: The keys of the whole values that hold it.
         self.keys: dict[Key, None] = {}
         self.frames: dict[Frame, None] = {}
-        #: The graphs that tasks captured while they had it.
+        #: The CUDA graphs captured by tasks that used it, which may keep its address.
         self.graphs: tuple[Graph, ...] = ()
-        #: When the kernels that may write it have ended, and when those that read it.
+        #: The fences after the last kernel that may write it, and that may use it.
         self.written = self.used = fence
         #: Set while it has been allocated for a segment, and has yet to be filled.
         self.source: Source | None = None
@@ -145,7 +148,7 @@ class Segment:
         self.frames: dict[Frame, int] = {}
 
     def missing(self) -> tuple[int, int, list[Frame]]:
-        """The frames that are not on the device, and the part that they lie in."""
+        """The range that covers the frames not on the device, and those frames."""
         frames = [frame for frame in self.frames if frame.allocation is None]
         return *hull([(self.frames[f], f.nbytes) for f in frames]), frames
 
@@ -175,15 +178,15 @@ class Ledger:
         self.allocations: dict[Span, Allocation] = {}
         #: The sum over all accounts.
         self.device_bytes = 0
-        #: Grows whenever an allocation is let go.
+        #: The total size of all the allocations that have been released.
         self.freed_bytes = 0
-        #: The allocations that could not leave when that was last tried.
+        #: The allocations that could not spill at the last attempt, with the reason.
         self.staying: dict[Allocation, Stay] = {}
 
     def account_of(self, kind: DeviceType, value: Any, span: Span) -> Account:
         """Find the GPU of one of a value's allocations. Call this without the lock.
 
-        Memory that is on none of the worker's own counts as the first one's.
+        Memory on a GPU that is not the worker's is counted under the first GPU.
         """
         accounts = self.accounts
         if len(accounts) > 1:
@@ -238,7 +241,7 @@ class Ledger:
             self.staying[allocation] = stay
 
     def staying_by_reason(self) -> list[Staying]:
-        """Any thread may call this, without the lock."""
+        """The bytes that could not spill, by reason. This needs no lock."""
         found: Counter[Stay] = Counter()
         for allocation, stay in self.staying.copy().items():
             found[stay] += allocation.span[1]

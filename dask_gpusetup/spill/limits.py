@@ -10,11 +10,11 @@ from dask_gpusetup.runtime.device_memory import DeviceMemory
 from dask_gpusetup.spill import registry
 from dask_gpusetup.spill.rooms import Room, rooms
 
-#: Memory is short when less than this part of the budget can be had.
+#: Memory is *short* when the store can get less than this fraction of its budget.
 _SHORT = 0.9
 #: How long a measurement of free memory is trusted, in seconds.
 _FRESH = 0.1
-#: The part of its headroom that a task gets, however the caches are split.
+#: The fraction of the headroom that must be really free, however fragmented caches are.
 _SURE_HEADROOM = 0.75
 
 
@@ -48,12 +48,12 @@ class Limit:
         return limit is None or held <= limit
 
     def shortfall(self, held: int) -> int:
-        """How much more must spill, since what has spilled is stuck in caches."""
+        """How much more must spill because allocators' caches keep what has spilled."""
         return 0
 
 
 class AutoLimit(Limit):
-    """A part of the budget, or of what can really be had when that is much less.
+    """A fraction of the budget, lowered while much less memory is really available.
 
     Stored values may fill ``fraction`` of what ``memory`` allows of ``slot`` bytes. The
     rest is the *headroom*, which is for running tasks.
@@ -64,7 +64,7 @@ class AutoLimit(Limit):
         self._fraction = fraction
         self._slot = slot
         self._is_outside_pool = False
-        #: The limit while memory is short.
+        #: The lowered limit while memory is short; None at other times.
         self._given_way: int | None = None
         self._measured_at = float("-inf")
         self._measured_limit = 0
@@ -114,13 +114,13 @@ class AutoLimit(Limit):
         return missing
 
     def _missing(self, held: int) -> int:
-        # With less in the caches, the limit's own spilling frees enough.
+        # If the caches keep less than this, spilling down to the limit frees enough.
         found = [
             room
             for room in self._measure(held)
             if not room.is_pool and self._uncounted > (room.held + room.free) // 64
         ]
-        # It stays set, as tasks may start before `update` has seen the last results.
+        # Only this clears the flag: a task may start before `update` sees a result.
         self.is_tight = self._is_nearly_full(found, held)
         sure = [int(self._headroom(r, held) * _SURE_HEADROOM) - r.free for r in found]
         return max([0, *sure])
@@ -137,7 +137,7 @@ class AutoLimit(Limit):
         return max(int((room.held + room.free) * (1 - self._fraction)), 2 * large)
 
     def _measure(self, held: int) -> list[Room]:
-        """Work out how far the limit gives way, and return the rooms that decide it."""
+        """Measure free memory, set the lowered limit, and return the rooms used."""
         # A gap in a cache is sure to fit the next value only while their sizes repeat.
         recent = list(self._recent)
         usual = max(recent) if recent.count(max(recent)) > 1 else 0
@@ -155,8 +155,8 @@ class AutoLimit(Limit):
         for room in found:
             available = (room.held if is_shared else held) + room.free
             limit = max(0, available - self._headroom(room, held))
-            # Values leave in an order that ignores their allocators. So a room that
-            # overflows sets the limit for all, and the others set none.
+            # Eviction ignores which allocator a value is from. So if several allocators
+            # hold values, only one that is over its own limit lowers the store's.
             is_binding = room.held > limit or not is_shared
             if is_binding and available < self._budget() * _SHORT:
                 limits.append(limit)

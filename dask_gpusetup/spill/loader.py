@@ -30,16 +30,17 @@ from dask_gpusetup.spill.stored_value import StoredValue
 from dask_gpusetup.spill.undecoded import PLACES, UndecodedValue
 from dask_gpusetup.spill.uploads import Uploads
 
-#: How far above the limit a task's inputs may go, until others have left.
+#: The largest inputs, as a fraction of the limit, that may load before room is made.
 _BORROWED = 0.25
 #: How long a starting task waits for its turn to prefetch, in seconds.
 _PATIENCE = 0.01
 
 
 class Loader:
-    """The methods that load block, and are called without the tier's lock.
+    """Unspills and decodes values. Its methods block: call them without the lock.
 
-    Any thread may call them. If one raises, each value is whole or still spilled.
+    Any thread may call them. After an error, each value is either *whole* (the object
+    that a task gets) or still spilled.
     """
 
     def __init__(self, tier: DeviceTier, evictor: Evictor, has_gpu: bool) -> None:
@@ -64,7 +65,7 @@ class Loader:
         return totals([*sizes, (tier.accounts[0], arrived)])
 
     def missing_bytes(self, key: Key) -> Sizes:
-        """The part of `bytes_of` a value that can be allocated ahead."""
+        """The device memory that prefetching ``key`` would allocate."""
         with self._tier.lock:
             if key in self._tier.undecoded:
                 return self._uploads.missing_bytes(key)
@@ -81,8 +82,9 @@ class Loader:
         All memory is allocated before any is copied: values that do not fit together
         then cost no copy, and one fence serves them all.
 
-        For what ``is_only_task``, values may leave while these return. The caller must
-        then wait for the store to be back under its limit.
+        ``to_change`` says that the caller may modify the values. With ``is_only_task``,
+        the values may load above the limit while others spill in the background. The
+        caller must then wait for the store to be back under its limit.
         """
         tier = self._tier
         values: dict[Key, Any] = {}
@@ -116,17 +118,17 @@ class Loader:
             tier.background.empty_trash()
 
     def prefetch(self, keys: Iterable[Key], beside: Sizes) -> list[Key]:
-        """Give memory to the first of ``keys`` that fit ``beside`` further bytes.
+        """Allocate for ``keys`` in order, while they fit with ``beside`` more bytes.
 
-        This is a load that evicts nothing, and never raises. It returns the keys to
-        `fill`. They keep their host copies until they are read, so can leave for free.
+        This evicts nothing, and never raises. It returns the keys to `fill`. Spilled
+        values keep their host copies until they are read, so can be evicted for free.
         """
         evictor = self._evictor
         allocated: list[Key] = []
         with (
             evictor.turn(_PATIENCE) as has_turn,
             evictor.evicting_nothing(),
-            suppress(Exception),  # the task that reads the value meets it again
+            suppress(Exception),  # the task that reads the value will retry
         ):
             for key in keys if has_turn else ():
                 if not (sizes := self.missing_bytes(key)):
@@ -181,7 +183,7 @@ class Loader:
         finally:
             with tier.lock:
                 tier.ledger.release(held)
-                tier.moves.ended.notify_all()  # they may leave now
+                tier.moves.ended.notify_all()  # they can be evicted again
 
     def decode(self, value: UndecodedValue) -> Any:
         """Rebuild a value that has arrived, on the worker's own GPU if it has one."""
@@ -202,7 +204,7 @@ class Loader:
             return self._with_room(value.decode, dict.fromkeys(accounts, size))
 
     def read_undecoded(self, key: Key) -> Any:
-        """Decode a stored value that has arrived. With a GPU it is then kept so."""
+        """Deserialize a stored value from a peer. With a GPU, store the result."""
         tier = self._tier
         self._uploads.finish(key)
         if (frames := tier.undecoded.get(key)) is not None:
@@ -230,7 +232,7 @@ class Loader:
                     held.append(allocation)
 
     def _with_room(self, allocating: Callable[[], Any], sizes: Sizes) -> Any:
-        """Spill on demand for a call that allocates, whoever's allocator it uses."""
+        """Call ``allocating``. Each time it runs out of memory, spill and try again."""
         collected = False
         while True:
             try:
@@ -327,8 +329,9 @@ class Loader:
                 return
             for name, at in list(spilled.positions.items()):
                 tier.make_whole(tier.entries[name], joined[at], spans[at])
-            # A value that was rebuilt by copying would be on the device twice, and of
-            # several values, a change to one may be a change to all.
+            # Drop the spilled form if it cannot be reused: a value rebuilt by copying
+            # would be on the device twice, and a change to one value may change those
+            # that share objects with it.
             is_shared = len(joined) > 1 or spilled.links
             if is_shared or any(
                 f.nbytes and f.allocation not in entry.held for f in spilled.frames()

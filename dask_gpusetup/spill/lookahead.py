@@ -1,4 +1,4 @@
-"""Copying while a task computes: the next inputs return, and other values leave."""
+"""Prefetching the next tasks' inputs, and spilling to make room, while a task runs."""
 
 from __future__ import annotations
 
@@ -13,8 +13,8 @@ from dask_gpusetup.spill.evictor import Evictor
 from dask_gpusetup.spill.ledger import Account, Sizes, totals
 from dask_gpusetup.spill.loader import Loader
 
-#: The part of the limit that may be fetched ahead. More would evict values that
-#: are needed soon, for no more overlap.
+#: The fraction of the limit that may be prefetched. More would evict values that are
+#: needed soon, and hide no more copy time.
 _SHARE = 0.5
 
 
@@ -29,7 +29,7 @@ class Lookahead:
         self._tier = tier
         self._evictor = evictor
         self._loader = loader
-        #: The tasks that have been let start, and have not ended.
+        #: The tasks that have been allowed to start, and have not ended.
         self.executing: set[Key] = set()
         #: The value that was stored last, whose dependents may not be known yet.
         self.newest: Key | None = None
@@ -46,7 +46,7 @@ class Lookahead:
             self._expected.pop(key, None)
 
     def plan(self, inputs: Sequence[Key], upcoming: Sequence[Key]) -> None:
-        """Choose among ``upcoming``, for a task with ``inputs`` that is starting."""
+        """Choose ``upcoming`` keys to prefetch while a task with ``inputs`` runs."""
         tier, loader, wanted = self._tier, self._loader, []
         if upcoming:
             needed = Counter(loader.bytes_of(inputs)) + Counter(self._results())
@@ -65,8 +65,8 @@ class Lookahead:
     def start(self, *, is_alone: bool) -> None:
         """Start the copies that are to run beside a task, on its thread.
 
-        The memory is allocated before the task runs. So that races with none of its
-        allocations, and the fence that the memory needs covers none of its kernels.
+        The memory is allocated before the task runs, so that this does not race with
+        the task's allocations, and the copies need not wait for the task's kernels.
         """
         allocated = self._prefetch()
         fences.record(is_alone=is_alone)
@@ -93,9 +93,9 @@ class Lookahead:
         return sum(sizes.get(account, 0) for sizes in coming)
 
     def after_spill(self) -> None:
-        """Use the room that a spill has just made, while tasks only wait for copies.
+        """Prefetch into the room that a spill has just made, if no task is executing.
 
-        A fence that is recorded now does not cover the next spill; a later one would.
+        The fence is recorded at once, or the prefetch would wait for the next spill.
         """
         if not self.executing and (allocated := self._prefetch()):
             fences.record(is_alone=not self.executing)

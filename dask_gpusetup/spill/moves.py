@@ -1,8 +1,8 @@
 """Moving an allocation's bytes to the host and back.
 
-A move reserves under the store's lock, copies without it, and commits under it. In
-between its values can be read, sent or deleted. If a move fails, every frame still has
-its bytes in one place or the other.
+A move begins under the store's lock, copies without it, and commits under it. In
+between, its values can be read, sent or deleted. If a move fails, every frame (one
+buffer of a value) still has its bytes on the device or on the host.
 """
 
 from __future__ import annotations
@@ -44,7 +44,7 @@ class Moves:
         self.unspills = Traffic("unspill")
 
     def reserve_spill(self, allocation: Allocation) -> Uncopied:
-        """Begin to spill a loose allocation, under the lock. `spill` must follow."""
+        """Under the lock, begin to spill an unheld allocation. `spill` must follow."""
         self._ledger.hold(allocation)
         allocation.is_changed = False
         allocation.account.leaving_bytes += allocation.span[1]
@@ -55,7 +55,7 @@ class Moves:
         copied: list[tuple[Segment, dict[Frame, int]]] = []
         is_done = False
         try:
-            # Also with nothing to copy: kernels may still read what is to be freed.
+            # Wait even with nothing to copy: kernels may still read the memory.
             if allocation.source is None:
                 allocation.used.wait()
             for start, stop, offsets in _overlapping(uncopied):
@@ -92,7 +92,7 @@ class Moves:
         self.ended.notify_all()
 
     def allocate(self, segment: Segment) -> Allocation | None:
-        """Give a segment's frames device memory, which is held, and is yet to `fill`.
+        """Allocate for a segment's frames. The caller must `fill` and release that.
 
         Return None if they no longer need any. One thread at a time may call this.
         """
@@ -112,7 +112,7 @@ class Moves:
                 for f, i in zip(frames, offsets, strict=True)
             ]
         with self._lock:
-            # A cache hands out memory that queued kernels may still use, hence a fence.
+            # A caching allocator hands out memory that queued kernels may still use.
             allocation = self._ledger.add(span, segment.account)
             allocation.used = allocation.written = fences.upcoming()
             allocation.source = Source(segment, start, stop, address, block)

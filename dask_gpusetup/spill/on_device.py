@@ -26,4 +26,4 @@ def _has_device_data(value: object) -> bool:
     try:
         return bool(sample_for_device_values(value, scan=2**16, budget=2**9))
     except Exception:
-        return True  # It has asked the dead context about itself.
+        return True  # the search probably failed on a dead CUDA context

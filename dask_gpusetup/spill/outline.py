@@ -1,6 +1,6 @@
 """The containers of some values, recorded so that they can be built around new arrays.
 
-Cycles and aliases come back, at any depth, and the originals are not changed.
+Cycles and shared references are restored at any depth. The originals are not changed.
 """
 
 from __future__ import annotations
@@ -20,7 +20,7 @@ _PICKLING_HOOKS += ["__getnewargs__", "__getnewargs_ex__"]
 _PICKLING_HOOKS += ["__getattr__", "__getattribute__"]
 #: Pickle also calls these on a subclass of a list or a dict.
 _ITERATION = ["__iter__", "items"]
-#: The modules whose pickling hooks hand a container's content on without using it.
+#: Modules whose pickling hooks pass a container's content on without inspecting it.
 _HARMLESS_HOOKS = {None, "collections", "dataclasses"}
 _HARMLESS_HOOKS |= {"torch.nn.modules.module", "torch.nn.modules.container"}
 
@@ -35,7 +35,8 @@ class _Ref:
 class Outline:
     """Containers with a numbered hole for each object that is stored apart from them.
 
-    It may be pickled to disk. What must not be, it appends to ``holes``.
+    An outline may be pickled to disk. A function's code and globals must not be, so
+    they are appended to ``holes`` instead.
     """
 
     def __init__(
@@ -90,7 +91,7 @@ class Outline:
 
 
 class _Scope:
-    """A function's code and globals, in an object that no search enters."""
+    """Wraps a function's code and globals, so that a search for arrays skips them."""
 
     def __init__(self, form: Any) -> None:
         self.form = form

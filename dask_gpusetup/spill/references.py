@@ -9,20 +9,20 @@ from typing import Any
 from dask_gpusetup.spill.libraries import cupy, numba, torch
 from dask_gpusetup.spill.registry import package_of
 
-#: Each has ``owners(item)``, the objects through which an array or a pointer keeps its
-#: memory alive, and ``has_other_users(items)``, by the library's own counts. Memory
-#: that it has borrowed from an owner out of sight is taken to have other users.
+#: Each module has ``owners(item)``, the objects through which an array or a pointer
+#: keeps its memory alive, and ``has_other_users(items)``, which asks the library's own
+#: counts. Memory borrowed from an unknown owner is assumed to have other users.
 _LIBRARIES: dict[str, Any] = {"cupy": cupy, "numba": numba, "torch": torch}
-#: These are no owners, or copy before a write, so that sharing cannot be noticed.
+#: Objects of these packages own no memory, or copy on write, so sharing is harmless.
 _NOT_FOLLOWED = {"builtins", "cudf", "pylibcudf"}
 
 
 def held_elsewhere(objects: dict[int, Any], known: Mapping[int, int]) -> set[int]:
     """Return the ids of the objects that have more references than are ``known``.
 
-    The dict's own reference is allowed for. No variable of the caller's may have one.
+    The reference from ``objects`` is not counted. The caller must hold no other.
     """
-    objects[0] = object()  # which shows what counting itself adds
+    objects[0] = object()  # a baseline: the references that counting adds
     # In one call, during which no other thread runs.
     counts = dict(zip(objects, map(sys.getrefcount, objects.values()), strict=True))
     del objects[0]
@@ -33,8 +33,8 @@ def held_elsewhere(objects: dict[int, Any], known: Mapping[int, int]) -> set[int
 def memory_is_shared(arrays: Iterable[Any], *, or_arrays: bool) -> bool:
     """Whether anything but ``arrays`` refers to their memory, as another view does.
 
-    With ``or_arrays``, a reference to one of them counts too, beyond one for each time
-    that it is among ``arrays``. Those must then come from an iterator.
+    With ``or_arrays``, an outside reference to one of the arrays counts too. One is
+    allowed for each time it is in ``arrays``, which must then be an iterator.
     """
     objects, known, roots = _follow(arrays)
     held = held_elsewhere(objects, known)

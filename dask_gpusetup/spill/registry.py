@@ -62,13 +62,13 @@ def package_of(cls: type) -> str:
 
 
 def frame_type(frame: object) -> DeviceType:
-    """Whose allocator a device frame's bytes return through."""
+    """The `DeviceType` whose allocator is used to unspill this device buffer."""
     found = device_type(frame)
     return _UNKNOWN_FRAME if found is None else found
 
 
 def frame_type_in(module: str) -> DeviceType | None:
-    """What allocates frames through a library; None unless that is in use already."""
+    """The `DeviceType` that allocates with ``module``; None if that is not in use."""
     if module not in stored_modules() or module not in _FRAME_CLASSES:
         return None
     if module == "torch" and not sys.modules["torch"].cuda.is_initialized():

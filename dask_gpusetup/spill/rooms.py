@@ -1,7 +1,7 @@
 """How much room the allocators on one GPU leave for stored values.
 
-Free memory is not one number. A pool's idle bytes serve only those who allocate from
-it, and a cache gives bytes back to the driver only in the blocks in which it got them.
+Free memory is not one number. A pool's idle bytes serve only its own users, and a
+caching allocator can return memory to the driver only in whole blocks.
 """
 
 from __future__ import annotations
@@ -13,7 +13,7 @@ from dask_gpusetup.runtime.allocators.allocator import Usage
 
 
 class Room(NamedTuple):
-    """Stored bytes that compete for the same free bytes."""
+    """The stored bytes of one or more allocators, and the bytes free to them."""
 
     held: int
     free: int
@@ -31,14 +31,14 @@ def rooms(
 ) -> list[Room]:
     """Divide ``held`` stored bytes among the allocators, with what each could get.
 
-    ``free`` is the driver's figure. ``large`` is the size of a large recent value, and
-    ``usual`` one that recent values share. A value does not say who allocated it, so
-    each allocator of a module in ``stored`` is taken to hold as much of the store as it
-    has handed out. The first room is the driver's own.
+    ``free`` is the driver's free memory. ``large`` is the size of a large recent value,
+    and ``usual`` a size that recent values share. The store does not know who allocated
+    a value, so all that an allocator of a module in ``stored`` has handed out is
+    assumed to be stored values. The first room is for memory outside any pool.
     """
     caches = [usage for usage in usages if usage.is_cache]
-    # Idle bytes count only as far as spilling leaves them for the next value, and
-    # not at all if the next task may use another library.
+    # A cache's idle bytes count as free only if the next value can reuse them, and not
+    # at all if the next task may use another library.
     spare = min(caches[0].reusable(usual), 2 * large) if len(caches) == 1 else 0
     rest, found = held, []
     for cache in caches:

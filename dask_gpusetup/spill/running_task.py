@@ -68,9 +68,9 @@ class RunningTask:
             self._lookahead.start(is_alone=self._is_alone())
 
     def end(self, value: object, graphs: list[Graph], memories: DeviceMemories) -> None:
-        """Fence the task's work, and make room for its result, which may be None.
+        """Mark the end of the task's GPU work, and make room for its result, if any.
 
-        ``graphs`` are those that it has captured. ``memories`` tells how many device
+        ``graphs`` are the CUDA graphs it captured. ``memories`` tells how many device
         bytes are in use, in the store or not.
         """
         tier = self._tier
@@ -105,14 +105,14 @@ class RunningTask:
         return self._had_company or len(self._lookahead.executing) > 1
 
     def idle_bytes(self) -> int:
-        """The most that spilling other values would have freed for it."""
+        """The most that spilling other values could have freed for this task."""
         stored = max(self._stored_bytes, self._tier.ledger.device_bytes)
         return max(0, stored - self._tier.kept_bytes(self._inputs))
 
     def close(self, *unwanted: object) -> None:
         """End the attempt. For a cancelled task, ``unwanted`` is its result.
 
-        That and its inputs are then freed in the background, not on the event loop.
+        That result and the inputs are then freed in the background, off the event loop.
         """
         if unwanted:
             self._tier.background.discard((unwanted, self._values))

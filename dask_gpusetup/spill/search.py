@@ -1,8 +1,7 @@
 """Finding the device values inside any object.
 
-The search follows the references that the garbage collector sees, so it runs none of
-an object's own code. The one exception is a ``__cuda_array_interface__`` property,
-which exists to be asked.
+The search follows the references that the garbage collector sees, so it runs none of an
+object's own code, except for a ``__cuda_array_interface__`` property.
 """
 
 from __future__ import annotations
@@ -19,7 +18,7 @@ from dask_gpusetup.spill.device_type import DeviceType
 from dask_gpusetup.spill.libraries import torch
 from dask_gpusetup.spill.registry import device_type, package_of
 
-#: Device values, each after the `DeviceType` that handles it.
+#: The device values found in an object, each paired with its `DeviceType`.
 Leaves = list[tuple[DeviceType, Any]]
 
 ATOMS = frozenset({bool, bytes, complex, float, int, str, type(None), type})
@@ -41,8 +40,8 @@ def sample_for_device_values(
     """Like `find`, but quick on a large value that holds nothing on the device.
 
     Return None if a sample showed no device value and the rest was not looked at. The
-    sample is chosen by type among about ``scan`` items. It has up to ``budget`` objects
-    from the top levels, and as many again on the way down.
+    sample is chosen by type among about ``scan`` items. Up to ``budget`` objects are
+    visited breadth first, and then as many depth first.
     """
     kind = device_type(value)
     if kind is not None:
@@ -53,7 +52,7 @@ def sample_for_device_values(
         if not pending:
             return [] if is_complete else None
         item = pending.popleft() if looked_at < budget else pending.pop()
-        if type(item) in _PLAIN and len(item) <= _SAMPLE:  # the usual case, in short
+        if type(item) in _PLAIN and len(item) <= _SAMPLE:  # the common case
             pending += [i for i in gc.get_referents(item) if type(i) not in ATOMS]
             continue
         if looked_at and device_type(item) is not None:
@@ -82,7 +81,7 @@ def find(value: object) -> Leaves:
 
 
 def walk(value: object) -> Iterator[tuple[Any, DeviceType | None, list[Any]]]:
-    """Yield each object once, with its device type and its children but for atoms."""
+    """Yield each object once, with its device type and its children not in `ATOMS`."""
     seen = {id(value)}
     pending = [value]
     for item in pending:
@@ -132,7 +131,7 @@ def _sample(item: Any, count: int) -> Sequence[Any] | None:
 
 @functools.lru_cache(4096)
 def _base_of(cls: type) -> Any:
-    """Return what decides how the instances of ``cls`` are entered; None for never."""
+    """The base class that decides how to search an instance; None to skip it."""
     packages = set(map(package_of, cls.__mro__))
     if issubclass(cls, _CLOSED_CLASSES) or packages & _CLOSED_PACKAGES:
         return None

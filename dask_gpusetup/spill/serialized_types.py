@@ -45,7 +45,7 @@ class HostSerialized(SerializedType):
 
 
 class InterfaceOnly(HostSerialized):
-    """A type of which nothing is known but that it may have the array interface."""
+    """A type with no known serializer, which may have the CUDA array interface."""
 
     def of(self, value: Any) -> DeviceType | None:
         try:

@@ -1,4 +1,4 @@
-"""A value that has been taken apart."""
+"""A value taken apart into *frames* (its buffers) and an outline of its containers."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ from dask_gpusetup.spill.survey import Survey
 
 
 def may_use_gpu(leaves: Leaves) -> bool:
-    """Whether splitting these may run kernels or copies of their own library's."""
+    """Whether taking these values apart may make their library use the GPU."""
     plain = StridedArray, RMMBuffer
     return not all(isinstance(k, plain) or type(k) is TorchTensor for k, _ in leaves)
 
@@ -35,7 +35,7 @@ def may_use_gpu(leaves: Leaves) -> bool:
 class _Leaf(NamedTuple):
     type: DeviceType
     description: Any
-    #: A number stands for one of the frames of the `_HostPart`.
+    #: A number is an index into the frames of the `_HostPart`.
     frames: list[Frame | int]
     account: Account
 
@@ -89,9 +89,9 @@ class SpilledValue:
 
         The other methods are called under the lock.
         """
-        #: For each key that is still stored, the place of its value among the values.
+        #: For each key that is still stored, the index of its value in `Snapshot.join`.
         self.positions: dict[Key, int] = {}
-        #: The keys under which the tier has what the survey found to be kept apart.
+        #: The keys of the objects that were split off, as something else holds them.
         self.links: list[Key] = []
         #: The device data that the value's own serializers copied to the host.
         self.unframed_bytes: Sizes = {}
@@ -227,7 +227,7 @@ class _InPart(NamedTuple):
 
 
 class Snapshot:
-    """Keeps a spilled value readable, whatever becomes of it, until a block ends."""
+    """Keeps a spilled value readable for a ``with`` block, even if it is deleted."""
 
     def __init__(
         self,
@@ -237,7 +237,7 @@ class Snapshot:
     ) -> None:
         self._spilled = spilled
         self._places = places
-        #: When each allocation that it still has on the device is ready to be read.
+        #: For each allocation still on the device, the fence to wait for before a read.
         self.written = written
         self._names = {p.name for p in places.values() if type(p) is _InPart}
         if spilled._part is not None:

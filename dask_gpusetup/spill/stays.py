@@ -6,9 +6,11 @@ from typing import NamedTuple
 
 
 class Stay(NamedTuple):
+    """Why some device data cannot spill, and what the user can do about it."""
+
     cause: str
     fix: str
-    #: Whether it can end unseen, so that spilling is worth trying again now and then.
+    #: Whether the cause can go away unnoticed, so that spilling is worth retrying.
     may_end: bool = False
 
 
@@ -87,7 +89,7 @@ def addressed(item: object) -> Stay:
 
 
 def refused(error: Exception) -> Stay:
-    """For an error whose text is a cause, and perhaps a semicolon and a fix."""
+    """Make a `Stay` from an error whose message is "cause" or "cause; fix"."""
     cause, _, fix = str(error).partition("; ")
     return Stay(cause, fix[:1].upper() + fix[1:] or "The worker's log has more")
 

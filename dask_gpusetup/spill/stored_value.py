@@ -14,7 +14,10 @@ from dask_gpusetup.spill.spilled_value import SpilledValue
 
 
 class StoredValue:
-    """One key's value: whole, taken apart, or both until a task may change it."""
+    """One key's value: *whole* (the object that a task gets), spilled, or both.
+
+    An unspilled value keeps its spilled form until a task may have changed it.
+    """
 
     __slots__ = (
         "held",
@@ -29,7 +32,7 @@ class StoredValue:
 
     def __init__(self, key: Key, ready: Fence) -> None:
         self.key = key
-        #: When the kernels of the task that made it have ended.
+        #: The fence after the kernels of the task that made the value.
         self.ready = ready
         self.value: Any = None
         self.is_whole = False
@@ -38,7 +41,7 @@ class StoredValue:
         self.spilled: SpilledValue | None = None
         #: Counts reads, so that a thread that is taking it apart can notice one.
         self.reads = 0
-        #: Whether a task that will not fence it has it, or has had it.
+        #: Whether code may have queued kernels on it that no fence covers yet.
         self.is_unfenced = False
 
 
@@ -50,13 +53,13 @@ class Link:
 
 
 class Contents(NamedTuple):
-    """What a look into a value has found."""
+    """The result of searching a value for device data."""
 
     #: Its allocations, with the GPU of each; None if it has no device data.
     spans: dict[Span, Account] | None
     #: Whether only a sample of it was looked at, which showed no device data.
     is_sampled: bool = False
-    #: The graphs that its task captured.
+    #: The CUDA graphs that its task captured.
     graphs: tuple[Graph, ...] = ()
 
     def needs_fence(self) -> bool:

@@ -9,11 +9,11 @@ from dask_gpusetup.spill.device_type import DeviceType
 
 
 class StridedArray(DeviceType):
-    """An array type with a NumPy dtype. Its description is a layout of ``views.py``.
+    """An array type with a NumPy dtype, split into its layout and one run of bytes.
 
-    Dask's ``cuda`` serializers copy an array that is not contiguous, which needs
-    device memory just when there is none and blows a broadcast array up, and they
-    drop the fields of a record type. So the bytes are taken as they lie.
+    Dask's ``cuda`` serializers copy an array that is not contiguous, which needs device
+    memory just when there is none, and expands a broadcast array. They also drop the
+    fields of a record type. So the bytes are taken as they lie in memory.
     """
 
     is_array = True

@@ -1,9 +1,10 @@
 """One walk over stored values, which finds their arrays and says which may move.
 
-A spilled value comes back as new objects at new addresses. That is unnoticeable only if
-nothing else refers to the old ones. So the walk counts the references that it passes.
-An object that has more than those is held by other code, and stays with all that it
-reaches. So do objects that cannot be rebuilt, and arrays whose address may be kept.
+A spilled value comes back as new objects at new addresses. That is safe only if nothing
+else refers to the old ones. So the walk counts the references that it passes. An object
+with a higher reference count is *held* by other code, and stays on the GPU with all
+that it reaches. So do objects that cannot be rebuilt, and arrays whose address may have
+been saved.
 """
 
 from __future__ import annotations
@@ -32,7 +33,7 @@ from dask_gpusetup.spill.stays import Stay
 _GPU_PACKAGES = {"_ctypes", "ctypes", "cuda", "cupy", "cupy_backends", "cupyx", "rmm"}
 _GPU_PACKAGES |= {"cuml", "cuvs", "nvmath", "pycuda", "pylibcudf", "pylibraft", "torch"}
 _GPU_PACKAGES |= {"tensorrt", "tensorrt_bindings", "onnxruntime", "warp"}
-#: But not one of a class with such a name.
+#: Classes of those packages with such names are known to keep no address.
 _KEEPS_NO_ADDRESS = re.compile(
     r"(Stream|Event|Device|Kernel|RawModule|Generator|Context|Pool|Resource|Adaptor)$"
     r"|^(device|dtype|layout|memory_format|qscheme|Size|ufunc|[fi]info|PinnedMemory.*)$"
@@ -44,9 +45,10 @@ _MOST_ADDRESSES = 4096
 
 
 class Survey:
-    """What is in ``values``, each of which has one reference besides the list's.
+    """Sorts the objects in ``values`` into those that may spill and those that stay.
 
-    The caller must have no other reference to a value or to a part of one.
+    Each value must have one reference besides the list's: the store's. The caller must
+    have no other reference to a value or to a part of one.
 
     Parameters
     ----------
@@ -82,7 +84,7 @@ class Survey:
         self._why = self._spread(culprits, on_path) | self._fixed
         #: Whether each of the values can itself be reached from outside.
         self.is_held = [id(value) in self._exposed for value in values]
-        #: What is only held may yet be spilled by itself, once nobody else holds it.
+        #: Objects that stay only because they are held. They can spill later, alone.
         self._apart = set()
         if not any(self.is_held):
             self._apart = self._why.keys() - _reachable(self._fixed, self._parents)
@@ -100,9 +102,10 @@ class Survey:
         return [self._items[i] for i in self._rebuilt]
 
     def kept(self, *, apart: bool) -> list[Any]:
-        """The objects with device data that stay as they are, but for their parts.
+        """The outermost objects with device data that are not taken apart.
 
-        Those that are only held elsewhere are ``apart``. The others can never move.
+        With ``apart``, return those that are only held elsewhere, and so may spill
+        later. Otherwise return those that can never spill.
         """
         inside = {child for i in self._rebuilt for child in self._children[i]}
         inside.update(map(id, self.values))
@@ -110,7 +113,7 @@ class Survey:
         return [self._items[i] for i in found if (i in self._apart) == apart]
 
     def staying(self) -> dict[Span, Stay]:
-        """Why each allocation stays that does."""
+        """The allocations that cannot spill, each with its reason."""
         leaves = self._why.keys() & self._kinds.keys()
         return {span: self._why[i] for i in leaves for span in self._spans[i]}
 
@@ -180,10 +183,11 @@ class Survey:
         return parents
 
     def _interchangeable(self, shared: Container[Span]) -> set[int]:
-        """Arrays whose count cannot be explained, since views refer to their base.
+        """Arrays that share an allocation, whose reference counts say nothing.
 
-        A twin over the same memory serves for any of these. Whether that memory is held
-        is seen later, once no stored value needs it on the device.
+        Views refer to their base, so it looks held. But a new array over the same
+        memory can replace any of these. Whether other code holds that memory is checked
+        later, once no stored value needs it on the device.
         """
         users = Counter(span for spans in self._spans.values() for span in spans)
         return {
@@ -249,7 +253,7 @@ def _reachable(start: Iterable[int], edges: Mapping[int, list[int]]) -> set[int]
 
 @functools.lru_cache(4096)
 def _keeps_addresses(cls: type) -> bool | None:
-    """For a handle of a GPU library, whether it may. None for any other class."""
+    """Whether a GPU library's compiled class may keep addresses; None for others."""
     if package_of(cls) == "numba":  # whose pointers count their users
         return False
     handles = [c for c in cls.__mro__ if package_of(c) in _GPU_PACKAGES]

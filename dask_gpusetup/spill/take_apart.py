@@ -1,4 +1,4 @@
-"""Turning a whole value into a spilled one, whose frames are still on the device."""
+"""The first step of a spill: splitting a value into buffers, still on the device."""
 
 from __future__ import annotations
 
@@ -26,9 +26,9 @@ class Busy(Exception):
 def take_apart(tier: DeviceTier, key: Key) -> None:
     """Take apart what can move of a value, and note why the rest cannot.
 
-    An object that it shares with other values is split off, and leaves when the last
-    of them has let go. Values that are each part of another are taken apart together,
-    and return together. Call this without the tier's lock.
+    An object that it shares with other values is split off, and spills when the last of
+    them has been taken apart. If the value is itself inside other stored values, they
+    are taken apart together, and return together. Call this without the tier's lock.
     """
     with tier.lock:
         entry = tier.entries.get(key)
@@ -64,7 +64,7 @@ def _with_sharers(tier: DeviceTier, key: Key) -> _Group:
 
 
 class _Group:
-    """Whole values, with what was known of them when they were surveyed."""
+    """Values that are taken apart together, with a `Survey` of what may move."""
 
     def __init__(self, tier: DeviceTier, keys: Iterable[Key]) -> None:
         self._tier = tier
@@ -87,7 +87,7 @@ class _Group:
         self.survey = Survey(values, shared)
 
     def holders(self) -> set[Key]:
-        """The other whole values that use all the memory of one that is held."""
+        """The keys that may hold a value of this group: they use all of its memory."""
         found: set[Key] = set()
         with self._tier.lock:
             for entry, is_held in zip(
@@ -140,7 +140,7 @@ class _Group:
                 container.clear(item)
 
     def close(self) -> None:
-        """Drop the originals, but none here whose end may wait for the GPU."""
+        """Drop the original objects, in the background if that may wait for the GPU."""
         survey, is_gone = self.survey, not self._is_current()
         del self.survey
         if any(entry.spilled for entry in self.entries.values()):

@@ -19,7 +19,7 @@ from dask_gpusetup.spill.statistics import Traffic
 
 
 class Tasks:
-    """Only `read` may wait. The other methods are for the event loop."""
+    """A store's interface for tasks. `read` blocks; the rest suit the event loop."""
 
     def __init__(self, tier: DeviceTier, evictor: Evictor, loader: Loader) -> None:
         self._tier = tier
@@ -49,7 +49,7 @@ class Tasks:
             )
 
     def read(self, keys: Sequence[Key], *, alone: bool) -> dict[Key, Callable[[], Any]]:
-        """Bring a task's inputs to the device, and return them for `intercepted`.
+        """Load a task's inputs. For each, return a function that gives the value once.
 
         If it is to run ``alone``, everything else leaves the device first.
         """
@@ -72,7 +72,7 @@ class Tasks:
     def start(
         self, key: Key, inputs: Sequence[Key], expected: Sizes, upcoming: Sequence[Key]
     ) -> RunningTask:
-        """``expected`` is the size of its result, and ``upcoming`` the next inputs."""
+        """``expected`` is the result's size; ``upcoming`` are later tasks' inputs."""
         lookahead = self.lookahead
         if expected and can_ever_fit(expected):
             lookahead.expect(key, expected)
@@ -107,8 +107,8 @@ class Tasks:
         if self._evictor.reserve(gpus, evict=False):
             return
         if can_ever_fit(sizes):
-            # The scheduler sends what depends on a result only once it knows of it, so
-            # the newest value looks unwanted, and is likely needed next.
+            # Spare the newest value. It looks unwanted, as the scheduler has not yet
+            # sent its dependents, but it is likely to be needed next.
             self._evictor.reserve(gpus, spare=[key])
         else:
             with tier.lock:

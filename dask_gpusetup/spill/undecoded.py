@@ -1,4 +1,4 @@
-"""A value that is kept as it arrived. This module travels: see ``compat/remote.py``."""
+"""A value that is kept serialized. This module is sent to peers as source text."""
 
 import pickle
 import sys
@@ -8,9 +8,9 @@ from distributed.protocol import decompress
 from distributed.protocol.serialize import merge_and_deserialize
 from distributed.utils import nbytes
 
-#: In a header: the position of each device array among its worker's GPUs, and its size.
+#: Header key: each device array's GPU index on its worker, and its size.
 PLACES = "gpusetup-places"
-#: In a header: the fields of each `DeviceFrame`.
+#: Header key: the fields of each `DeviceFrame`.
 DEVICE_FRAMES = "gpusetup-device-frames"
 
 
@@ -19,7 +19,7 @@ class DeviceFrame(NamedTuple):
 
     number: int
     module: str
-    #: Which of its worker's GPUs it is from.
+    #: The index of its GPU on the sending worker.
     position: int
     nbytes: int
 
@@ -56,7 +56,7 @@ class UndecodedValue:
         return [DeviceFrame(*fields) for fields in listed]
 
     def to_pickle(self, protocol: int) -> tuple[bytes, list[Any]]:
-        wrap = out_of_band if protocol >= 5 else bytearray  # 4 to a scheduler
+        wrap = out_of_band if protocol >= 5 else bytearray  # a scheduler gets 4
         return self.header, list(map(wrap, self.frames))
 
     def __sizeof__(self) -> int:

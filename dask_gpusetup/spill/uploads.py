@@ -27,10 +27,10 @@ class _Upload:
 
 
 class Uploads:
-    """A value is decoded ahead in two steps, neither under the tier's lock.
+    """Prefetches values that are still serialized. Call it without the tier's lock.
 
-    Its memory is allocated before a task starts, so that the copy need not wait for
-    that task's kernels. The copy and the decoding then run beside the task.
+    `allocate` runs before a task starts, so that the copy need not wait for that task's
+    kernels. `finish` then copies and deserializes while the task runs.
     """
 
     def __init__(self, tier: DeviceTier, evictor: Evictor) -> None:
@@ -39,7 +39,7 @@ class Uploads:
         self._pending: dict[Key, _Upload] = {}
 
     def missing_bytes(self, key: Key) -> Sizes:
-        """What `allocate` would take; nothing if that is done, or cannot be."""
+        """The bytes that `allocate` would take; none if it has run, or cannot run."""
         frames = self._tier.undecoded.get(key, ())
         if key in self._pending or not all(
             registry.frame_type_in(module) for module in {f.module for f in frames}
@@ -62,7 +62,7 @@ class Uploads:
                     array = owner.allocate(frame.nbytes)
                     address, span = owner.locate(array)[0], owner.allocation(array)
                 with tier.lock:
-                    # A cache hands out memory that queued kernels may still use.
+                    # A caching allocator hands out memory that kernels may still use.
                     allocation = tier.ledger.add(span, account, fences.upcoming())
                     upload.targets.append((array, address, allocation))
                     tier.moves.filling.add(allocation)  # so that evictors wait for it
@@ -72,7 +72,7 @@ class Uploads:
         self._pending[key] = upload
 
     def finish(self, key: Key) -> None:
-        """Make the value whole, or wait for the thread that does. This never raises."""
+        """Upload and store a value, or wait for the thread that does. Never raises."""
         if (upload := self._pending.get(key)) is None:
             return
         with upload.lock:
@@ -85,7 +85,7 @@ class Uploads:
             del self._pending[key]
 
     def keep(self, key: Key, frames: list[DeviceFrame], value: Any) -> bool:
-        """Store a decoded value, unless ``key`` no longer has these very frames."""
+        """Store a decoded value, unless ``key`` was deleted or replaced meanwhile."""
         tier = self._tier
         contents = tier.examine(key, value, whole=True)
         with tier.lock:
@@ -129,7 +129,7 @@ class Uploads:
 
 
 def _with_copy(frame: memoryview, on_device: dict[str, Any]) -> memoryview:
-    """The same bytes, with a note that tells the decoder of their copy on the GPU."""
+    """The same bytes, with their GPU copy attached for ``decoder.Block`` to use."""
     data = bytearray(frame) if frame.readonly else frame
     carrier: Any = (ctypes.c_ubyte * frame.nbytes).from_buffer(data)
     carrier.on_device = on_device

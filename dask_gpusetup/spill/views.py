@@ -1,4 +1,4 @@
-"""Arrays over flat arrays of bytes. This module travels: see ``compat/remote.py``.
+"""Building arrays over device bytes. This module is sent to peers as source text.
 
 A layout is a shape, strides, a dtype, and the offset of the first element in bytes.
 """

@@ -1,7 +1,7 @@
-"""One module a library, each with ``device_type_of(cls)``, and their helpers.
+"""A module for each GPU library, with ``device_type_of(cls)``, and its helpers.
 
-One whose arrays can share memory has ``owners`` and ``has_other_users``, for
-``references.py``.
+If the library's arrays can share memory, the module also has ``owners`` and
+``has_other_users``, by which ``references.py`` finds out who else uses that memory.
 
-They find their library in `sys.modules`: none is imported on the store's behalf.
+Each finds its library in `sys.modules`, so that the store never imports one.
 """

@@ -55,10 +55,10 @@ class SpilledByCuDF(_BecomesPandas, HostSerialized):
 
 
 class CuDFObject(_BecomesPandas, CudaSerialized):
-    """An object that the store spills. Its description has a header of Dask's.
+    """A cuDF object that the store spills. Its description holds a Dask header.
 
     cuDF's serializer copies, on the device, each column that is a slice or is shared.
-    So it gets only what ``cudf_layout.py`` does not understand.
+    So it is used only for objects that ``cudf_layout.split`` refuses.
     """
 
     module = "rmm"
@@ -91,7 +91,7 @@ class CuDFObject(_BecomesPandas, CudaSerialized):
     def allocations(self, value: Any) -> list[Span]:
         try:
             return [self.allocation(buffer) for buffer in _buffers_of(value)]
-        except AttributeError:  # not a table, or a release laid out otherwise
+        except AttributeError:  # not a table, or cuDF's internals differ
             return super().allocations(value)
 
     def locate(self, frame: Any) -> Span:
@@ -135,7 +135,7 @@ class _Bytes:
 
 
 def _standing_alone(buffer: Any) -> Any:
-    """Return a buffer over the same bytes, that is the whole of its owner.
+    """Return a buffer over the same bytes, with an owner of exactly that size.
 
     ``to_pylibcudf`` hands out a buffer's owner, and forgets where in it the buffer is.
     """
@@ -165,7 +165,7 @@ def _pickled_type() -> bytes:
 def _with_plain_buffers(header: Any) -> Any:
     """Return a header that can be read where cuDF's spilling is off.
 
-    As it is, each buffer's part names classes that need a spill manager.
+    cuDF's own header names, for each buffer, classes that need a spill manager.
     """
     if type(header) in (list, tuple):
         return type(header)(map(_with_plain_buffers, header))

@@ -78,7 +78,7 @@ class _Splitter:
                 "label_dtype": data.label_dtype,
                 "level_dtypes": data._level_dtypes,
             },
-            # It may say more than the labels do, such as their frequency.
+            # The cached pandas index may know more than the labels, such as ``freq``.
             "cached": _attribute(data, "to_pandas_index"),
         }
         if cls is cudf.MultiIndex:
@@ -146,7 +146,7 @@ class _Splitter:
     def _offsets(
         self, offsets: Any, first: int, size: int
     ) -> tuple[tuple[Any, ...], tuple[int, int] | None]:
-        """Describe the offsets of some rows, and what they reach: None for all."""
+        """Describe some rows' offsets, and the child range they span (None for all)."""
         if not size:
             return self._rows(offsets, 0, 0), (0, 0)
         if first == 0 and offsets.size() == size + 1:
@@ -155,7 +155,7 @@ class _Splitter:
         own = _part(offsets.data(), first * width, (first + size + 1) * width)
         values = self._download(own).view(f"i{width}")
         low, high = int(values[0]), int(values[-1])
-        # As in libcudf's own copies, they are wide only if they must be.
+        # As in libcudf's own copies, offsets are 64-bit only if they must be.
         data_type = plc.DataType(
             plc.TypeId.INT32 if high - low < 2**31 else plc.TypeId.INT64
         )
@@ -193,7 +193,7 @@ class _Splitter:
 
 
 def _part(buffer: Any, start: int, stop: int) -> Any:
-    """Return a new buffer over some bytes. While it lives, cuDF copies to write."""
+    """Return a slice of a buffer. While the slice lives, cuDF copies on write."""
     is_plain = type(buffer) is sys.modules["cudf.core.buffer"].Buffer
     if not (is_plain and 0 <= start <= stop <= buffer.size):
         raise NotUnderstood

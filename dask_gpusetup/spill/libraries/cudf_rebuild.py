@@ -1,7 +1,7 @@
 """Putting a cuDF table together from the layout and frames of ``cudf_layout.py``.
 
-This module travels with each table that is sent: see ``compat/remote.py``. Nothing in
-it reads or computes on the device.
+This module is sent as source text with each table. Nothing in it reads or computes on
+the device.
 """
 
 import pickle

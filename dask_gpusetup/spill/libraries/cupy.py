@@ -44,7 +44,7 @@ def owners(item: Any) -> list[Any]:
 
 
 def has_other_users(items: list[Any]) -> bool:
-    """Any other has a reference to one of the items, unless the memory is borrowed."""
+    """Whether the memory is borrowed. Other users show in the reference counts."""
     unowned = sys.modules["cupy"].cuda.UnownedMemory
     return any(
         type(item).__name__ == "DLPackMemory"

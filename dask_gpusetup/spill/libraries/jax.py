@@ -1,4 +1,4 @@
-"""JAX's arrays, which JAX itself copies, and its pool."""
+"""JAX's arrays, which are copied by JAX itself and not through the driver."""
 
 from __future__ import annotations
 
@@ -18,8 +18,8 @@ from dask_gpusetup.spill.undecoded import out_of_band
 
 #: JAX's names for the back ends whose arrays are device data.
 PLATFORMS = {"gpu"}
-#: The worker's GPUs as JAX has them, by ordinal, once an array was seen on them. To ask
-#: JAX for its devices would start it, and it then takes most of their memory.
+#: JAX's device objects by ordinal, collected from arrays. Asking JAX for its devices
+#: would start it, and it then takes most of their memory.
 _seen: dict[int, Any] = {}
 _ORDINAL_BITS = 16
 
@@ -44,8 +44,8 @@ class JaxArray(DeviceType):
         return self if is_own and not is_partial else _KEPT
 
     def allocations(self, value: Any) -> list[Span]:
-        # The address is known only once the array is computed, and asking may wait
-        # for that. These are the array's alone, and beyond all real ones.
+        # The address is known only once the array is computed, and asking may wait for
+        # that. So make one up that is unique to the array, and above all real ones.
         data = _data_of(value)
         nbytes = math.prod(data.sharding.shard_shape(data.shape)) * data.dtype.itemsize
         return [
@@ -93,7 +93,7 @@ def _bytes_of(array: Any) -> Any:
 
 
 def _check_replicas(array: Any, host: Any) -> None:
-    """Raise unless ``host``, which JAX takes from one replica, stands for them all."""
+    """Raise unless every replica equals ``host``, which JAX copies from just one."""
     if len(array.sharding.device_set) == 1:
         return
     shards, equal = array.addressable_shards, sys.modules["numpy"].array_equal

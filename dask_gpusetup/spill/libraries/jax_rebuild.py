@@ -1,4 +1,4 @@
-"""A JAX array from its bytes. This module travels: see ``compat/remote.py``."""
+"""A JAX array from its bytes. This module is sent to peers as source text."""
 
 import importlib
 from typing import Any
@@ -10,7 +10,7 @@ def rebuild(data: Any, form: tuple[Any, ...], sharding: Any = None) -> Any:
     dtype, shape, weak_type, committed, key = form
     jax = importlib.import_module("jax")
     host = importlib.import_module("numpy").frombuffer(data, dtype).reshape(shape)
-    # Outside this mode, which a task may have set for itself alone, JAX narrows types.
+    # JAX narrows 64-bit types outside x64 mode, which a task may have set locally.
     home = "jax" if hasattr(jax, "enable_x64") else "jax.experimental"
     with importlib.import_module(home).enable_x64(True):
         array = jax.device_put(host, sharding)
@@ -18,6 +18,6 @@ def rebuild(data: Any, form: tuple[Any, ...], sharding: Any = None) -> Any:
             array = jax.device_put(array, array.sharding)
     if weak_type:  # JAX has no public way to ask for one
         array.aval = array.aval.update(weak_type=True)
-    # A want of memory is raised here, and not in the task that reads the array.
+    # Raise an out-of-memory error here, not in the task that reads the array.
     array.block_until_ready()
     return array if key is None else jax.random.wrap_key_data(array, impl=key)

@@ -56,7 +56,7 @@ def owners(item: Any) -> list[Any]:
         found = item._owner
     else:
         found = getattr(item, "gpu_data", None)
-    # Numba's own manager holds this kind, and keeps a count of its own in it.
+    # Numba's memory manager holds these; `has_other_users` reads their own count.
     return [] if isinstance(found, cudadrv.AutoFreePointer) else [found]
 
 
