@@ -35,7 +35,7 @@ _DEVICE = memoryview(b"")
 
 
 class Blocks:
-    """The bytes of a value's device frames. Frames that overlap share one block."""
+    """Host copies of a value's device buffers. Overlapping ones share a *block*."""
 
     def __init__(
         self,
@@ -46,7 +46,7 @@ class Blocks:
     ) -> None:
         """With ``shared``, device bytes go where other processes can read them."""
         self._buffers, self._shared = buffers, shared
-        #: By the identity of what exports each block's bytes: its module, and its GPU.
+        #: By ``id`` of a block's buffer object: that object, its library and its GPU.
         self._homes: dict[int, tuple[Any, str, int]] = {}
         self._positions = {id(f): leaf.position for leaf in leaves for f in leaf.frames}
         #: By the identity of each frame: the arguments of `decoder.Block.part`.
@@ -65,7 +65,7 @@ class Blocks:
                 is_new |= (
                     on_device.nbytes > 0 and owner.allocation(frame) not in written
                 )
-        if is_new:  # splitting has queued work of its own
+        if is_new:  # serializing allocated memory, and may have queued kernels
             fences.upcoming().wait()
         for frames in by_buffer.values():
             spans = {key: (f.start, f.nbytes) for key, f in frames.items()}
@@ -103,7 +103,7 @@ class Blocks:
         return travelling_call(decoder.Block, buffer, module == "rmm")
 
     def among(self, frames: list[Any]) -> list[tuple[int, str, int, int]]:
-        """Find the blocks in a pickle's frames, as the fields of `DeviceFrame`."""
+        """Return the fields of a `DeviceFrame` for each block in a pickle's frames."""
         views = enumerate(map(memoryview, frames))
         homes = ((n, self._homes.get(id(v.obj)), v.nbytes) for n, v in views)
         return [(n, home[1], home[2], size) for n, home, size in homes if home]
@@ -132,7 +132,8 @@ class Blocks:
         ]
         if isinstance(leaf.type, TorchTensor):
             return decoder.tensor, (*leaf.description[:-1], {}), frames
-        # These two are pickled apart, since a receiver reads only the one that it can.
+        # Pickle the header and the host form separately: a receiver may lack the
+        # library for one of them.
         cls, header, *_ = leaf.description
         header = None if header is None else dask_pickle.dumps(header)
         if host_form is not None:

@@ -1,7 +1,7 @@
 """Device data in the arguments and the replies of actors and of ``Client.run``.
 
 Dask would copy both on the event loop, in a form that needs a GPU at the other end. It
-also serializes a reply at once, and waits for the default stream at most.
+would also serialize a reply without waiting for any stream but the default one.
 """
 
 from __future__ import annotations
@@ -29,17 +29,18 @@ from dask_gpusetup.transfer.encoder import Recipient, encode
 from dask_gpusetup.transfer.requests import undecoded
 from dask_gpusetup.transfer.sending import OutgoingValue, has_device_data
 
-#: Dask's ``run`` takes only pickles, so arguments that are ready wait here for it.
+#: Dask's ``run`` takes only pickles, so it gets one that fetches the decoded arguments
+#: from here.
 _ready: dict[int, Any] = {}
 _numbers = itertools.count()
 
 
 @contextmanager
 def answering_calls(worker: Worker, store: DeviceStore) -> Iterator[None]:
-    """Within a block, device data in calls is copied as a task's inputs and results."""
+    """Within a block, copy the device data of calls and replies off the event loop."""
 
     async def decoded(value: Any) -> Any:
-        if type(value) is not UndecodedValue:  # as `requests` leaves a device value
+        if type(value) is not UndecodedValue:  # only device values are undecoded
             return value
         return await store.in_thread(store.loader.decode, value)
 

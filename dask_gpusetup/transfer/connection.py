@@ -18,9 +18,9 @@ _NOT_READ = "A peer's shared memory cannot be read, so its data comes by socket"
 
 
 class UndecodingPool:
-    """Stands for a worker's connection pool, in one request.
+    """Wraps a worker's connection pool for one request, to skip deserialization.
 
-    With a ``store``, the peer may be on this host, and is asked to use shared memory.
+    Pass ``store`` if the peer may be on this host: it is then asked for shared memory.
     """
 
     def __init__(self, pool: Any, store: DeviceStore | None) -> None:
@@ -64,10 +64,10 @@ class _Connection:
             reply["data"].update(await store.in_thread(shared_memory.read, *arguments))
         except (OSError, MemoryError) as error:
             _socket_only.add(self.comm)
-            await self.comm.write("OK")  # the sender waits for this
+            await self.comm.write("OK")  # end the first request
             await self.comm.write(self._request, **self._options)
             reply = await self._read(deserializers)
-            store.faults.report(_NOT_READ, error)  # but not if the peer has just died
+            store.faults.report(_NOT_READ, error)  # not reached if the peer died
         return reply
 
     async def _read(self, deserializers: Any) -> Any:

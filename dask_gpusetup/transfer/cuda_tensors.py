@@ -17,7 +17,7 @@ from distributed.protocol.serialize import dask_dumps, dask_loads
 from dask_gpusetup.spill.libraries import torch
 from dask_gpusetup.spill.search import find
 
-#: The blocks that are open. A process may have several workers and clusters.
+#: A token for each open `pickling_cuda_tensors`. A process may have several workers.
 _users: set[object] = set()
 
 
@@ -39,5 +39,5 @@ def _dumps(value: Any, context: Any = None) -> Any:
         is_torchs = torch.is_tensor_class(type(value))
         is_torchs = is_torchs or torch.is_model_class(type(value))
         if is_torchs and torch.has_used_gpu() and find(value):
-            raise NotImplementedError  # by which Dask goes on to its next serializer
+            raise NotImplementedError  # makes Dask try its next serializer
     return dask_dumps(value, context=context)

@@ -1,6 +1,6 @@
 """Rebuilding device values: on the current GPU if there is one, or on the host.
 
-This module travels with each of them, so it stays short.
+This module is sent as source text with each value, so it stays short.
 """
 
 import ctypes
@@ -28,7 +28,7 @@ def _on_gpu(module: str) -> Any:
 
 
 def at_position(position: int, function: Any, *args: Any) -> Any:
-    """Call ``function`` on the worker's GPU of that number, if it has so many."""
+    """Call ``function`` on the worker's GPU of that index, if there is one."""
     driver: Any = sys.modules.get("dask_gpusetup.hardware.cuda.driver")
     if position not in getattr(driver, "own_ordinals", tuple)()[1:]:
         return function(*args)

@@ -1,4 +1,4 @@
-"""What a receiver does with a device value. This module travels with it."""
+"""What a receiver does with a device value. This is sent with it as source text."""
 
 import pickle
 import sys
@@ -10,8 +10,8 @@ from dask_gpusetup.spill.undecoded import UndecodedValue
 from dask_gpusetup.transfer.no_gpu import is_for_want_of_gpu, is_for_want_of_room
 from dask_gpusetup.version import require_same_version
 
-#: In a header: true if the value is only arrays in built-in containers. No code of the
-#: user's rebuilds such a value, so its bytes are known to be good without decoding.
+#: Header key: true if the value is only arrays in built-in containers. No user code
+#: rebuilds such a value, so it is known to be valid without decoding.
 ONLY_ARRAYS = "gpusetup-only-arrays"
 _NO_ROOM = (
     "This result is device data, and this client's GPU has no room for it. Convert it "
@@ -22,7 +22,7 @@ _NO_ROOM = (
 
 
 class Call:
-    """Unpickles as ``function(*args)``. ``function`` need only unpickle as one."""
+    """Unpickles as ``function(*args)``; ``function`` may be a pickled stand-in."""
 
     def __init__(self, function: Any, *args: Any) -> None:
         self._reduced = apply, (function, args)
@@ -32,7 +32,7 @@ class Call:
 
 
 def delivery(code: bytes, who: str | None, value: Any, protocol: int) -> Any:
-    """Return what pickles as a call of `receive`, which ``code`` unpickles as."""
+    """Return a ``__reduce__`` tuple that calls `receive`. ``code`` is its pickle."""
     arguments = code, who, *value.to_pickle(protocol)
     return apply, (Call(pickle.loads, code), arguments)
 

@@ -49,7 +49,7 @@ _LEFT_TO_DASK = "A device value is left to Dask's own serializers"
 class Recipient:
     #: A worker's address, or None for a client.
     who: str | None = None
-    #: True only if it has said so.
+    #: True only if the recipient was asked, and has confirmed it.
     has_gpu: bool = False
     #: Whether device frames can go to it as they are, as over UCX.
     direct: bool = False
@@ -66,10 +66,10 @@ def encode(
     store: DeviceStore,
     is_whole: bool,
 ) -> UndecodedValue:
-    """Return what the receiver decodes as ``value``. Raise if there is nothing.
+    """Serialize ``value`` for the recipient ``to``. Raise if that cannot be done.
 
-    Unless it ``is_whole``, the value has `HostCopy` objects for its spilled arrays.
-    ``written`` says when its allocations are ready. This blocks until they are.
+    Unless ``is_whole``, the value has `HostCopy` objects for its spilled arrays. This
+    first waits for ``written``, the fence after the last write to each allocation.
     """
     families = [name for name in to.serializers if name != "cuda"]
     try:
@@ -99,7 +99,7 @@ def encode(
         try:
             header, frames = serialize(to_serialize(value), families, on_error="raise")
         except Exception:
-            raise error from None  # Dask's names only the outermost type
+            raise error from None  # Dask's error names only the outer type
         store.faults.report(_LEFT_TO_DASK, error)
     # Wrap each frame: `ensure_memoryview` may leave a `PickleBuffer` of a memoryview
     # behind it, on which Python 3.11's cycle collector crashes.
@@ -108,7 +108,7 @@ def encode(
 
 
 def needs_gpu(value: UndecodedValue) -> bool:
-    """Whether it was encoded for a GPU, and so without the host form that it has."""
+    """Whether the value lacks the host form (pandas for cuDF) for a CPU peer."""
     return bool(pickle.loads(value.header).get(NEEDS_GPU))
 
 
@@ -217,7 +217,7 @@ class _Encoder(cloudpickle.Pickler):  # type: ignore[misc]
                 item = kind.to_send(item)
                 host_form = None if self._to.has_gpu else kind.host_form(item)
                 return HostCopy(kind, *kind.split(item), gpu.position), host_form
-        except Exception as error:  # any library's; its own pickling may still work
+        except Exception as error:  # the library's own pickling may still work
             self._store.faults.report("A device value is left to pickle", error)
             return None
 

@@ -1,4 +1,4 @@
-"""Telling that a process lacks a GPU, or room on it. This travels with each value."""
+"""Detecting a missing or full GPU. This is sent with each value as source text."""
 
 import asyncio
 import ctypes

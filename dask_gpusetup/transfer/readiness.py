@@ -1,9 +1,9 @@
 """What a send waits for before it copies a value's device memory.
 
-It waits for all the work that was queued when the value was made. Later users of the
-value may have changed it in place, or may only have read it and queued a collective
-that cannot end until this send has. So of their work it waits for what stock Dask
-would: the default stream, and the streams that block it.
+A send waits for all the GPU work that was queued when the value was made. Later tasks
+may have changed the value in place. But they may also have queued a collective that
+cannot end until this send has. So for their work it waits only as stock Dask would: for
+the default stream, and the streams that block it.
 """
 
 from __future__ import annotations
@@ -19,17 +19,18 @@ from dask_gpusetup.spill.fences import Fence
 from dask_gpusetup.spill.references import memory_is_shared
 from dask_gpusetup.spill.survey import Survey
 
-#: A client is seldom a rank of a collective, so for it the other streams get this many
-#: seconds as well.
+#: How long a send to a client also waits for the other streams, in seconds. A client is
+#: seldom a rank of a collective.
 _CLIENTS_PATIENCE = 10.0
 
 
 def wait_until_ready(
     ready: Fence, written: Mapping[Span, Fence], who: str | None, is_shared: bool
 ) -> dict[Span, Fence]:
-    """Wait as above, and return ``written`` with nothing left to wait for.
+    """Wait until a value can be sent; return ``written`` with its fences all passed.
 
-    ``who`` is None for a client. A value that ``is_shared`` may have had any user.
+    ``ready`` is the fence of the task that made it, and ``written`` has the later ones.
+    ``who`` is None for a client. ``is_shared`` says that unknown code may write to it.
     """
     later = set(written.values())
     if is_shared and any(map(has_address, written)):
@@ -42,7 +43,7 @@ def wait_until_ready(
 
 
 def may_be_written_elsewhere(tier: DeviceTier, key: Key) -> bool:
-    """Whether code that the store does not fence holds a value, as a global does.
+    """Whether something outside the store, such as a global, holds the value.
 
     The caller must not hold the value itself.
     """
@@ -50,7 +51,7 @@ def may_be_written_elsewhere(tier: DeviceTier, key: Key) -> bool:
         entry = tier.entries.get(key)
         if not (entry and entry.is_whole) or tier.immutable:
             return False
-        if tier.schedule.in_use(key):  # its task holds it, and is not ordered with this
+        if tier.schedule.in_use(key):  # a send need not wait for a running task
             return False
         entry.reads += 1
         shared = {a.span for a in entry.held if a.frames or len(a.keys) > 1}
@@ -60,7 +61,7 @@ def may_be_written_elsewhere(tier: DeviceTier, key: Key) -> bool:
         arrays = [item for kind, item in survey.leaves() if kind.is_array]
         is_viewed = not shared and memory_is_shared(arrays, or_arrays=False)
         return bool(survey.held) or is_viewed
-    except Exception:  # of a serializer's, which the send itself will report
+    except Exception:  # a serializer failed, which the send will report
         return True
     finally:
         if tier.entries.get(key) is not entry:  # so this may be its last reference

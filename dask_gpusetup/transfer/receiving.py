@@ -36,8 +36,8 @@ from dask_gpusetup.transfer.decoder import StockArray
 from dask_gpusetup.transfer.delivery import ONLY_ARRAYS
 from dask_gpusetup.transfer.no_gpu import is_for_want_of_gpu
 
-#: For each of this process's workers, by address: what keeps a device value undecoded.
-#: A value looks here as it is unpickled.
+#: For each of this process's workers, by address: the class that keeps a device value
+#: serialized. `delivery.receive` looks here while a value is unpickled.
 RECEIVERS: dict[str, type[UndecodedValue]] = {}
 #: How the name of each array type ends, and the module that rebuilds it.
 _ARRAYS = {"cupy.ndarray": "cupy", ".DeviceNDArray": "numba.cuda"}
@@ -108,7 +108,7 @@ def receiving_into(receiver: Worker) -> Iterator[None]:
 
 
 def _decode_all(data: dict[Any, Any]) -> None:
-    # Any thread uses the first GPU by default, which is right unless it is another's.
+    # A thread uses GPU 0 by default, which may not be this worker's.
     with driver.current_context() if driver.own_ordinal() else nullcontext():
         for key, value in data.items():
             if type(value) is Serialized:
@@ -116,10 +116,10 @@ def _decode_all(data: dict[Any, Any]) -> None:
 
 
 def _decode(header: dict[str, Any], frames: list[Any]) -> Any:
-    """A device value stays as it came, and so does a value that fails."""
+    """Deserialize a value. Return an `UndecodedValue` for device data, or on error."""
     has_arrays = redirect_arrays(header, frames)
     value = UndecodedValue(pickle.dumps(header), frames)
-    with suppress(Exception):  # `_try` meets it again, with room made on the GPU
+    with suppress(Exception):  # `_try` retries, with room made on the GPU
         if not has_arrays:
             value = decode(header, frames)
     return value
@@ -147,13 +147,14 @@ def _try(
 
 
 def _may_stay_undecoded(store: DeviceStore, error: Exception, for_task: bool) -> bool:
-    """Whether the fault is this worker's, and it has a use for the value even so.
+    """Whether to store a value although decoding it has failed.
 
-    Such a fault may hide one of the value's own, so nothing is kept without a use.
+    The error must be due to this worker, and may hide a defect in the value itself. So
+    the value is kept only if the worker has a use for it.
     """
     if not store.has_gpu:  # it can pass the value on, as when a GPU worker retires
         return not for_task and is_for_want_of_gpu(error)
-    # The task may find room once others have ended. A dead context is not its failure.
+    # The task may find room once others end, and is not to blame for a dead context.
     return for_task and (is_out_of_memory(error) or bool(driver.context_fault()))
 
 

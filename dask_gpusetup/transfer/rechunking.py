@@ -19,7 +19,7 @@ from dask_gpusetup.transfer import decoder
 with private_imports():
     from distributed.shuffle import _rechunk
 
-#: In the metadata of a shard's dtype: which of its worker's GPUs it is from. A shard
+#: A key in the metadata of a shard's dtype: the index of its GPU on its worker. A shard
 #: has no other place for a note that a stock worker would both keep and ignore.
 _POSITION = "gpusetup-cupy-position"
 
@@ -50,7 +50,7 @@ def _join(stock: Any, shards: list[list[tuple[Any, Any]]]) -> Any:
     positions = [note[_POSITION] for note in notes if note and _POSITION in note]
     if not positions:
         return chunk
-    # The text leaves the note behind, but would also lose a structure's fields.
+    # ``dtype.str`` drops the metadata, but would also drop a structure's fields.
     dtype = chunk.dtype if chunk.dtype.kind == "V" else chunk.dtype.str
     layout = chunk.shape, chunk.strides, dtype, 0
     block = decoder.Block(chunk.reshape(-1).view("u1"))

@@ -43,7 +43,7 @@ _FIELDS = {"update_data": ("data",), "actor_execute": ("args", "kwargs")}
 def reading_requests(worker: Worker, store: DeviceStore) -> Iterator[None]:
     """Within a block, these requests have an `UndecodedValue` for each device value.
 
-    A scattered one is stored so, on the host, until a task reads it.
+    A scattered value is stored in that form, on the host, until a task reads it.
     """
     own_tasks = private(private(worker, "_ongoing_background_tasks"), "_ongoing_tasks")
 
@@ -72,7 +72,7 @@ def reading_requests(worker: Worker, store: DeviceStore) -> Iterator[None]:
 
 
 def undecoded(header: dict[str, Any], frames: list[Any]) -> UndecodedValue | None:
-    """Return what any process can decode as a value; None if it has no device data."""
+    """Wrap a serialized device value so that any process can decode it; else None."""
     if not (libraries := libraries_in(header, frames)):
         return None
     redirect_arrays(header, frames)

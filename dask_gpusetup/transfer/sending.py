@@ -48,7 +48,8 @@ from dask_gpusetup.transfer.readiness import may_be_written_elsewhere, wait_unti
 #: is asked again, in seconds.
 _ANSWER_TIMEOUT = 10
 _ASK_AGAIN_AFTER = 60
-#: How long a task that lacks room waits for a reader to confirm device frames.
+#: How long, in seconds, an unconfirmed send of device frames counts as holding memory
+#: that a task should wait for.
 _CONFIRM_TIMEOUT = 60
 _NO_ANSWER = (
     "A peer does not say whether it has a GPU, so device values reach it through the "
@@ -66,9 +67,9 @@ _NO_HOST_FORM = (
 
 
 def sending_from(worker: Worker, store: DeviceStore) -> AbstractContextManager[None]:
-    """Within a block, have the worker send device values in a form that suits all."""
-    # By connection, since an address may pass to another kind of worker: each peer's
-    # answer, and until when it holds.
+    """Within a block, send device values so that peers with no GPU can read them."""
+    # Whether each peer has a GPU, and when that answer expires. The key is the
+    # connection, since another kind of worker may take over an address.
     answers: weakref.WeakKeyDictionary[Comm, tuple[bool, float]]
     answers = weakref.WeakKeyDictionary()
     runtime = WorkerRuntime.of(worker)
@@ -78,7 +79,7 @@ def sending_from(worker: Worker, store: DeviceStore) -> AbstractContextManager[N
             ask = run_remotely(worker.rpc(peer).run, has_gpu_off_the_loop)
             try:
                 answers[comm] = await asyncio.wait_for(ask, _ANSWER_TIMEOUT), math.inf
-            except Exception as error:  # the peer's own too; the host form suits all
+            except Exception as error:  # also the peer's; the host form is safe
                 store.faults.report(_NO_ANSWER, error, peer)
                 answers[comm] = False, time.monotonic() + _ASK_AGAIN_AFTER
         return answers[comm][0]
@@ -121,7 +122,7 @@ def sent_through_host(worker: Worker) -> dict[str, int]:
 
 
 class _Reply:
-    """A connection, which puts device values into Dask's reply as that is written.
+    """Wraps a comm, and puts device values into Dask's reply as that is written.
 
     Dask reads the values on the event loop, so there it gets only placeholders.
     """
@@ -163,7 +164,7 @@ class _Reply:
         return await self._comm.write(message, **options)
 
     def release(self) -> None:
-        """Stop counting as a holder of device memory that is worth waiting for."""
+        """Tell tasks that are short of device memory to stop waiting for this reply."""
         if self._timer:
             self._timer.cancel()
         if self in self._store.sends:
@@ -195,7 +196,7 @@ class _Reply:
 
 
 class OutgoingValue:
-    """Pickles as a value that its receiver rebuilds as well as it can."""
+    """Unpickles as the value, on the receiver's GPU or else on its host."""
 
     def __init__(self, encoded: UndecodedValue, who: str | None) -> None:
         self.encoded = encoded
@@ -221,7 +222,7 @@ def outgoing(store: DeviceStore, to: Recipient, key: Key) -> Any:
             lacks_form = store.has_gpu and not to.has_gpu and needs_gpu(value)
             if lacks_form or not takes_pickle:
                 value = store.loader.decode(value)
-    except Exception as error:  # any library's: the copy on the host may still serve
+    except Exception as error:  # unspilling failed; try the host copy
         ready = _from_spilled(store, to, key, is_last_resort=True)
         if not (takes_pickle and ready):
             raise
@@ -300,7 +301,7 @@ def _is_on_first_gpu(store: DeviceStore, value: object) -> bool:
 
 
 def has_device_data(value: object) -> bool:
-    # Sending costs far more than storing, so a longer look can be afforded.
+    # Sending costs far more than storing, so a larger sample is affordable here.
     with suppress(Exception):  # a value that cannot be searched is left to Dask
         return bool(sample_for_device_values(value, scan=2**16, budget=2**9))
     return False
@@ -327,7 +328,7 @@ def _marked(item: Any, unsent: dict[int, DeviceType], serializers: Any) -> Any:
     if cls is dict:
         msgpack.dumps(list(item))  # Dask would pickle a dict whose keys fail this
         return to_serialize({k: _marked(item[k], unsent, serializers) for k in item})
-    # A `KeyError` is for another holder, or for a device value that appears twice.
+    # `KeyError` means another kind of container, or a device value that appears twice.
     marked = unsent.pop(id(item)).for_dask(item, serializers)
     if marked is None:
         raise LookupError("Dask cannot send this array as it is")

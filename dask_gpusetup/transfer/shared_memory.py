@@ -1,11 +1,12 @@
 """Passing device data to a worker on the same host through memory, not the socket.
 
-The sender *lends* the frames of a reply: it leaves them in its `SharedFile`, and says
-where. The receiver reads them through ``/proc``, and then confirms the reply, as Dask's
-protocol has it do anyway. That ends the loan.
+The sender *lends* the frames of a reply: it leaves them in its `SharedFile`, and sends
+their offsets. The receiver reads them through ``/proc``, and then sends the "OK" that
+Dask's ``get_data`` always waits for. That ends the loan.
 
-A loan also ends if the connection breaks, and its memory is then used again. So it has
-a random stamp, which is wiped first, and which the receiver checks after its last read.
+A broken connection also ends a loan, and its memory may be reused in mid-read. So the
+sender writes a random *stamp* to the file, and wipes it before any reuse. The receiver
+checks the stamp after its last read.
 """
 
 from __future__ import annotations
@@ -34,8 +35,8 @@ _STAMP_BYTES = 16
 def neighbourhood() -> str:
     """Text that is equal in processes which can read each other's shared memory.
 
-    A receiver adds it to the keys that it asks for. That is the one way to tell any
-    sender something: Dask passes over an unknown key, but fails on an unknown field.
+    A receiver adds it to the keys that it asks for. That is safe with any sender: Dask
+    ignores an unknown key, but would fail on an unknown field in the request.
     """
     try:
         with open("/proc/sys/kernel/random/boot_id") as file:
@@ -96,7 +97,7 @@ def read(
     """Copy the values of a loan into this process. This blocks, or raises `OSError`."""
     pid, number, name = loan["file"]
     path = f"/proc/{pid:d}/fd/{number:d}"
-    # If the sender has ended, its number may be another program's: open nothing of it.
+    # If the sender has died, another program may have its pid: do not open that.
     if not name.startswith(FILE_PREFIX) or name not in os.readlink(path):
         raise OSError(f"{path} is no longer the sender's memory")
     with open(path, "rb", buffering=0) as file:
@@ -119,7 +120,8 @@ def read(
         values = {}
         for key, header, frames in loan["values"]:
             value = values[key] = UndecodedValue(header, [])
-            # A task gets the other frames as they are, and may fork with them.
+            # Only frames bound for the GPU use the pool. A task gets the others as they
+            # are, and may fork, and a child does not inherit the pool's memory.
             bound = {
                 frame.number
                 for frame in (value.device_frames() if has_gpu else ())

@@ -1,6 +1,6 @@
-"""Telling that a value holds device data, while it is as Dask has serialized it.
+"""Detecting device data in a value that Dask has serialized, without loading it.
 
-The scheduler plugin uses this too, so it travels: see ``compat/remote.py``.
+The scheduler plugin uses this too, so the module is sent as source text.
 """
 
 import re
@@ -22,7 +22,7 @@ _PICKLES = {
     "rmm": re.compile(rb"(?s)\x8c.rmm\.pylibrmm\.device_buffer"),
     "torch": re.compile(rb"\0\0\0cuda:"),
 }
-#: Only so much of a pickle is searched, so that a large one on the host costs no more.
+#: Only this much of a pickle is searched, so that large host values stay cheap.
 _SEARCHED_BYTES = 2**16
 
 

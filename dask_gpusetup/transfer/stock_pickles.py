@@ -1,6 +1,6 @@
-"""Loading an ordinary pickle of device data: on the worker's GPU, or in its host form.
+"""Loading an ordinary pickle of device data onto the GPU, or the host if none.
 
-This module travels with such a value: see ``compat/remote.py``.
+This module is sent as source text with such a value.
 """
 
 import io

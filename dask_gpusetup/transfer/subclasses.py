@@ -17,7 +17,7 @@ _HOOKS = "__reduce__", "__reduce_ex__", "__getstate__"
 
 
 def own_family(cls: type) -> Literal["dask", "pickle"] | None:
-    """The family of Dask's serializers for which such a subclass has its own code."""
+    """Whether a subclass has its own "dask" serializer, or own "pickle" hooks."""
     base = next((c for c in cls.__mro__ if package_of(c) in ("cupy", "numba")), cls)
     if base is cls:
         return None

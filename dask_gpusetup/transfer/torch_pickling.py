@@ -1,7 +1,7 @@
 """Making PyTorch's own pickling suit any receiver.
 
-As it is, that pickling names the sender's device, leaves out gradients, and copies a
-storage once for each tensor over it.
+PyTorch's pickling names the sender's device, leaves out gradients, and copies a storage
+once for each tensor over it.
 """
 
 from __future__ import annotations
@@ -46,7 +46,7 @@ def _with_gradient(tensor: Any, reduced: Any) -> Any:
 
 
 def _with_receivers_device(part: Any) -> Any:
-    """Replace the device that a subclass which wraps other tensors is rebuilt with."""
+    """Replace the sender's device with the receiver's, in a ``__reduce__`` tuple."""
     if type(part) is tuple:
         return tuple(map(_with_receivers_device, part))
     is_gpu = type(part) is sys.modules["torch"].device and part.type == "cuda"
