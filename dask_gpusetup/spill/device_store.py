@@ -20,7 +20,6 @@ from dask_gpusetup.spill.evictor import Evictor
 from dask_gpusetup.spill.faults import FaultLog
 from dask_gpusetup.spill.host_buffers import HostBuffers
 from dask_gpusetup.spill.host_tier import HostTier
-from dask_gpusetup.spill.ledger import note_arrival
 from dask_gpusetup.spill.limits import Limit
 from dask_gpusetup.spill.loader import Loader
 from dask_gpusetup.spill.statistics import OnDevice, SpillStatistics, Staying
@@ -253,11 +252,6 @@ class DeviceStore(MutableMapping[Key, Any]):
         """Call a function that may wait for the GPU, the disk or a move."""
         loop = asyncio.get_running_loop()
         return await loop.run_in_executor(self._background.waiters, function, *args)
-
-    def make_room(self, nbytes: int) -> None:
-        """Spill, so that bytes which are about to reach the first GPU fit its limit."""
-        note_arrival(sizes := {self.tier.accounts[0]: nbytes})
-        self._evictor.reserve(sizes)
 
     def spill_on_demand(self, nbytes: int, position: int = 0) -> bool:
         """Make room on a GPU after an allocation failed; say whether to try again."""

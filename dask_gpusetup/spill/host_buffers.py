@@ -55,6 +55,18 @@ class HostBytes:
         return HostBytes, (bytearray(self.view),)
 
 
+class _Total:
+    """A sum that a block's finalizer can lower without keeping the pool alive."""
+
+    def __init__(self) -> None:
+        self.nbytes = 0
+        self._lock = threading.RLock()
+
+    def add(self, nbytes: int) -> None:
+        with self._lock:
+            self.nbytes += nbytes
+
+
 class HostBuffers:
     """A pool of host buffers, which are pinned in the background.
 
@@ -71,7 +83,7 @@ class HostBuffers:
         self._background = background
         self._lock = threading.RLock()
         self.pinned_limit = 0
-        self.pinned_bytes = 0
+        self._pinned = _Total()
         self._pin_again_at = 0.0
         self._to_pin: deque[weakref.ref[Block]] = deque()
         self._blocks: weakref.WeakValueDictionary[int, Block]
@@ -108,6 +120,10 @@ class HostBuffers:
 
     def is_pinned(self, view: memoryview) -> bool:
         return bool((block := self.block_of(view)) and block.is_pinned)
+
+    @property
+    def pinned_bytes(self) -> int:
+        return self._pinned.nbytes
 
     @property
     def idle_bytes(self) -> int:
@@ -172,10 +188,11 @@ class HostBuffers:
         else:
             try:
                 # Only its blocks hold the file, so it is closed with the last.
-                file = (self._file and self._file()) or SharedFile()
-                self._file = weakref.ref(file)
+                with self._lock:
+                    file = (self._file and self._file()) or SharedFile()
+                    self._file = weakref.ref(file)
                 block = Block(capacity, use, file)
-            except OSError as error:
+            except (OSError, AttributeError) as error:  # or an old C library
                 self._faults.report(_NOT_SHARED, error)
                 return self._reuse(capacity, "data") or self._new(capacity, "data")
         self._blocks[block.address] = block
@@ -208,19 +225,15 @@ class HostBuffers:
         if self.pinned_bytes + block.capacity > self._limit_for(block):
             return
         try:
-            block.pin(functools.partial(self._count_pinned, -block.capacity))
+            block.pin(functools.partial(self._pinned.add, -block.capacity))
         except (MemoryError, CopyError) as error:
             self._faults.report(_NOT_PINNED, error)
             self._pin_again_at = time.monotonic() + _PIN_AGAIN_AFTER
             return
-        self._count_pinned(block.capacity)
+        self._pinned.add(block.capacity)
         with self._lock:
             if block in self._idle:
                 self._shelve(block)
-
-    def _count_pinned(self, nbytes: int) -> None:
-        with self._lock:
-            self.pinned_bytes += nbytes
 
     def _free(self, block: Block) -> None:
         self._unshelve(block)

@@ -102,6 +102,11 @@ class Tasks:
         if not fits:
             self._tier.background.off_loop("spill", self._fit, key, sizes)
 
+    def make_room(self, nbytes: int) -> None:
+        """Spill, so that inputs that are coming to the first GPU fit its limit."""
+        note_arrival(sizes := {self._tier.accounts[0]: nbytes})
+        self._evictor.reserve(sizes)
+
     def _fit(self, key: Key, sizes: Sizes) -> None:
         tier, gpus = self._tier, dict.fromkeys(sizes, 0)
         if self._evictor.reserve(gpus, evict=False):

@@ -62,12 +62,14 @@ class _Connection:
         arguments = reply.pop(shared_memory.LOAN), store.buffers, store.has_gpu
         try:
             reply["data"].update(await store.in_thread(shared_memory.read, *arguments))
-        except (OSError, MemoryError) as error:
-            _socket_only.add(self.comm)
-            await self.comm.write("OK")  # end the first request
-            await self.comm.write(self._request, **self._options)
-            reply = await self._read(deserializers)
-            store.faults.report(_NOT_READ, error)  # not reached if the peer died
+            return reply
+        except Exception as error:  # the sender waits for its "OK", whatever has failed
+            failure = error.with_traceback(None)  # which would hold the copies so far
+        _socket_only.add(self.comm)
+        await self.comm.write("OK")
+        await self.comm.write(self._request, **self._options)
+        reply = await self._read(deserializers)
+        store.faults.report(_NOT_READ, failure)  # not reached if the peer has died
         return reply
 
     async def _read(self, deserializers: Any) -> Any:

@@ -64,7 +64,9 @@ def receiving_into(receiver: Worker) -> Iterator[None]:
         )
         if worker.startswith("ucx") and store.tier.ledger.device_bytes:
             # UCX allocates on the GPU as it reads, on the event loop.
-            await store.in_thread(store.make_room, fetches.incoming_bytes(receiver))
+            await store.in_thread(
+                store.tasks.make_room, fetches.incoming_bytes(receiver)
+            )
         reply = await stock(pool, keys, worker, **options)
         data = reply.get("data", {})
         frames = (f for v in data.values() if type(v) is Serialized for f in v.frames)

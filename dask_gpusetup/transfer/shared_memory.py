@@ -21,7 +21,7 @@ from dask.typing import Key
 from distributed.protocol.utils import host_array
 
 from dask_gpusetup.spill import copy_engine, registry
-from dask_gpusetup.spill.host_blocks import FILE_PREFIX
+from dask_gpusetup.spill.host_blocks import FILE_PREFIX, SharedFile
 from dask_gpusetup.spill.host_buffers import SMALL, HostBuffers
 from dask_gpusetup.spill.undecoded import UndecodedValue
 from dask_gpusetup.version import __version__
@@ -51,44 +51,56 @@ class Loan:
 
     def __init__(self, buffers: HostBuffers) -> None:
         self._buffers = buffers
-        self._stamp: memoryview | None = None
+        #: The first of these starts with the stamp.
         self._lent: list[memoryview] = []
 
     def lend(self, values: dict[Key, UndecodedValue]) -> dict[str, Any] | None:
         """Return what `read` takes, or None if the values are to go by socket."""
-        buffers = self._buffers
-        stamp = buffers.take(SMALL, shared=True).view
-        if not ((block := buffers.block_of(stamp)) and (file := block.file)):
-            return None
-        stamp[:_STAMP_BYTES] = token = secrets.token_bytes(_STAMP_BYTES)
-        self._stamp = stamp
-
-        def place(frame: Any) -> bytes | tuple[int, int]:
-            view = memoryview(frame)
-            if view.nbytes < SMALL:
-                return view.tobytes()
-            # Bytes from the device have been copied straight into the file.
-            if not ((found := buffers.block_of(view)) and found.file is file):
-                view = buffers.take(view.nbytes, shared=True).view
-                if not ((found := buffers.block_of(view)) and found.file is file):
-                    raise OSError("there is no more shared memory")
-                copy_engine.on_host(view, memoryview(frame))
-            self._lent.append(view)
-            return found.offset, view.nbytes
-
+        frames = [memoryview(f) for value in values.values() for f in value.frames]
         try:
-            lent = [
-                (k, v.header, list(map(place, v.frames))) for k, v in values.items()
-            ]
+            # The stamp's buffer holds the small frames too, one after another.
+            size = _STAMP_BYTES + sum(f.nbytes for f in frames if f.nbytes < SMALL)
+            first, file, start = self._take(max(SMALL, size))
+            first[:_STAMP_BYTES] = token = secrets.token_bytes(_STAMP_BYTES)
+            places, used = [], _STAMP_BYTES
+            for frame in frames:
+                if frame.nbytes >= SMALL:
+                    places.append((self._share(frame), frame.nbytes))
+                    continue
+                places.append((start + used, frame.nbytes))
+                first[used : used + frame.nbytes] = frame.tobytes()
+                used += frame.nbytes
         except OSError:
             return None
+        rest = iter(places)
+        lent = [
+            (k, v.header, [next(rest) for _ in v.frames]) for k, v in values.items()
+        ]
         where = os.getpid(), file.fd, file.name
-        return {"file": where, "stamp": (block.offset, token), "values": lent}
+        return {"file": where, "stamp": (start, token), "values": lent}
+
+    def _take(self, nbytes: int) -> tuple[memoryview, SharedFile, int]:
+        """Return a new buffer that is lent, with its file and its offset there."""
+        view = self._buffers.take(nbytes, shared=True).view
+        if not ((block := self._buffers.block_of(view)) and block.file):
+            raise OSError("there is no shared memory")
+        self._lent.append(view)
+        return view, block.file, block.offset
+
+    def _share(self, frame: memoryview) -> int:
+        """Return where the frame is in the file, copying it there if need be."""
+        # Bytes from the device have been copied straight into the file.
+        if (block := self._buffers.block_of(frame)) and block.file:
+            self._lent.append(frame)
+            return block.offset
+        view, _, offset = self._take(frame.nbytes)
+        copy_engine.on_host(view, frame)
+        return offset
 
     def end(self) -> None:
-        if self._stamp is not None:
-            self._stamp[:_STAMP_BYTES] = bytes(_STAMP_BYTES)
-        self._stamp, self._lent = None, []
+        if self._lent:
+            self._lent[0][:_STAMP_BYTES] = bytes(_STAMP_BYTES)
+        self._lent = []
 
 
 def read(
@@ -103,8 +115,6 @@ def read(
     with open(path, "rb", buffering=0) as file:
 
         def copy(frame: Any, allocate: Callable[[int], memoryview]) -> memoryview:
-            if type(frame) is bytes:
-                return memoryview(bytearray(frame))
             offset, nbytes = frame
             rest = target = allocate(nbytes)
             file.seek(offset)

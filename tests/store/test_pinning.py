@@ -1,7 +1,9 @@
 """Pinning is slow, so nobody waits for it, and what is pinned is used again."""
 
+import gc
 import os
 import threading
+import weakref
 from contextlib import contextmanager
 
 import pytest
@@ -96,3 +98,13 @@ def test_a_forked_child_has_neither_the_buffers_nor_the_shared_file():
     if not (child := os.fork()):
         os._exit(sum(traces("self")))
     assert os.waitpid(child, 0)[1] == 0
+
+
+@on_gpu
+def test_pinned_buffers_go_with_their_store():
+    store = DeviceStore({}, Limit(0))
+    block = weakref.ref(store.buffers.block_of(store.buffers.take(MiB).view))
+    assert block().is_pinned
+    del store
+    gc.collect()
+    assert block() is None

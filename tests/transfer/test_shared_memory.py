@@ -68,6 +68,15 @@ def test_a_stock_worker_and_a_client_stay_on_the_socket(workers, receiver):
     assert part_by_socket(workers, value, receiver) > 1
 
 
+def test_many_small_arrays_do_not_cross_the_socket(workers):
+    arrays = workers.submit("gpu", lambda: [numba_array(i, 2**15) for i in range(32)])
+    wait(arrays)
+    before = workers.socket_bytes("gpu")
+    found = workers.result("peer", lambda each: list(map(checksum, each)), arrays)
+    assert found == [expected(i, 2**15) for i in range(32)]
+    assert workers.socket_bytes("gpu") - before < 0.01 * MiB
+
+
 def test_a_host_value_stays_on_the_socket(workers):
     from tests.store.arrays import pattern
 
@@ -110,7 +119,7 @@ def test_after_a_failed_read_the_value_and_the_connection_use_the_socket(workers
 
         def refuse(*args):
             shared_memory.read = read
-            raise PermissionError("not allowed")
+            raise RuntimeError("no new thread can start")
 
         read, shared_memory.read = shared_memory.read, refuse
 
