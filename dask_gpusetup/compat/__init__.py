@@ -21,7 +21,7 @@ def private(owner: object, name: str) -> Any:
 
 @contextmanager
 def private_imports() -> Iterator[None]:
-    """The same, around imports from Dask's private modules."""
+    """Within a block, turn an `ImportError` from Dask into `incompatible`'s error."""
     try:
         yield
     except ImportError as error:

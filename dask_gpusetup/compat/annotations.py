@@ -1,4 +1,4 @@
-"""Leaving word for a task's next run, on whichever worker that is.
+"""Annotate a failed task on the scheduler, for its retry on whichever worker.
 
 A worker sends this module as source text, so it imports nothing of this package.
 """

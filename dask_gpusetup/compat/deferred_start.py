@@ -24,10 +24,10 @@ from dask_gpusetup.errors import logger
 
 
 class DeferredStart:
-    """Holds back the preloads and plugins that have not run, and the registration.
+    """Postpones a starting worker's remaining preloads and plugins, and its joining.
 
-    The start awaits ``instead`` where it would have registered. From then until
-    `finish`, the worker's status is ``starting``.
+    ``Worker.start`` awaits ``instead`` where it would have registered with the
+    scheduler. From then until `finish`, the worker's status is ``starting``.
     """
 
     def __init__(self, worker: Worker, instead: Callable[[], Awaitable[None]]) -> None:
@@ -54,7 +54,8 @@ class DeferredStart:
     async def _hold_registration(self, register: Any) -> None:
         self._register = register
         await self._instead()
-        # With `init`, Dask would call it `running`, or start it again at any request.
+        # If it stayed `init`, Dask would mark it `running`, or start it again at the
+        # next request.
         if self._worker.status is Status.init:
             self._worker.status = Status.starting
 

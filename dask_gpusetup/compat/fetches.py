@@ -1,6 +1,6 @@
-"""Ending a worker's fetch of a key that it cannot receive.
+"""End a worker's fetch of a key that it cannot receive, and fail the waiting tasks.
 
-Dask has no way to: it leaves the tasks that need the key waiting for ever
+Dask has no way to do so: it leaves the tasks that need the key waiting for ever
 (dask/distributed#6705), or asks again without end if the key is left out of a reply.
 """
 
@@ -20,7 +20,7 @@ with private_imports():
 
 
 def is_in_flight(worker: Worker, keys: Collection[Key], peer: str) -> bool:
-    """Whether this request is ``gather_dep``'s: for tasks, or the memory manager."""
+    """Whether ``gather_dep`` is fetching exactly these keys from ``peer``."""
     return bool(private(worker.state, "in_flight_workers").get(peer) == set(keys))
 
 

@@ -1,18 +1,18 @@
-"""Changes to a scheduler's state for which it has no request.
+"""Functions that run on the scheduler, to do what it has no handler for.
 
-A worker sends this module as source text, so it imports nothing.
+A worker sends this module as source text, so it imports nothing of this package.
 """
 
 from __future__ import annotations
 
 from typing import Any
 
-#: In a task's metadata, which its worker reports: the result holds device data.
+#: A key that a worker puts in a task's metadata if the result holds device data.
 ON_DEVICE = "gpusetup-on-device"
 
 
 def check_can_update(dask_scheduler: Any) -> None:
-    """Raise `AttributeError` if `update_worker` would miss a name, halfway through."""
+    """Raise `AttributeError` if the scheduler lacks what `update_worker` calls."""
     for name in (
         "add_resources",
         "remove_resources",
@@ -50,7 +50,7 @@ def update_worker(
 
 
 def move_plugin_to_end(name: str, dask_scheduler: Any) -> None:
-    """A name that is registered again would keep its old place in the order."""
+    """Put a worker plugin last. Registering its name again keeps its old place."""
     plugins = dask_scheduler.worker_plugins
     if name in plugins:
         plugins[name] = plugins.pop(name)

@@ -20,10 +20,11 @@ def patched(
 ) -> Iterator[None]:
     """Within a block, make ``owner.name(...)`` call ``wrapper(original, ...)``.
 
-    ``owner`` may also be a dict of handlers, or a class, whose instance then follows
-    ``original``. ``expects`` names, with spaces between them, the parameters that
-    ``wrapper`` relies on the original having. If one is missing, or if ``wrapper``
-    cannot take all that the original can, this raises `SetupError` and changes nothing.
+    ``owner`` may also be a dict of handlers, or a class. For a class the call is
+    ``wrapper(original, self, ...)``. ``expects`` names, with spaces between them, the
+    parameters that ``wrapper`` relies on the original having. If one is missing, or if
+    ``wrapper`` cannot take all that the original can, this raises `SetupError` and
+    changes nothing.
 
     If other code has wrapped the patch in the meantime, its wrapper stays in place
     after the block, and the patch passes calls straight to the original.
@@ -71,7 +72,7 @@ def _check_signature(
     own = list(inspect.signature(wrapper).parameters.values())[1:]
     missing = [wanted for wanted in expected if wanted not in signature.parameters]
     if any(p.kind is p.VAR_KEYWORD for p in signature.parameters.values()):
-        missing = []  # a subclass's, which passes them on
+        missing = []  # A subclass's override passes them on in **kwargs.
     unhandled = []
     if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in own):
         unhandled = list(signature.parameters)[len(own) :]

@@ -50,7 +50,7 @@ async def abandon_start(worker: Worker, error: BaseException, undo: ExitStack) -
         raise error
 
     undo.enter_context(patched(_keep_alive(worker), "start", fail))
-    # A nanny that is still starting would not answer the worker's goodbye.
+    # A closing worker notifies its nanny, which would not answer while it is starting.
     worker.nanny = None
     with suppress(OSError):
         await worker.scheduler.unregister(
@@ -63,8 +63,8 @@ async def abandon_start(worker: Worker, error: BaseException, undo: ExitStack) -
 async def withdraw_plugin(
     worker: Worker, name: str, predecessor: WorkerPlugin | None
 ) -> None:
-    """Take a registration back from the scheduler, and so from every worker."""
-    # Another worker that refused it may have been first.
+    """Unregister a plugin from the cluster, or put ``predecessor`` in its place."""
+    # Another worker that refused the plugin may have withdrawn it already.
     with suppress(ValueError, OSError):
         if predecessor is None:
             await worker.scheduler.unregister_worker_plugin(name=name)

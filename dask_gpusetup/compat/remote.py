@@ -35,7 +35,7 @@ _LOAD = (
 
 
 class ModuleSource(NamedTuple):
-    """Unpickles as a module. Each text has its own name, so releases can meet."""
+    """Unpickles as a module. ``name`` has a hash of the text, so versions coexist."""
 
     name: str
     text: bytes  # compressed, since every device value carries some

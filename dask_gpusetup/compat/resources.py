@@ -18,9 +18,9 @@ if TYPE_CHECKING:
 
 
 def set_resources(worker: Worker, resources: Mapping[str, float]) -> None:
-    """Make ``resources`` all that the worker has, here but not yet on the scheduler."""
+    """Replace the worker's resources locally. `announce` tells the scheduler."""
     state = worker.state
-    # What is dropped stays available, for the tasks that were already sent here.
+    # A dropped resource stays in `available_resources`, for tasks already sent here.
     for name, quantity in resources.items():
         in_use = sum(
             (task.resource_restrictions or {}).get(name, 0)

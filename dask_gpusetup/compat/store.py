@@ -1,4 +1,4 @@
-"""A worker's store: where it is held, what is inside it, and who will read it."""
+"""Access to ``Worker.data``, and to the tasks that will read from it."""
 
 from __future__ import annotations
 
@@ -63,7 +63,7 @@ class WorkerSchedule:
         self._executing = private(state, "executing")
         self._seceded = private(state, "long_running")
         self._queues = private(state, "ready"), private(state, "constrained")
-        #: Tasks that Dask takes to be executing, and that have not been let start.
+        #: Tasks that are `executing` for Dask, but that this package still holds back.
         self.waiting: set[Key] = set()
 
     def running(self) -> frozenset[Any]:
@@ -84,6 +84,7 @@ class WorkerSchedule:
         return any(held in task.dependencies for task in self.running())
 
     def next_use(self, key: Key) -> tuple[float, ...] | None:
+        """The priority of the first task still to read ``key``, if there is one."""
         held = self._tasks.get(key)
         dependents = list(islice(held.dependents, _MOST_DEPENDENTS)) if held else ()
         to_come = (
@@ -91,7 +92,7 @@ class WorkerSchedule:
         )
         return min(filter(None, (task.priority for task in to_come)), default=None)
 
-    # The rest is for the event loop alone.
+    # Only the event loop may call the methods below.
 
     def name(self, key: Key) -> str:
         return str(self._tasks[key].prefix)
@@ -131,7 +132,7 @@ def reschedule(key: Key) -> RescheduleEvent:
 
 
 def thread_pools(worker: Worker, but: Container[str] = ()) -> set[Executor]:
-    """The worker's executors that run work in this process, less those named."""
+    """The worker's thread pools, except those whose names are in ``but``."""
     kinds = futures.ThreadPoolExecutor, threadpoolexecutor.ThreadPoolExecutor
     pools = (pool for name, pool in worker.executors.items() if name not in but)
     return {pool for pool in pools if isinstance(pool, kinds)}
