@@ -1,11 +1,12 @@
-"""What the lock files of claims say.
+"""The byte ranges of the lock files by which workers claim GPUs.
 
-Each device has one. Its first `WHOLE` bytes stand for the device, and slot *i* of *n*
-locks that part of them, so launches with different *n* cannot overcommit it. Slots past
-the *n*-th are for workers that share a full device.
+Each device has one file. Its first `WHOLE` bytes stand for the device. A *slot* is one
+worker's share: slot *i* of *n* locks the *i*-th of *n* equal parts, so launches with
+different *n* cannot overcommit the device. Slots past the *n*-th lie beyond `WHOLE`,
+and are for workers that share a full device. A *span* is a locked range.
 
-A worker with several GPUs locks a little less than `WHOLE` on each. That bars every
-slot, in every release, and its length says that the GPU is not to be shared.
+A *set* is the GPUs of a worker that has several. That worker locks a little less than
+`WHOLE` on each. This overlaps every slot, and its length marks the GPU as not shared.
 """
 
 from __future__ import annotations
@@ -20,7 +21,7 @@ from dask_gpusetup.hardware.lock_file import LockFile, locks_on_host
 
 # Workers of different releases meet in these files, so these numbers never change.
 WHOLE = 720720 * 1024
-#: On each GPU of a set. No run of slots has this length, or the next.
+#: Locked on each GPU of a set. No run of slots has this length, or `TENTATIVE`'s.
 IN_SET = range(WHOLE - 1024)
 #: On a GPU of a set whose other GPUs are still to be locked. It may be given up.
 TENTATIVE = range(WHOLE - 1025)
@@ -47,7 +48,10 @@ def opened(
 
 
 def listed_spans(paths: Iterable[Path]) -> list[set[range]]:
-    """What is locked in every file that has had each path, by this process too."""
+    """Each path's spans in ``/proc/locks``, this process's own included.
+
+    Several files may go by one path: a deleted one, or one in a job's private ``/tmp``.
+    """
     return [{lock.span for lock in locks} for locks in locks_on_host(paths).values()]
 
 
@@ -64,7 +68,7 @@ def read_spans(devices: Iterable[Device], directory: Path) -> dict[Device, set[r
 
 
 def held_spans(files: dict[Device, LockFile]) -> dict[Device, set[range]]:
-    """What others hold of each device, by files that hold nothing themselves."""
+    """The spans that others hold on each device. ``files`` must hold no lock."""
     listed = listed_spans(file.path for file in files.values())
     return {
         device: with_listed(file, spans)
@@ -89,10 +93,10 @@ def overlap(one: range, other: range) -> bool:
 
 
 def are_alone(files: Iterable[LockFile], span: range) -> bool:
-    """Whether nobody holds what rules out ``span``, which each of ``files`` has locked.
+    """Whether no other lock conflicts with ``span``, which each of ``files`` holds.
 
-    The kernel does not keep a set from a slot for sharing, nor apart the locks in
-    several files of one path. But every claimant locks before it looks, so of two
+    The kernel misses two conflicts: a set with a slot beyond `WHOLE`, and locks in
+    different files of one path. But every claimant locks before it checks, so of two
     rivals at least one sees the other.
     """
     by_path = {file.path: file for file in files}

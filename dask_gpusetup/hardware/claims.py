@@ -1,7 +1,10 @@
 """Host-wide claims, by which workers that know nothing of each other spread out.
 
-No mutex is needed, which a stopped process could hold for ever. Nobody waits while it
-holds a lock: rivals try for the same bytes, and the losers let go and look again.
+A *claim* is a lock on a byte range of a GPU's lock file. It stands for a *slot*, one
+worker's share of that GPU. A worker with several GPUs, a *set*, claims each whole.
+
+There is no mutex, since a stopped process could hold one for ever. Nobody waits while
+holding a lock: rivals try for the same bytes, and the losers let go and look again.
 """
 
 from __future__ import annotations
@@ -22,7 +25,8 @@ from dask_gpusetup.hardware.claim_files import IN_SET, TENTATIVE, WHOLE, is_of_s
 from dask_gpusetup.hardware.device import Device
 from dask_gpusetup.hardware.lock_file import LockFile, share_directory
 
-# How long a rival may take over the GPUs of its set before they count as claimed.
+# How long to wait for a rival that has locked only some GPUs of its set. After that
+# those count as claimed.
 _PATIENCE_SECONDS = 5
 # Not $TMPDIR, which differs between the jobs that must meet here.
 _DEFAULT_DIRECTORY = "/tmp/dask-gpusetup-claims"
@@ -109,7 +113,11 @@ class Claim:
                 self._file = renewed
 
     def renew(self) -> bool:
-        """Undo what another holder has done to it. Return False if it is lost."""
+        """Lock the original slot again, and no other. Return False if that fails.
+
+        A launcher shares the lock with its worker, which may have divided or revoked
+        it.
+        """
         span = self._opening.span
         if is_held := self._file.is_current() and self._file.try_lock(span):
             self._file.unlock_all_but(span)
@@ -119,7 +127,7 @@ class Claim:
         self._file.close()
 
     def revoke(self) -> None:
-        """Release the claim for its other holder too."""
+        """Release the claim in both processes that share it: launcher and worker."""
         self._file.unlock_all_but(range(0))
         self.release()
 
@@ -146,7 +154,7 @@ def claim(
                 continue
             if not chosen:
                 break
-            # In one order for all, so that of two rivals one gets through.
+            # Every process locks in UUID order, so that one of two rivals succeeds.
             own = [files[device] for device in sorted(chosen, key=lambda d: d.uuid)]
             if len(chosen) == 1:
                 opening = _first_opening(held[chosen[0]], slots)
@@ -182,7 +190,7 @@ def _attempts(directory: Path) -> Iterator[bool]:
     start, pause = time.monotonic(), 0.001
     while True:
         yield time.monotonic() - start < _PATIENCE_SECONDS
-        # Rivals may both have let go, so they come back apart.
+        # Rivals may both have let go. A random pause keeps them from colliding again.
         pause = min(2 * pause, 1)
         time.sleep(random.SystemRandom().uniform(0, pause))
 

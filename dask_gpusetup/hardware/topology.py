@@ -1,4 +1,7 @@
-"""How well a host's GPUs are connected, and which of them belong together."""
+"""How well a host's GPUs are connected, and which of them belong together.
+
+An *island* is GPUs that NVLink joins. A *set* is the GPUs that one worker gets.
+"""
 
 from __future__ import annotations
 
@@ -13,7 +16,7 @@ DeviceSet = tuple[Device, ...]
 #: Two devices' UUIDs.
 Pair = frozenset[str]
 
-# A pair's score. An NVLink outweighs being of one model, and that any PCIe path.
+# Weights in a pair's score: an NVLink counts most, then equal models, then PCIe.
 _NVLINK, _SAME_MODEL, _PCIE_STEP = 200, 70, 10
 
 
@@ -62,9 +65,9 @@ class Topology:
     ) -> DeviceSet | None:
         """The set of ``free`` devices that the next worker should have, if any.
 
-        ``rank`` sorts the less used GPU first. All but its last number count for more
-        than connections do. Of equal sets, one in the fullest island is chosen, which
-        keeps the others whole for larger sets.
+        ``rank`` gives a less used GPU a lower tuple. All but the tuple's last number
+        outweigh connections. Of equal sets, one in the island with the fewest free GPUs
+        is chosen, which keeps the other islands whole for larger sets.
         """
         for worst in sorted({rank(device)[:-1] for device in free}):
             usable = [device for device in free if rank(device)[:-1] <= worst]
@@ -86,7 +89,7 @@ class Topology:
         return None
 
     def _pools(self, size: int, free: Collection[Device]) -> list[list[Device]]:
-        """The free GPUs of each island that is large enough, then all other ones."""
+        """The free GPUs of each island that can hold a set, then one list of others."""
         islands = self.islands
         rest = (d for island in islands if len(island) < size for d in island)
         pools = [*(i for i in islands if len(i) >= size), _in_pci_order(rest)]

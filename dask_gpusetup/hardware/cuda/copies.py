@@ -92,11 +92,11 @@ def _switched(ordinal: int) -> Iterator[None]:
 
 
 class ContextEvent:
-    """The end of all the work that the process's own GPUs have been given so far.
+    """An event after all the work queued so far on the process's own GPUs.
 
-    The stream that wrote a value cannot be learnt from the value: CuPy names the
-    stream of the thread that asks, and PyTorch and cuDF name none. It may even be a
-    stream of another GPU, which copies to this one.
+    It covers whole contexts, since a value does not tell which stream wrote it: CuPy
+    names the stream of the thread that asks, and PyTorch and cuDF name none. It may
+    even be a stream of another GPU, which copies to this one.
     """
 
     __slots__ = ("_events",)
@@ -132,7 +132,7 @@ class ContextEvent:
 
 
 class DefaultStreamEvent(ContextEvent):
-    """The end of the work on the default stream, and on the streams that block it."""
+    """An event after the work on the default stream, and on all blocking streams."""
 
     __slots__ = ()
 
@@ -153,7 +153,7 @@ def _take_event(ordinal: int) -> Any:
 class Stream:
     """A non-blocking stream, borrowed for a block. Leaving it waits for the copies.
 
-    So they are ordered with no task's work, and no thread queues behind another.
+    Its copies wait neither for a task's kernels nor for another thread's copies.
     """
 
     __slots__ = ("_handle", "_idle")

@@ -1,4 +1,8 @@
-"""The CUDA driver in this process."""
+"""The CUDA driver API in this process.
+
+The process's *own* GPUs are those of its worker, as opposed to peers that it can also
+see. A *bare* UUID is one without the prefix ``GPU-`` or ``MIG-``.
+"""
 
 from __future__ import annotations
 
@@ -20,7 +24,7 @@ _own_ordinal = 0
 _own_count = 1
 # Each retained primary context by ordinal, and its first ID. A reset changes the ID.
 _contexts: dict[int, tuple[Any, int | None]] = {}
-# These say nothing of a context's health.
+# Errors with these words in their names say nothing of a context's health.
 _HARMLESS = ("OUT_OF_MEMORY", "NOT_SUPPORTED", "DEINITIALIZED", "CAPTURE")
 
 #: What `context_fault` returns for a context that has been reset.
@@ -107,7 +111,7 @@ def is_unused() -> bool:
 
 
 def move_to(bare_uuid: str) -> Callable[[], None]:
-    """Make another device of a CUDA that `is_unused` the process's own.
+    """Make another visible device the process's own. `is_unused` must be true.
 
     It becomes this thread's current device. Returns a function that undoes it all.
     """
@@ -170,7 +174,7 @@ def _id_of(context: Any) -> int | None:
 
 
 def was_reset(ordinal: int | None = None) -> bool:
-    """Whether a GPU's context, or else any, has been reset. This only reads IDs."""
+    """Whether a GPU's context has a new ID, or is gone. ``None`` checks them all."""
     for at, (context, first_id) in list(_contexts.items()):
         if first_id is not None and ordinal in (None, at):
             status, found = api().cuCtxGetId(context)

@@ -29,10 +29,10 @@ def has_driver() -> bool:
 
 @functools.cache
 def probe(order: str, visible: str | None = None) -> tuple[Device, ...]:
-    """The devices that CUDA has under these values of its two variables.
+    """The devices under this ``CUDA_DEVICE_ORDER`` and ``CUDA_VISIBLE_DEVICES``.
 
-    Each one's ``index`` is its CUDA ordinal, and its UUID starts with ``GPU-`` even
-    for a MIG instance, since the driver does not tell them apart.
+    Each one's ``index`` is its CUDA ordinal, and its UUID starts with ``GPU-`` even for
+    a MIG instance, since the driver does not tell them apart.
     """
     if not has_driver():
         return ()
