@@ -25,7 +25,7 @@ from dask_gpusetup.model.stage import Stage
 
 @dataclass(frozen=True)
 class Step:
-    """A piece with what it has decided. It is applied anew if any part changes."""
+    """A piece with its slot and plan. If any of them changes, it is applied anew."""
 
     piece: BasePiece
     slot: Slot
@@ -33,7 +33,7 @@ class Step:
 
 
 class ActivePieces:
-    """At most one step for each section."""
+    """A worker's applied pieces: at most one for each section, or kind of piece."""
 
     def __init__(self, worker: Worker) -> None:
         self._worker = worker
@@ -88,7 +88,7 @@ class ActivePieces:
                 )
 
     async def apply_off_the_loop(self, step: Step) -> None:
-        """`apply`, with its waits for the GPU in a thread."""
+        """Like `apply`, but run the part that waits for the GPU in a thread."""
         with attribute_errors_to(step.piece):
             begin = step.piece._begin_apply
             rest = await asyncio.to_thread(begin, self._worker, step.slot)
@@ -140,6 +140,6 @@ def waits_for_gpu(step: Step) -> bool:
 
 
 def must_precede_driver(step: Step) -> bool:
-    # Only the named stage asks for a refusal. An equal number merely sets the order.
+    # `is`, since a plain number equal to the stage only sets the piece's order.
     is_early = step.piece.stage is Stage.BEFORE_CUDA
     return is_early and not is_inactive(step.piece, step.slot)

@@ -1,4 +1,4 @@
-"""cuDF's own spilling, without importing cuDF."""
+"""Control cuDF's own spilling, without importing cuDF."""
 
 from __future__ import annotations
 
@@ -15,10 +15,11 @@ _MANAGER = "cudf.core.buffer.spill_manager"
 
 @contextmanager
 def configured(level: int | None = None) -> Iterator[None]:
-    """Within a block, have `spill` stand in for cuDF's own failure callback.
+    """Within a block, keep cuDF from adding its out-of-memory callback to RMM.
 
-    With a ``level`` of statistics, also turn cuDF's spilling on. That cannot be turned
-    off again: the buffers that it manages would be stranded.
+    This package's callback calls `spill` instead. With a ``level`` of statistics, also
+    turn cuDF's spilling on. That cannot be turned off again: the buffers that it
+    manages would be stranded.
     """
 
     def configure() -> None:

@@ -10,7 +10,7 @@ T = TypeVar("T")
 
 
 class HookList(Generic[T]):
-    """Hooks in order of stage, whenever each was added.
+    """Hooks, sorted by the stage of their piece and not by when they were added.
 
     ``patch`` is entered as the first hook comes, and left as the last one goes.
     """

@@ -14,10 +14,25 @@ from typing import Any
 
 @contextmanager
 def on_import(module: str, callback: Callable[[], object]) -> Iterator[None]:
-    """Call ``callback`` as soon as ``module`` has been imported, within a block.
+    """Within a ``with`` block, call ``callback`` as soon as ``module`` is imported.
 
-    If it is imported already, the call is made at once. Otherwise it is made by the
-    thread that imports the module, and an error in it fails that import.
+    A piece can thus configure a library without importing it.
+
+    Parameters
+    ----------
+    module
+        The module's full name.
+    callback
+        A function without arguments. If the module is imported already, it is called
+        as the block begins. Otherwise the thread that imports the module calls it, and
+        an error in it fails that import.
+
+    Examples
+    --------
+    >>> from dask_gpusetup import on_import
+    >>> with on_import("tabnanny", lambda: print("imported")):
+    ...     import tabnanny
+    imported
     """
     if sys.modules.get(module) is not None:  # None is there to block the import.
         callback()
@@ -30,7 +45,7 @@ def on_import(module: str, callback: Callable[[], object]) -> Iterator[None]:
 class ImportWatch(MetaPathFinder):
     """Within a ``with`` block, call back after any of ``modules`` is imported.
 
-    If one of them imports another, the call waits until the outer one is whole.
+    If one of them imports another, the call is made once, after the outer import.
     """
 
     def __init__(

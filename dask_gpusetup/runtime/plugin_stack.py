@@ -1,4 +1,7 @@
-"""Turn Dask's plugin calls into changes to a worker's runtime, failing closed."""
+"""Turn Dask's ``setup`` and ``teardown`` calls into changes of a worker's pieces.
+
+A plugin that fails stops a starting worker. A running worker withdraws it instead.
+"""
 
 from __future__ import annotations
 
@@ -27,10 +30,10 @@ if TYPE_CHECKING:
 
 
 class PiecePlugin(WorkerPlugin):
-    """The worker plugin that both a single piece and a whole set-up are.
+    """The base of `Piece` and `GPUSetup`: a worker plugin that stands for pieces.
 
-    It has no ``name``, so each registration gets its own. Under a shared one Dask
-    would forget the old registration before the new one was known to work.
+    It has no ``name``, so each registration gets its own. Under a shared one Dask would
+    forget the old registration before the new one was known to work.
     """
 
     def _pieces(self) -> tuple[BasePiece, ...]:
@@ -61,7 +64,7 @@ class _AfterVersionCheck:
 
 
 class PieceGroup(PiecePlugin):
-    """Several pieces as one plugin, of which Dask would otherwise notify none."""
+    """Several pieces as one plugin. It passes Dask's ``transition`` calls to them."""
 
     @functools.cached_property
     def _listeners(self) -> list[WorkerPlugin]:
@@ -74,7 +77,7 @@ class PieceGroup(PiecePlugin):
 
 
 class PieceList(PieceGroup):
-    """Pieces that a route of ours hands to a worker."""
+    """A plain list of pieces as one plugin."""
 
     def __init__(self, pieces: Iterable[BasePiece]) -> None:
         self.pieces = tuple(pieces)
@@ -84,7 +87,7 @@ class PieceList(PieceGroup):
 
 
 class _Reinstated(PieceList):
-    """What a name stood for before a worker refused its replacement."""
+    """A plugin's pieces, registered again after a worker refused its replacement."""
 
     def __init__(self, pieces: Iterable[BasePiece], newer: Iterable[str]) -> None:
         super().__init__(pieces)
@@ -146,8 +149,9 @@ class PluginStack:
             await keep_for_replacement(nanny.run, slot.devices, 1)
 
     async def _add_at_start(self, name: str, plugin: PiecePlugin) -> None:
-        # Dask sets a starting worker's plugins up side by side. Taken together, they
-        # run in the right order, and those that were superseded do not run at all.
+        # Dask calls `setup` of a starting worker's plugins concurrently. Collect them
+        # into one update, so that pieces run in stage order, and superseded ones not at
+        # all.
         self._arriving[name] = plugin
         await asyncio.sleep(0)
         arrivals, self._arriving = self._arriving, {}
@@ -172,7 +176,7 @@ class PluginStack:
                     newer = names[names.index(name) + 1 :]
                 await self._update({name: plugin})
         except Exception:
-            # The lock is free again, since a withdrawal comes back to this worker too.
+            # Do this outside the lock: the scheduler sends a withdrawal here too.
             if isinstance(plugin, _Reinstated):
                 # To withdraw this too would send both plugins back and forth for ever.
                 self._accepted[name] = plugin
@@ -213,10 +217,11 @@ class PluginStack:
                     self._accepted.pop(name, None)
                     self._pending.pop(name, None)
                 self._restart_if_damaged()
-                # Dask lists a plugin before its `setup`, so none is on its way here.
+                # Dask lists a plugin before its `setup`, so arriving ones count too.
                 plugins = self._worker.plugins.values()
                 is_last = not any(isinstance(each, PiecePlugin) for each in plugins)
-                # A wait for a slot has yet to let the worker take tasks again.
+                # Keep the runtime during a wait for a slot, which must still let the
+                # worker take tasks again.
                 if is_last and (self._wait is None or self._wait.is_over):
                     self._runtime.leave_if_unused()
 

@@ -50,11 +50,13 @@ def has_waiters(devices: Iterable[Device]) -> bool:
 
 
 def must_hold_back(others: Iterable[int], arrival: int, held: int) -> bool:
-    """Return whether to leave a free slot to workers that arrived at other times.
+    """Return whether to leave a free slot to workers that arrived earlier.
 
-    ``held`` is for how long this worker has done so since the GPU's claims changed. It
-    holds back for as long as the first one had waited when it arrived, so that a large
-    slot can gather. The limit is for one that cannot be served, or is suspended.
+    ``others`` and ``arrival`` are times of arrival. ``held`` is how long this worker
+    has left the slot alone since the GPU's claims last changed. It does so for as long
+    as the first worker had waited when this one arrived, so that small free slots can
+    add up to a large one. `_HOLD_BACK_NS` caps that, in case the earlier worker can
+    never be served, or is suspended.
     """
     return held < min(arrival - min(others, default=arrival), _HOLD_BACK_NS)
 

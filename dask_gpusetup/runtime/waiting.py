@@ -63,7 +63,7 @@ def log_wait(name: object, full: SlotsFull) -> None:
 
 
 def check_plans(pieces: Sequence[BasePiece]) -> None:
-    """Refuse what no slot of this host can have, before any time or data is lost."""
+    """Raise `SetupError` before the wait, if no slot of this host suits the pieces."""
     errors = []
     for slot in list_slots(request_among(pieces) or SlotRequest()):
         try:
@@ -97,11 +97,11 @@ def check_can_wait(runtime: WorkerRuntime, full: SlotsFull) -> None:
 
 
 class Wait:
-    """`wait_for_slot` in a worker that exists already, since no launcher started it.
+    """Runs `wait_for_slot` inside a worker, for which no launcher has done so.
 
-    A worker that has not joined stays out of the cluster, though its start returns.
-    One that has joined stays in it and keeps its results, but begins no task. Any other
-    error ends the worker and its nanny, as it would have ended their start.
+    A worker that has not joined stays out of the cluster, though its start returns. One
+    that has joined stays in it and keeps its results, but begins no task. Any error but
+    `SlotsFull` ends the worker and its nanny, as it would have ended their start.
     """
 
     def __init__(
@@ -123,7 +123,7 @@ class Wait:
             self._start = DeferredStart(self._worker, self._reach_scheduler)
 
     async def _reach_scheduler(self) -> None:
-        # This is part of the start, so `death_timeout` still ends a vain search.
+        # This is part of the start, so `death_timeout` limits the attempts to connect.
         while self._worker.status is Status.init:
             with suppress(OSError):
                 return self._begin(await self._connect())
@@ -156,7 +156,7 @@ class Wait:
             else:
                 departure.resume_taking_tasks(worker)
         except Exception as error:  # It becomes the error of the worker's command.
-            worker.nanny = nanny  # A failing plugin takes the nanny to be starting.
+            worker.nanny = nanny  # A plugin that fails at the start clears this.
             if not departure.is_closing(worker):
                 cause = f"it has waited for a slot, but cannot be set up: {error}"
                 worker.loop.add_callback(self._runtime.departure.leave, cause, error)
@@ -187,7 +187,7 @@ class Wait:
 
 
 async def _to_its_end(attempt: Awaitable[None]) -> None:
-    """Put off a cancellation: the attempt's thread would go on, and keep its locks."""
+    """Await ``attempt`` even if cancelled: its thread would go on, and keep locks."""
     task = asyncio.ensure_future(attempt)
     try:
         await asyncio.shield(task)

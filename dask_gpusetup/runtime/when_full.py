@@ -1,4 +1,4 @@
-"""What a worker does when no slot is free, and what it says."""
+"""What a worker does when no slot is free: share, wait, go without a GPU, or fail."""
 
 from __future__ import annotations
 
