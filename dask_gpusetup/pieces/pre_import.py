@@ -20,12 +20,29 @@ from dask_gpusetup.runtime.plugin import Piece
 class PreImport(Piece):
     """Import modules once the GPU is chosen and the pool is in place.
 
-    Undoing the piece leaves them imported.
+    Use it for a library that is slow to import, or that starts CUDA on import.
 
     Parameters
     ----------
     modules
         Their names, as a list or with commas between them.
+
+    Raises
+    ------
+    ConfigError
+        If an entry is not the name of a module.
+    SetupError
+        On the worker, if an import fails, even if the worker has no GPU.
+
+    Notes
+    -----
+    Undoing the piece leaves the modules imported. Registered alone, it chooses no GPU.
+
+    Examples
+    --------
+    >>> from dask_gpusetup import PreImport
+    >>> PreImport("cudf,cuml").modules
+    ('cudf', 'cuml')
     """
 
     modules: Sequence[str] | str

@@ -18,10 +18,11 @@ _SECONDS = 0.25
 
 @contextmanager
 def watching(worker: Worker, stack: Stack, memory: DeviceMemory) -> Iterator[None]:
-    """Within a block, make ``stack`` its GPU's pool for as long as RMM uses it.
+    """Within a block, keep ``memory.pool`` at ``stack`` for as long as RMM uses it.
 
-    Once it is displaced and empty, its memory goes back to the GPU, unless the other
-    code has kept a reference in order to put it back.
+    The stack is *displaced* when other code installs another resource for its GPU. Once
+    it is also empty, its memory goes back to the GPU, unless that code has kept a
+    reference in order to put it back.
     """
     has_warned = False
 
@@ -31,7 +32,8 @@ def watching(worker: Worker, stack: Stack, memory: DeviceMemory) -> Iterator[Non
         memory.pool = None if other else stack
         if not other:
             stack.retain()
-        # A second look, since an allocation may have been on its way at the first.
+        # Act only at the second check that finds it displaced, since an allocation from
+        # it may have been under way at the first.
         elif was_displaced:
             if not has_warned:
                 logger.warning(

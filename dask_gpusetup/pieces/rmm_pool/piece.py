@@ -35,6 +35,10 @@ _PREDECESSOR_WAIT_SECONDS = 5
 class RMMPool(Piece):
     """Build an RMM resource stack on each GPU, install it, and route libraries to it.
 
+    Workers need the ``cu12`` or ``cu13`` extra; clients do not. Each size is for one
+    GPU: bytes, text such as ``"8GiB"``, or a fraction of the worker's slot, which is
+    its share of that GPU.
+
     Parameters
     ----------
     size
@@ -63,6 +67,46 @@ class RMMPool(Piece):
         Remember each live allocation, to find leaks.
     statistics
         Count allocations and their peak, for ``rmm.statistics``.
+
+    Raises
+    ------
+    ConfigError
+        If an argument is invalid, or contradicts another: ``kind="async"``, `managed`
+        and `upstream` exclude each other.
+    SetupError
+        On the worker, if `size` is not free, RMM is missing or does not work with the
+        driver, or other code has installed a pool. No GPU then gets a pool.
+
+    Notes
+    -----
+    - The default headroom is a tenth of the slot, at most 2 GiB, for the CUDA context
+      and libraries that bypass RMM. ``size=1.0`` never fits.
+    - cuDF uses RMM by itself. PyTorch is routed only if listed. **Otherwise it has only
+      the memory that the pool has not reserved.**
+    - PyTorch can be routed only before it uses the GPU, and stays routed. Then
+      ``torch.cuda.memory_stats()`` and ``cudnn.benchmark = True`` raise, and
+      ``record_stream`` does nothing.
+    - Numba must hold no memory when it is routed, and its ``get_memory_info()`` then
+      raises. Existing CuPy arrays stay outside the pool.
+    - A pool can be replaced only when it is empty. After a PyTorch matrix product that
+      takes a restart, since cuBLAS keeps a workspace.
+    - ``rmm.reinitialize`` and cudf-polars install their own resource, so `maximum`
+      stops holding. The worker warns, `report` shows ``displaced``, and the pool is
+      freed once it is empty.
+    - With `SpillPolicy`, a failed allocation spills and is retried. RMM would log each
+      attempt, so its log level becomes ``critical``, unless you set another or
+      ``RMM_DEBUG_LOG_FILE``.
+    - `upstream` is called for each GPU, with its context current. Only an importable
+      function can be written as settings.
+
+    Examples
+    --------
+    >>> from dask_gpusetup import Device, RMMPool, Slot
+    >>> slot = Slot(Device(0, "GPU-0", "NVIDIA H100", total_memory=80 * 2**30))
+    >>> figures = RMMPool(0.5).plan(slot).figures
+    >>> figures["size"] // 2**30, figures["maximum"] // 2**30
+    (40, 78)
+    >>> client.register_plugin(RMMPool("8GiB", maximum="16GiB"))  # doctest: +SKIP
     """
 
     size: Size = None

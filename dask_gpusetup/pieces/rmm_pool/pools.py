@@ -32,7 +32,7 @@ from dask_gpusetup.runtime.periodic import periodically
 from dask_gpusetup.runtime.worker_runtime import WorkerRuntime
 
 _ALIGNMENT = 256
-# A pool that is left less than this part of a `MemoryShare` is of no use.
+# A pool is refused if libraries leave it less than this fraction of a `MemoryShare`.
 _LEAST_OF_SHARE = 1 / 8
 
 
@@ -60,7 +60,8 @@ def build(
                     rmm_stack.build(fitted, device, memory.make_room, ordinal)
                 )
             except Exception as error:
-                # Its frames hold what was built, whose room the old pool needs back.
+                # The traceback's frames keep the half-built pool alive, and the
+                # previous pool needs that memory in order to be restored.
                 traceback.clear_frames(error.__traceback__)
                 raise
             undo.callback(stacks[-1].release)
@@ -98,7 +99,7 @@ def install(
 def _within_share(
     spec: PoolSpec, memory: DeviceMemory, device: Device, largest_given: int
 ) -> PoolSpec:
-    """Lower a pool's sizes to the part of a `MemoryShare` that no library holds."""
+    """Lower a pool's sizes to what other libraries leave of the `MemoryShare`."""
     if memory.share is None or spec.managed:
         return spec
     held = memory.caps.held(memory.ordinal) if memory.caps else 0

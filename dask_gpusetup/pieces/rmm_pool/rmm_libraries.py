@@ -46,7 +46,8 @@ def _route_now(library: str, undo: ExitStack) -> None:
 
 def _route_when_imported(library: str, routed: set[str], undo: ExitStack) -> None:
     module = _ROUTES[library].module
-    # Not waited for: the holder is this thread, or needs an import that it is making.
+    # Never block on this lock: its holder may be this thread, or may be waiting for an
+    # import that this thread is making.
     attempt = threading.Lock()
 
     def route() -> None:
@@ -64,6 +65,7 @@ def _route_when_imported(library: str, routed: set[str], undo: ExitStack) -> Non
         finally:
             attempt.release()
 
-    # RMM's adaptor imports the library, and is only half there at that moment.
+    # Watch RMM's adaptor too. If it is what imports the library, routing must wait
+    # until the adaptor's own import has finished.
     undo.enter_context(ImportWatch([module, f"rmm.allocators.{library}"], route))
     route()

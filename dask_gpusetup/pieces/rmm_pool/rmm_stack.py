@@ -41,11 +41,11 @@ class PoolSpec(NamedTuple):
 
 
 class _Counter(mr.LimitingResourceAdaptor):
-    """The layer by which a stack is known. RMM's own class has no weak references."""
+    """Counts a stack's bytes and identifies it. A subclass, for weak references."""
 
 
 class Stack:
-    """A built stack, of which `top` is what libraries allocate from."""
+    """A GPU's RMM resources, each wrapping the next. Libraries allocate from `top`."""
 
     def __init__(
         self, top: mr.DeviceMemoryResource, pool: PoolSpec, ordinal: int
@@ -177,7 +177,7 @@ def _base(pool: PoolSpec) -> mr.DeviceMemoryResource:
 
 
 def _check_no_other_pool(ordinal: int) -> None:
-    # It would stay reserved beside ours, and we cannot tell what lives in it.
+    # Another pool would stay reserved beside ours, and its buffers may be in use.
     for layer in layers(mr.get_per_device_resource(ordinal)):
         if isinstance(layer, _POOLS):
             raise SetupError(

@@ -1,4 +1,4 @@
-"""What the routes and the launchers do about UCX, given the pieces of a set-up.
+"""Configure UCX in the processes of launchers, schedulers and workers.
 
 UCX starts when a server listens or a client connects, which is before any preload or
 plugin runs. So its config has to be set before that, by whoever starts the process.
@@ -22,7 +22,7 @@ def default_protocol(pieces: Iterable[BasePiece]) -> str:
 
 
 def check_protocol(pieces: Iterable[BasePiece], protocol: str) -> None:
-    """Raise `ConfigError` if the pieces ask for transports that it does not have."""
+    """Raise `ConfigError` if the pieces ask for transports that ``protocol`` lacks."""
     if ucx := _find(pieces):
         ucx._check_protocol(protocol)
 
@@ -68,14 +68,16 @@ def prepare_scheduler(
 def prepare_worker_command(pieces: Iterable[BasePiece], is_early_route: bool) -> None:
     """Set the config in the process of ``dask worker``, for its workers to inherit."""
     if ucx := _find(pieces):
-        # On the early route each worker does this itself, and only nannies are left.
+        # The early route is `--worker-class dask_gpusetup.make_worker`. There each
+        # worker configures UCX itself, so this config is for nannies, which need no
+        # GPU.
         gpu = not is_early_route and _visible_count() > 0
         ucx._set_config(gpu, context=gpu)
         ucx._override_library_defaults()
 
 
 def prepare_worker(pieces: Sequence[BasePiece], protocol: str) -> list[BasePiece]:
-    """Return all pieces for a worker that is about to listen: UCX needs its own."""
+    """Before a worker listens: return its pieces, with a `UCXConfig` on ``ucx://``."""
     if ucx := _find(pieces):
         ucx._override_library_defaults()
     return [*pieces, UCXConfig()] if is_ucx(protocol) and not ucx else [*pieces]

@@ -36,8 +36,9 @@ _CONFIG_SECTIONS = ("distributed-ucxx", "distributed.comm.ucx")
 class UCXConfig(Piece):
     """Choose the transports of ``ucx://``. With no arguments, UCX chooses.
 
-    Saying yes to some transports allows those alone. Only saying no allows InfiniBand
-    and NVLink, less those refused. Either way TCP stays, to make connections with.
+    If any transport is ``True``, only those are allowed. If some are ``False`` and none
+    is ``True``, InfiniBand and NVLink are allowed, less those refused. Either way TCP
+    stays, to make connections with.
 
     Parameters
     ----------
@@ -53,6 +54,44 @@ class UCXConfig(Piece):
         Further UCX variables, as ``{"UCX_NET_DEVICES": "mlx5_0:1"}`` or
         ``{"net-devices": "mlx5_0:1"}``. A variable that you have set in the process
         wins, with a warning.
+
+    Raises
+    ------
+    ConfigError
+        For RDMACM without InfiniBand, NVLink without CUDA copy or with a managed
+        `RMMPool`, or ``UCX_TLS`` in `environment` beside a transport. Also for a
+        transport that is ``True`` on ``tcp://``, where only ``dask gpusetup worker``
+        and `GPUWorkers` warn instead.
+    SetupError
+        On a worker whose UCX has already started with other transports.
+
+    Notes
+    -----
+    - Workers, the scheduler and clients all need the ``ucx-cu12`` or ``ucx-cu13``
+      extra. The UCX in PyPI's wheels lacks InfiniBand: use conda-forge's or the
+      system's. `report` lists the transports that are really in use.
+    - UCX reads its settings once, when a process first listens or connects, so
+      ``register_plugin`` cannot change them. Give ``dask scheduler`` the preload and
+      the workers' flags, and call `configure` in the client.
+    - UCX starts CUDA before preloads run. With several GPUs visible, ``dask worker``
+      therefore needs ``--worker-class dask_gpusetup.make_worker``.
+    - With a CUDA transport, UCXX makes a context on the first visible GPU of every
+      process, a scheduler's and a client's too. To avoid that, configure those without
+      such transports.
+    - UCXX listens on every address of the host, whatever ``host=`` says.
+    - Variables that UCX reads as it loads, such as ``UCX_LOG_LEVEL``, work only from
+      the process's own environment.
+    - UCX registers an `RMMPool` once, rather than each array. Peers can be very slow to
+      map a pool above 0.75 of the GPU, so consider that as its ``maximum``.
+
+    Examples
+    --------
+    >>> from dask_gpusetup import Device, Slot, UCXConfig
+    >>> slot = Slot(Device(0, "GPU-0", "NVIDIA H100", total_memory=80 * 2**30))
+    >>> UCXConfig(nvlink=True).plan(slot).figures["transports"]
+    ['tcp', 'cuda_copy', 'cuda_ipc']
+    >>> UCXConfig(nvlink=False).plan(slot).figures["transports"]
+    ['rc', 'tcp', 'cuda_copy']
     """
 
     tcp: bool | None = None
@@ -174,8 +213,21 @@ class UCXConfig(Piece):
     def configure(self) -> dask.config.set:
         """Use these transports in this process: call it before ``Client("ucx://...")``.
 
-        It sets Dask's config, for good or, in a ``with`` statement, for the block.
-        UCX reads that once, at the process's first connection.
+        UCX reads Dask's config once, at the process's first connection. If it has
+        already started with other transports, this warns.
+
+        Returns
+        -------
+        dask.config.set
+            The change is for good or, in a ``with`` statement, for the block.
+
+        Examples
+        --------
+        >>> import dask
+        >>> from dask_gpusetup import UCXConfig
+        >>> with UCXConfig(infiniband=True).configure():
+        ...     dask.config.get("distributed-ucxx.infiniband")
+        True
         """
         with attribute_errors_to(self):
             gpu = bool(inventory.inherited(inventory.read_host()).devices)
@@ -194,7 +246,7 @@ class UCXConfig(Piece):
         return dask.config.set(self._config(gpu, context))
 
     def _override_library_defaults(self) -> None:
-        """In a worker's process, replace what importing UCXX wrote or will write."""
+        """In a worker, put `environment` over the defaults that UCXX sets on import."""
         for name, value in (self.environment or {}).items():
             default = ucx_library.DEFAULT_VARIABLES.get(name)
             if default and os.environ.get(name, default) == default:
@@ -208,7 +260,7 @@ class UCXConfig(Piece):
             )
 
     def _other_transports(self, gpu: bool) -> str | None:
-        """How UCX has started here, if it has, and not as this piece asks."""
+        """Return the running UCX's ``UCX_TLS``, if that is not what the piece asks."""
         listed = (self.environment or {}).get("UCX_TLS")
         wanted = listed.split(",") if listed else self._transports(gpu)
         found = ucx_library.allowed_transports()

@@ -37,7 +37,7 @@ def active_transports() -> list[str]:
 
 
 def absences(slot: Slot, nvlink: bool, infiniband: bool) -> list[str]:
-    """A sentence for each of the two that is asked for and absent."""
+    """Return a warning each for NVLink and InfiniBand, if asked for and absent."""
     active = active_transports()
     found = []
     if nvlink and slot.device and (reason := _why_no_nvlink(slot, active)):
