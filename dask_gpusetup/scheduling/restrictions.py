@@ -21,27 +21,66 @@ _prepared: weakref.WeakSet[Client] = weakref.WeakSet()
 
 
 def restrict(work: T, resources: Mapping[str, float] | None = None) -> T:
-    """The same function or collection, but run only by workers with these resources.
+    """Return the same function or collection, run only by workers with resources.
 
-    A restricted **function** restricts each task that calls it, through ``submit``,
-    ``delayed``, ``map_blocks`` or ``map_partitions``. If it is hidden where the
-    scheduler cannot see it, such as inside another function, the task fails.
-
-    In a restricted **collection** every step is restricted, back to the last
-    `restrict` or ``persist``. What is computed from it afterwards is not.
+    Unlike ``dask.annotate(resources=...)``, this survives Dask's optimisation of arrays
+    and dataframes.
 
     Parameters
     ----------
     work
-        A function, or a Dask array, dataframe or ``Delayed``.
+        A function, or a Dask array, dataframe or ``Delayed``. A **function** restricts
+        each task that calls it, through ``submit``, ``delayed``, ``map_blocks`` or
+        ``map_partitions``. In a **collection** every step is restricted, back to the
+        last `restrict` or ``persist``. What is computed from it afterwards is not.
     resources
         By default ``{"GPU": 1}``. With ``{}`` a collection runs anywhere, even when a
         later step is restricted.
 
+    Returns
+    -------
+    callable or collection
+        A restricted copy of `work`.
+
+    Raises
+    ------
+    ConfigError
+        For a bag (restrict the function that you map), a method of a ``Delayed``
+        (restrict the call), and what is already submitted, persisted or restricted.
+
+    Notes
+    -----
+    - Dask may fuse neighbouring steps into a restricted function's task, which then
+      asks for the resources of all. Nothing is fused across the border of a restricted
+      collection, so use those to put consecutive steps on different kinds of worker.
+    - If the scheduler cannot see a restricted function, as inside another function, the
+      task fails and says so. An ``async`` function is not checked.
+    - A collection is optimised when you restrict it, so select columns and rows first.
+    - Inside ``dask.annotate(resources=...)``, steps that keep the annotation ask for
+      both sets of resources.
+    - A later step stays on GPU workers if its input is device data.
+    - If no worker has the resources and no group can supply them, the task waits and
+      its client gets one warning.
+    - This installs the scheduler plugin ``gpusetup-resources`` through the
+      ``run_function`` handler. If that is blocked, start the scheduler with
+      ``--preload dask_gpusetup``. With ``gpusetup.scheduler-plugin: false`` in Dask's
+      config, restricted tasks fail.
+    - Dask's local schedulers ignore restrictions.
+
     Examples
     --------
-    >>> client.submit(restrict(train), data)  # doctest: +SKIP
-    >>> restrict(x @ x.T).sum().compute()  # doctest: +SKIP
+    >>> import dask.array as da
+    >>> from dask_gpusetup import restrict
+    >>> @restrict
+    ... def double(block):
+    ...     return block * 2
+    >>> x = da.ones(10, chunks=5)
+    >>> float(x.map_blocks(double).sum().compute())
+    20.0
+    >>> loaded = restrict(x + 1, {})  # on any worker
+    >>> product = restrict(loaded * loaded)  # on GPU workers
+    >>> float(product.sum().compute())
+    40.0
     """
     needs = dict(checked_resources({"GPU": 1} if resources is None else resources))
     if isinstance(work, Future):
@@ -79,8 +118,43 @@ def reserve_workers(client: Client, resources: Iterable[str] | str = "GPU") -> A
     """Keep tasks that ask for no resource off the workers that have these resources.
 
     It holds for all of the scheduler's clients, and for workers that join later. Each
-    call replaces the last, so ``reserve_workers(client, [])`` ends it. With an
-    asynchronous client, await the call.
+    call replaces the last. With an asynchronous client, await the call.
+
+    Parameters
+    ----------
+    client
+        A client of the scheduler.
+    resources
+        One name or several. A worker that has any of them is reserved, so ``[]`` ends
+        the reservation.
+
+    Raises
+    ------
+    ConfigError
+        If `client` is no ``Client``, or `resources` are not names.
+    SetupError
+        If this package's scheduler plugin is turned off, cannot be installed, or comes
+        from another version of the package.
+
+    Notes
+    -----
+    - A task that names its worker still runs there.
+    - An unrestricted task whose input is device data runs on a CPU worker too, and gets
+      NumPy for CuPy and pandas for cuDF. Start CPU workers with ``--gpu-profile cpu``,
+      or such a host copy may take the place of the GPU's.
+    - A step that only groups data from `restrict`, such as
+      ``dask.delayed({"data": x, "label": y})``, stays on the workers with that data's
+      resources. XGBoost relies on that to train on GPU workers.
+
+    Examples
+    --------
+    >>> from dask_gpusetup import current_device, local_cluster, reserve_workers
+    >>> with local_cluster(
+    ...     devices=[0], n_workers=2, when_full="cpu", dashboard_address="127.0.0.1:0"
+    ... ) as cluster, cluster.get_client() as client:
+    ...     reserve_workers(client)
+    ...     print(client.submit(current_device).result())
+    None
     """
     if not isinstance(client, Client):
         raise ConfigError(

@@ -109,7 +109,10 @@ def _unfused_task() -> tuple[type[Task], Callable[..., Any]]:
 
 
 def _restricted_collection(collection: Any, resources: dict[str, float]) -> Any:
-    """Return an optimised copy. New keys keep unrestricted twins from replacing it."""
+    """Return an optimised copy of a collection, whose tasks ask for resources.
+
+    Its keys are new, or the scheduler could reuse unrestricted tasks of the same keys.
+    """
     is_frame = not isinstance(collection, Delayed) and hasattr(collection, "expr")
     is_bag = type(collection).__module__.startswith("dask.bag")
     if is_bag or (is_frame and not hasattr(collection.expr, "divisions")):
@@ -174,8 +177,8 @@ def _unrestricted(
 ) -> set[Any]:
     """Return the keys that lead to ``outputs``, back to data or to a restriction.
 
-    Resources from `dask.annotate` are one, unless the outputs or the caller's own
-    block have the same: those steps are the ones that are being restricted.
+    Resources from `dask.annotate` count as a restriction, unless they equal those of
+    the outputs or of the ``annotate`` block that the caller is in.
     """
     own = [get_annotations().get("resources"), annotated.get(outputs[0])]
     unfused, _ = _unfused_task()

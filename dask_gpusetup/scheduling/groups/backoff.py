@@ -34,7 +34,7 @@ class Backoff:
             self.error, self.failures = None, 0
 
     def allowed(self, wanted: int, untried: int, now: float) -> int:
-        """Return how many jobs to start, while ``untried`` ones may yet fail."""
+        """Return how many jobs may start. ``untried`` counts those not yet proven."""
         if not self.failures:
             return wanted
         pause = _FIRST_PAUSE_SECONDS * 2 ** (self.failures - 1)

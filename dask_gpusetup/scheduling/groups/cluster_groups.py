@@ -29,7 +29,8 @@ from dask_gpusetup.scheduling.plugin.messages import Survey, TaskCount, WorkerLo
 
 _ATTRIBUTE = "_gpusetup_groups"
 _FAREWELL_SECONDS = 2
-# An empty keeper stays for this long, since the next turn may need it again.
+# The keeper is a CPU worker that only holds the results of workers that give up their
+# GPUs. An empty one stays for this long, since it may soon be needed again.
 _KEEPER_SECONDS = 60
 _WHY_NOT_ADAPT = (
     "cluster.adapt() cannot go with worker groups: it would start the cluster's own "
@@ -39,15 +40,47 @@ _WHY_NOT_ADAPT = (
 
 
 def worker_groups(cluster: Cluster) -> WorkerGroups:
-    """The worker groups of a cluster, by name, with ``add`` to start another.
+    """Return the worker groups of a cluster, by name, with ``add`` to start another.
 
-    It works on a ``SpecCluster``, a ``LocalCluster``, dask-jobqueue's clusters and a
-    ``KubeCluster``. ``cluster.scale()`` leaves groups alone; closing it ends them.
+    Parameters
+    ----------
+    cluster
+        A ``SpecCluster``, a ``LocalCluster``, one of dask-jobqueue's clusters or a
+        ``KubeCluster``.
+
+    Returns
+    -------
+    WorkerGroups
+        A mapping of `RunningGroup`. It is the same object at each call.
+
+    Raises
+    ------
+    ConfigError
+        For any other kind of cluster.
+
+    Notes
+    -----
+    - ``cluster.scale()`` leaves groups alone, and closing the cluster ends them.
+    - ``cluster.adapt()`` is refused beside groups, since it would start workers for
+      tasks that they cannot run. Put those workers in a group too.
+    - Workers start and end in whole jobs: a nanny, a batch job or a Pod.
+    - A group whose workers fail to start tries a few times, and warns the clients. It
+      then waits for ``scale`` or ``adapt``. A batch job's error is read from its log,
+      so put ``log_directory`` where the nodes share it.
+    - On a batch system or Kubernetes a group's GPU is unknown until its first worker
+      joins, so a task that asks for too much ``GPU-MEMORY`` still starts a job.
+    - XGBoost remembers which workers hold the data, so fix a group's size for training.
 
     Examples
     --------
-    >>> gpu = WorkerGroup("gpu", GPUSetup.from_profile("default"))  # doctest: +SKIP
-    >>> worker_groups(cluster).add(gpu).adapt(maximum=4)  # doctest: +SKIP
+    >>> from distributed import LocalCluster
+    >>> from dask_gpusetup import GPUSetup, WorkerGroup, worker_groups
+    >>> gpu = WorkerGroup("gpu", GPUSetup.from_profile("default"))
+    >>> with LocalCluster(n_workers=0, dashboard_address="127.0.0.1:0") as cluster:
+    ...     groups = worker_groups(cluster)
+    ...     groups.add(gpu).adapt(maximum=2)
+    ...     print(groups["gpu"])
+    <worker group 'gpu': has 0, adapts from 0 to 2>
     """
     if not (isinstance(cluster, SpecCluster) or _is_a(cluster, *_KUBERNETES)):
         raise ConfigError(
@@ -71,14 +104,14 @@ def _is_a(cluster: object, module: str, name: str) -> bool:
 
 
 class WorkerGroups(Mapping[str, RunningGroup]):
-    """A cluster's groups, by name."""
+    """A cluster's groups, as a mapping from name to `RunningGroup`."""
 
     def __init__(self, cluster: Cluster) -> None:
         self._cluster: Any = cluster
         self._groups: dict[str, RunningGroup] = {}
         self._scalers: list[GroupScaler] = []
         self._rota = Rota()
-        #: Among the scalers once it has been needed, but no group of the user's.
+        #: Scales the keeper. Made at first need, and not listed in `_groups`.
         self._keeper: GroupScaler | None = None
         self._adding = asyncio.Lock()
         self._woken = asyncio.Event()
@@ -86,11 +119,27 @@ class WorkerGroups(Mapping[str, RunningGroup]):
         self._closing = False
 
     def add(self, group: WorkerGroup) -> Any:
-        """Start a group with its ``count`` workers, and return it, ready to scale.
+        """Start a group with its ``count`` workers.
 
         On one host this waits until they have joined, or wait for a slot. If one
-        cannot start, its error is raised and the cluster is as it was. On an
-        asynchronous cluster, await the call.
+        cannot start, its error is raised and the cluster is as it was.
+
+        Parameters
+        ----------
+        group
+            A `WorkerGroup`.
+
+        Returns
+        -------
+        RunningGroup
+            The group, ready to scale. On an asynchronous cluster, await the call.
+
+        Raises
+        ------
+        ConfigError
+            If the name is taken, or the cluster is not running or is adapting.
+        SetupError
+            If this package's scheduler plugin is turned off or cannot be installed.
         """
         if not isinstance(group, WorkerGroup):
             raise ConfigError(
@@ -234,7 +283,7 @@ class WorkerGroups(Mapping[str, RunningGroup]):
                 scaler.scale_to(workers)
 
     def _add_keeper(self, wanted: dict[GroupScaler, int]) -> None:
-        """Want a keeper while results keep a worker from giving way."""
+        """Add a keeper to ``wanted`` if a GPU worker cannot leave for its results."""
         yielding = [scaler for scaler in wanted if scaler.yielding]
         keeper = self._keeper
         if any(scaler.stall or (keeper and keeper.jobs) for scaler in yielding):

@@ -1,4 +1,4 @@
-"""What a group is, before any cluster runs it."""
+"""`WorkerGroup`, the description of one kind of worker, and checks of its arguments."""
 
 from __future__ import annotations
 
@@ -25,24 +25,57 @@ GROUP_VARIABLE = "GPUSETUP_GROUP"
 class WorkerGroup:
     """One kind of worker, to be scaled apart from the cluster's others.
 
+    Pass it to ``local_cluster(groups=...)`` or to ``worker_groups(cluster).add``.
+
     Parameters
     ----------
     name
-        Letters, digits, ``-`` and ``_``. The workers' names contain it.
+        Letters, digits, ``-`` and ``_``. It is in the workers' names, and in their
+        variable ``GPUSETUP_GROUP``.
     setup
         The workers' `GPUSetup`. By default the ``cpu`` profile.
     count
         How many workers start when the group is added to a cluster.
     resources
-        Dask resources of each worker, besides the tags of its GPU.
+        Dask resources of each worker, besides the tags of its GPU. They are labels,
+        and reserve nothing: ask for the memory itself in `options`.
     options
-        These go over the cluster's own options for a worker: keywords of ``Nanny``,
+        These override the cluster's own options for a worker: keywords of ``Nanny``,
         of `deploy.jobqueue.options`, or of `deploy.kubernetes.worker_group`.
+
+    Raises
+    ------
+    ConfigError
+        If an argument is invalid, or `options` holds ``name`` or ``resources``.
+
+    Notes
+    -----
+    On one host, groups that adapt on the same GPUs take turns with them. Give each a
+    resource of its own for tasks to ask for.
+
+    - An unneeded worker gives way at once. A busy one has its turn, and finishes the
+      tasks that it has begun. One that ``minimum``, `count` or ``scale`` keeps stays.
+    - Results move to other workers, or to a temporary CPU worker named ``keeper-...``.
+      Those that cannot be pickled are lost.
+    - A task that waits for another group's task keeps its GPU. Clients are warned. The
+      other group then shares the GPU or, if it may not, the awaited tasks fail.
+    - With ``when_full="share"``, a group shares a GPU if no turn can bring it one, and
+      at once if its size is fixed. ``"wait"`` rules out both.
+
+    Workers without a ``memory_limit`` share the host memory that others leave, and keep
+    their limit while they run. So add and scale all groups before work arrives, or give
+    ``options={"memory_limit": ...}``.
+
+    On a batch system or Kubernetes no worker is made to give way. Keep a CPU worker
+    there, so that idle GPU workers can leave their results.
 
     Examples
     --------
-    >>> WorkerGroup("big", resources={"MEMORY": 70e9}).count
-    0
+    >>> from dask_gpusetup import GPUSetup, WorkerGroup
+    >>> gpu = WorkerGroup("gpu", GPUSetup.from_profile("default"), count=2)
+    >>> big = WorkerGroup("big", resources={"MEMORY": 70e9})
+    >>> gpu.count, big.count
+    (2, 0)
     """
 
     name: str

@@ -1,4 +1,4 @@
-"""Divide one host's memory among the workers that its groups may have. Pure."""
+"""Divide one host's memory among the workers that its groups may have."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ _LEAST_USEFUL_BYTES = 2**30
 class MemoryUse(NamedTuple):
     """The memory limits of one kind of worker."""
 
-    #: Of each worker that is there. A running worker's limit cannot be lowered.
+    #: The limit of each existing worker, which cannot be lowered while it runs.
     limits: Sequence[int]
     #: How many more workers may start.
     coming: int = 0

@@ -1,4 +1,4 @@
-"""What a scaler knows of a job, and the limits on their number."""
+"""A group's jobs and the limits on their number. A job is a nanny, batch job or Pod."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from dask_gpusetup.scheduling.plugin.messages import WorkerLoad
 
 @dataclass(frozen=True, eq=False)
 class Limits:
-    """In jobs. Each call of ``scale`` or ``adapt`` makes a new one."""
+    """Bounds on a group's number of jobs. ``scale`` and ``adapt`` make new ones."""
 
     least: int
     most: int
@@ -28,7 +28,7 @@ class Job:
     workers: list[WorkerLoad] = field(default_factory=list)
 
     def cost(self) -> tuple[bool, bool, int, int]:
-        """Sort idle jobs first, and then those that are draining already."""
+        """A sort key for which job to end first: idle ones, then draining ones."""
         tasks = sum(worker.tasks for worker in self.workers)
         is_draining = any(worker.draining for worker in self.workers)
         return tasks > 0, not is_draining, tasks, sum(w.nbytes for w in self.workers)

@@ -49,11 +49,11 @@ class JobLauncher(ABC):
         """Bring `slots` up to date: a card may have become faulty, or sound again."""
 
     def takes_turns(self) -> bool:
-        """Whether the workers wait for GPUs that another group uses too."""
+        """Whether another group uses these GPUs, and the workers wait for them."""
         return False
 
     def may_wait(self) -> Collection[str]:
-        """Return the jobs that, if their worker has not joined, wait for a slot."""
+        """Return the jobs that wait for a GPU slot, unless they have just joined."""
         return ()
 
     def share_next(self) -> bool:

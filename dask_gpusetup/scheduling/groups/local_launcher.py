@@ -36,7 +36,8 @@ from dask_gpusetup.settings.travel import SLOT_VARIABLE
 
 _CLOSE_SECONDS = 5
 _REFRESH_SECONDS = 2
-# The host memory of the worker that keeps results, where that of a whole GPU is 1.
+# The host memory of the keeper, relative to that of a worker with a whole GPU. The
+# keeper is a CPU worker that holds the results of workers that give up their GPUs.
 _KEEPER_SHARES = 0.5
 
 
@@ -65,7 +66,8 @@ class LocalLauncher(SpecLauncher):
         super().__init__(cluster, group)
         self._cluster, self._neighbours = cluster, neighbours
         self._limits: dict[str, int] = {}
-        #: The cluster's or the group's limit for a worker, and whether it may be less.
+        #: A worker's memory limit from the options, and whether a share of the host's
+        #: memory replaces it.
         self._limit, self._divides = 0, False
         self._expected = 0
         self._shares_next = False
@@ -189,7 +191,7 @@ class LocalLauncher(SpecLauncher):
         return int(share * (part if self.slots else _KEEPER_SHARES))
 
     def _shares_by_gpu(self) -> bool:
-        """Whether the workers' memory goes with their GPUs, from group to group."""
+        """Whether host memory is allotted per GPU, since groups take turns on them."""
         is_keeper = KEEPER in (self.group.resources or ())
         return self._divides and (is_keeper or self.takes_turns())
 

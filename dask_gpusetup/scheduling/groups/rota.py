@@ -1,4 +1,8 @@
-"""Track how long each group has held, or waited for, a GPU."""
+"""Track how long each group has held, or waited for, a GPU.
+
+Groups on one host that want the same GPUs hold them in *turns*. A worker *gives way* by
+retiring, so that another group's worker can have its GPU.
+"""
 
 from __future__ import annotations
 
@@ -16,13 +20,13 @@ from dask_gpusetup.scheduling.groups.turns import (
 )
 from dask_gpusetup.scheduling.plugin.messages import KEEPER
 
-# A change of workers takes seconds, which must stay a small part of a turn.
+# A busy worker keeps its GPU for at least this long, since replacing it takes seconds.
 _TURN_SECONDS = 30
 # A GPU that has looked free for this long is held by something outside the groups.
 _FREEING_SECONDS = 20
-# A group that no turn can bring a GPU then shares one, as it would without turns.
+# A group that no turn can bring a GPU shares one after waiting for this long.
 _SHARING_SECONDS = 60
-# A worker that should go, and whose tasks have slept for this long, may never go.
+# A draining worker whose tasks have used no CPU or GPU for this long counts as stuck.
 _ASLEEP_SECONDS = 20
 _KEPT = (
     "waits for GPUs that are kept by another group's minimum or count, or by workers "
@@ -88,7 +92,10 @@ class Rota:
     async def _unstick(
         self, scaler: GroupScaler, waited: float, is_deadlocked: bool
     ) -> None:
-        """Warn. Later have the group share a GPU, or else fail the awaited tasks."""
+        """Warn of a group that gets no GPU. Later, let it share one.
+
+        If it may not share, fail those of its tasks that other tasks are waiting for.
+        """
         await scaler.warn("turn", _DEADLOCKED if is_deadlocked else _KEPT)
         if waited > _SHARING_SECONDS:
             has_failed = is_deadlocked and scaler.backoff.error

@@ -20,7 +20,21 @@ from dask_gpusetup.scheduling.groups.scaler import GroupScaler
 
 
 class RunningGroup:
-    """What ``worker_groups(cluster)[name]`` is. All numbers count workers."""
+    """A group on a cluster, as ``worker_groups(cluster)[name]`` returns it.
+
+    All numbers count workers. See `worker_groups` for an example.
+
+    Notes
+    -----
+    A worker that is to go finishes the tasks that it has begun, hands the others back,
+    and moves its results to other workers. It stays for as long as they have no room
+    for those, or while it holds an actor. The group's ``repr`` then says why.
+
+    A CPU worker also stays if only GPU workers could take its results. To give the last
+    GPU back while you hold its futures, keep one CPU worker.
+
+    No group shrinks during ``client.restart()`` or ``client.restart_workers()``.
+    """
 
     def __init__(
         self, cluster: Cluster, scaler: GroupScaler, wake: Callable[[], None]
@@ -31,6 +45,7 @@ class RunningGroup:
 
     @property
     def name(self) -> str:
+        """The name of the `WorkerGroup`."""
         return self._scaler.launcher.group.name
 
     @property
@@ -48,10 +63,17 @@ class RunningGroup:
         return self._scaler.backoff.error
 
     def scale(self, n: int) -> Any:
-        """Keep ``n`` workers, rounded up to whole jobs, and stop adapting.
+        """Keep a fixed number of workers, and stop adapting. This does not wait.
 
-        It does not wait. A worker that is to go finishes the tasks that it has begun,
-        and stays for as long as no other worker can take its results.
+        Parameters
+        ----------
+        n
+            The number of workers, which is rounded up to whole jobs.
+
+        Raises
+        ------
+        ConfigError
+            If `n` is not a whole number from 0, or the cluster is closed.
         """
         jobs = math.ceil(checked_count("n", n) / self._scaler.launcher.workers_per_job)
         self._set(Limits(jobs, jobs))
@@ -70,10 +92,28 @@ class RunningGroup:
         Parameters
         ----------
         minimum, maximum
-            On one host ``maximum`` is by default its GPU slots or its cores.
+            On one host ``maximum`` is by default its GPU slots or its cores. Elsewhere
+            it is required.
         interval, wait_count
             The time between decisions, and how many in a row must find a worker
             needless. By default those of ``distributed.adaptive`` in Dask's config.
+
+        Raises
+        ------
+        ConfigError
+            If `maximum` is missing, is below `minimum` or is too low for one job, or if
+            the cluster is closed.
+
+        Notes
+        -----
+        The group grows for tasks whose inputs are ready. Jobs that wait in a batch
+        queue count as workers, and are the first to be cancelled.
+
+        A task that several groups can run goes to workers that are there already, then
+        to a group without GPUs, then to the one with the fewest GPUs in a worker, and
+        the fewest resources. Unrestricted work starts GPU workers only if no CPU worker
+        or CPU group can take it. It does run on those that are up, unless you call
+        `reserve_workers`.
         """
         launcher = self._scaler.launcher
         minimum = checked_count("minimum", minimum)

@@ -22,18 +22,24 @@ from dask_gpusetup.scheduling.plugin.messages import (
     job_of,
 )
 
-# A worker that goes unasked and unused within this time never really started.
+# A worker that exits by itself this soon after joining, without having had a task,
+# counts as a failed start.
 _PROOF_SECONDS = 5
 # A job whose workers have all been gone for this long will not get them back.
 _RETURN_SECONDS = 300
-# For how long, beyond the time between two steps, the scheduler holds to a request.
+# A request to drain or cancel expires on the scheduler after this long plus two scaling
+# intervals, in case this process has died.
 _LEASE_SECONDS = 60
 # A scale-down that has stalled for this long is reported.
 _STALL_SECONDS = 3
 
 
 class GroupScaler:
-    """Lives on the cluster's event loop, and other threads set only `limits`."""
+    """Starts and ends one group's jobs: nannies, batch jobs or Pods.
+
+    It runs on the cluster's event loop, and other threads set only `limits`. A worker
+    that *drains* finishes its tasks and begins no other, so that it can be retired.
+    """
 
     def __init__(self, launcher: JobLauncher, scheduler: Any) -> None:
         self.launcher = launcher
@@ -44,9 +50,11 @@ class GroupScaler:
         self.jobs: dict[str, Job] = {}
         #: Whether failures go to the clients as warnings.
         self.warns = True
-        #: Why a worker that should go has to stay, or "".
+        #: Why a worker that should go has to stay, or "". And whether a keeper, a CPU
+        #: worker that only holds results, is on its way to take that worker's.
         self.stall, self.expects_keeper = "", False
-        #: How many workers wait for a slot, and the jobs that give way to others.
+        #: How many workers wait for a GPU slot, and the jobs that are to end so that
+        #: another group gets their GPUs.
         self.waiting, self.yielding = 0, set[str]()
         #: Whether the waiting jobs are to end, so that others can start in their place.
         self.stops_waiting = False
@@ -61,13 +69,14 @@ class GroupScaler:
         self._warned: set[str] = set()
 
     def offer(self) -> GroupOffer:
-        """Adopt new limits, and return what the group can offer under them."""
+        """Adopt any new limits, and describe the workers that the group can start."""
         if self._applied is not self.limits:
             self._applied, self.backoff = self.limits, Backoff()
             self._warned.clear()
             self.launcher.limits = self.limits
             self._targets = deque([(time.monotonic(), len(self.jobs))])
-        # Asked before the survey, which then has every one of them that has joined.
+        # Read this before the scheduler is asked for its workers, so that a job that
+        # joins in between is seen as joined.
         self._may_wait = self.launcher.may_wait()
         return self._offer._replace(obstacle=self._obstacle())
 
@@ -91,7 +100,11 @@ class GroupScaler:
         started: Collection[str],
         awaited: Collection[str],
     ) -> GroupState:
-        """Record the group's workers as the scheduler has them. See `Survey`."""
+        """Record the group's workers as the scheduler has them, and sum them up.
+
+        ``started`` names workers that are known to have started properly, and
+        ``awaited`` those for whose return a restart is waiting.
+        """
         now, per_job = time.monotonic(), self.launcher.workers_per_job
         proven = {job_of(worker, self.jobs) for worker in started}
         for job in self.jobs.values():
@@ -136,7 +149,7 @@ class GroupScaler:
         while len(self._targets) > 1 and self._targets[1][0] <= now - limits.patience:
             self._targets.popleft()
         kept = min(limits.most, max(jobs for _, jobs in self._targets))
-        # A new worker would only take the slots that are freed.
+        # Start no job: it would take the slots that are being freed.
         if self.yielding or self.stops_waiting:
             present = sum(bool(job.workers) for job in self.jobs.values())
             wanted, kept = 0, min(kept, present - len(self.yielding))
@@ -153,7 +166,7 @@ class GroupScaler:
                 await self._drop_ended()
                 await self._shrink(len(self.jobs) - kept)
             await self._stop_retired()
-        except Exception as error:  # any cluster manager's. The next step tries again.
+        except Exception as error:  # from any cluster manager. The next step retries.
             self._log_error(error)
         if len(self.jobs) < wanted:
             await self._grow(wanted - len(self.jobs))

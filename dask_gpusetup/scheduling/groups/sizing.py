@@ -1,4 +1,4 @@
-"""How many workers each group should have. Pure, so that it can be tested alone."""
+"""Compute how many workers each group should have, from counts of tasks."""
 
 from __future__ import annotations
 
@@ -15,13 +15,13 @@ class GroupState(NamedTuple):
     least: int
     most: int
     has_gpu: bool = False
-    #: How many resources its workers advertise: the plainer group is asked first.
+    #: How many resources its workers advertise. The group with fewer gets tasks first.
     resources: int = 0
     running: int = 0
     busy: int = 0
-    #: How many GPUs a worker takes: the smaller kind is asked first.
+    #: How many GPUs a worker takes. The group with fewer gets tasks first.
     gpus: int = 1
-    #: The GPUs on which it takes turns with other groups, and its slots on them.
+    #: The GPUs that it and other groups use alternately, and how many workers fit.
     turns_on: frozenset[str] = frozenset()
     slots: int = 0
 
@@ -50,7 +50,8 @@ def targets(tasks: Sequence[TaskCount], groups: Sequence[GroupState]) -> list[in
                 loads[i] += taken / capacity[i]
                 left -= taken
                 if stuck and groups[i].running:
-                    # Its workers differ, and none so far will do. The next one may.
+                    # No present worker can run these, but the next one's GPU may
+                    # differ.
                     floors[i] = max(floors[i], groups[i].running + 1)
     return [
         min(group.most, max(floor, math.ceil(load - 1e-9)))

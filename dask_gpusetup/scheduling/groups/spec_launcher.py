@@ -1,4 +1,4 @@
-"""Jobs of a ``SpecCluster``, kept out of its ``worker_spec`` and so of its scaling."""
+"""Start jobs beside a ``SpecCluster``'s ``worker_spec``, so that it never ends them."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ _START_SECONDS = 60
 
 
 class SpecLauncher(JobLauncher):
-    """A job is an object that starts when it is awaited, and has ``close``."""
+    """Launches jobs that, like a ``Nanny``, start when awaited and have ``close``."""
 
     job_class: Callable[..., Any]
     options: dict[str, Any]

@@ -1,4 +1,8 @@
-"""Which workers give their GPUs up for another group's. Pure, like `sizing`."""
+"""Decide which workers give their GPUs up for another group's. No state, no clock.
+
+A *slot* is the GPUs that one worker needs. A worker *gives way* by retiring. It has
+*had its turn* once it has held its slot for a minimum time.
+"""
 
 from __future__ import annotations
 
@@ -19,7 +23,7 @@ class Holder(NamedTuple):
     draining: bool = False
     #: Whether it has been there long enough to be interrupted.
     had_turn: bool = False
-    #: Whether it should have gone long ago, and its tasks only wait for something.
+    #: Whether it has long been draining, while its tasks use neither CPU nor GPU.
     is_stuck: bool = False
 
 
@@ -31,7 +35,8 @@ class Contender(NamedTuple):
     wanted: int = 0
     waiting: int = 0
     least: int = 0
-    #: GPUs that no group's worker has, and that the waiting ones still do not get.
+    #: GPUs that have long looked free, but that the waiting workers do not get:
+    #: something outside the groups holds them.
     out_of_reach: GPUs = frozenset()
     #: Since when none of the waiting workers has got a slot.
     since: float = 0
@@ -49,10 +54,10 @@ class Turn(NamedTuple):
 def decide_turns(groups: Sequence[Contender]) -> list[Turn]:
     """Make room for the workers that wait, as far as that is fair.
 
-    A worker that its group does not need always gives way. One that has had its turn
-    gives way to a group without any GPU, and to one that will still have no more GPUs
-    than its own. No group goes below its minimum. The group with the fewest GPUs
-    chooses first, and of equals the one that has waited longest.
+    An idle worker that its group does not need always gives way. One that has had its
+    turn gives way to a group without any GPU, and to a group that even then has no more
+    GPUs than the worker's group keeps. No group goes below its minimum. The group with
+    the fewest GPUs chooses first, and of equals the one that has waited longest.
     """
     turns = [Turn(set(), set()) for _ in groups]
     ranks = [(len(_gpus(group.holders)), group.since) for group in groups]

@@ -1,6 +1,7 @@
-"""A running count of the tasks that are ready, by which groups could run them.
+"""A running count of the tasks that are ready, by which worker groups could run them.
 
-It is updated as tasks change state, so a scaling decision never visits the tasks.
+It is updated as tasks change state, so a scaling decision never visits the tasks. Tasks
+are counted by *capacity*: how many a worker of each group can run at once.
 """
 
 from __future__ import annotations
@@ -31,7 +32,7 @@ _AWAKE_PERCENT = 25
 
 
 def request_of(task: TaskState) -> ResourceRequest | None:
-    """Return what a new worker would need, or ``None`` if the task names its own."""
+    """Return the resources that a task needs, or ``None`` if it names its workers."""
     if task.loose_restrictions:
         return ()
     if task.worker_restrictions or task.host_restrictions:
@@ -66,7 +67,7 @@ def _is_asleep(worker: WorkerState) -> bool:
 
 
 class Supply:
-    """A group's offer, corrected by what its workers turn out to have."""
+    """The threads and resources of a group's workers: as announced, then as seen."""
 
     def __init__(self, offer: GroupOffer) -> None:
         self.offer = offer
@@ -97,7 +98,7 @@ class Supply:
 
 
 class Demand:
-    """Tracks only restricted tasks, and only while there are groups."""
+    """Counts the ready tasks that have restrictions, while there are groups."""
 
     def __init__(self, scheduler: Scheduler) -> None:
         self.scheduler = scheduler
@@ -110,7 +111,7 @@ class Demand:
         self._capacities: dict[ResourceRequest | None, Capacity] = {}
 
     def set_offers(self, offers: Sequence[GroupOffer]) -> bool:
-        """Record the groups. Return True if a waiting task may have lost its supply."""
+        """Record the groups. Return True if they differ, or one can no longer grow."""
         known = {supply.offer.prefix: supply for supply in self.supplies}
         changed = list(known) != [offer.prefix for offer in offers]
         if changed:
@@ -160,7 +161,7 @@ class Demand:
     def survey(
         self, draining: Container[WorkerState]
     ) -> tuple[list[TaskCount], list[list[WorkerLoad]]]:
-        """Return the tasks that no other worker runs, and each group's workers."""
+        """Return the ready tasks that are left for groups, and each group's workers."""
         members, others = self._sort_workers(draining)
         scheduler = self.scheduler
         ready = len(scheduler.queued) + len(scheduler.unrunnable)

@@ -1,4 +1,7 @@
-"""Keep a graph's device data from ending a worker, or failing without a reason."""
+"""Keep device data in a graph from closing a worker that cannot unpickle it.
+
+If the scheduler cannot unpickle the graph either, the client is told the real cause.
+"""
 
 from __future__ import annotations
 
@@ -23,8 +26,8 @@ from dask_gpusetup.scheduling.plugin.device_tasks import (
 from dask_gpusetup.scheduling.plugin.replicas import name_gpu_holders
 from dask_gpusetup.transfer.signs import libraries_in_pickle
 
-#: The resources of a task that follows its data: any GPU worker, and none of its GPUs.
-#: Such a task has this very object, which tells it from one that asked for the same.
+#: The restriction that is given to a *follower*, a task with device data: it needs a
+#: GPU worker, but uses up no GPU. Compare with `is`, since a user may ask for the same.
 ON_GPU: dict[str, float] = {"GPU": 0}
 #: Whether the graph that this asyncio task is taking in may need a GPU library.
 _needs_library = ContextVar("needs_library", default=False)
@@ -41,14 +44,14 @@ def check_names(scheduler: Scheduler) -> None:
 
 
 class DeviceGraphs:
-    """Sends each task through `sealed`, if its graph's pickle names a GPU library.
+    """Has workers unpickle a task only as it runs, if its graph names a GPU library.
 
     Any other graph costs one search of its pickle, and none unless the scheduler's
     process has imported such a library.
     """
 
     def __init__(self, scheduler: Scheduler, results: set[TaskState]) -> None:
-        """``results`` are those with device data, while the cluster is mixed."""
+        """``results`` is the caller's live set of the results with device data."""
         self._scheduler, self._results = scheduler, results
         #: The tasks of such graphs. Of those that came earlier, any may be one.
         self.tasks = WeakSet(scheduler.tasks.values() if loaded_signs() else ())

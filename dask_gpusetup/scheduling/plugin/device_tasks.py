@@ -26,7 +26,7 @@ from dask_gpusetup.transfer.no_gpu import is_for_want_of_gpu, is_for_want_of_roo
 with private_imports():
     from dask._task_spec import Dict, GraphNode, Task, TaskRef
 
-#: For each library, what a pickle contains if it needs that library's GPU code.
+#: For each library its *sign*: bytes that a pickle contains if it needs its GPU code.
 _SIGNS = {
     "cudf": b"cudf",
     "cupy": b"cupy",
@@ -95,13 +95,13 @@ def _is_cudfs(cls: type) -> bool:
 
 
 def sealed(node: GraphNode, has_gpu: bool) -> GraphNode:
-    """Return a task that unpickles ``node`` as it runs, so that an error is its own.
+    """Return a task that unpickles ``node`` as it runs, so an error fails only it.
 
-    Unless the worker is known to have a GPU, CuPy's arrays become NumPy's where it has
-    none. It needs neither this package nor CuPy. A ``node`` that names no GPU library
-    is returned as it is.
+    Without ``has_gpu``, CuPy's arrays become NumPy's on a worker that turns out to have
+    no GPU. The worker needs neither this package nor CuPy. A ``node`` that names no GPU
+    library is returned as it is.
     """
-    # With its buffers inside, or it could not be passed on to a pool of processes.
+    # Keep the buffers in-band, or the task could not be passed on to a process pool.
     data = dask_pickle.dumps(node)
     if not names_gpu_library(data):
         return node

@@ -36,7 +36,7 @@ _STIMULUS = "gpusetup-following"
 
 
 class Following(SchedulerPlugin):
-    """Restricts such a task to `ON_GPU`, unless it has restrictions of its own.
+    """Restricts a task with device data to GPU workers, unless it has restrictions.
 
     It is among the scheduler's plugins only while the cluster is mixed. That is, while
     workers with a GPU and workers without one both take tasks that ask for no resource.
@@ -87,7 +87,8 @@ class Following(SchedulerPlugin):
             for dependent in task.dependents:
                 self._restrict(dependent)
         elif finish == "processing" and "GPU" in (task.resource_restrictions or ()):
-            # The data that it shuffles may be made within it, and never be a result.
+            # A GPU task may make device data and feed it to a shuffle directly, so that
+            # no result shows it.
             for barrier in _barriers_after(task):
                 self._restrict(barrier)
         elif start == "memory":
@@ -97,7 +98,7 @@ class Following(SchedulerPlugin):
         self._results.clear()
 
     def _is_mixed(self) -> bool:
-        """A group counts for the workers that it can start."""
+        """Whether both GPU and CPU workers, present or startable, take any task."""
         scheduler, reserved = self._scheduler, self._demand.reserved
         with_gpu = scheduler.resources.get("GPU", {}).keys()
         names = (KEEPER, *reserved)
@@ -173,7 +174,8 @@ class Following(SchedulerPlugin):
             return False
         if (worker := task.processing_on) is None:
             return True
-        # It must end on a GPU worker, where Dask will give its resources back.
+        # Dask gives a task's resources back to the worker on which it ends, so that
+        # worker must have the resource GPU.
         stealing = self._scheduler.extensions.get("stealing")
         is_moving = stealing and task in stealing.in_flight
         return "GPU" in worker.resources and not is_moving

@@ -1,4 +1,4 @@
-"""Resources that a function asks for, and the restrictions that they become."""
+"""Mark functions with resources, and restrict the tasks that call them."""
 
 from __future__ import annotations
 

@@ -21,10 +21,10 @@ with private_imports():
 
 
 class Grouping:
-    """Lends such a step the resources of its inputs, while a worker has them.
+    """Gives a task that only builds a container or an alias its inputs' resources.
 
-    The step itself needs none. So it must not wait for a worker, or start one, once
-    its inputs have moved to workers of another kind.
+    The task itself needs none. So the restriction is lifted once no worker has those
+    resources, or else the task would wait for such a worker, or start one.
     """
 
     def __init__(self, scheduler: Scheduler) -> None:

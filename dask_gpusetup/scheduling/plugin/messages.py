@@ -29,7 +29,7 @@ class GroupOffer(NamedTuple):
 
 
 class TaskCount(NamedTuple):
-    """Ready or running tasks that are alike, less those that other workers run."""
+    """Ready or running tasks of one capacity, less those that run outside groups."""
 
     capacity: Capacity
     number: int
@@ -55,7 +55,7 @@ class Survey(NamedTuple):
     tasks: list[TaskCount]
     #: Each group's workers, in the order of the offers.
     workers: list[list[WorkerLoad]]
-    #: The names of workers that have shown since the last survey that they did start.
+    #: The names of workers that, since the last survey, have proved to start properly.
     started: list[str]
     #: The names of the workers for whose return a restart is waiting.
     awaited: list[str]

@@ -1,6 +1,7 @@
 """Keep a copy of device data on a GPU worker, and have GPU workers fetch that one.
 
-A stock worker without a GPU stores the host form, which Dask counts as an equal copy.
+A stock worker without a GPU stores the *host form*, such as NumPy for CuPy, which Dask
+counts as an equal copy.
 """
 
 from __future__ import annotations
@@ -23,7 +24,7 @@ def _has_gpu(worker: WorkerState) -> bool:
 def preferring_gpus(
     scheduler: Scheduler, results: Container[TaskState]
 ) -> Iterator[None]:
-    """Within a block, Dask drops and moves ``results`` in favour of GPU workers."""
+    """Within a block, the Active Memory Manager keeps ``results`` on GPU workers."""
 
     def dropper(stock: Any, ts: TaskState, candidates: Any, pending_drop: Any) -> Any:
         found = stock(ts, candidates, pending_drop)

@@ -25,7 +25,10 @@ class Choice(NamedTuple):
 
 
 def choose_leaving(scheduler: Scheduler, jobs: Jobs, most: int, must: bool) -> Choice:
-    """Choose up to ``most`` jobs, in order. With ``must``, explain any shortfall."""
+    """Choose up to ``most`` jobs to retire, in the order of ``jobs``.
+
+    Too little room is always given as an obstacle. Other causes are only with ``must``.
+    """
     free = [worker for job in jobs.values() for worker in job]
     for name, plugin in list(scheduler.plugins.items()):
         if name != NAME:  # Our own plugin would veto every worker of a group.

@@ -1,4 +1,4 @@
-"""Scattered device data, which reaches the scheduler's memory by no transition."""
+"""Find and place scattered device data, for which plugins see no transition."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from dask_gpusetup.transfer.signs import libraries_in
 
 
 def scattered_inputs(scheduler: Scheduler, keys: Iterable[Any]) -> Iterator[TaskState]:
-    """Yield those inputs of some tasks that a worker has marked as it received them."""
+    """Yield the inputs of these tasks that were scattered, and hold device data."""
     for key in keys if scheduler.task_metadata else ():
         for task in scheduler.tasks[key].dependencies:
             marks = scheduler.task_metadata.get(task.key)

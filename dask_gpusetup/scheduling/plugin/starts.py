@@ -8,10 +8,11 @@ from distributed.scheduler import Scheduler
 
 
 class Starts:
-    """Collects the names of workers whose end, however soon, is no failed start.
+    """Collects the names of workers that have proved to start properly.
 
-    Such a worker has ended a task, was asked to go, or died with tasks in hand. Dask
-    blames those tasks for the death, and fails them if it happens again and again.
+    Such a worker has ended a task, was asked to go, or died while it had tasks. If it
+    exits soon, its group does not count a failed start. Dask blames a death on the
+    tasks, and fails them if it happens again and again.
     """
 
     def __init__(self, scheduler: Scheduler) -> None:

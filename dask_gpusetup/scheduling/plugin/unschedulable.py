@@ -43,7 +43,7 @@ class UnschedulableWarner:
         self._quiet_until = -math.inf
 
     def recheck_all(self) -> None:
-        """Look at every waiting task again soon, since some supply has gone."""
+        """Look at all waiting tasks again soon, after a change of workers or groups."""
         self._recheck_since = self._recheck_since or time.monotonic()
         self._first_queued = None
 
@@ -55,7 +55,10 @@ class UnschedulableWarner:
         self._warned.pop(client, None)
 
     def fail_awaited(self, prefix: str, reason: str) -> None:
-        """Fail the tasks that wait for a group, and for which a running task waits."""
+        """Break a deadlock: fail a group's unrunnable tasks that another task awaits.
+
+        ``prefix`` is the start of the names of the group's workers.
+        """
         scheduler, demand = self._scheduler, self._demand
         supplies = [s for s in demand.supplies if s.offer.prefix == prefix]
         for task in list(scheduler.unrunnable):
