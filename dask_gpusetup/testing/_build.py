@@ -48,7 +48,11 @@ _FLAGS = (
 
 
 class SimulatorUnavailableError(RuntimeError):
-    """The simulator cannot be built on this host."""
+    """The simulator cannot be built on this host.
+
+    It needs Linux, a C compiler, NVIDIA's headers (the ``sim`` or ``sim-cu12`` extra)
+    and a cache directory that can be written. The message says which is missing.
+    """
 
 
 @functools.cache

@@ -32,11 +32,30 @@ _SLOTS = (Slot(Device(0, "GPU-0", "NVIDIA H100", 2**30), cpus=(0,)), Slot())
 
 
 def check_piece(piece: Piece) -> None:
-    """Raise `AssertionError`, naming the rule, unless ``piece`` keeps the contract.
+    """Test that a piece keeps the rules that every piece must keep.
 
-    A piece is an immutable value. Its plan is pure, plain data. On a worker with a
-    simulated GPU of 1 GiB, and on one without, registering it twice applies it once,
-    stored values stay readable, and unregistering it leaves the worker as it was.
+    A piece is an immutable value. Its plan is plain data, and making it changes
+    nothing. On a worker with a simulated GPU of 1 GiB, and on one without, registering
+    the piece twice applies it once, stored values stay readable, and unregistering it
+    leaves the worker as it was.
+
+    Parameters
+    ----------
+    piece
+        An instance of your `Piece`. The workers run in processes of their own.
+
+    Raises
+    ------
+    AssertionError
+        If the piece breaks a rule, which the message names.
+    SimulatorUnavailableError
+        If the simulator cannot be built on this host.
+
+    Examples
+    --------
+    >>> from dask_gpusetup import PreImport
+    >>> from dask_gpusetup.testing import check_piece
+    >>> check_piece(PreImport("json"))
     """
     _check_value(piece)
     for slot in _SLOTS:

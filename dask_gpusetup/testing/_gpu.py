@@ -67,6 +67,18 @@ class SimulatedGPU:
     pin_rate
         The bytes of host memory that are page-locked in a second. Real hosts reach a
         tenth of the copy rate or less. By default pinning takes no time.
+
+    Raises
+    ------
+    ValueError
+        If an argument is invalid, or the MIG instances exceed `memory`.
+
+    Examples
+    --------
+    >>> from dask_gpusetup.testing import SimulatedGPU, Simulator
+    >>> with Simulator([SimulatedGPU("1GiB", mig=["256MiB", "512MiB"])]) as sim:
+    ...     len(sim.mig_uuids(0))
+    2
     """
 
     memory: int | str = "1GiB"

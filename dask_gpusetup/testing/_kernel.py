@@ -43,6 +43,20 @@ def queue_kernel(
     ------
     RuntimeError
         If the process is not simulated, or the driver refuses the launch.
+    ValueError
+        If `seconds` or `error` is invalid, or a write lies outside an allocation.
+
+    Examples
+    --------
+    >>> from dask_gpusetup.testing import Simulator, queue_kernel
+    >>> def fail_a_kernel():
+    ...     from cuda.bindings import driver
+    ...
+    ...     queue_kernel(0.1, error=700)
+    ...     return driver.cuCtxSynchronize()[0].name
+    >>> with Simulator(1) as sim:
+    ...     sim.run(fail_a_kernel)
+    'CUDA_ERROR_ILLEGAL_ADDRESS'
     """
     if not isinstance(seconds, int | float) or not 0 <= seconds <= _MAX_SECONDS:
         raise ValueError(f"seconds={seconds!r} must be from 0 to {_MAX_SECONDS}.")

@@ -1,4 +1,4 @@
-"""The file that a simulated machine's processes share, as seen from Python."""
+"""Create and control the mapped file that holds a simulated machine's state."""
 
 import ctypes
 import functools

@@ -26,10 +26,13 @@ class Simulator:
     A process runs on the machine if it is *started* with :attr:`env` in its
     environment. The process that makes the simulator is left as it is.
 
+    Methods that take a ``gpu_index`` count from 0 in PCI order, and raise `IndexError`
+    if there is no such GPU.
+
     Parameters
     ----------
     gpus
-        A count of default GPUs, or the GPUs in PCI order.
+        A count of default GPUs, or a `SimulatedGPU` for each, in PCI order.
     unsupported
         NVML functions, named without ``_vN``, that answer ``NOT_SUPPORTED``.
     hanging
@@ -37,7 +40,7 @@ class Simulator:
     nvml
         If false, NVML seems not to be installed, as on Jetson.
     broken
-        If true, both libraries report a driver/library version mismatch.
+        If true, the driver and NVML report a driver/library version mismatch.
     pinned_limit
         The page-locked memory that one process may have. By default, any amount.
     all_users
@@ -49,6 +52,41 @@ class Simulator:
         The variables to add to a child's environment.
     uuids
         The GPUs' UUIDs, in PCI order.
+
+    Raises
+    ------
+    ValueError
+        If an argument is invalid.
+    SimulatorUnavailableError
+        If the simulator cannot be built on this host.
+
+    Notes
+    -----
+    - It needs Linux, a C compiler and the ``sim`` extra, or ``sim-cu12`` beside CUDA 12
+      packages. It is compiled on first use, into ``~/.cache/dask-gpusetup`` or under
+      ``$XDG_CACHE_HOME``.
+    - ``pynvml``, ``cuda-bindings``, Numba, PyTorch and UCXX run unchanged. CuPy needs
+      ``dask gpusetup simulate --build-cupy`` once, with a C++ compiler, Python's
+      headers and pip's index. CuPy and PyTorch must match the extra's CUDA version.
+    - Allocations, contiguous copies, streams and events work. **No kernel runs**, so
+      arithmetic fails: compute on the host, or use `queue_kernel`. IPC, textures and
+      virtual memory management are not supported.
+    - Libraries that embed NVIDIA's runtime cannot use the GPU: cuDF, cuBLAS and RMM's
+      base resources. `RMMPool` needs ``libraries=[]`` and an ``upstream`` that returns
+      a ``CallbackMemoryResource`` over ``cuMemAlloc``.
+    - Processes share each GPU's memory, which fills to the byte. Written device memory
+      counts as resident host memory. Reading a device pointer from the host is a
+      segmentation fault. Counts of copies carry over to hardware; speed does not.
+    - :attr:`env` puts a ``sitecustomize`` first on ``PYTHONPATH``, so only append to
+      that variable, and avoid Python's ``-E``, ``-I`` and ``-S``.
+
+    Examples
+    --------
+    >>> from dask_gpusetup import visible_devices
+    >>> from dask_gpusetup.testing import SimulatedGPU, Simulator
+    >>> with Simulator([SimulatedGPU("2GiB", "Tesla T4")]) as sim:
+    ...     [device.name for device in sim.run(visible_devices)]
+    ['Tesla T4']
     """
 
     env: dict[str, str]
@@ -119,12 +157,29 @@ class Simulator:
         env: Mapping[str, str | None] | None = None,
         timeout: float | None = 120,
     ) -> T:
-        """Return ``function(*args)``, as called in a fresh process on this machine.
+        """Call a function in a fresh process on this machine.
 
-        Its exception is raised here, with the remote traceback as the cause. A crash
-        is a ``ChildProcessError``. After ``timeout`` seconds the process and its
-        children are killed, and ``TimeoutError`` is raised. ``env`` adds variables
-        to those inherited, and unsets the ones that are ``None``.
+        Parameters
+        ----------
+        function, *args
+            What to call, and with what. They are pickled with cloudpickle.
+        env
+            Variables to add to those inherited. ``None`` unsets one.
+        timeout
+            The seconds after which the process and its children are killed.
+
+        Returns
+        -------
+        object
+            ``function(*args)``. Its exception is raised here instead, with the remote
+            traceback as the cause.
+
+        Raises
+        ------
+        ChildProcessError
+            If the process crashes.
+        TimeoutError
+            After `timeout`.
         """
         if not self._remove.alive:
             raise RuntimeError(
@@ -145,7 +200,14 @@ class Simulator:
         return self._machine.used_memory(self._checked(gpu_index))
 
     def copies(self, pid: int | None = None) -> Copies:
-        """Count the copies made by one process, or by all, living or not."""
+        """Count the copies made by process ``pid``, or by all, living or not.
+
+        Returns
+        -------
+        Copies
+            The counts ``to_host``, ``to_device`` and ``on_device``, and the sizes
+            ``bytes_to_host`` and ``bytes_to_device``.
+        """
         return self._machine.copies(pid)
 
     def reset_copies(self) -> None:

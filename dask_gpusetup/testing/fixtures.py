@@ -19,11 +19,24 @@ __all__ = ["simulate_gpus", "simulator"]
 def simulate_gpus(
     monkeypatch: pytest.MonkeyPatch,
 ) -> Iterator[Callable[..., Simulator]]:
-    """Make a ``Simulator`` from its arguments, for the processes that the test starts.
+    """Give a function that takes `Simulator`'s arguments, and returns one.
 
-    They run on the one that was made last. The test's own process sees no change.
+    Every process that the test starts afterwards, a nanny's worker included, runs on
+    the simulator that was made last.
+
+    Notes
+    -----
+    The test's own process is not simulated. `local_cluster` counts GPUs in the calling
+    process, so call it inside `Simulator.run`. The fixture hides the host's
+    ``CUDA_VISIBLE_DEVICES``, ``CUDA_DEVICE_ORDER`` and ``SLURM_*``.
+
+    Examples
+    --------
+    >>> from dask_gpusetup import visible_devices
+    >>> def test_two_gpus(simulate_gpus):
+    ...     assert len(simulate_gpus(2).run(visible_devices)) == 2
     """
-    # These speak of the real host's GPUs. A test's own settings come later, and stay.
+    # These describe the real host's GPUs. What a test sets afterwards is kept.
     for name in list(os.environ):
         if name.startswith(("CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER", "SLURM_")):
             monkeypatch.delenv(name)
@@ -41,5 +54,5 @@ def simulate_gpus(
 
 @pytest.fixture
 def simulator(simulate_gpus: Callable[..., Simulator]) -> Simulator:
-    """Four default GPUs, for the processes that the test starts."""
+    """Give a `Simulator` with four GPUs of 1 GiB, made by `simulate_gpus`."""
     return simulate_gpus()
