@@ -1,4 +1,4 @@
-"""The two errors that this package raises, and where a worker reports the rest."""
+"""The two errors that this package raises, and the logger for all other trouble."""
 
 from __future__ import annotations
 
@@ -7,7 +7,8 @@ import re
 from collections.abc import Iterable
 from difflib import get_close_matches
 
-# Beneath the worker's, to share its level and format and reach get_worker_logs().
+# A child of the worker's logger, to share its level and format and to appear in
+# get_worker_logs().
 logger = logging.getLogger("distributed.worker.gpusetup")
 
 _LONGEST_VALUE, _QUOTED_START, _LONGEST_MESSAGE = 250, 60, 2000
@@ -35,7 +36,19 @@ def shortened(message: str) -> str:
 
 
 class ConfigError(ValueError):
-    """A setting is wrong in itself, on whichever host it would be used."""
+    """A setting is wrong in itself, on whichever host it would be used.
+
+    It is a `ValueError`, whose message names the value and the fix.
+
+    Examples
+    --------
+    >>> from dask_gpusetup import ConfigError, RMMPool
+    >>> try:
+    ...     RMMPool(kind="areana")
+    ... except ConfigError as error:
+    ...     print(error)
+    RMMPool: kind='areana' is unknown. Did you mean 'arena'?
+    """
 
     def __str__(self) -> str:
         return shortened(super().__str__())
@@ -44,8 +57,23 @@ class ConfigError(ValueError):
 class SetupError(RuntimeError):
     """The set-up cannot be applied to this worker or host.
 
-    The message is one line: the piece with its values, the cause, and the fix.
-    A piece's own code may leave ``piece`` out; it is filled in on the way up.
+    It is a `RuntimeError`. Its message is one line: the piece, the cause and the fix.
+
+    Parameters
+    ----------
+    cause
+        What is wrong.
+    fix
+        What the user can do about it.
+    piece
+        The ``repr`` of the piece that failed. A piece's ``plan`` and ``apply`` may
+        leave it out, since their caller fills it in.
+
+    Examples
+    --------
+    >>> from dask_gpusetup import SetupError
+    >>> print(SetupError("/scratch is full", "Free some space", "Cache()"))
+    Cache(): /scratch is full. Free some space.
     """
 
     def __init__(self, cause: str, fix: str, piece: str | None = None) -> None:

@@ -26,7 +26,7 @@ _DOTTED_NAME = r"[^\W\d]\w*(?:\.[^\W\d]\w*)*"
 
 
 def checked(name: str, value: Any, check: Callable[[Any], V]) -> V:
-    """``check(value)``, for an argument that is not a piece's."""
+    """Return ``check(value)``, or raise a `ConfigError` that names the argument."""
     try:
         return check(value)
     except ValueError as error:

@@ -1,4 +1,4 @@
-"""The version, and its one check. This module travels to other processes as source."""
+"""The version, and a check that another process has it too. Sent there as source."""
 
 import importlib
 
@@ -19,6 +19,6 @@ def require_same_version(what: str) -> None:
 
 
 def after_version_check(value: object) -> object:
-    """Return ``value``, which is the start of a pickled set-up."""
+    """Return ``value`` after the check. A pickled set-up calls this first."""
     require_same_version("This set-up")
     return value
