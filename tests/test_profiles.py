@@ -47,7 +47,12 @@ def test_the_built_in_profiles():
         "no-spill": NO_SPILL,
         "pool": DEFAULT | RMMPool(0.8),
         "ucx": DEFAULT | RMMPool(0.5) | UCXConfig(),
-        "deep-learning": DEFAULT | DeviceAssignment(hide_peers=True) | MemoryShare(),
+        "deep-learning": DEFAULT
+        | GPUSetup(
+            DeviceAssignment(hide_peers=True),
+            CPUAffinity(set_threads=True),
+            MemoryShare(),
+        ),
         "cpu": GPUSetup(DeviceAssignment([]), ResourceTags(), SpillPolicy()),
         "scheduler": GPUSetup(),
     }

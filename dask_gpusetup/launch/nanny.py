@@ -20,7 +20,7 @@ from dask_gpusetup.compat import launch
 from dask_gpusetup.errors import ConfigError, SetupError, logger
 from dask_gpusetup.hardware.inventory import visibility_variables
 from dask_gpusetup.model.slot_request import SlotRequest, SlotsFull
-from dask_gpusetup.runtime import slot_lease
+from dask_gpusetup.runtime import slot_lease, thread_count
 from dask_gpusetup.runtime.environment import temporary_environment
 from dask_gpusetup.runtime.exit_status import fail_nanny
 from dask_gpusetup.runtime.slot_queue import QueuePlace
@@ -70,6 +70,10 @@ class GPUNanny(Nanny):
         self._late_start: asyncio.Task[None] | None = None
         self._may_start = True
         super().__init__(*args, **options)
+        # The worker cannot otherwise tell the user's one thread from Dask's.
+        given = {*_process_settings.users_variables(), *(options.get("env") or ())}
+        for name in given.intersection(thread_count.VARIABLES, self.env):
+            self.config[f"{thread_count.NANNY_ENVIRON}.{name}"] = self.env[name]
 
     @property
     def is_waiting(self) -> bool:
@@ -172,6 +176,13 @@ class _ProcessSettings:
         self._lock = Lock()  # Each synchronous cluster has a thread of its own.
         self._starting = 0
         self._changes = ExitStack()
+        self._before: set[str] = set()
+
+    def users_variables(self) -> set[str]:
+        """The names that are set here; none if a stock nanny has added its own."""
+        with self._lock:
+            names = self._before if self._starting else set(os.environ)
+        return names if names.isdisjoint(launch.PARENT_VARIABLES) else set()
 
     @contextmanager
     def for_start(self, method: str, variables: Mapping[str, str]) -> Iterator[None]:
@@ -179,6 +190,8 @@ class _ProcessSettings:
         env = {**_NO_EARLY_CUDA, **parent, **variables}
         try:
             with self._lock:
+                if not self._starting:
+                    self._before = set(os.environ)
                 self._starting += 1
                 self._changes.enter_context(
                     temporary_environment(env, {START_METHOD: method})

@@ -13,6 +13,7 @@ import dask_gpusetup.launch.nanny
 import dask_gpusetup.pieces.health_check.supervisor
 import dask_gpusetup.pieces.spill_policy.install
 import dask_gpusetup.routes.preload
+import dask_gpusetup.runtime.children
 from dask_gpusetup.hooks import load_hook
 
 load_hook("worker_set_up")

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable
-from contextlib import suppress
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 
 from distributed import Worker
@@ -13,6 +13,9 @@ from dask_gpusetup.model.plan import Applied, Plan
 from dask_gpusetup.model.slot import Slot
 from dask_gpusetup.model.stage import Stage
 from dask_gpusetup.runtime.plugin import Piece
+from dask_gpusetup.runtime.thread_count import thread_variables, using_threads
+from dask_gpusetup.runtime.worker_runtime import WorkerRuntime
+from dask_gpusetup.values import boolean
 
 
 @dataclass(frozen=True, repr=False)
@@ -20,23 +23,49 @@ class CPUAffinity(Piece):
     """Pin every thread to the GPU's nearest CPUs, within those the process may use.
 
     If there are none such, or the host does not say, nothing is pinned.
+
+    Parameters
+    ----------
+    set_threads
+        Give PyTorch, OpenMP and MKL the worker's part of the job's cores, rather than
+        a nanny's one thread. Your own ``OMP_NUM_THREADS`` wins.
     """
+
+    set_threads: bool = False
 
     # Before the context, so that the driver's host memory is near the GPU too.
     stage = Stage.AFFINITY
+
+    def __post_init__(self) -> None:
+        self.normalise(set_threads=boolean)
 
     def plan(self, slot: Slot) -> Plan:
         return Plan(figures={"cpus": list(slot.cpus)})
 
     def apply(self, worker: Worker, slot: Slot) -> Applied | None:
-        if not slot.cpus:
+        rest = self._begin_apply(worker, slot)
+        return rest() if rest else _apply(worker, slot, {})
+
+    def _begin_apply(self, worker: Worker, slot: Slot) -> Callable[[], Applied] | None:
+        if not self.set_threads:
             return None
-        before = os.sched_getaffinity(0)
-        _pin_all_threads(slot.cpus)
-        return Applied(
-            undo=lambda: _pin_all_threads(before),
-            status=lambda: {"cpus": sorted(os.sched_getaffinity(0))},
-        )
+        variables = thread_variables(worker, slot)
+        return lambda: _apply(worker, slot, variables)
+
+
+def _apply(worker: Worker, slot: Slot, variables: dict[str, str]) -> Applied:
+    def status() -> dict[str, object]:
+        pinned = {"cpus": sorted(os.sched_getaffinity(0))} if slot.cpus else {}
+        return {**pinned, **variables}
+
+    with ExitStack() as undo:
+        if variables:
+            undo.enter_context(using_threads(variables, WorkerRuntime.of(worker).gate))
+        if slot.cpus:
+            before = os.sched_getaffinity(0)
+            _pin_all_threads(slot.cpus)
+            undo.callback(_pin_all_threads, before)
+        return Applied(undo.pop_all().close, status=status)
 
 
 def _pin_all_threads(cpus: Iterable[int]) -> None:

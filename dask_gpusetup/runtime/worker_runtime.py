@@ -7,6 +7,7 @@ import ctypes
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, nullcontext
 from functools import cached_property
+from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 from distributed import Worker
@@ -83,6 +84,7 @@ class WorkerRuntime:
         #: Whether the process is there only for the worker.
         self.ends_process = bool(worker.nanny) or is_worker_command()
         self._environment = environment or Environment()
+        self._children: ModuleType | None = None
         self._tags: set[str] = set()
         self._is_closed = False
         self.needs_scheduler_plugin = False
@@ -208,6 +210,8 @@ class WorkerRuntime:
         self._is_closed = True
         self.active.undo_what_can_be()
         self.on_close.close()
+        if self._children:
+            self._children.end_at_exit()
         self.queue_place.leave()
         if self.lease and self.ends_process and driver.started_on():
             # The context and its memory last until the process ends, so the claim must
@@ -256,6 +260,11 @@ class WorkerRuntime:
             driver.bind_thread()
         lease.check_in_time(is_first)
         driver.set_own_count(len(lease.slot.devices))
+        if device and self.ends_process:
+            from dask_gpusetup.runtime import children  # It needs Unix.
+
+            self._children = children
+            await asyncio.to_thread(children.own)
         await self._act(lease.slot, steps, on_error)
         if device and rebinds:
             threads = rebind_device.binding_threads(self.worker, self.gate, device)
@@ -311,6 +320,8 @@ class WorkerRuntime:
     def _set_environment(self) -> None:
         driver.set_own_count(len(self.slot.devices) if self.slot else 1)
         self._environment.set(self.slot, self.active.plans)
+        if self._children and not (self.slot and self.slot.device):
+            self._children.disown()
 
     def _release_slot_if_unused(self) -> None:
         # Once the driver has started, the process is on that GPU whatever is undone.
