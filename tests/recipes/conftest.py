@@ -4,6 +4,7 @@ import sys
 import pytest
 
 from dask_gpusetup import visible_devices
+from dask_gpusetup.testing import SimulatedGPU
 from dask_gpusetup.testing._call import call_in_process
 from dask_gpusetup.testing._machine import MACHINE_VARIABLE
 from tests.recipes.pages import check_page, page_of
@@ -25,11 +26,11 @@ def run_page(request, monkeypatch, tmp_path):
         pytest.skip("needs kernels or RMM's allocators, which the simulator lacks")
     monkeypatch.chdir(tmp_path)
 
-    def run(check, gpus, at_least=1):
+    def run(check, gpus, at_least=1, memory="1GiB"):
         # A page's dashboard listens on every address, and so does UCXX.
         env, python = dict(_ON_LOOPBACK), loopback_only([sys.executable])
         if simulated:
-            request.getfixturevalue("simulate_gpus")(gpus)
+            request.getfixturevalue("simulate_gpus")([SimulatedGPU(memory)] * gpus)
         else:
             uuids = [device.uuid for device in visible_devices()[:gpus]]
             if (gpus := len(uuids)) < at_least:

@@ -1,34 +1,62 @@
-"""What the tests of the pages on inference share."""
+"""What the tests of the pages with a model from Hugging Face share."""
 
+import functools
 import os
 from pathlib import Path
 
-
-def multiply_on_the_host():
-    """Stand in for the one kernel of ``Linear``, which the simulator cannot run."""
-    import torch
-
-    def forward(layer, x):
-        assert x.is_cuda
-        assert x.device == layer.weight.device
-        host = (tensor.cpu() for tensor in (x, layer.weight, layer.bias))
-        return torch.nn.functional.linear(*host).to(x.device)
-
-    torch.nn.Linear.forward = forward
+MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 
 
-def recorded(load, simulated):
-    """Wrap a page's loader, so that `loads` lists the processes that have called it."""
+def download(monkeypatch):
+    """Put the model in the cache, since a page runs with no network but loopback."""
+    from huggingface_hub import snapshot_download
 
-    def record_and_load():
+    snapshot_download(
+        MODEL, allow_patterns=["*.json", "vocab.txt", "model.safetensors"]
+    )
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    # Transformers would download CUDA kernels too.
+    monkeypatch.setenv("USE_HUB_KERNELS", "NO")
+
+
+def with_kernels(function, simulated):
+    """Wrap a page's task, so that it can compute on the simulator too."""
+
+    def call(*args, **kwargs):
+        from torch.nn.attention import SDPBackend, sdpa_kernel
+
+        from tests.recipes.host_operators import OnHost
+
+        # CUDA's fused attention has no operator on the CPU.
+        with OnHost(), sdpa_kernel(SDPBackend.MATH):
+            return function(*args, **kwargs)
+
+    return call if simulated else function
+
+
+def recorded(load):
+    """Wrap a page's function, so that `loads` lists the processes that called it."""
+
+    def record_and_load(*args):
         with open("loads", "a") as file:
             print(os.getpid(), file=file)
-        if simulated:
-            multiply_on_the_host()
-        return load()
+        return load(*args)
 
     return record_and_load
 
 
 def loads():
     return sorted(map(int, Path("loads").read_text().split()))
+
+
+def states_on_cpu(text):
+    """The model's vector for each token of one text, which needs no padding."""
+    tokenizer, model = _on_cpu()
+    return model(**tokenizer(text, return_tensors="pt"))[0][0].detach().numpy()
+
+
+@functools.cache
+def _on_cpu():
+    from transformers import AutoModel, AutoTokenizer
+
+    return AutoTokenizer.from_pretrained(MODEL), AutoModel.from_pretrained(MODEL)

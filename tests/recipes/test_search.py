@@ -1,46 +1,56 @@
-import json
-from pathlib import Path
+import os
+from unittest import mock
 
 import pytest
 
 from dask_gpusetup import current_slot
+from tests.recipes.models import download, loads, recorded, with_kernels
 from tests.simulator.calls import require
 
 
-def stand_in(width, rate):
-    return abs(width - 128) + rate
+def on_cpu(train, **parameters):
+    import torch
+    from transformers import BatchEncoding
+
+    with (
+        mock.patch.object(torch.nn.Module, "cuda", lambda model: model),
+        mock.patch.object(BatchEncoding, "to", lambda batch, device: batch),
+    ):
+        return train(**parameters)
 
 
-def recorded(train):
-    def record_and_train(width, rate):
-        slot = current_slot()
-        with open("trials", "a") as file:
-            share = round(slot.memory / slot.device.total_memory, 2)
-            print(json.dumps([width, share]), file=file)
-        return train(width, rate)
+def left_behind():
+    import multiprocessing
 
-    return record_and_train
+    return multiprocessing.active_children()
+
+
+def share_of_trial(rate, epochs):
+    slot = current_slot()
+    return round(slot.memory / slot.device.total_memory, 2)
 
 
 def check(page):
     page.run_through("def train")
-    page.train = recorded(stand_in if page.simulated else page.train)
+    train = page.train
+    page.train = recorded(with_kernels(train, page.simulated))
+    page.run_through("study.best_params")
+    client, study = page.client, page.study
+    assert [trial.state.name for trial in study.trials] == ["COMPLETE"] * 6
+    assert len(loads()) == 6
+    assert set(loads()) == set(client.run(os.getpid).values())
+    assert not any(client.run(left_behind).values())
+    assert study.best_value == pytest.approx(on_cpu(train, **page.best), abs=1e-3)
+    assert len({trial.value for trial in study.trials}) == 6
+
+    page.train = share_of_trial
     page.run_rest()
-    trials = {
-        tuple(json.loads(line)) for line in Path("trials").read_text().splitlines()
-    }
-    assert trials == {(16, 0.5), (128, 0.5), (4096, 1)}
-    assert len(page.losses) == 6
-    if page.simulated:
-        assert page.best == (128, 0.001)
-    else:
-        # A model that always answers 0 has a loss of 8.
-        assert page.losses[page.best] < 1
+    assert page.losses == [0.5, 0.5, 1]
 
 
-@pytest.mark.slow
+@pytest.mark.torch
 @pytest.mark.timeout(600)
-def test_halves_and_a_whole_take_turns_on_one_gpu(run_page, request):
-    if request.node.get_closest_marker("gpu"):
-        require("torch")
+def test_workers_stay_between_trials_and_groups_take_turns(run_page, monkeypatch):
+    require("transformers", "optuna")
+    download(monkeypatch)
     run_page(check, gpus=1)
