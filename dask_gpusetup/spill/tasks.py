@@ -19,7 +19,7 @@ from dask_gpusetup.spill.statistics import Traffic
 
 
 class Tasks:
-    """A store's interface for tasks. `read` blocks; the rest suit the event loop."""
+    """A store's interface for tasks. Only `read` and `make_room` block."""
 
     def __init__(self, tier: DeviceTier, evictor: Evictor, loader: Loader) -> None:
         self._tier = tier
