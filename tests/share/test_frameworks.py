@@ -22,7 +22,16 @@ from dask_gpusetup.pieces.memory_share.caps import Caps
 from dask_gpusetup.runtime.worker_runtime import WorkerRuntime
 from tests.harness import MiB
 from tests.on_worker import UPSTREAM
-from tests.share.work import drop, keep, on_worker, room, seed_of, status, upload
+from tests.share.work import (
+    drop,
+    fill,
+    keep,
+    on_worker,
+    room,
+    seed_of,
+    status,
+    upload,
+)
 from tests.simulator.calls import require
 
 pytestmark = pytest.mark.torch
@@ -117,8 +126,9 @@ def test_torch_and_cupy_divide_one_share(simulator):
     async def scenario(client, worker):
         await client.task(keep, "torch", 120)
         assert await client.task(room, "torch") == 80
-        assert await client.task(room, "cupy") == 80
+        assert (await client.task(fill, "cupy"))[0] == 80
         assert driver.free_memory() == (1024 - 200) * MiB
+        drop("cupy")
         # CuPy's cache is full, and must give way.
         assert await client.task(room, "torch") == 80
         # Freeing, as a spill does, raises the other's cap with no task between.

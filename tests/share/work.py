@@ -50,9 +50,9 @@ def room(library, ordinal=None):
     return mib
 
 
-def drop():
-    for arrays in KEPT.values():
-        arrays.clear()
+def drop(*libraries):
+    for library in libraries or KEPT:
+        KEPT[library].clear()
 
 
 def upload(library, seed):

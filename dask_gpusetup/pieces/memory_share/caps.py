@@ -12,11 +12,13 @@ from typing import Any
 from dask.utils import format_bytes
 
 from dask_gpusetup.errors import SetupError, logger
+from dask_gpusetup.hardware.cuda import driver
 from dask_gpusetup.model.stage import Stage
 from dask_gpusetup.pieces.memory_share.sizing import GPU
 from dask_gpusetup.runtime import allocators
+from dask_gpusetup.runtime.allocators import cupy_hooks
 from dask_gpusetup.runtime.allocators.allocator import Usage
-from dask_gpusetup.runtime.allocators.capping import Cappable
+from dask_gpusetup.runtime.allocators.capping import Cappable, StartingCap
 from dask_gpusetup.runtime.allocators.cupy import CuPy
 from dask_gpusetup.runtime.allocators.jax import JAX
 from dask_gpusetup.runtime.allocators.tensorflow import TensorFlow
@@ -34,14 +36,17 @@ _SMALL = 1 / 8
 class Caps:
     """Caps each library at the share, less the pool's maximum and what others hold.
 
-    No library knows of another's cap, so the caps are set anew before each task. Any
-    thread may call the methods.
+    No library knows of another's cap, so the caps are set anew before each task, as a
+    library starts, and as CuPy's pool changes. Any thread may call the methods.
     """
 
     def __init__(self, gpus: Mapping[int, GPU]) -> None:
         self._gpus = gpus
         totals = {ordinal: gpu.total for ordinal, gpu in gpus.items()}
         self._libraries = [kind(totals) for kind in LIBRARIES]
+        self._torch, self._cupy = self._libraries[:2]
+        #: On a task's thread, ``undo`` is an `ExitStack` until it watches CuPy's frees.
+        self._task = threading.local()
         #: The libraries that are imported and can take a cap.
         self._ready: list[Cappable] = []
         #: By library, why its cap could not be set.
@@ -109,6 +114,14 @@ class Caps:
 
     def _attach(self, library: Cappable, undo: ExitStack) -> None:
         with self._reporting(library):
+            if isinstance(library, StartingCap):
+                library.settle = self._release_caches
+            elif library is self._cupy:
+                from dask_gpusetup.pieces.memory_share.cupy_watch import Growth
+
+                hook = functools.partial(self._allocate, Growth(self._may_grow))
+                # Inside the hook that spills, which is to see a refusal.
+                undo.enter_context(cupy_hooks.hooked(1, hook))
             library.attach(functools.partial(self._on_ready, library), undo)
         self._require_cap(library)
 
@@ -134,8 +147,7 @@ class Caps:
             # The caller holds the library's lock for its start or import. Another
             # thread that took ours now would wait for that one, and never let go.
             self._make_room()
-            # An idle cache would lower JAX's or TensorFlow's cap for good, and CuPy
-            # would take its bytes a second time.
+            # An idle cache would lower JAX's or TensorFlow's cap for good.
             if len(self._ready) > 1:
                 self._release_caches()
         self._require_cap(library)
@@ -152,49 +164,89 @@ class Caps:
                 break
 
     def _run_task(self, call: Callable[[], Any], ticket: Ticket | None) -> Any:
-        self._make_room()
-        return call()
+        cupy_hooks.renew()
+        with ExitStack() as self._task.undo:
+            try:
+                self._make_room()
+                return call()
+            finally:
+                self._task.undo = None
 
     def _make_room(self) -> None:
-        """Adjust the caps, and empty the caches if one crowds another library out."""
+        """Adjust the caps, and keep CuPy's cache from crowding PyTorch out."""
+        self.adjust()
+        if self._torch not in self._ready or self._cupy not in self._ready:
+            return
+        self._trim_cupy()
+        if undo := getattr(self._task, "undo", None):
+            from dask_gpusetup.pieces.memory_share.cupy_watch import Frees
+
+            self._task.undo = None
+            step = min(gpu.share for gpu in self._gpus.values()) * _SMALL / 2
+            undo.enter_context(Frees(step, self._trim_cupy).watching())
+
+    def _trim_cupy(self) -> None:
         # Not under the lock of `adjust`, since freeing may wait for the GPU.
-        if self.adjust():
-            self._release_caches()
+        with self._reporting(self._cupy):
+            for ordinal, gpu in self._gpus.items():
+                if self._cupy.held(ordinal).idle > gpu.share * _SMALL:
+                    with driver.current_context(ordinal):
+                        self._cupy.release()
+                    self.adjust()
+
+    def _allocate(self, growth: Any, allocate: cupy_hooks.Allocate, nbytes: int) -> Any:
+        """Make one of CuPy's allocations."""
+        if len(self._ready) < 2 or self._cupy.uses_other_allocator():
+            return allocate(nbytes)
+        with growth:
+            try:
+                return allocate(nbytes)
+            except MemoryError:
+                # Another library may have freed memory since the caps were set.
+                before = self._cupy.caps.copy()
+                self.adjust()
+                if self._cupy.caps == before:
+                    raise
+            return allocate(nbytes)
+
+    def _may_grow(self, ordinal: int) -> bool:
+        """Take from the other libraries what CuPy's pool is about to allocate."""
+
+        def fits() -> bool:
+            is_capped = ordinal in self._cupy.caps
+            return not is_capped or self.held(ordinal) <= self._room(ordinal)
+
+        if not fits():
+            allocators.release_caches()
+            if not fits():
+                return False
+        self.adjust()
+        # Until its cap was lowered, PyTorch could grow in another thread.
+        return fits()
 
     def _release_caches(self) -> None:
         allocators.release_caches()
         self.adjust()
 
-    def adjust(self) -> bool:
-        """Set every cap. Return True if idle cached bytes hold one of them down."""
+    def adjust(self) -> None:
+        """Set every cap."""
         with self._lock:
             # A library on its own is capped at all of the room, whatever it holds.
             rivals = self._ready if len(self._ready) > 1 else []
             held: dict[Cappable, dict[int, Usage]] = {}
-            started = set()
             for library in rivals:
                 with self._reporting(library):
                     held[library] = {gpu: library.held(gpu) for gpu in self._gpus}
-                    if library.has_started():
-                        started.add(library)
             for library in self._ready:
                 others = [held[other] for other in held if other is not library]
-                # CuPy is often imported and never used. Until it is, the others keep
-                # their caches, and its first allocation must not fail for them.
-                counts_idle = library in started or library.reads_cap_once
                 with self._reporting(library):
-                    self._cap(library, others, counts_idle)
+                    self._cap(library, others)
                     if library in held or not rivals:
                         self._errors.pop(library, None)
-            return len(started) > 1 and any(
-                usage.idle > self._gpus[ordinal].share * _SMALL
-                for figures in held.values()
-                for ordinal, usage in figures.items()
-            )
 
-    def _cap(
-        self, library: Cappable, others: list[dict[int, Usage]], counts_idle: bool
-    ) -> None:
+    def _cap(self, library: Cappable, others: list[dict[int, Usage]]) -> None:
+        # CuPy alone can have the others' caches emptied when it needs their bytes.
+        counts_idle = library is not self._cupy
         caps = {}
         for ordinal in self._gpus:
             figures = [other[ordinal] for other in others]

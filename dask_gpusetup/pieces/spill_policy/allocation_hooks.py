@@ -15,6 +15,7 @@ from typing import Any
 
 from dask_gpusetup.hardware.cuda import driver
 from dask_gpusetup.runtime import allocators
+from dask_gpusetup.runtime.allocators import cupy_hooks
 from dask_gpusetup.runtime.allocators.rmm import layers
 from dask_gpusetup.runtime.gate import current_ticket
 from dask_gpusetup.runtime.import_hook import on_import
@@ -78,33 +79,11 @@ def _allocate(allocate: Callable[[int], Any], nbytes: int, gpu: Any) -> Any:
                 raise
 
 
-class _CuPyAllocator:
-    def __init__(self, allocate: Callable[[int], Any]) -> None:
-        self.allocate = allocate
-        #: The pool, for code that finds it through the allocator.
-        self.__self__ = getattr(allocate, "__self__", None)
-        self._gpu = sys.modules["cupy"].cuda.runtime.getDevice
-
-    def __call__(self, nbytes: int) -> Any:
-        return _allocate(self.allocate, nbytes, self._gpu)
-
-
 def _hook_cupy() -> None:
-    cuda = sys.modules["cupy"].cuda
-
-    def set_hook() -> None:
-        current = cuda.get_allocator()
-        if type(current) is not _CuPyAllocator:
-            # RMM's own hook covers CuPy once it allocates from there.
-            module = getattr(current, "__module__", None)
-            if module != "rmm.allocators.cupy":
-                cuda.set_allocator(_CuPyAllocator(current))
-
-    def unset_hook() -> None:
-        if type(current := cuda.get_allocator()) is _CuPyAllocator:
-            cuda.set_allocator(current.allocate)
-
-    _keep_set(set_hook, unset_hook)
+    gpu = sys.modules["cupy"].cuda.runtime.getDevice
+    with _setting:
+        _undo.enter_context(cupy_hooks.hooked(0, functools.partial(_allocate, gpu=gpu)))
+        _setters.append(cupy_hooks.renew)
 
 
 def _hook_numba() -> None:

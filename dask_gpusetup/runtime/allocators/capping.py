@@ -111,6 +111,19 @@ class StartingCap(Cappable):
     _most = 1.0
     #: The fraction that we have set.
     _ours: float | None = None
+    #: While this is true, `held` counts what it is about to take.
+    _is_starting = False
+    #: Sets all libraries' caps anew.
+    settle: Callable[[], None] = staticmethod(lambda: None)
+
+    def _before_start(self) -> None:
+        """Take a cap of what is left by now, and have the others give that up."""
+        self.settle()
+        self._is_starting = True
+        try:
+            self.settle()
+        finally:
+            self._is_starting = False
 
     def _set(self, fraction: float | None) -> None:
         """Put the fraction where the library reads it. None takes ours away."""

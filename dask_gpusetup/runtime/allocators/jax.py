@@ -53,13 +53,18 @@ class JAX(StartingCap):
         # the import.
         if os.environ.get(_OLDER_FRACTION):
             self.uncap()
+        # It reads these options even if it is to use only the CPU.
+        platforms = (self.api.config.jax_platforms or "cuda").split(",")
+        if {"cuda", "gpu"}.intersection(platforms):
+            self._before_start()
         return options(*args, **kw)
 
     def has_started(self) -> bool:
         return _backend() is not None
 
     def held(self, ordinal: int) -> Usage:
-        if _device(ordinal) is None or self._allocator() == "platform":
+        is_there = self._is_starting or _device(ordinal) is not None
+        if not is_there or self._allocator() == "platform":
             return Usage()
         if os.environ.get("XLA_PYTHON_CLIENT_PREALLOCATE") in ("false", "False", "0"):
             nbytes = super().held(ordinal).reserved

@@ -39,12 +39,16 @@ class TensorFlow(StartingCap):
             self.api.config.set_visible_devices(own, "GPU")
             undo.callback(self._show_peers, own, every)
         context = _context()
-        if not hasattr(context, _OPTIONS):  # `patched` would blame Dask
-            raise AttributeError(f"this version has no Context.{_OPTIONS}")
+        for name in (_OPTIONS, "_initialize_lock"):
+            if not hasattr(context, name):  # `patched` would blame Dask
+                raise AttributeError(f"this version has no Context.{name}")
         undo.enter_context(patched(context, _OPTIONS, self._options))
         ready()
 
     def _options(self, compute: Callable[..., Any], /, *args: Any, **kw: Any) -> Any:
+        # The options are also computed for code that only reads a setting.
+        if _context()._initialize_lock.locked() and not self.has_started():
+            self._before_start()
         options, fraction = compute(*args, **kw), self._ours
         if fraction and not self._users_fraction():
             # Any logical device, even of the CPU, gives each GPU an entry.
@@ -82,7 +86,9 @@ class TensorFlow(StartingCap):
         return found or []
 
     def held(self, ordinal: int) -> Usage:
-        has_pool = self.has_started() and not self.uses_other_allocator()
+        has_started = self.has_started()
+        has_pool = has_started or self._is_starting
+        has_pool &= not self.uses_other_allocator()
         if not has_pool or ordinal not in (gpus := self._gpus()):
             return Usage()
         experimental = self.api.config.experimental
@@ -91,7 +97,7 @@ class TensorFlow(StartingCap):
             nbytes = int(sum(device.memory_limit for device in logical) * 2**20)
         elif grows or experimental.get_memory_growth(gpus[ordinal]):
             name = f"GPU:{list(gpus).index(ordinal)}"
-            nbytes = experimental.get_memory_info(name)["peak"]
+            nbytes = experimental.get_memory_info(name)["peak"] if has_started else 0
         else:
             fraction = self._users_fraction() or self._ours or 1
             nbytes = round(fraction * self.totals[ordinal])
