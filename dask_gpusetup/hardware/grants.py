@@ -1,13 +1,17 @@
-"""The GPUs that a batch system gave to a job without setting the visible list."""
+"""What a cluster manager gave to a job, where the visible list does not say it."""
 
 from __future__ import annotations
 
+import math
 import re
 from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
 from typing import NamedTuple
 
+from dask_gpusetup.errors import SetupError
 from dask_gpusetup.hardware import visibility
-from dask_gpusetup.hardware.device import Host
+from dask_gpusetup.hardware.device import Device, Host
 from dask_gpusetup.hardware.visibility import Selection
 
 # Each Grid Engine site names its GPU resource itself. These are the usual names.
@@ -15,6 +19,8 @@ _GRID_ENGINE = re.compile("SGE_HGR_(?i:n?gpus?|gpu_card|cuda)")
 _NUMBERED = re.compile(r"(?i:gpu|cuda|(?:/dev/)?nvidia)?[_-]?([0-9]{1,9})")
 # What a resource that is only counted, and is no map of GPUs, puts in the variable.
 _AMOUNT = re.compile(r"[0-9]+\.[0-9]+")
+_PORTION, _RUNAI_GPUS = "GPU_PORTION", "RUNAI_NUM_OF_GPUS"
+_HAMI_LIMIT = "CUDA_DEVICE_MEMORY_LIMIT"
 
 
 class Grant(NamedTuple):
@@ -70,3 +76,46 @@ def find_grant(environ: Mapping[str, str]) -> Grant | None:
 def _read(variable: str, text: str) -> Grant:
     # A GPU that is shared among jobs is listed once for each share.
     return Grant(tuple(dict.fromkeys(text.replace(",", " ").split())), variable)
+
+
+def stated_portion(environ: Mapping[str, str]) -> float:
+    """The part of each of its GPUs that KAI Scheduler or Run:ai gave this Pod, or 1."""
+    name = _PORTION if environ.get(_PORTION, "").strip() else _RUNAI_GPUS
+    if not (text := environ.get(name, "").strip()):
+        return 1.0
+    try:
+        number = float(text)
+    except ValueError:
+        number = math.nan
+    if name == _RUNAI_GPUS and number >= 0 and number.is_integer():
+        return 1.0  # a count of whole GPUs
+    if not 0 < number <= 1:
+        raise SetupError(
+            f"{name}={text!r} is not a part of a GPU, so this Pod's memory is unknown",
+            "Set it to a number above 0 and at most 1, like 0.25, or unset it",
+        )
+    return number
+
+
+def portion_of(device: Device, environ: Mapping[str, str]) -> float:
+    """The part of ``device.total_memory`` that is this Pod's.
+
+    Where a library enforces the Pod's part, the device reports only that part.
+    """
+    portion = stated_portion(environ)
+    if portion == 1 or _runai_enforces():
+        return 1.0
+    # KAI may set HAMi's limit on a node that lacks HAMi's library.
+    limit = environ.get(f"{_HAMI_LIMIT}_0") or environ.get(_HAMI_LIMIT, "")
+    if size := re.fullmatch(r"([0-9]{1,20})([kmg]?)", limit.strip().lower()):
+        nbytes = int(size[1]) * 1024 ** ["", "k", "m", "g"].index(size[2])
+        if device.total_memory <= nbytes:
+            return 1.0
+    return portion
+
+
+def _runai_enforces() -> bool:
+    """Whether Run:ai's library is loaded, which it need not be through LD_PRELOAD."""
+    with suppress(OSError):
+        return b"/runai/shared/memory/" in Path("/proc/self/maps").read_bytes()
+    return False

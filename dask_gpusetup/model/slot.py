@@ -26,6 +26,8 @@ class Slot:
     by_uuid: bool = field(default=False, repr=False)
     #: The rest of `devices`, for a worker with several GPUs.
     other_devices: tuple[Device, ...] = field(default=(), repr=False)
+    #: The part of each GPU that is for this Pod's workers, where Pods share GPUs.
+    portion: float = field(default=1.0, repr=False)
 
     @property
     def devices(self) -> tuple[Device, ...]:
@@ -36,7 +38,7 @@ class Slot:
     def memory(self) -> int:
         """The worker's bytes on each of its GPUs. Every fraction is one of this."""
         smallest = min((device.total_memory for device in self.devices), default=0)
-        return smallest // self.workers_per_gpu
+        return int(smallest * self.portion) // self.workers_per_gpu
 
     @property
     def visible(self) -> tuple[Device, ...]:

@@ -11,6 +11,7 @@ from dask_gpusetup.hardware import inventory
 from dask_gpusetup.hardware.cuda.links import read_topology
 from dask_gpusetup.hardware.device import Device, Host
 from dask_gpusetup.hardware.faults import find_faults
+from dask_gpusetup.hardware.grants import portion_of
 from dask_gpusetup.hardware.visibility import Selection
 from dask_gpusetup.model.piece import BasePiece
 from dask_gpusetup.model.slot import Slot
@@ -144,6 +145,7 @@ def make_slot(
     own: Sequence[Device],
     index: int,
     by_uuid: bool,
+    environ: Mapping[str, str] = os.environ,
 ) -> Slot:
     position = devices.index(own[0])
     peers = (*devices[position:], *devices[:position])
@@ -158,6 +160,7 @@ def make_slot(
         workers_per_gpu=request.workers_per_gpu,
         cpus=tuple(sorted(os.sched_getaffinity(0) & near)),
         by_uuid=by_uuid,
+        portion=portion_of(own[0], environ),
     )
 
 
@@ -178,9 +181,9 @@ def list_slots(
     if request.gpus_per_worker > 1:
         topology = read_topology(whole_gpus(request, devices))
         sets = topology.partition(request.gpus_per_worker)
-        return [make_slot(request, devices, own, 0, by_uuid) for own in sets]
+        return [make_slot(request, devices, own, 0, by_uuid, environ) for own in sets]
     return [
-        make_slot(request, devices, [device], index, by_uuid)
+        make_slot(request, devices, [device], index, by_uuid, environ)
         for index in range(request.workers_per_gpu)
         for device in devices
     ]

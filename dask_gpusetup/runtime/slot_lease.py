@@ -210,7 +210,8 @@ class SlotLease:
         by_uuid = inventory.needs_uuids(host, self._inherited)
         devices = [device for device in devices if device not in self._faulty]
         own = [held.device for held in self.claims]
-        return make_slot(request, devices, own, self.claims[0].index, by_uuid)
+        index = self.claims[0].index
+        return make_slot(request, devices, own, index, by_uuid, self._inherited)
 
     def _claim(
         self, request: SlotRequest, devices: list[Device], may_take: MayTake

@@ -45,7 +45,7 @@ def measure(worker: Worker, slot: Slot, size: int) -> dict[int, GPU]:
         with driver.current_context(ordinal):
             free, total = map(int, driver.call("cuMemGetInfo"))
             # NVML's total, and so the slot, includes what the driver keeps for itself.
-            whole = min(slot.memory, total // slot.workers_per_gpu)
+            whole = min(slot.memory, int(total * slot.portion) // slot.workers_per_gpu)
             if device.uuid not in _contexts:
                 guess = min(total - free, _USUAL_CONTEXT, whole // 2)
                 _contexts[device.uuid] = _context_size(device, memory, guess)
