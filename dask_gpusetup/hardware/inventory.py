@@ -44,14 +44,24 @@ def visible_devices() -> list[Device]:
 
 
 def current_device() -> Device | None:
-    """The device that this process computes on, or ``None`` if it has none.
+    """The device that the caller computes on, or ``None`` if it has none.
 
+    On a worker with several GPUs, that is the one that the calling task was given.
     Once CUDA has started, this is what the driver says. Until then it is the device
     that CUDA will start on.
     """
     if started := driver.started_on():
-        return _device_with_uuid(started[0])
+        return _device_with_uuid(started[_thread_position()])
     return next(iter(inherited(read_host()).devices), None)
+
+
+def _thread_position() -> int:
+    """Which of the process's own GPUs is current in this thread; else the first."""
+    if len(own := driver.own_ordinals()) > 1:
+        status, device = driver.api().cuCtxGetDevice()
+        if not status and int(device) in own:
+            return own.index(int(device))
+    return 0
 
 
 @functools.cache

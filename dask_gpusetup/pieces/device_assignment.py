@@ -3,19 +3,24 @@
 from __future__ import annotations
 
 import re
+from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
+
+from distributed import Worker
 
 from dask_gpusetup import values
 from dask_gpusetup.errors import ConfigError
 from dask_gpusetup.hardware.inventory import visibility_variables
 from dask_gpusetup.hardware.visibility import names_uuid
 from dask_gpusetup.model.plain import plain
-from dask_gpusetup.model.plan import Plan
+from dask_gpusetup.model.plan import Applied, Plan
 from dask_gpusetup.model.slot import Slot
 from dask_gpusetup.model.slot_request import SlotRequest
 from dask_gpusetup.model.stage import Stage
 from dask_gpusetup.runtime.plugin import Piece
+from dask_gpusetup.runtime.worker_runtime import WorkerRuntime
 
 
 @dataclass(frozen=True, repr=False)
@@ -87,6 +92,18 @@ class DeviceAssignment(SlotRequest, Piece):
     def plan(self, slot: Slot) -> Plan:
         env = visibility_variables(slot.visible, slot.by_uuid)
         return Plan(env=env, figures={"memory": slot.memory})
+
+    def apply(self, worker: Worker, slot: Slot) -> Applied | None:
+        if not slot.other_devices:
+            return None
+        # Imported late, since only a worker with several GPUs needs them.
+        from dask_gpusetup.runtime.task_gpus import placing_tasks
+        from dask_gpusetup.transfer.between_gpus import locate
+
+        gate, count = WorkerRuntime.of(worker).gate, len(slot.devices)
+        undo = ExitStack()
+        undo.enter_context(placing_tasks(worker, gate, count, partial(locate, worker)))
+        return Applied(undo.close)
 
 
 def _device_list(value: Any) -> tuple[int | str, ...] | None:

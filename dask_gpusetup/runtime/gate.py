@@ -11,6 +11,7 @@ from __future__ import annotations
 
 import asyncio
 import enum
+import inspect
 import time
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
@@ -69,6 +70,10 @@ class Ticket:
     is_admitted: bool = False
     #: Whether Dask has yet to hand it to a thread pool.
     awaits_thread: bool = False
+    #: The ordinals of the GPUs that it was given, if the worker has several.
+    gpus: range = range(0)
+    #: Whether it expects all of its inputs on the first of those.
+    has_one_gpu: bool = False
 
     def conflict(self, other: Ticket) -> Alone | None:
         """Why the two must not run together, if they must not."""
@@ -95,6 +100,8 @@ class TaskHooks(NamedTuple):
     #: On the task's thread, returns ``call()``. It gets no ticket for other work of the
     #: worker's threads, such as an actor's method.
     on_thread: Callable[[Callable[[], Any], Ticket | None], Any] | None = None
+    #: Around `on_thread`, for a method of the actor that has this key.
+    on_actor: Callable[[Callable[[], Any], Key], Any] | None = None
 
 
 class Gate:
@@ -282,9 +289,17 @@ class Gate:
         for hooks in self._hooks.inner_first:
             if hooks.on_thread:
                 call = partial(hooks.on_thread, call, ticket)
+            if hooks.on_actor and not ticket and (key := self._actor_called(args)):
+                call = partial(hooks.on_actor, call, key)
         # An executor keeps its arguments after it has reported the result. From a list
         # they go before that, and the task's inputs with them.
         return stock(_call_popped, [call])
+
+    def _actor_called(self, args: tuple[Any, ...]) -> Key | None:
+        """Dask submits an actor's bound method as the first argument of a function."""
+        owner = args[0].__self__ if args and inspect.ismethod(args[0]) else None
+        actors = self._worker.state.actors.copy() if owner is not None else {}
+        return next((key for key, actor in actors.items() if actor is owner), None)
 
 
 def _call_popped(calls: list[Callable[[], Any]]) -> Any:

@@ -11,7 +11,7 @@ from typing import Any
 
 from dask.typing import Key
 
-from dask_gpusetup.hardware.cuda import copies
+from dask_gpusetup.hardware.cuda import copies, driver
 from dask_gpusetup.spill import captures, fences
 from dask_gpusetup.spill.device_tier import DeviceTier
 from dask_gpusetup.spill.evictor import Evictor
@@ -182,9 +182,10 @@ class Loader:
             return value.decode()
         size, accounts = value.__sizeof__(), self._tier.accounts
         places = pickle.loads(value.header).get(PLACES) if accounts[1:] else None
+        current = driver.current_ordinal() - driver.own_ordinal()
         sizes = totals(
             (accounts[position if position < len(accounts) else 0], nbytes)
-            for position, nbytes in places or [(0, size)]
+            for position, nbytes in places or [(current, size)]
         )
         # Views of one array each have its size, but arrive as one.
         note_arrival(sizes := {gpu: min(n, size) for gpu, n in sizes.items()})

@@ -28,6 +28,7 @@ from dask_gpusetup.spill import captures
 from dask_gpusetup.spill.device_store import DeviceStore, intercepted
 from dask_gpusetup.spill.faults import is_out_of_memory
 from dask_gpusetup.spill.running_task import RunningTask
+from dask_gpusetup.transfer import between_gpus
 
 #: The annotation of a task that is run again after it has lacked GPU memory.
 _RAN_OUT = "gpusetup-ran-out"
@@ -78,14 +79,18 @@ class _Admission:
     async def around(self, proceed: Proceed, ticket: Ticket) -> Any:
         key, store, inputs = ticket.key, self._store, self._inputs(ticket)
         wants_whole_gpu = self._history.has_run_out(key)
-        reads = None if wants_whole_gpu else store.tasks.read_if_ready(inputs)
+        gpu = ticket.gpus[0] if ticket.has_one_gpu else None
+        must_load = wants_whole_gpu or (
+            gpu is not None and between_gpus.elsewhere(store, inputs, gpu)
+        )
+        reads = None if must_load else store.tasks.read_if_ready(inputs)
         if reads is None:
             reads = await self._load(ticket, inputs, wants_whole_gpu)
             # It was cancelled meanwhile, though it may be wanted again by now.
             if reads is None or not self._schedule.has_inputs(key):
                 return reschedule(key)
         ticket.holds_memory = bool(inputs)
-        task = self._running[ticket] = self._history.start(key, inputs)
+        task = self._running[ticket] = self._history.start(key, inputs, gpu)
         token, event = intercepted.set(reads), None
         try:
             event = await proceed()
@@ -141,7 +146,7 @@ class _Admission:
         if not (inputs or wants_whole_gpu):
             # The store is above its limit. Only a task that adds to that need wait.
             if self._history.may_add_memory(key):
-                await store.in_thread(self._read, inputs, False)
+                await store.in_thread(self._read, ticket, inputs, False)
             return {}
         self._schedule.waiting.add(key)
         try:
@@ -150,7 +155,9 @@ class _Admission:
                     self._schedule.waiting.discard(key)
                     before = Neighbours(self._runtime, store, ticket)
                     ticket.holds_memory, arrivals = True, self._arrivals
-                    reads = await store.in_thread(self._read, inputs, wants_whole_gpu)
+                    reads = await store.in_thread(
+                        self._read, ticket, inputs, wants_whole_gpu
+                    )
                     if not isinstance(reads, Exception):
                         return reads
                     ticket.holds_memory = False
@@ -171,12 +178,26 @@ class _Admission:
     def _is_over(self, key: Key, others: Neighbours) -> bool:
         return others.has_one_ended() or self._schedule.is_cancelled(key)
 
-    def _read(self, inputs: list[Key], wants_whole_gpu: bool) -> Reads | Exception:
+    def _read(
+        self, ticket: Ticket, inputs: list[Key], wants_whole_gpu: bool
+    ) -> Reads | Exception:
         try:
+            if ticket.has_one_gpu:
+                return self._read_onto(ticket.gpus[0], inputs, wants_whole_gpu)
             return self._store.tasks.read(inputs, alone=wants_whole_gpu)
         except Exception as error:  # the caller waits for room, or fails the task
             traceback.clear_frames(error.__traceback__)  # they hold the other inputs
             return error
+
+    def _read_onto(self, gpu: int, inputs: list[Key], wants_whole_gpu: bool) -> Reads:
+        """Read the inputs, with a copy for the task of each that is on another GPU."""
+        store = self._store
+        between_gpus.decode_on(store, inputs, gpu)
+        reads = store.tasks.read(inputs, alone=wants_whole_gpu)
+        for key in between_gpus.elsewhere(store, list(reads), gpu):
+            copied = {key: between_gpus.copy_to(store, key, reads[key](), gpu)}
+            reads[key] = functools.partial(copied.pop, key)
+        return reads
 
     def _explain(self, ticket: Ticket, task: RunningTask, outcome: Any) -> None:
         """Add a note to the error, and give later tasks the room if that can help."""

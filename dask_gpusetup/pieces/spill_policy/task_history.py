@@ -33,14 +33,18 @@ class TaskHistory:
         self._schedule = schedule
         self._kinds: dict[str, _Kind] = {}
 
-    def start(self, key: Key, inputs: Sequence[Key]) -> RunningTask:
+    def start(self, key: Key, inputs: Sequence[Key], gpu: int | None) -> RunningTask:
+        """``gpu`` is the one that the task was given, of a worker's several."""
         store, kind = self._store, self._kind(key)
         upcoming: list[Key] = []
         is_known = kind.added_bytes is not None and not kind.has_run_out
         if is_known and store.has_spilled:
             ahead = self._schedule.upcoming_inputs(_MOST_TASKS, _MOST_INPUTS)
             upcoming = [k for k in store.device_keys(ahead) if k not in inputs]
-        return store.tasks.start(key, inputs, kind.added_bytes or {}, upcoming)
+        expected = kind.added_bytes or {}
+        if gpu is not None and len(expected) == 1 and gpu < len(store.tier.accounts):
+            expected = {store.tier.accounts[gpu]: sum(expected.values())}
+        return store.tasks.start(key, inputs, expected, upcoming)
 
     def finish(self, key: Key, added_bytes: Sizes) -> None:
         self._kind(key).added_bytes = added_bytes
