@@ -5,7 +5,7 @@ import threading
 from contextlib import asynccontextmanager
 
 import pytest
-from distributed import Nanny, get_worker, wait, worker_client
+from distributed import Event, Nanny, get_worker, wait, worker_client
 
 from dask_gpusetup import (
     DeviceAssignment,
@@ -19,7 +19,9 @@ from dask_gpusetup.hardware.cuda import driver
 from dask_gpusetup.runtime import task_gpus
 from dask_gpusetup.runtime.worker_runtime import WorkerRuntime
 from dask_gpusetup.settings import travel
-from tests.harness import LOOPBACK, MiB, in_process
+from dask_gpusetup.testing import SimulatedGPU
+from tests.harness import LOOPBACK, PRELOAD, MiB, in_process, wait_until
+from tests.health.test_several_gpus import poison
 from tests.pieces.test_spill_policy import until
 from tests.pieces.test_spill_several_gpus import LIBRARIES, found, make
 from tests.store.arrays import expected, gpu_of, numba_array, pattern
@@ -276,3 +278,38 @@ def test_a_worker_with_one_gpu_has_no_hook(simulator):
         return "execute" in vars(it.worker), await it.run(gpu, resources=ONE)
 
     assert play(simulator, scenario, count=1) == (False, 0)
+
+
+def test_tasks_combine_several_times_the_memory_of_their_gpus(simulate_gpus):
+    size, count = 4 * MiB, 32
+
+    async def scenario(it):
+        places = [seed % 2 for seed in range(count)]
+        arrays = it.client.map(make, range(count), places, nbytes=size, resources=ONE)
+        await wait(arrays)
+        pairs = it.client.map(seen, arrays, arrays[::-1], resources=ONE)
+        for seed, (own, *both) in enumerate(await it.client.gather(pairs)):
+            assert both == [(own, expected(n, size)) for n in (seed, count - 1 - seed)]
+        return it.worker.data.statistics().unspill_count
+
+    assert play(simulate_gpus([SimulatedGPU(32 * MiB)] * 2), scenario, SpillPolicy())
+
+
+def test_a_task_that_waits_for_a_gpu_outlives_its_context(simulate_gpus, cluster):
+    def first(array):
+        Event("started").set()
+        schedule = WorkerRuntime.of(get_worker()).gate.schedule
+        wait_until(lambda: "second" in schedule.waiting, "the second task")
+        poison(gpu())
+        return seen(array)
+
+    simulate_gpus(2)
+    cluster.worker(*PRELOAD, "--gpus-per-worker", "2", "--nthreads", "2", nanny=True)
+    cluster.wait_for(1)
+    client = cluster.client
+    array = client.submit(make, 0, 1)
+    guilty = client.submit(first, array, resources=ONE)
+    Event("started", client).wait()
+    second = client.submit(seen, array, key="second", resources=ONE)
+    assert "killed its worker" in guilty.exception().__notes__[-1]
+    assert second.result() == (1, (1, expected(0)))
