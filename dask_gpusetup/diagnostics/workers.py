@@ -160,7 +160,7 @@ def _slot(slot: Facts | None) -> Facts | None:
         "uuid": slot["device"]["uuid"],
         "index": slot["index"],
         "workers-per-gpu": slot["workers_per_gpu"],
-        "memory": smallest // slot["workers_per_gpu"],
+        "memory": int(smallest * slot.get("portion", 1)) // slot["workers_per_gpu"],
         "peers": [peer["uuid"] for peer in slot["peers"]],
     }
 

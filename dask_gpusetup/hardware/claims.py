@@ -12,6 +12,7 @@ from __future__ import annotations
 import itertools
 import os
 import random
+import socket
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing, suppress
@@ -20,9 +21,11 @@ from typing import NamedTuple
 
 import dask
 
+from dask_gpusetup.errors import SetupError
 from dask_gpusetup.hardware import claim_files
 from dask_gpusetup.hardware.claim_files import IN_SET, TENTATIVE, WHOLE, is_of_set
 from dask_gpusetup.hardware.device import Device
+from dask_gpusetup.hardware.grants import stated_portion
 from dask_gpusetup.hardware.lock_file import LockFile, share_directory
 
 # How long to wait for a rival that has locked only some GPUs of its set. After that
@@ -37,7 +40,12 @@ def claims_directory() -> Path:
     configured = dask.config.get("gpusetup.claims-directory", None) or os.environ.get(
         "DASK_GPUSETUP__CLAIMS_DIRECTORY"
     )
-    return Path(str(configured or _DEFAULT_DIRECTORY)).expanduser().absolute()
+    directory = Path(str(configured or _DEFAULT_DIRECTORY)).expanduser().absolute()
+    with suppress(SetupError):  # a worker with a GPU is told of a bad value
+        # The Pod's workers divide its part, and other Pods' claims are on other parts.
+        if stated_portion(os.environ) < 1:
+            return directory / f"pod-{socket.gethostname()}"
+    return directory
 
 
 class Load(NamedTuple):

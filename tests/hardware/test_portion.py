@@ -2,6 +2,7 @@
 
 import mmap
 import os
+import socket
 
 import pytest
 
@@ -15,6 +16,7 @@ from dask_gpusetup import (
     SpillPolicy,
 )
 from dask_gpusetup.hardware.grants import portion_of
+from dask_gpusetup.runtime.slot_lease import SlotLease
 from tests.harness import MiB
 from tests.share.work import on_worker, status
 
@@ -73,6 +75,22 @@ def test_a_pods_workers_divide_its_part(simulate_gpus, monkeypatch):
     monkeypatch.setenv("GPU_PORTION", "0.25")
     found = on_worker(simulate_gpus(1), scenario, setup)
     assert found == ([128 * MiB] * 2, 128 * MiB, 124 * MiB, 64 * MiB)
+
+
+def test_pods_claim_apart_and_a_pods_workers_do_not(simulate_gpus):
+    def main():
+        def worker_in(pod):
+            socket.gethostname = lambda: pod
+            (lease := SlotLease()).acquire(DeviceAssignment(when_full="error"))
+            return lease
+
+        os.environ["GPU_PORTION"] = "0.25"
+        leases = [worker_in(pod) for pod in "abcd"]
+        with pytest.raises(SetupError, match="every slot is claimed"):
+            worker_in("a")
+        return [lease.slot.memory for lease in leases]
+
+    assert simulate_gpus(1).run(main) == [256 * MiB] * 4
 
 
 def test_a_bad_portion_leaves_the_worker_as_it_was(simulator):
