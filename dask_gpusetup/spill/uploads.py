@@ -41,6 +41,9 @@ class Uploads:
     def missing_bytes(self, key: Key) -> Sizes:
         """The bytes that `allocate` would take; none if it has run, or cannot run."""
         frames = self._tier.undecoded.get(key, ())
+        # With several GPUs, a value from a peer's first waits for its task's GPU.
+        if self._tier.accounts[1:] and not any(frame.position for frame in frames):
+            return {}
         if key in self._pending or not all(
             registry.frame_type_in(module) for module in {f.module for f in frames}
         ):
