@@ -14,6 +14,8 @@ from typing import Any
 _IMPLEMENTATIONS = {
     # (runtime): a worker is about to get its first piece.
     "worker_set_up": ["diagnostics.on_worker:publish"],
+    # (runtime): a worker's pieces have changed.
+    "pieces_changed": ["diagnostics.on_worker:follow_pieces"],
     # (runtime): a worker has come to need the scheduler plugin, or no longer does.
     "scheduler_plugin_needed": ["scheduling.install:follow_worker"],
     # (scheduler): a scheduler has the preload.

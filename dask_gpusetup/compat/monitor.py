@@ -21,6 +21,8 @@ from dask_gpusetup.hardware import inventory
 from dask_gpusetup.hardware.cuda import driver, nvml
 
 _ENABLED = "distributed.diagnostics.nvml"
+#: In a process with several GPUs, the last percentage of each that has given one.
+_utilisations: dict[int, int] = {}
 
 
 def set_metric(
@@ -79,6 +81,18 @@ def refresh_gpu_monitor(worker: Worker, has_gpu: bool) -> None:
         worker.startup_information = _with(worker.startup_information, "gpu", None)
 
 
+def gpu_utilisations(worker: Worker) -> dict[int, float]:
+    """Return the monitor's last readings, from 0 to 1, by a GPU's place in the slot.
+
+    A MIG instance gives none, and neither does a monitor that is turned off.
+    """
+    readings = worker.monitor.quantities.get("gpu_utilization")
+    if not readings or readings[-1] is None:
+        return {}
+    percentages = _utilisations or {0: readings[-1]}
+    return {position: percent / 100 for position, percent in percentages.items()}
+
+
 def _read_again(worker: Worker) -> None:
     if len(driver.own_ordinals()) > 1:
         _count_all_own_gpus()
@@ -111,7 +125,7 @@ def _count_all_own_gpus() -> ExitStack:
 def _one_time(stock: Callable[[], dict[str, Any]]) -> dict[str, Any]:
     found, others = stock(), _of_other_gpus(pynvml.nvmlDeviceGetMemoryInfo)
     if found["memory-total"] is not None:
-        found["memory-total"] += sum(memory.total for memory in others)
+        found["memory-total"] += sum(memory.total for memory in others.values())
     return found
 
 
@@ -119,15 +133,18 @@ def _real_time(stock: Callable[[], dict[str, Any]]) -> dict[str, Any]:
     """Return the sum of the memory in use, and the mean utilisation."""
     found, others = stock(), _of_other_gpus(pynvml.nvmlDeviceGetMemoryInfo)
     if found["memory-used"] is not None:
-        found["memory-used"] += sum(memory.used for memory in others)
+        found["memory-used"] += sum(memory.used for memory in others.values())
     if found["utilization"] is not None:
-        rates = [r.gpu for r in _of_other_gpus(pynvml.nvmlDeviceGetUtilizationRates)]
-        found["utilization"] = (found["utilization"] + sum(rates)) // (1 + len(rates))
+        rates = _of_other_gpus(pynvml.nvmlDeviceGetUtilizationRates)
+        _utilisations.clear()
+        _utilisations[0] = found["utilization"]
+        _utilisations.update((position, rate.gpu) for position, rate in rates.items())
+        found["utilization"] = sum(_utilisations.values()) // len(_utilisations)
     return found
 
 
-def _of_other_gpus(query: Callable[[Any], Any]) -> list[Any]:
-    """Ask about each own GPU after the first. One that does not answer is left out."""
+def _of_other_gpus(query: Callable[[Any], Any]) -> dict[int, Any]:
+    """Return the answers of the own GPUs after the first, by place in the slot."""
     names = os.environ.get(inventory.VISIBLE, "").split(",")
 
     def ask(name: str) -> Any:
@@ -136,4 +153,4 @@ def _of_other_gpus(query: Callable[[Any], Any]) -> list[Any]:
         return query(pynvml.nvmlDeviceGetHandleByUUID(name))
 
     answers = (nvml.optional(ask, n) for n in names[1 : len(driver.own_ordinals())])
-    return [answer for answer in answers if answer is not None]
+    return {at: answer for at, answer in enumerate(answers, 1) if answer is not None}

@@ -12,7 +12,9 @@ from tornado.ioloop import IOLoop
 from dask_gpusetup.compat import private
 
 _TEMPLATE = """{% extends "simple.html" %}
-{% block content %}{{ header | safe }}<div>{{ super() }}</div>{% endblock %}"""
+{% block content %}
+{{ above | safe }}<div>{{ super() }}</div>{{ below | safe }}
+{% endblock %}"""
 
 
 def _bokeh_applications(scheduler: Scheduler) -> list[Any]:
@@ -21,9 +23,9 @@ def _bokeh_applications(scheduler: Scheduler) -> list[Any]:
 
 
 def add_page(
-    scheduler: Scheduler, name: str, label: str, fill: Callable[[Any], str]
+    scheduler: Scheduler, name: str, label: str, fill: Callable[[Any], tuple[str, str]]
 ) -> None:
-    """Serve the Bokeh document that ``fill`` fills, below the HTML that it returns.
+    """Serve the Bokeh document that ``fill`` fills, between the HTML that it returns.
 
     Nothing is done if the scheduler has no dashboard, or has the page already.
     """
@@ -36,7 +38,8 @@ def add_page(
 
     def document(_: Scheduler, extra: dict[str, Any], doc: Any) -> None:
         loop.add_callback(start_timers)
-        doc.template_variables.update(extra, header=fill(doc))
+        above, below = fill(doc)
+        doc.template_variables.update(extra, above=above, below=below)
         doc.template = private(components, "env").from_string(_TEMPLATE)
         doc.theme = private(components, "BOKEH_THEME")
 

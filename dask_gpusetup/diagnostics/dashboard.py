@@ -43,10 +43,11 @@ def add_dashboard_page(scheduler: Scheduler) -> None:
 
         return DashboardData(scheduler)
 
-    def fill(doc: Any) -> str:
-        from dask_gpusetup.diagnostics import dashboard_page  # It needs Bokeh.
+    def fill(doc: Any) -> tuple[str, str]:
+        # Only now, since these need Bokeh.
+        from dask_gpusetup.diagnostics import dashboard_frame, dashboard_page
 
         dashboard_page.fill_document(doc, data())
-        return dashboard_page.HEADER
+        return dashboard_frame.ABOVE, dashboard_frame.BELOW
 
     web.add_page(scheduler, _PAGE, _LABEL, fill)

@@ -7,15 +7,16 @@ from collections.abc import Mapping
 
 from dask.utils import format_bytes
 
+from dask_gpusetup.diagnostics.incidents import faulty_since
 from dask_gpusetup.diagnostics.report import Report
-from dask_gpusetup.diagnostics.tables import used_memory, vacancy
-from dask_gpusetup.diagnostics.text import escaped
+from dask_gpusetup.diagnostics.tables import record_tables, used_memory, vacancy
+from dask_gpusetup.diagnostics.text import as_time, escaped, table_as_html
 from dask_gpusetup.diagnostics.worker_problems import problems_of
 from dask_gpusetup.diagnostics.workers import Facts, by_gpu, use_of
 
 BUSY_COLOUR = "#e8710a"
 STYLE = """
-.bk-clearfix { display: block !important; width: 100%; }
+:host { display: block; margin: 5px; font-size: 13px; }
 h3 { margin: 6px 0; }
 p { margin: 0; display: var(--when-fresh, block); }
 ul { margin: 0; padding: 0; list-style: none; }
@@ -28,6 +29,7 @@ code { padding: 0 3px; background: #0001; }
 .gpu { padding: 8px; border: 1px solid #ccc; border-radius: 4px; background: white;
        overflow-wrap: anywhere; }
 .vacant { color: #777; background: none; border-style: dashed; }
+.faulty { color: black; background: #fdeceb; border: 2px solid #a3261c; }
 .bar { height: 8px; margin: 4px 0 2px; background: #e4e4e4; }
 .bar div { height: 100%; background: #8c8c8c; }
 .worker { margin-top: 6px; padding: 4px 6px; border-left: 4px solid #ddd; }
@@ -39,19 +41,23 @@ small { display: block; color: #555; font-size: 12px; }
 table { width: 100%; border-spacing: 0; color: #444; font: 12px/1.3 sans-serif; }
 td { padding: 0; }
 td + td { text-align: right; }
+.record { display: flex; flex-wrap: wrap; gap: 0 32px; padding-bottom: 12px; }
+.record h4 { margin: 6px 0; font-size: 15px; }
+.record table { width: auto; color: black; font-size: 13px; }
+.record td:first-child { overflow-wrap: anywhere; }
+.record th { border-bottom: 1px solid #ccc; }
 small.uuid { font-size: 10px; white-space: nowrap; overflow: hidden;
              text-overflow: ellipsis; }
 """.replace("BUSY_COLOUR", BUSY_COLOUR)
 
 
-def as_html(report: Report, rates: Mapping[str, float]) -> str:
-    """``rates`` has the bytes a second that workers move now, by name."""
+def as_html(report: Report, rates: Mapping[tuple[str, int], float]) -> str:
+    """``rates`` has the bytes a second moved now, by worker and place of its GPU."""
     busiest = max(rates.values(), default=0)
 
     def listed(workers: list[Facts], gpu: Facts | None = None) -> str:
         return "".join(
-            _worker(w, use_of(w, gpu) if gpu else {}, rates.get(w["name"], 0), busiest)
-            for w in workers
+            _worker(w, use_of(w, gpu) if gpu else {}, rates, busiest) for w in workers
         )
 
     users = by_gpu(report.workers)
@@ -73,23 +79,40 @@ def as_html(report: Report, rates: Mapping[str, float]) -> str:
     return hosts or "<p>There are no workers.</p>"
 
 
+def record_as_html(report: Report) -> str:
+    shown = (table for table in record_tables(report.record) if table.rows)
+    tables = "".join(f"<div>{table_as_html(table)}</div>" for table in shown)
+    return f'<div class="record">{tables}</div>'
+
+
 def _bar(used: int | None, total: int | None) -> str:
     full = min((used or 0) / total, 1) if total else 0
     return f'<div class="bar"><div style="width: {full:.0%}"></div></div>'
 
 
 def _gpu(gpu: Facts, workers: str) -> str:
+    notes, kind = [], "" if workers else " vacant"
+    if since := faulty_since(gpu):
+        notes, kind = [f"Faulty, first seen at {since}"], " faulty"
+    if deaths := gpu["dead-contexts"]:
+        last = f"at {as_time(deaths[-1]['time'])}"
+        many = f"{len(deaths)} contexts died, the last"
+        notes.append(f"{many if deaths[1:] else 'A context died'} {last}")
+    states = "".join(f'<div class="state">{note}</div>' for note in notes)
+    users = workers or ("" if since else escaped(vacancy(gpu)))
     return (
-        f'<div class="gpu{"" if workers else " vacant"}">'
+        f'<div class="gpu{kind}">'
         f"<b>GPU {escaped(gpu['index'])}</b> {escaped(gpu['model'])}"
         f'<small class="uuid">{escaped(gpu["uuid"])}</small>'
         f"{_bar(gpu['used'], gpu['total'])}<small>{used_memory(gpu)}</small>"
-        f"{workers or vacancy(gpu)}</div>"
+        f"<div>{states}</div>{users}</div>"
     )
 
 
-def _worker(worker: Facts, use: Facts, rate: float, busiest: float) -> str:
-    """``use`` is the worker's entry for this card's GPU. Its first has the totals."""
+def _worker(
+    worker: Facts, use: Facts, rates: Mapping[tuple[str, int], float], busiest: float
+) -> str:
+    """``use`` is its entry for this card's GPU. Its first GPU has its host data."""
     parts = [
         f"<b>Worker {escaped(worker['name'])}</b> {escaped(worker['group'] or '')}"
     ]
@@ -105,13 +128,12 @@ def _worker(worker: Facts, use: Facts, rate: float, busiest: float) -> str:
         parts.append(_bar(use["data"], use["limit"]))
     names = {"cap": "cap", "limit": "device limit", "data": "on device"}
     sizes = {name: use[key] for key, name in names.items() if use.get(key) is not None}
-    tiers, traffic = worker["memory"] or {}, worker["spill"] or {}
-    if position:
-        tiers = traffic = {}
+    tiers, traffic = {} if position else worker["memory"] or {}, use.get("moved") or {}
+    rate = rates.get((worker["name"], position), 0)
     for tier, nbytes in tiers.items():
         if tier != "device" or count < 2:  # A silent worker has only these figures.
             sizes[f"on {tier}"] = nbytes
-    sizes |= {f"{way}ed so far": moved["bytes"] for way, moved in traffic.items()}
+    sizes |= {f"{way}ed so far": nbytes for way, nbytes in traffic.items()}
     figures = {name: format_bytes(nbytes) for name, nbytes in sizes.items()}
     if traffic:
         figures["traffic now"] = f"{format_bytes(int(rate))}/s"

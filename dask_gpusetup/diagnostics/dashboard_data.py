@@ -25,6 +25,8 @@ STALE_SECONDS = 4 * REPORT_SECONDS
 # seconds apart.
 _SMOOTHING = 5
 
+_Moved = dict[tuple[str, int], int]
+
 
 class Sample(NamedTuple):
     time: float
@@ -32,6 +34,8 @@ class Sample(NamedTuple):
     tiers: dict[str, int]
     #: Bytes a second spilled and unspilled, by the name of each worker that did.
     rates: dict[str, float]
+    #: The same for each GPU of those workers, by its place in the worker's slot.
+    gpu_rates: dict[tuple[str, int], float]
 
 
 class DashboardData:
@@ -46,7 +50,7 @@ class DashboardData:
         self._next_report = 0.0
         self._looked_at = 0.0
         self._history: deque[Sample] = deque(maxlen=WINDOW_SECONDS // SAMPLE_SECONDS)
-        self._moved: deque[tuple[float, dict[str, int]]] = deque(maxlen=_SMOOTHING)
+        self._moved: deque[tuple[float, _Moved]] = deque(maxlen=_SMOOTHING)
 
     def look(self) -> tuple[list[Sample], tuple[Report, float] | None]:
         """Return the recent samples, and the latest report with its time.
@@ -68,17 +72,20 @@ class DashboardData:
             heartbeat = worker.metrics.get(NAME, {})
             for tier, nbytes in (heartbeat.get("memory") or {}).items():
                 tiers[tier] += nbytes
-            if totals := heartbeat.get("moved"):
-                moved[str(worker.name)] = sum(totals.values())
+            for position, total in enumerate(heartbeat.get("moved-by-gpu", ())):
+                moved[str(worker.name), position] = total
         now = time.monotonic()
         then, before = self._moved[0] if self._moved else (now, {})
-        rates = {
-            name: (total - before[name]) / (now - then)
-            for name, total in moved.items()
-            if total > before.get(name, total)
+        gpu_rates = {
+            gpu: (total - before[gpu]) / (now - then)
+            for gpu, total in moved.items()
+            if total > before.get(gpu, total)
         }
+        rates: dict[str, float] = {}
+        for (name, _), rate in gpu_rates.items():
+            rates[name] = rates.get(name, 0) + rate
         self._moved.append((now, moved))
-        self._history.append(Sample(time.time(), tiers, rates))
+        self._history.append(Sample(time.time(), tiers, rates, gpu_rates))
 
     def _tick(self) -> None:
         if time.monotonic() - self._looked_at < WINDOW_SECONDS:

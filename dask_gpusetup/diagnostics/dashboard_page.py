@@ -6,70 +6,42 @@ import time
 from collections import Counter
 from typing import Any
 
-from bokeh.layouts import column, row
+from bokeh.layouts import row
 from bokeh.models import (
     AdaptiveTicker,
     ColumnDataSource,
     DataRange1d,
     DatetimeTickFormatter,
+    Legend,
     NumeralTickFormatter,
     Range1d,
 )
-from bokeh.models.widgets.markups import Div
 from bokeh.plotting import figure
 
 from dask_gpusetup.diagnostics import dashboard_cards as cards
 from dask_gpusetup.diagnostics.dashboard_data import (
     SAMPLE_SECONDS,
-    STALE_SECONDS,
     WINDOW_SECONDS,
     DashboardData,
     Sample,
 )
 from dask_gpusetup.diagnostics.report import problems_as_html
-from dask_gpusetup.diagnostics.text import printable
+from dask_gpusetup.diagnostics.text import as_time, printable
 from dask_gpusetup.diagnostics.usage import TIERS
 
 _TIER_COLOURS = ("#3b7dd8", "#7fc4b0", "#8c8c8c")
 _OTHER_COLOURS = ("#3b7dd8", "#5aa58f", "#9a7fc4", "#8c8c8c")
-_LONGEST_LABEL = 28
-
-#: Above the document. The browser itself notices that reports have stopped, since a
-#: scheduler that has gone or hangs cannot say so.
-HEADER = """
-<style>
-/* With a wide font Dask's bar would wrap, and cover the top of the page. */
-@media (min-width: 801px) and (max-width: 1120px) {
-  .navbar li a { padding-inline: 0.9vw; font-size: min(17px, 1.65vw); }
-}
-#updated { margin: 4px 0 0; padding: 6px 5px; font-size: 13px; color: #555; }
-#updated.stale { color: white; background: #a3261c; font-size: 16px; padding: 10px; }
-#updated.stale ~ * { opacity: 0.4; filter: grayscale(1); --when-fresh: none; }
-</style>
-<p id="updated" role="status">Asking the workers...</p>
-<script>
-(() => {
-  const line = document.getElementById("updated");
-  let latest, received = performance.now();
-  setInterval(() => {
-    const time = window.Bokeh?.documents?.[0]?.get_model_by_name("problems")?.tags[0];
-    if (time && time !== latest) [latest, received] = [time, performance.now()];
-    const stale = performance.now() - received > STALE_SECONDS * 1000;
-    line.className = stale ? "stale" : "";
-    if (stale) line.textContent = "The scheduler does not answer." +
-      (latest ? ` This page is out of date: it was last updated at ${latest}.` : "");
-    else if (latest) line.textContent = `GPU workers. Last updated at ${latest}.`;
-  }, 500);
-})();
-</script>
-""".replace("STALE_SECONDS", str(STALE_SECONDS))
+_LONGEST_LABEL = 21
+# In pixels. Where two plots of this width do not fit, one goes below the other.
+_NARROWEST_PLOT = 520
 
 
 def fill_document(doc: Any, data: DashboardData) -> None:
     tiers = ColumnDataSource({name: [] for name in ("time", *TIERS)}, name="tiers")
     traffic = ColumnDataSource(_lines([]), name="traffic")
     window = Range1d()
-    problems, hosts = _div("problems"), _div("hosts")
+    # The script in `dashboard_frame` shows these texts.
+    texts = ColumnDataSource(name="texts")
     plotted_until = 0.0
 
     def update() -> None:
@@ -85,25 +57,20 @@ def fill_document(doc: Any, data: DashboardData) -> None:
         traffic.data = _lines(history)
         if latest:
             report, made = latest
-            problems.text = problems_as_html(report)
-            problems.tags = [time.strftime("%H:%M:%S UTC on %d %b", time.gmtime(made))]
-            hosts.text = cards.as_html(report, history[-1].rates if history else {})
+            rates = history[-1].gpu_rates if history else {}
+            texts.data = {
+                "time": [as_time(made)],
+                "problems": [problems_as_html(report)],
+                "hosts": [cards.as_html(report, rates)],
+                "record": [cards.record_as_html(report)],
+            }
 
     update()
     plots = [_tier_plot(tiers, window), _traffic_plot(traffic, window)]
-    wide: dict[str, Any] = {"sizing_mode": "stretch_width"}
     doc.title = "Dask: GPU workers"
-    doc.add_root(column(problems, row(plots, **wide), hosts, **wide))
+    wrapping = {"flex-wrap": "wrap"}
+    doc.add_root(row(plots, sizing_mode="stretch_width", styles=wrapping, tags=[texts]))
     doc.add_periodic_callback(update, SAMPLE_SECONDS * 1000)
-
-
-def _div(name: str) -> Any:
-    return Div(
-        name=name,
-        disable_math=True,
-        stylesheets=[cards.STYLE],
-        sizing_mode="stretch_width",
-    )
 
 
 def _lines(history: list[Sample]) -> dict[str, Any]:
@@ -135,8 +102,13 @@ def _plot(title: str, window: Range1d) -> Any:
         toolbar_location=None,
         tools="",
         height=250,
+        min_width=_NARROWEST_PLOT,
         sizing_mode="stretch_width",
     )
+    # Beside the data, which it would otherwise hide.
+    legend = Legend(location="top", label_text_font_size="11px", margin=0, padding=4)
+    legend.update(border_line_color=None, background_fill_alpha=0)
+    plot.add_layout(legend, "right")
     scales = ("seconds", "minsec", "minutes", "hourmin", "hours", "days")
     formats: dict[str, Any] = dict.fromkeys(scales, "%H:%M:%S")
     plot.xaxis.formatter = DatetimeTickFormatter(**formats)
@@ -154,7 +126,6 @@ def _tier_plot(source: ColumnDataSource, window: Range1d) -> Any:
         legend_label=[f"on {tier}" for tier in TIERS],
         source=source,
     )
-    plot.legend.location = "top_left"
     return plot
 
 
@@ -168,5 +139,4 @@ def _traffic_plot(source: ColumnDataSource, window: Range1d) -> Any:
         legend_field="label",
         source=source,
     )
-    plot.legend.location = "top_left"
     return plot

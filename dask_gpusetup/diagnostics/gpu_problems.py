@@ -24,7 +24,7 @@ def gpu_problems(workers: list[Facts], gpus: list[Facts]) -> Iterator[Finding]:
     for worker in workers:
         for uuid, claims in _claimed_gpus(worker):
             claimants[uuid].append(claims)
-        pids[worker["host"]].add(worker["pid"])
+        pids[worker["host"]] |= _family([worker])
     for gpu in gpus:
         here = users.get(gpu["uuid"], [])
         if not here or any(worker["error"] for worker in here):
@@ -33,8 +33,13 @@ def gpu_problems(workers: list[Facts], gpus: list[Facts]) -> Iterator[Finding]:
         yield from _over_share(gpu, here, place)
         if pids_are_known:
             yield from _held_by_others(gpu, here, place)
-            own = pids[gpu["host"]] | {worker["pid"] for worker in here}
+            own = pids[gpu["host"]] | _family(here)
             yield from _other_cluster(gpu, claimants[gpu["uuid"]], own, place)
+
+
+def _family(workers: list[Facts]) -> set[int]:
+    """The PIDs of workers, and of the processes that their tasks have started."""
+    return {pid for worker in workers for pid in (worker["pid"], *worker["children"])}
 
 
 def _accounted_for(worker: Facts, gpu: Facts) -> int:
@@ -77,15 +82,18 @@ def _held_by_others(gpu: Facts, here: list[Facts], place: str) -> Iterator[Findi
         p for p, use in uses.items() if use["context"] != "absent" and use["cuda"]
     }
     sizes = {p["pid"]: p["bytes"] for p in gpu["processes"] if p["bytes"] is not None}
-    if started <= sizes.keys():
-        nbytes = gpu["used"] - sum(sizes.get(pid, 0) for pid in uses)
-        others = [p for p in gpu["processes"] if p["pid"] not in uses]
+    family = _family(here)
+    children = family - uses.keys()
+    # In a container NVML gives the host's PIDs, so that none of ours is among them.
+    has_our_pids = bool(family & sizes.keys()) or not children
+    if started <= sizes.keys() and has_our_pids:
+        nbytes = gpu["used"] - sum(sizes.get(pid, 0) for pid in family)
+        others = [p for p in gpu["processes"] if p["pid"] not in family]
         others.sort(key=lambda process: -(process["bytes"] or 0))
         amount = format_bytes(max(nbytes, 0))
         who = some(list(map(_process, others))) or "NVML does not list them"
-    elif len(gpu["processes"]) > len(started):
-        # In a container NVML gives the host's PIDs, which tell only that there is a
-        # stranger among the processes.
+    elif len(gpu["processes"]) > len(started) + len(children):
+        # Their number tells only that there is a stranger among the processes.
         nbytes = gpu["used"] - sum(_accounted_for(worker, gpu) for worker in here)
         amount = f"up to {format_bytes(max(nbytes, 0))}"
         who = "NVML does not tell their part from that of running tasks and caches"
@@ -137,4 +145,6 @@ def _workers(workers: list[Facts]) -> str:
 
 def _process(process: Facts) -> str:
     text = f"{process['name'] or 'process'} with PID {process['pid']}"
+    if parent := process["child-of"]:
+        text += f" (a child of worker {parent})"
     return f"{text} has {format_bytes(process['bytes'])}" if process["bytes"] else text

@@ -7,8 +7,11 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator
 
+from dask.utils import format_bytes
+
 from dask_gpusetup.diagnostics.finding import FEWER_THREADS, MOST_THREADS, Finding, some
 from dask_gpusetup.diagnostics.gpu_problems import gpu_problems
+from dask_gpusetup.diagnostics.incidents import faulty_since, incident_problems
 from dask_gpusetup.diagnostics.text import as_text, with_units
 from dask_gpusetup.diagnostics.worker_problems import worker_problems
 from dask_gpusetup.diagnostics.workers import Facts, by_gpu, gpu_label, names_of
@@ -16,6 +19,8 @@ from dask_gpusetup.diagnostics.workers import Facts, by_gpu, gpu_label, names_of
 # Hosts differ in memory, so the limits in bytes may too.
 _SAME_EVERYWHERE = ("memory-target", "memory-spill", "memory-pause", "comm-timeouts")
 _ABSENT = "none"
+# Less than this passes through the host in a few seconds, which UCX is not worth.
+_MUCH_BYTES = 10 * 2**30
 
 
 def find_problems(workers: list[Facts], gpus: list[Facts]) -> list[Finding]:
@@ -23,7 +28,7 @@ def find_problems(workers: list[Facts], gpus: list[Facts]) -> list[Finding]:
     found = [
         *_not_answering(workers),
         *worker_problems(answering),
-        *_left_cards(gpus),
+        *incident_problems(gpus),
         *gpu_problems(workers, gpus),
         *_misplaced(answering),
         *_sharing(workers, gpus),
@@ -31,6 +36,7 @@ def find_problems(workers: list[Facts], gpus: list[Facts]) -> list[Finding]:
         *_differing([worker for worker in answering if worker["pieces"]]),
         *_many_threads(answering),
         *_ucx_warnings(answering),
+        *_unused_nvlinks(answering),
     ]
     return sorted(found, key=lambda problem: problem.level != "fault")
 
@@ -53,13 +59,6 @@ def _not_answering(workers: list[Facts]) -> Iterator[Finding]:
                 f"{worker['pieces-error']}",
                 "Fix the function that the piece gives as Applied(status=...)",
             )
-
-
-def _left_cards(gpus: list[Facts]) -> Iterator[Finding]:
-    for gpu in gpus:
-        if left := gpu["left-for"]:
-            message = f"worker {left['worker']} has left {gpu['host']}: {left['cause']}"
-            yield Finding("warning", "faulty GPU", message, left["fix"])
 
 
 def _misplaced(workers: list[Facts]) -> Iterator[Finding]:
@@ -91,7 +90,7 @@ def _misplaced(workers: list[Facts]) -> Iterator[Finding]:
 def _sharing(workers: list[Facts], gpus: list[Facts]) -> Iterator[Finding]:
     idle = defaultdict(list)
     for gpu in gpus:
-        if not (gpu["workers"] or gpu["busy"] or gpu["left-for"]):
+        if not (gpu["workers"] or gpu["busy"] or faulty_since(gpu)):
             idle[gpu["host"]].append(gpu)
     users, crowds = by_gpu(workers), defaultdict(list)
     for gpu in (gpu for gpu in gpus if len(gpu["workers"]) > 1):
@@ -197,3 +196,30 @@ def _ucx_warnings(workers: list[Facts]) -> Iterator[Finding]:
     for warning, on in holders.items():
         fix = "Try UCX there with `dask gpusetup doctor`, or drop that UCX setting"
         yield Finding("warning", "UCX", f"on {names_of(on)}, {warning}", fix)
+
+
+def _unused_nvlinks(workers: list[Facts]) -> Iterator[Finding]:
+    by_address = {worker["address"]: worker for worker in workers}
+    total, senders = 0, []
+    for worker in workers:
+        if any(name.startswith("ucx") for name in worker["transports"]):
+            continue
+        joined = {uuid for pair in worker["nvlinks"] for uuid in pair}
+        joined -= {gpu["uuid"] for gpu in worker["gpus"]}
+        if nbytes := sum(
+            sent
+            for address, sent in worker["sent-through-host"].items()
+            if address in by_address
+            and any(gpu["uuid"] in joined for gpu in by_address[address]["gpus"])
+        ):
+            total += nbytes
+            senders.append(worker)
+    if total >= _MUCH_BYTES:
+        yield Finding(
+            "warning",
+            "unused NVLink",
+            f"{names_of(senders)} sent {format_bytes(total)} of device data through "
+            "host memory, to GPUs that NVLink joins to theirs",
+            "UCX would send it over NVLink. Install the extra ucx-cu12 or ucx-cu13, "
+            "and use the profile `ucx` and a scheduler at ucx://",
+        )

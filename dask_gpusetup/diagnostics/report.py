@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import json
 import pickle
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from distributed import Client, Scheduler
@@ -13,6 +13,8 @@ from distributed import Client, Scheduler
 from dask_gpusetup.compat.remote import FunctionSource
 from dask_gpusetup.diagnostics import scheduler_facts, worker_facts
 from dask_gpusetup.diagnostics.finding import Finding
+from dask_gpusetup.diagnostics.incidents import with_incidents
+from dask_gpusetup.diagnostics.on_worker import ARRIVALS
 from dask_gpusetup.diagnostics.problems import find_problems
 from dask_gpusetup.diagnostics.tables import tables
 from dask_gpusetup.diagnostics.text import (
@@ -25,12 +27,14 @@ from dask_gpusetup.diagnostics.text import (
 )
 from dask_gpusetup.diagnostics.workers import Facts, gpu_entries, worker_entries
 from dask_gpusetup.errors import ConfigError, SetupError
+from dask_gpusetup.runtime import departure
 from dask_gpusetup.runtime.gpu_watch import FAULTY_CARDS
 from dask_gpusetup.values import checked, seconds
 
 # The time that the scheduler may take, beyond its wait for the workers.
 _SCHEDULER_SECONDS = 30
 _DESCRIBE = FunctionSource(worker_facts.describe)
+_TOPICS = {"departures": FAULTY_CARDS, "exits": departure.TOPIC, "arrivals": ARRIVALS}
 
 
 @dataclass(frozen=True, repr=False)
@@ -41,6 +45,8 @@ class Report:
     workers: list[Facts]
     gpus: list[Facts]
     problems: list[Finding]
+    #: "tasks" by name and "gpus", since the scheduler started.
+    record: Facts = field(default_factory=lambda: {"tasks": [], "gpus": []})
 
     def to_dict(self) -> dict[str, Any]:
         """Plain data, as ``dask gpusetup status --json`` prints it."""
@@ -53,7 +59,7 @@ class Report:
         parts = [f"<p>{escaped(line)}</p>" for line in _heading(self)]
         parts += [
             problems_as_html(self),
-            *map(table_as_html, tables(self.workers, self.gpus)),
+            *map(table_as_html, tables(self.workers, self.gpus, self.record)),
         ]
         # Or else Jupyter would typeset a name that looks like TeX.
         return f'<div class="tex2jax_ignore mathjax_ignore">{"".join(parts)}</div>'
@@ -96,7 +102,7 @@ async def ask_scheduler(connection: Any, timeout: float) -> Report:
     """Get a report through a connection such as ``Client.scheduler``."""
     response = await connection.run_function(
         function=pickle.dumps(FunctionSource(scheduler_facts.collect)),
-        args=pickle.dumps((pickle.dumps(_DESCRIBE), FAULTY_CARDS, timeout)),
+        args=pickle.dumps((pickle.dumps(_DESCRIBE), _TOPICS, timeout)),
     )
     if response is None:  # Dask's servers answer so to a request that they lack.
         raise OSError("that is a worker or a nanny")
@@ -111,7 +117,7 @@ async def ask_scheduler(connection: Any, timeout: float) -> Report:
 async def ask_workers(scheduler: Scheduler, timeout: float) -> Report:
     """Get a report from inside the scheduler."""
     describe = pickle.dumps(_DESCRIBE)
-    facts = await scheduler_facts.collect(describe, FAULTY_CARDS, timeout, scheduler)
+    facts = await scheduler_facts.collect(describe, _TOPICS, timeout, scheduler)
     return build_report(json.loads(facts))
 
 
@@ -119,8 +125,19 @@ def build_report(facts: dict[str, Any]) -> Report:
     for worker in facts["workers"]:
         worker.update(json.loads(worker.pop("answer", "{}")))
     workers = worker_entries(facts["workers"])
-    gpus = gpu_entries(facts["workers"], workers, facts.get("departures", ()))
-    return Report(facts["scheduler"], workers, gpus, find_problems(workers, gpus))
+    gpus = with_incidents(gpu_entries(facts["workers"], workers), facts)
+    problems = find_problems(workers, gpus)
+    return Report(facts["scheduler"], workers, gpus, problems, _record(facts))
+
+
+def _record(facts: Facts) -> Facts:
+    """The scheduler's totals, with each name's latest peak on the present workers."""
+    record: Facts = facts.get("record", {"tasks": [], "gpus": []})
+    latest = [w["latest-peaks"] for w in facts["workers"] if w.get("latest-peaks")]
+    for task in record["tasks"]:
+        found = (peaks[task["name"]] for peaks in latest if task["name"] in peaks)
+        _, task["latest-peak"] = max(found, default=(0, None))
+    return record
 
 
 def _heading(report: Report) -> list[str]:
@@ -138,7 +155,7 @@ def report_as_text(report: Report, width: int | None = None) -> str:
     parts = ["\n".join(map(printable, _heading(report)))]
     parts += [
         f"{table.title}\n{table_as_text(table.headings, table.rows, width)}"
-        for table in tables(report.workers, report.gpus)
+        for table in tables(report.workers, report.gpus, report.record)
     ]
     # Last, where a terminal leaves them in view.
     problems = [

@@ -15,6 +15,7 @@ from weakref import WeakKeyDictionary
 
 from distributed.protocol import Serialize, Serialized, deserialize
 
+from dask_gpusetup.diagnostics.record.totals import read_record
 from dask_gpusetup.diagnostics.worker_facts import NAME
 
 #: By scheduler, the handlers that its workers without a set-up have been given.
@@ -22,12 +23,12 @@ _given: WeakKeyDictionary[Any, dict[str, set[str]]] = WeakKeyDictionary()
 
 
 async def collect(
-    describe: bytes, topic: str, timeout: float, dask_scheduler: Any
+    describe: bytes, topics: dict[str, str], timeout: float, dask_scheduler: Any
 ) -> str:
     """Ask every worker at once, and give up on each after ``timeout`` seconds.
 
     ``Scheduler.broadcast`` would wait for the slowest, and hold a connection to it.
-    The events of ``topic`` tell of workers that have left.
+    The events of each of ``topics`` are returned under its key.
     """
     workers = list(dask_scheduler.workers.values())
     # A nanny's caretaker only holds results while a worker restarts, and runs no code.
@@ -41,10 +42,15 @@ async def collect(
             "workers": await asyncio.gather(
                 *(_ask(dask_scheduler, state, describe, timeout) for state in workers)
             ),
-            "departures": [
-                event | {"age": time.time() - when}
-                for when, event in dask_scheduler.get_events(topic)
-            ],
+            # After the workers have answered, and so have sent their latest counts.
+            "record": read_record(dask_scheduler),
+            **{
+                key: [
+                    event | {"time": when, "age": time.time() - when}
+                    for when, event in dask_scheduler.get_events(topic)
+                ]
+                for key, topic in topics.items()
+            },
             "scheduler": {
                 "address": dask_scheduler.address,
                 "workers": len(workers),

@@ -6,10 +6,11 @@ from collections import defaultdict
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from typing import Any
 
-from dask.utils import format_bytes
+from dask.utils import format_bytes, format_time
 
 from dask_gpusetup.diagnostics import usage
 from dask_gpusetup.diagnostics.finding import some
+from dask_gpusetup.diagnostics.incidents import faulty_since
 from dask_gpusetup.diagnostics.text import Table, as_text, ranges
 from dask_gpusetup.diagnostics.workers import Facts, gpu_label
 
@@ -23,7 +24,7 @@ _SHOWN_ELSEWHERE = {
 }
 
 
-def tables(workers: list[Facts], gpus: list[Facts]) -> list[Table]:
+def tables(workers: list[Facts], gpus: list[Facts], record: Facts) -> list[Table]:
     found = [
         _table("Workers", map(_worker, workers)),
         _table("GPUs", map(_gpu, gpus)),
@@ -31,8 +32,38 @@ def tables(workers: list[Facts], gpus: list[Facts]) -> list[Table]:
         _table("Memory by GPU", (row for w in workers for row in _memory_by_gpu(w))),
         grouped("Set-up", ["Asked", "Active"], workers, _pieces),
         grouped("Dask", ["Setting", "Value"], workers, _dask),
+        *record_tables(record),
     ]
     return [table for table in found if table.rows]
+
+
+def record_tables(record: Facts) -> list[Table]:
+    return [
+        _table("Tasks so far", map(_task, record["tasks"])),
+        _table("GPU time so far", map(_gpu_time, record["gpus"])),
+    ]
+
+
+def _task(task: Facts) -> dict[str, str]:
+    peak, latest, wait = task["peak"], task["latest-peak"], task["spill-wait"]
+    return {
+        "Name": task["name"],
+        "Count": f"{task['count']:,}",
+        "Peak device memory": format_bytes(peak) if peak else "-",
+        "Latest peak": format_bytes(latest) if latest else "",
+        "Waited for spills": format_time(wait) if wait else "-",
+    }
+
+
+def _gpu_time(gpu: Facts) -> dict[str, str]:
+    kernel = gpu["with-kernel"]
+    return {
+        "Host": gpu["host"],
+        "GPU": gpu_label(gpu),
+        "Held for": format_time(gpu["seconds"]),
+        "Running a task": f"{gpu['with-task']:.0%}",
+        "Running a kernel": "" if kernel is None else f"{kernel:.0%}",
+    }
 
 
 def _table(title: str, records: Iterable[Mapping[str, str]]) -> Table:
@@ -96,8 +127,11 @@ def used_memory(gpu: Facts) -> str:
 
 
 def vacancy(gpu: Facts) -> str:
-    if gpu["left-for"]:
+    if faulty_since(gpu):
         return "(faulty)"
+    parents = [process["child-of"] for process in gpu["processes"]]
+    if parents and all(parents):
+        return f"(children of {some(list(dict.fromkeys(parents)))})"
     return "(other processes)" if gpu["busy"] else "(idle)"
 
 

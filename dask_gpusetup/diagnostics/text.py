@@ -6,6 +6,7 @@ import html
 import io
 import itertools
 import re
+import time
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -54,6 +55,10 @@ def as_text(value: Any, name: str = "", exact: bool = False) -> str:
     if isinstance(value, float):
         return f"{value:g}"
     return str(value).lower() if value is None or type(value) is bool else str(value)
+
+
+def as_time(seconds_since_epoch: float) -> str:
+    return time.strftime("%H:%M:%S UTC on %d %b", time.gmtime(seconds_since_epoch))
 
 
 def with_units(text: str) -> str:

@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from dask_gpusetup.hardware.cuda import driver
 from dask_gpusetup.runtime.worker_runtime import WorkerRuntime
+
+if TYPE_CHECKING:
+    from dask_gpusetup.spill.device_store import DeviceStore
 
 POOL = "rmm-pool"
 SHARE = "memory-share"
@@ -34,6 +37,27 @@ def memory_pieces(runtime: WorkerRuntime) -> Pieces:
         for section in (POOL, SPILL)
         if (step := runtime.active.steps.get(section))
     }
+
+
+def device_store(runtime: WorkerRuntime) -> DeviceStore | None:
+    if SPILL not in runtime.active.applied:
+        return None
+    # Imported late: only a worker that spills is charged for that code.
+    from dask_gpusetup.spill.device_store import DeviceStore
+
+    store = runtime.worker.data
+    return store if isinstance(store, DeviceStore) else None
+
+
+def moved_by_gpu(runtime: WorkerRuntime) -> list[dict[str, int]]:
+    """The bytes that were spilled from each of the worker's GPUs, and brought back."""
+    if (store := device_store(runtime)) is None or runtime.slot is None:
+        return []
+    moves = store.tier.moves
+    return [
+        {"spill": moves.spills.by_gpu[at], "unspill": moves.unspills.by_gpu[at]}
+        for at in range(len(runtime.slot.devices))
+    ]
 
 
 def status_of(pieces: Pieces, section: str) -> Mapping[str, Any]:

@@ -6,15 +6,18 @@ This travels as source to a worker without a set-up. Nothing here starts CUDA.
 from __future__ import annotations
 
 import asyncio
+import importlib
 import json
 import os
 import socket
 import sys
+from contextlib import suppress
 from typing import Any
 
 import dask
 
 from dask_gpusetup.hardware.cuda.survey import (
+    children_with_cuda,
     context_state,
     devices_in_use,
     in_thread,
@@ -59,13 +62,23 @@ async def read_facts(dask_worker: Any) -> dict[str, Any]:
         facts["record"] = runtime and runtime.describe()
     except Exception as error:  # a third party's `status` may raise anything
         facts["record-error"] = f"{type(error).__name__}: {error}"
-    in_use, facts["host-gpus"] = await asyncio.wrap_future(
-        in_thread("survey", lambda: (devices_in_use(), read_gpus()))
-    )
+    survey = asyncio.wrap_future(in_thread("survey", _survey))
+    in_use, facts["host-gpus"], facts["children"] = await survey
     states = await _contexts([cuda["ordinal"] for cuda in in_use]) if in_use else {}
     gpus = [{"cuda": cuda, "context": states.get(cuda["ordinal"])} for cuda in in_use]
     first = gpus[0] if gpus else {"cuda": None, "context": None}
     return facts | first | {"other-gpus": gpus[1:]}
+
+
+def _survey() -> tuple[list[dict[str, Any]], list[dict[str, Any]], list[int]]:
+    gpus = read_gpus()
+    if gpus:
+        with suppress(ImportError):  # A worker need not have this package.
+            importlib.import_module("dask_gpusetup.diagnostics.host_gpus").add_faults(
+                gpus
+            )
+    is_used = any(gpu["processes"] for gpu in gpus)
+    return devices_in_use(), gpus, children_with_cuda() if is_used else []
 
 
 async def _contexts(ordinals: list[int]) -> dict[int, str]:

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any, Literal
 
 from dask.utils import format_bytes
 
 from dask_gpusetup.diagnostics import usage
 from dask_gpusetup.diagnostics.finding import Finding
-from dask_gpusetup.diagnostics.text import with_units
+from dask_gpusetup.diagnostics.text import as_time, with_units
 from dask_gpusetup.diagnostics.workers import Facts, gpu_label
 
 # Less waiting than this costs too little to be worth a warning.
@@ -57,6 +58,9 @@ def problems_of(worker: Facts) -> list[Finding]:
         by_topic.setdefault(found.topic, found)
     if "health-check" in worker["pieces"]:  # It knows why such a worker is still here.
         by_topic |= {f.topic: f for f in _reported(worker) if f.topic == "dead context"}
+    if (dead := by_topic.get("dead context")) and worker["dead-since"]:
+        when = f" (since {as_time(worker['dead-since'])})"
+        by_topic[dead.topic] = replace(dead, message=dead.message + when)
     return list(by_topic.values())
 
 
@@ -107,7 +111,11 @@ def _dead_context(worker: Facts) -> Finding | None:
 def _faulty_gpu(worker: Facts) -> Finding | None:
     if not (faults := [gpu["gpu-fault"] for gpu in worker["gpus"] if gpu["gpu-fault"]]):
         return None
-    causes = ", and ".join(fault["cause"] for fault in faults)
+    causes = ", and ".join(
+        fault["cause"]
+        + (f" (first seen at {as_time(fault['time'])})" if "time" in fault else "")
+        for fault in faults
+    )
     fixes = ". ".join(dict.fromkeys(fault["fix"] for fault in faults))
     return Finding(
         "fault", "faulty GPU", f"on worker {worker['name']}, {causes}", fixes

@@ -17,12 +17,10 @@ Facts = dict[str, Any]
 
 _AS_ANSWERED = (
     *("error", "pid", "group", "visible", "cuda", "context"),
-    *("claims", "gpu-fault", "host-memory", "spill-wait"),
+    *("claims", "host-memory", "spill-wait", "dead-since"),
 )
-_OF_EACH_GPU = ("cuda", "context", "claims", "gpu-fault", "cap")
+_OF_EACH_GPU = ("cuda", "context", "claims", "gpu-fault", "cap", "moved")
 _NAMING = ("index", "uuid", "model")
-# How long a faulty card is shown on a host that has no worker left.
-_REMEMBERED_SECONDS = 3600
 
 
 def worker_entries(answers: Iterable[Facts]) -> list[Facts]:
@@ -35,20 +33,19 @@ def worker_entries(answers: Iterable[Facts]) -> list[Facts]:
     return workers
 
 
-def gpu_entries(
-    answers: Iterable[Facts], workers: list[Facts], departures: Iterable[Facts]
-) -> list[Facts]:
-    """Each GPU that any worker knows of, with the workers on it.
-
-    ``departures`` are the events of workers that have left a faulty card, oldest first.
-    """
+def gpu_entries(answers: list[Facts], workers: list[Facts]) -> list[Facts]:
+    """Each GPU that any worker knows of, with the workers on it."""
     # Containers give one machine many names. Its GPUs stay together, under that of
     # the worker that sees the most of them.
     surveys = [(a["hostname"], a["host-gpus"]) for a in answers if "host-gpus" in a]
     found: dict[str, Facts] = {}
     for host, seen in sorted(surveys, key=lambda s: (-len(s[1]), s[0])):
         for gpu in seen:
-            found.setdefault(gpu["uuid"], {"host": host, "processes": [], **gpu})
+            known = found.setdefault(
+                gpu["uuid"], {"host": host, "processes": [], **gpu}
+            )
+            if faults := [g["fault"] for g in (known, gpu) if g.get("fault")]:
+                known["fault"] = min(faults, key=lambda fault: fault["time"])
     unmeasured: Facts = {"total": None, "used": None, "busy": False, "processes": []}
     for worker in workers:
         for gpu in worker["gpus"]:
@@ -56,28 +53,15 @@ def gpu_entries(
             found.setdefault(
                 gpu["uuid"], {"host": worker["host"], **named, **unmeasured}
             )
-    users, hosts, faults = by_gpu(workers), {w["host"] for w in workers}, {}
-    for event in departures:
-        uuid = event["gpu"]["uuid"]
-        is_near = uuid in found or event["host"] in hosts
-        # A worker that is on the card now knows better.
-        if uuid not in users and (is_near or event["age"] < _REMEMBERED_SECONDS):
-            found.setdefault(
-                uuid, {"host": event["host"], **event["gpu"], **unmeasured}
-            )
-            faults[uuid] = {
-                "worker": event["name"],
-                "cause": event["cause"],
-                "fix": event["fix"],
-            }
-    return [
-        {
-            **gpu,
-            "workers": [worker["name"] for worker in users.get(gpu["uuid"], ())],
-            "left-for": faults.get(gpu["uuid"]),
-        }
-        for gpu in sorted(found.values(), key=lambda g: (g["host"], g["index"] or 0))
-    ]
+    users = by_gpu(workers)
+    parents = {(w["host"], pid): w["name"] for w in workers for pid in w["children"]}
+    for gpu in found.values():
+        gpu["workers"] = [worker["name"] for worker in users.get(gpu["uuid"], ())]
+        gpu["processes"] = [
+            process | {"child-of": parents.get((gpu["host"], process["pid"]))}
+            for process in gpu["processes"]
+        ]
+    return list(found.values())
 
 
 def by_gpu(workers: Iterable[Facts]) -> dict[str, list[Facts]]:
@@ -122,6 +106,10 @@ def _worker(answer: Facts) -> Facts:
         "host": answer.get("hostname") or heartbeat.get("hostname") or answer["ip"],
         "state": "not answering" if "error" in answer else answer["state"],
         **{key: answer.get(key) for key in _AS_ANSWERED},
+        "gpu-fault": gpus[0]["gpu-fault"] if gpus else None,
+        "children": answer.get("children", []),
+        "sent-through-host": answer.get("sent-through-host", {}),
+        "nvlinks": answer.get("nvlinks", []),
         "pieces-error": answer.get("record-error"),
         "gpu": {key: gpus[0][key] for key in _NAMING} if gpus else None,
         "gpus": gpus,
@@ -141,15 +129,11 @@ def _worker(answer: Facts) -> Facts:
     }
 
 
-def _held(answer: Facts, uuid: str) -> int | None:
-    """Return the bytes that NVML counts for the worker's process on its GPU."""
-    own = (
-        process["bytes"]
-        for gpu in answer.get("host-gpus", ())
-        for process in gpu.get("processes", ())
-        if (gpu["uuid"], process["pid"]) == (uuid, answer["pid"])
-    )
-    return next(own, None)
+def _held(answer: Facts, seen: Facts) -> int | None:
+    """Return the bytes that NVML counts on a GPU for the worker and its children."""
+    family = {answer.get("pid"), *answer.get("children", ())}
+    own = [p["bytes"] for p in seen.get("processes", ()) if p["pid"] in family]
+    return sum(own) if own and None not in own else None
 
 
 def _slot(slot: Facts | None) -> Facts | None:
@@ -175,12 +159,15 @@ def _gpus(answer: Facts, slot: Facts | None, pieces: usage.Pieces) -> list[Facts
             for device in slot["devices"]
         ]
     said = [answer, *answer.get("other-gpus", ())]
+    surveyed = {gpu["uuid"]: gpu for gpu in answer.get("host-gpus", ())}
     found = []
     for position, (given, own) in enumerate(zip_longest(assigned, said)):
         facts = {key: (own or {}).get(key) for key in _OF_EACH_GPU}
         if gpu := _gpu(answer, facts["cuda"], given, has_slot=bool(slot)):
             facts["assigned"] = given and given["uuid"]
-            facts["held"] = _held(answer, gpu["uuid"])
+            seen = surveyed.get(gpu["uuid"], {})
+            facts["held"] = _held(answer, seen)
+            facts["gpu-fault"] = facts["gpu-fault"] or seen.get("fault")
             found.append(gpu | facts | usage.on_gpu(pieces, position))
     return found
 

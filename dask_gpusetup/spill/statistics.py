@@ -5,8 +5,9 @@ from __future__ import annotations
 import functools
 import threading
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -58,6 +59,15 @@ class SpillStatistics:
     by_device: tuple[OnDevice, ...] = ()
 
 
+class _InThread(threading.local):
+    """One thread's part of some `Traffic`."""
+
+    def __init__(self) -> None:
+        self.seconds = 0.0
+        #: Entered around each copy or wait that the thread makes.
+        self.observer: Callable[[], AbstractContextManager[object]] = nullcontext
+
+
 class Traffic:
     """Running totals of copies one way, or of waits. Each is an NVTX range too."""
 
@@ -66,18 +76,25 @@ class Traffic:
         self.count = 0
         self.nbytes = 0
         self.seconds = 0.0
+        #: The bytes by the GPU's place in the worker's slot.
+        self.by_gpu: Counter[int] = Counter()
+        self.in_thread = _InThread()
         self._lock = threading.Lock()
 
     @contextmanager
-    def record(self, nbytes: int) -> Iterator[None]:
+    def record(self, nbytes: int, position: int = 0) -> Iterator[None]:
         nvtx = _nvtx()
         start = time.perf_counter()
         with (
-            nvtx.annotate(self.name, domain="dask_gpusetup") if nvtx else nullcontext()
+            nvtx.annotate(self.name, domain="dask_gpusetup") if nvtx else nullcontext(),
+            self.in_thread.observer(),
         ):
             yield
+        seconds = time.perf_counter() - start
+        self.in_thread.seconds += seconds
         with self._lock:
-            self.seconds += time.perf_counter() - start
+            self.seconds += seconds
+            self.by_gpu[position] += nbytes
             self.count += 1
             self.nbytes += nbytes
 

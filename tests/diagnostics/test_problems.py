@@ -160,6 +160,64 @@ def test_in_a_container_a_pool_tells_that_a_worker_is_over_its_share():
     assert not flagged(worker)
 
 
+@pytest.mark.parametrize(
+    ("processes", "message"),
+    [
+        ([(1, 0.1), (2, 0.75)], None),
+        ([(1, 0.1), (2, 0.25), (7, 0.625)], "hold 640.00 MiB"),
+        # In a container.
+        ([(70, 0.1), (71, 0.75)], None),
+        ([(70, 0.1), (71, 0.1), (7, 0.75)], "hold up to"),
+    ],
+)
+def test_a_workers_child_is_no_stranger(processes, message):
+    found = flagged(holding(answer("a", 0, children=[2]), *processes))
+    assert list(found) == ["GPU held by others"] * bool(message)
+    assert not message or message in found["GPU held by others"]
+
+
+@pytest.mark.parametrize(
+    ("sender", "receiver", "is_named"),
+    [
+        ({}, {}, True),
+        ({"sent-through-host": {"b": GiB}}, {}, False),
+        ({"sent-through-host": {"gone": 20 * GiB}}, {}, False),
+        ({"nvlinks": []}, {}, False),
+        ({}, {"gpu": 2}, False),
+        ({}, {"gpu": 0}, False),
+        ({}, {"host": "i"}, False),
+        ({"transports": ["ucx:cuda_ipc"]}, {}, False),
+    ],
+)
+def test_ucx_is_named_only_where_nvlink_would_carry_much(sender, receiver, is_named):
+    sent = {"sent-through-host": {"b": 20 * GiB}, "nvlinks": [["GPU-h0", "GPU-h1"]]}
+    workers = answer("a", 0) | sent | sender, answer("b", **{"gpu": 1} | receiver)
+    found = flagged(*workers).get("unused NVLink", "")
+    assert found.startswith("a sent 20.00 GiB of device data") == is_named
+
+
+def test_dead_contexts_are_told_for_an_hour_or_while_their_gpu_has_no_worker():
+    def found(*answers, action, ages, back=None):
+        gpus = [{"index": 2, "uuid": "GPU-h2", "model": "X"}]
+        came = {"worker": "tcp://z", "name": "z", "host": "h", "gpus": gpus}
+        left = {"worker": "tcp://z", "action": action, "reason": "GPU-h2 has died"}
+        facts = {
+            "arrivals": [came | {"age": age} for age in (10**6, back) if age],
+            "exits": [left | {"age": age, "time": 10**6 - age} for age in ages],
+        }
+        made = build_report({"scheduler": SCHEDULER, "workers": list(answers), **facts})
+        return {problem.topic: problem.message for problem in made.problems}
+
+    many = found(answer("a", 2), action="restart", ages=[10**5, 50, 40, 30, 20, 10])
+    assert many["replaced worker"].count("worker z on h was replaced") == 3
+    assert many["replaced worker"].endswith("and 2 more before that")
+    assert not found(answer("a", 2), action="restart", ages=[10**5])
+    assert not found(answer("a", 2), action="renew", ages=[10])
+    assert list(found(answer("a", 0), action="leave", ages=[10**5])) == ["lost worker"]
+    assert not found(answer("a", 0), action="leave", ages=[10**5], back=10)
+    assert not found(action="leave", ages=[10**5])
+
+
 def test_a_silent_workers_claim_is_not_another_clusters():
     a = answer("a", 0, per_gpu=2, claims=[0.5, 0.5])
     assert list(flagged(a)) == ["other cluster"]

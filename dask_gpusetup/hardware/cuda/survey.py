@@ -16,6 +16,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+import psutil
+
 from dask_gpusetup.hardware.threads import in_daemon_thread
 
 # After one of these errors, a context fails every call until its process ends.
@@ -134,6 +136,17 @@ def read_gpus() -> list[dict[str, Any]]:
         found += [read(index, handle) for handle in handles if handle is not None]
     ask("Shutdown")
     return [gpu for gpu in found if isinstance(gpu["uuid"], str)]
+
+
+def children_with_cuda() -> list[int]:
+    """Return the PIDs of this process's descendants that have loaded the driver."""
+    found = []
+    with suppress(psutil.Error):
+        for child in psutil.Process().children(recursive=True):
+            with suppress(OSError):
+                if b"/libcuda." in Path(f"/proc/{child.pid}/maps").read_bytes():
+                    found.append(child.pid)
+    return found
 
 
 def _process(pid: int, nbytes: int | None) -> dict[str, Any]:

@@ -1,0 +1,122 @@
+"""What the record of a job adds to 10,000 trivial tasks.
+
+Whole runs differ by far more than the 1% that is to be resolved. So tasks go through
+the record's hooks or past them at random, and the processor time of each is taken, on
+the event loop and on its thread. That and the record's part of a heartbeat are added as
+if tasks waited for all of it.
+"""
+
+import importlib
+import logging
+import math
+import random
+import time
+
+from distributed import LocalCluster
+from harness import Figure, show, start
+from health_check import hooks_of, median_with_error, on_worker, run, timed
+
+from dask_gpusetup import GPUSetup
+from dask_gpusetup.diagnostics.record.recorder import _SPOT_CHECK, _TRUSTED_AFTER
+
+HEARTBEATS_A_SECOND = 2
+
+
+def start_libraries(names):
+    for name in names:
+        library = importlib.import_module(name)
+        if name == "torch":
+            library.empty(1, device="cuda")
+
+
+def recorder_of(hooks):
+    owner = getattr(hooks.on_thread, "__self__", None)
+    return owner if type(owner).__name__ == "Recorder" else None
+
+
+def alternate(dask_worker):
+    hooks, stock = hooks_of(dask_worker), dask_worker.execute
+    ways = [[h for h in hooks.inner_first if not recorder_of(h)], hooks.inner_first]
+    assert ways[0] != ways[1], "the record no longer hooks into the gate"
+    dask_worker.samples = samples = [[], []]
+    on_thread = []
+
+    def time_thread(call, ticket):
+        began = time.thread_time()
+        try:
+            return call()
+        finally:
+            on_thread.append(time.thread_time() - began)
+
+    async def execute(key, **options):
+        way, on_loop = random.getrandbits(1), []
+        outermost = type(ways[1][0])(on_thread=time_thread)
+        hooks.inner_first = [*ways[way], outermost]
+        event = await timed(stock(key, **options), on_loop)
+        samples[way].append(on_loop.pop() + on_thread.pop())
+        return event
+
+    dask_worker.execute = execute
+
+
+def cost_apart(dask_worker):
+    """The seconds that the record takes in a heartbeat, and to measure one task."""
+    from dask_gpusetup.diagnostics.record.growth import Growth
+    from dask_gpusetup.hardware.cuda import driver
+
+    recorder = next(filter(None, map(recorder_of, hooks_of(dask_worker).inner_first)))
+
+    def measure():
+        with Growth(driver.own_ordinals(), recorder.store):
+            pass
+
+    def mean_seconds(call):
+        began = time.thread_time()
+        for _ in range(1000):
+            call()
+        return (time.thread_time() - began) / 1000
+
+    return mean_seconds(recorder.count_time), mean_seconds(measure)
+
+
+def main():
+    options = start(__doc__, gpus=1, libraries="start these first, such as torch")
+    count = 500 if options.quick else 10_000
+    with (
+        LocalCluster(
+            n_workers=1,
+            threads_per_worker=1,
+            host="127.0.0.1",
+            dashboard_address="127.0.0.1:0",
+            silence_logs=logging.ERROR,
+            plugins=[GPUSetup.from_profile()],
+        ) as cluster,
+        cluster.get_client() as client,
+    ):
+        client.run(start_libraries, options.libraries)
+        run(client, 100)
+        whole = run(client, count)
+        client.run(alternate)
+        run(client, count)
+        samples = on_worker(client, lambda dask_worker: dask_worker.samples)
+        heartbeat, measuring = on_worker(client, cost_apart)
+
+    (past, past_error), (through, error) = map(median_with_error, samples)
+    # A median leaves out the few tasks whose memory is measured.
+    measured = _TRUSTED_AFTER + count / _SPOT_CHECK
+    seconds = (through - past) * count + measuring * measured
+    added = seconds / (whole - seconds) + heartbeat * HEARTBEATS_A_SECOND
+    margin = math.hypot(past_error, error) * count / whole
+    target = f"adds {added:.2%} ± {margin:.2%}; under 1%"
+    figures = [
+        Figure("a task, on the loop and its thread", 1e6 * through, 1e6 * past, "µs"),
+        Figure("measuring a task's memory", 1e6 * measuring, 0, "µs"),
+        Figure("a heartbeat", 1e6 * heartbeat, 0, "µs"),
+        Figure("all tasks", whole, whole / (1 + added), "s", target, added < 0.01),
+    ]
+    title = f"The record of {count:,} trivial tasks"
+    show(title, figures, options, "without", "± is a 95% interval.")
+
+
+if __name__ == "__main__":
+    main()

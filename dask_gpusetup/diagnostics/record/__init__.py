@@ -1,0 +1,1 @@
+"""The record of a job: what each name of task needed, and how busy each GPU was."""

@@ -1,0 +1,222 @@
+"""Count a worker's tasks, their device memory and their waits, and its GPUs' time."""
+
+from __future__ import annotations
+
+import json
+import socket
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from dask.typing import Key
+from distributed.core import Status
+from distributed.worker_state_machine import RescheduleEvent
+
+from dask_gpusetup.compat.monitor import gpu_utilisations
+from dask_gpusetup.diagnostics.record import totals
+from dask_gpusetup.diagnostics.record.growth import Growth, watching_libraries
+from dask_gpusetup.diagnostics.record.totals import counter
+from dask_gpusetup.hardware.cuda import driver
+from dask_gpusetup.model.stage import Stage
+from dask_gpusetup.runtime.gate import Proceed, TaskHooks, Ticket
+from dask_gpusetup.runtime.worker_runtime import WorkerRuntime
+
+if TYPE_CHECKING:
+    from dask_gpusetup.spill.device_store import DeviceStore
+
+#: Half of the places are kept for names whose tasks use device memory.
+_MOST_NAMES = 512
+_LONGEST_NAME = 100
+#: Reading PyTorch's figures would add several percent to a trivial task. So once this
+#: many tasks of a name have used no device memory, only every so many are measured.
+_TRUSTED_AFTER, _SPOT_CHECK = 100, 50
+#: A peak is rounded up to this many binary digits, since each new one is a counter.
+_PEAK_BITS = 7
+
+
+@dataclass(slots=True)
+class _Name:
+    """The tasks of one name on this worker."""
+
+    name: str
+    counter: str
+    count: int = 0
+    peak: int = 0
+    #: When the last task that used device memory ended, and its peak.
+    latest: tuple[float, int] | None = None
+
+
+@dataclass(slots=True)
+class _Run:
+    began: float
+    #: How many waits for spills the worker had counted by then.
+    waits_before: int
+    inputs: list[Key]
+    is_measured: bool
+    peak: int = 0
+    wait: float = 0.0
+
+
+class Recorder:
+    """Its methods are called on the event loop, but for the hooks on task threads."""
+
+    def __init__(self, runtime: WorkerRuntime) -> None:
+        self._runtime = runtime
+        self._worker = runtime.worker
+        self._schedule = runtime.gate.schedule
+        #: Set while the worker spills.
+        self.store: DeviceStore | None = None
+        self._names: dict[str, _Name] = {}
+        self._others = _Name(totals.OTHERS, counter(totals.COUNT, totals.OTHERS))
+        self._runs: dict[Ticket, _Run] = {}
+        #: The GPUs' time is counted up to here.
+        self._counted_until = time.monotonic()
+        #: Since then: the seconds with a task, without the spell that began last.
+        self._with_task = 0.0
+        self._spell_began = 0.0
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        # Waits for spills are timed from outside the spill policy's hooks, and memory
+        # is measured inside all hooks, so that only the task's own work counts.
+        outer = TaskHooks(around=self._around, on_thread=self._time_waits)
+        inner = TaskHooks(on_thread=self._measure)
+        gate = self._runtime.gate
+        with (
+            watching_libraries(),
+            gate.hooked(Stage.SPILL - 2, outer),
+            gate.hooked(Stage.TAGS + 1, inner),
+        ):
+            try:
+                yield
+            finally:
+                self.count_time()
+                self._send_last_counts()
+
+    def latest_peaks(self) -> dict[str, tuple[float, int]]:
+        return {e.name: e.latest for e in self._names.values() if e.latest}
+
+    async def send_now(self) -> None:
+        """Have the scheduler know of every task that has ended."""
+        worker, prefix = self._worker, counter(totals.COUNT, "")
+        unsent = totals.own_counters(worker.digests_total_since_heartbeat)
+        # A heartbeat of a worker that has unregistered would close its nanny.
+        is_member = worker.status in (Status.running, Status.paused)
+        if is_member and any(name.startswith(prefix) for name in unsent):
+            await worker.heartbeat()
+
+    def count_time(self) -> None:
+        """Add the time since the last call to each GPU's. Every heartbeat calls it."""
+        now, slot = time.monotonic(), self._runtime.slot
+        seconds, with_task = now - self._counted_until, self._with_task
+        if self._runs:
+            with_task += now - self._spell_began
+        self._counted_until = self._spell_began = now
+        self._with_task = 0.0
+        if slot is None:
+            return
+        rates = gpu_utilisations(self._worker)
+        for position, gpu in enumerate(slot.devices):
+            times = {totals.HELD: seconds, totals.WITH_TASK: with_task}
+            if (rate := rates.get(position)) is not None:
+                times |= {totals.READ: seconds, totals.WITH_KERNEL: seconds * rate}
+            named = {"index": gpu.index, "uuid": gpu.uuid, "model": gpu.name}
+            subject = json.dumps({"host": socket.gethostname(), **named})
+            for field, value in times.items():
+                # Workers that share a GPU each count for their part of it.
+                share = value / slot.workers_per_gpu
+                self._worker.digest_metric(counter(field, subject), share)
+
+    def _send_last_counts(self) -> None:
+        # The scheduler ignores the heartbeats of a worker that it has told to close.
+        unsent = self._worker.digests_total_since_heartbeat
+        if self._worker.status is Status.closing:
+            counts = {name: unsent.pop(name) for name in totals.own_counters(unsent)}
+            self._worker.log_event(totals.LAST_COUNTS, {"counts": counts})
+
+    async def _around(self, proceed: Proceed, ticket: Ticket) -> Any:
+        key, store, runs = ticket.key, self.store, self._runs
+        name = self._schedule.name(key)[:_LONGEST_NAME]
+        known = self._names.get(name)
+        inputs, waits = [], 0
+        if store is not None:
+            inputs = store.device_keys(self._schedule.inputs(key))
+            waits = store.tasks.waits.count
+        is_measured = bool(inputs) or known is None or _is_due(known)
+        run = _Run(time.monotonic(), waits, inputs, is_measured)
+        if not runs:
+            self._spell_began = run.began
+        runs[ticket] = run
+        try:
+            event = await proceed()
+        finally:
+            del runs[ticket]
+            if not runs:
+                self._with_task += time.monotonic() - self._spell_began
+        if type(event) is not RescheduleEvent:
+            self._count(known or self._place(name, run), run)
+        return event
+
+    def _place(self, name: str, run: _Run) -> _Name:
+        if name not in self._names:
+            if len(self._names) >= (_MOST_NAMES if run.peak else _MOST_NAMES // 2):
+                return self._others
+            # A key may hold what no message can: half of a surrogate pair.
+            text = name.encode(errors="backslashreplace").decode()
+            self._names[name] = _Name(text, counter(totals.COUNT, text))
+        return self._names[name]
+
+    def _count(self, entry: _Name, run: _Run) -> None:
+        add = self._worker.digest_metric
+        entry.count += 1
+        add(entry.counter, 1)
+        if run.wait:
+            add(counter(totals.WAIT, entry.name), run.wait)
+        if run.peak:
+            peak = _rounded_up(run.peak)
+            entry.latest = time.time() + self._worker.scheduler_delay, peak
+            if peak > entry.peak:
+                entry.peak = peak
+                add(counter(f"{totals.PEAK}{peak}", entry.name), 1)
+
+    def _time_waits(self, call: Callable[[], Any], ticket: Ticket | None) -> Any:
+        store, run = self.store, ticket and self._runs.get(ticket)
+        if store is None or run is None:
+            return call()
+        waits = store.tasks.waits
+        if waits.count != run.waits_before:  # Another thread has loaded its inputs.
+            run.wait = time.monotonic() - run.began
+        before = waits.in_thread.seconds
+        try:
+            return call()
+        finally:
+            run.wait += waits.in_thread.seconds - before
+
+    def _measure(self, call: Callable[[], Any], ticket: Ticket | None) -> Any:
+        run = ticket and self._runs.get(ticket)
+        if run is None or not run.is_measured:
+            return call()
+        inputs: Counter[int] = Counter()
+        if run.inputs and (store := self.store) is not None:
+            with suppress(Exception):  # The task's outcome must not depend on this.
+                sizes = store.loader.bytes_of(run.inputs)
+                inputs.update({gpu.ordinal: n for gpu, n in sizes.items()})
+        growth = Growth(driver.own_ordinals(), self.store)
+        try:
+            with growth:
+                return call()
+        finally:
+            run.peak = max((inputs + growth.peaks).values(), default=0)
+
+
+def _is_due(entry: _Name) -> bool:
+    is_trusted = not entry.peak and entry.count >= _TRUSTED_AFTER
+    return not is_trusted or entry.count % _SPOT_CHECK == 0
+
+
+def _rounded_up(nbytes: int) -> int:
+    step = 1 << max(0, nbytes.bit_length() - _PEAK_BITS)
+    return -(-nbytes // step) * step
