@@ -33,7 +33,7 @@ _TIER_COLOURS = ("#3b7dd8", "#7fc4b0", "#8c8c8c")
 _OTHER_COLOURS = ("#3b7dd8", "#5aa58f", "#9a7fc4", "#8c8c8c")
 _LONGEST_LABEL = 21
 # In pixels. Where two plots of this width do not fit, one goes below the other.
-_NARROWEST_PLOT = 520
+_NARROWEST_PLOT = 480
 
 
 def fill_document(doc: Any, data: DashboardData) -> None:

@@ -13,7 +13,8 @@ _REMEMBERED_SECONDS = 3600
 _MOST_LISTED = 3
 _UNMEASURED: Facts = {"total": None, "used": None, "busy": False, "processes": []}
 _FIND_THE_KERNEL = (
-    "The task's error names it, and `compute-sanitizer` finds the faulty kernel"
+    "A task that is found guilty fails with a note, and `compute-sanitizer` finds its "
+    "faulty kernel"
 )
 
 
@@ -104,7 +105,7 @@ def incident_problems(gpus: list[Facts]) -> Iterator[Finding]:
         )
         yield Finding("warning", "lost worker", _told(gone, "left for good"), fix)
     if replaced := [each for each in newest if each[1]["replaced"]]:
-        fix = f"Fix the task that did it. {_FIND_THE_KERNEL}"
+        fix = f"Fix the cause. {_FIND_THE_KERNEL}"
         yield Finding(
             "warning", "replaced worker", _told(replaced, "was replaced"), fix
         )
@@ -112,8 +113,8 @@ def incident_problems(gpus: list[Facts]) -> Iterator[Finding]:
 
 def _told(deaths: list[tuple[str, Facts]], outcome: str) -> str:
     told = [
-        f"worker {death['worker']} on {host} {outcome} after "
-        f"{as_time(death['time'])}, when it found that {death['cause']}"
+        f"worker {death['worker']} on {host} {outcome}: at "
+        f"{as_time(death['time'])} it found that {death['cause']}"
         for host, death in deaths[:_MOST_LISTED]
     ]
     more = len(deaths) - len(told)

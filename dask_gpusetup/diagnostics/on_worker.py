@@ -97,11 +97,8 @@ class _View:
         # First, to overlap the rest: the kernel lists locks only after a wait.
         name = "+".join(device.uuid for device in devices)
         reading = in_thread(name, _read_claims, devices) if devices else None
-        if recorder := self._recorder:
-            await recorder.send_now()
         facts = await read_facts(self._worker)
         facts["spill-wait"] = self._waits.recent(time.monotonic())
-        facts["latest-peaks"] = recorder and recorder.latest_peaks()
         if reading:
             claims = await asyncio.wrap_future(reading)
             others = facts["other-gpus"] or [{} for _ in devices[1:]]
@@ -117,6 +114,9 @@ class _View:
             self._note_death(bool(states - {None, "alive", "absent"}))
             facts["dead-since"] = self._dead_since
             facts |= await self._transfers(facts["host-gpus"])
+        if recorder := self._recorder:
+            facts["latest-peaks"] = recorder.latest_peaks()
+            facts["recent-counts"] = recorder.recent_counts()
         return as_json(facts)
 
     async def _transfers(self, host_gpus: list[dict[str, Any]]) -> dict[str, Any]:
@@ -140,12 +140,11 @@ class _View:
         waited = usage.status_of(pieces, usage.SPILL).get("wait-seconds", 0)
         self._waits.note(time.monotonic(), waited, self._worker.state.executing_count)
         self._note_death()
-        if self._recorder:
-            self._recorder.count_time()
         return {
             "hostname": socket.gethostname(),
             "gpu": gpus[0] if gpus else None,
             "gpus": gpus,
+            "beat": self._recorder.heartbeat() if self._recorder else 0,
             "memory": usage.bytes_by_tier(pieces),
             "limit": usage.device_limit(pieces),
             "moved-by-gpu": [sum(m.values()) for m in usage.moved_by_gpu(runtime)],

@@ -37,13 +37,19 @@ async def collect(
     _given[dask_scheduler] = {
         s.server_id: known.get(s.server_id, set()) for s in workers
     }
+    answers = await asyncio.gather(
+        *(_ask(dask_scheduler, state, describe, timeout) for state in workers)
+    )
+    unsent = [
+        counts
+        for state, answer in zip(workers, answers, strict=True)
+        if state.address in dask_scheduler.workers
+        for counts in _unsent(state, answer.get("answer", "{}"))
+    ]
     return json.dumps(
         {
-            "workers": await asyncio.gather(
-                *(_ask(dask_scheduler, state, describe, timeout) for state in workers)
-            ),
-            # After the workers have answered, and so have sent their latest counts.
-            "record": read_record(dask_scheduler),
+            "workers": answers,
+            "record": read_record(dask_scheduler, unsent),
             **{
                 key: [
                     event | {"time": when, "age": time.time() - when}
@@ -61,6 +67,13 @@ async def collect(
         },
         default=repr,
     )
+
+
+def _unsent(state: Any, answer: str) -> list[dict[str, float]]:
+    """The counts in a worker's answer that no heartbeat has brought yet."""
+    received = state.metrics.get(NAME, {}).get("beat", 0)
+    recent = json.loads(answer).get("recent-counts", ())
+    return [counts for beat, counts in recent if beat > received]
 
 
 async def _ask(

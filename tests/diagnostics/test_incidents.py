@@ -36,7 +36,7 @@ def test_a_poisoned_context_is_told_after_its_worker_has_gone(
 
     told = only(cluster, "replaced worker" if nanny else "lost worker").message
     outcome = "was replaced" if nanny else "left for good"
-    assert re.match(f"worker w on .* {outcome} after {TIME}", told)
+    assert re.match(f"worker w on .* {outcome}: at {TIME}", told)
     assert f"GPU 1 ({sim.uuids[1]}) has died of CUDA_ERROR_ILLEGAL_ADDRESS" in told
     assert [bool(re.search(f"died.* at {TIME}", c)) for c in cards(cluster)] == [0, 1]
 

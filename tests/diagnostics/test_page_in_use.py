@@ -17,8 +17,8 @@ const uuid = document.getElementById("hosts").shadowRoot.querySelectorAll(".uuid
 getSelection().selectAllChildren(uuid);
 """
 _PLOTS = """
-return [...Bokeh.index].filter(view => view.model.type == "Figure").map(view => {
-    const legend = [...Bokeh.index].find(v => v.model == view.model.right[0]);
+return Bokeh.index.roots[0].child_views.map(view => {
+    const legend = Bokeh.index.get_one(view.model.right[0]);
     return [view.frame.bbox.width, view.frame.bbox.right, legend.bbox.left,
             view.el.getBoundingClientRect().right];
 });
@@ -35,7 +35,7 @@ class Page:
         return self._cluster.worker(address, *PRELOAD, *flags, address=False)
 
     def open(self, workers):
-        self.client.wait_for_workers(workers, timeout=120)
+        wait_until(lambda: len(self.scheduler.running) == workers)
         self.browser.get(f"http://127.0.0.1:{self.scheduler.http_server.port}/gpusetup")
         wait_until(lambda: "Last updated" in self.shown("#updated")[0])
 
@@ -63,9 +63,8 @@ def test_spilling_on_a_second_gpu_in_a_narrow_window(simulate_gpus, page, tmp_pa
         return page.shown(".busy small")
 
     assert wait_until(stands_out) == ["its device 1, of 2 GPUs"]
-    first, second = page.shown(".gpu")
-    assert "spilled so far\t0 B" in first
-    assert "spilled so far\t0 B" not in second
+    wait_until(lambda: "\nspilled so far\t0 B" not in page.shown(".gpu")[1])
+    assert "\nspilled so far\t0 B" in page.shown(".gpu")[0]
     assert page.browser.execute_script("return `${getSelection()}`") == sim.uuids[1]
     wait_until(lambda: "stored_on\t5\t4.00 MiB" in page.shown(".record")[0])
 

@@ -8,7 +8,7 @@ from unittest import mock
 
 import pynvml
 import pytest
-from distributed import wait
+from distributed import Scheduler, wait
 
 from dask_gpusetup import (
     CUDAContext,
@@ -243,6 +243,25 @@ def test_it_outlives_workers_that_retire_or_are_killed(simulate_gpus, cluster):
     assert "<img" not in record_as_html(found) + found._repr_html_()
 
 
+def test_counts_are_exact_at_any_point_of_a_heartbeat(simulate_gpus):
+    async def scenario(client, worker):
+        beats = 0
+
+        async def slow_metric(_):
+            nonlocal beats
+            await asyncio.sleep(0.1)
+            beats += 1
+
+        # Dask takes its counters first, and then awaits each metric in turn.
+        worker.metrics = {"before": slow_metric, **worker.metrics, "after": slow_metric}
+        count = 0
+        while beats < 10:
+            await client.submit(abs, count := count + 1)
+            assert by_name(await report(client, PATIENT))["abs"]["count"] == count
+
+    on_worker(simulate_gpus(1), scenario, CUDAContext())
+
+
 def test_each_gpu_has_its_own_time_with_kernels(simulate_gpus):
     def utilisation(handle):
         # The simulator runs no kernel, so its GPUs all say 0.
@@ -252,9 +271,13 @@ def test_each_gpu_has_its_own_time_with_kernels(simulate_gpus):
 
     async def scenario(client, worker):
         async def gpus():
-            await worker.heartbeat(), await worker.heartbeat()
+            beat = state.metrics["gpusetup"]["beat"]
+            await until(lambda: state.metrics["gpusetup"]["beat"] > beat + 1)
             return (await report(client, PATIENT)).record["gpus"]
 
+        (scheduler,) = Scheduler._instances
+        state = scheduler.workers[worker.address]
+        await until(lambda: "gpusetup" in state.metrics)
         await until(lambda: worker.monitor.quantities["gpu_utilization"][-1] == 50)
         idle = await gpus()
         assert [gpu["with-task"] for gpu in idle] == [0, 0]

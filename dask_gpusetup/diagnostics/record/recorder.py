@@ -6,7 +6,7 @@ import json
 import socket
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -77,6 +77,10 @@ class Recorder:
         #: Since then: the seconds with a task, without the spell that began last.
         self._with_task = 0.0
         self._spell_began = 0.0
+        #: The number of the last heartbeat, its counters, and those of the next.
+        self._beat = 0
+        self._taken: Mapping[Any, float] = {}
+        self._next: Mapping[Any, float] = self._worker.digests_total_since_heartbeat
 
     @contextmanager
     def running(self) -> Iterator[None]:
@@ -99,17 +103,25 @@ class Recorder:
     def latest_peaks(self) -> dict[str, tuple[float, int]]:
         return {e.name: e.latest for e in self._names.values() if e.latest}
 
-    async def send_now(self) -> None:
-        """Have the scheduler know of every task that has ended."""
-        worker, prefix = self._worker, counter(totals.COUNT, "")
-        unsent = totals.own_counters(worker.digests_total_since_heartbeat)
-        # A heartbeat of a worker that has unregistered would close its nanny.
-        is_member = worker.status in (Status.running, Status.paused)
-        if is_member and any(name.startswith(prefix) for name in unsent):
-            await worker.heartbeat()
+    def heartbeat(self) -> int:
+        """Call this as a heartbeat is made. Return its number, for it to carry."""
+        # By now Dask has taken its counters for this heartbeat, and begun new ones.
+        counters = self._worker.digests_total_since_heartbeat
+        self._taken = {} if self._next is counters else self._next
+        self._next = counters
+        self._beat += 1
+        self.count_time()
+        return self._beat
+
+    def recent_counts(self) -> list[tuple[int, dict[str, float]]]:
+        """Return what the scheduler may lack, by the heartbeat that carries it."""
+        batches = [self._taken, self._next]
+        if (newest := self._worker.digests_total_since_heartbeat) is not self._next:
+            batches.append(newest)
+        return list(enumerate(map(totals.own_counters, batches), self._beat))
 
     def count_time(self) -> None:
-        """Add the time since the last call to each GPU's. Every heartbeat calls it."""
+        """Add the time since the last call to each GPU's."""
         now, slot = time.monotonic(), self._runtime.slot
         seconds, with_task = now - self._counted_until, self._with_task
         if self._runs:

@@ -43,11 +43,11 @@ def own_counters(counters: Mapping[Any, float]) -> dict[str, float]:
     }
 
 
-def read_record(scheduler: Any) -> dict[str, Any]:
-    last = (event["counts"].items() for _, event in scheduler.get_events(LAST_COUNTS))
-    return summary(
-        chain(own_counters(scheduler.cumulative_worker_metrics).items(), *last)
-    )
+def read_record(scheduler: Any, unsent: list[dict[str, float]]) -> dict[str, Any]:
+    """``unsent`` are counters that workers have told of ahead of their heartbeats."""
+    last = [event["counts"] for _, event in scheduler.get_events(LAST_COUNTS)]
+    parts = [own_counters(scheduler.cumulative_worker_metrics), *last, *unsent]
+    return summary(chain.from_iterable(part.items() for part in parts))
 
 
 def summary(counters: Iterable[tuple[str, float]]) -> dict[str, Any]:
