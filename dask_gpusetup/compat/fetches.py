@@ -1,6 +1,6 @@
-"""Ending a worker's fetch of a key that it cannot receive.
+"""End a worker's fetch of a key that it cannot receive, and fail the waiting tasks.
 
-Dask has no way to: it leaves the tasks that need the key waiting for ever
+Dask has no way to do so: it leaves the tasks that need the key waiting for ever
 (dask/distributed#6705), or asks again without end if the key is left out of a reply.
 """
 
@@ -20,8 +20,13 @@ with private_imports():
 
 
 def is_in_flight(worker: Worker, keys: Collection[Key], peer: str) -> bool:
-    """Whether this request is ``gather_dep``'s: for tasks, or the memory manager."""
+    """Whether ``gather_dep`` is fetching exactly these keys from ``peer``."""
     return bool(private(worker.state, "in_flight_workers").get(peer) == set(keys))
+
+
+def incoming_bytes(worker: Worker) -> int:
+    """The size of all that the worker has asked its peers for, and not yet got."""
+    return int(private(worker.state, "transfer_incoming_bytes"))
 
 
 def is_awaited(worker: Worker, key: Key) -> bool:

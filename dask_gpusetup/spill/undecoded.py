@@ -1,15 +1,27 @@
-"""A value that is kept as it arrived. This module travels: see ``compat/remote.py``."""
+"""A value that is kept serialized. This module is sent to peers as source text."""
 
 import pickle
 import sys
-from typing import Any
+from typing import Any, NamedTuple
 
 from distributed.protocol import decompress
 from distributed.protocol.serialize import merge_and_deserialize
 from distributed.utils import nbytes
 
-#: In a header: the position of each device array among its worker's GPUs, and its size.
+#: Header key: each device array's GPU index on its worker, and its size.
 PLACES = "gpusetup-places"
+#: Header key: the fields of each `DeviceFrame`.
+DEVICE_FRAMES = "gpusetup-device-frames"
+
+
+class DeviceFrame(NamedTuple):
+    """A frame that decoding copies to a GPU as it is, into an array of ``module``."""
+
+    number: int
+    module: str
+    #: The index of its GPU on the sending worker.
+    position: int
+    nbytes: int
 
 
 def out_of_band(frame: Any) -> pickle.PickleBuffer:
@@ -39,8 +51,12 @@ class UndecodedValue:
     def decode(self) -> Any:
         return decode(pickle.loads(self.header), list(self.frames))
 
+    def device_frames(self) -> list[DeviceFrame]:
+        listed = pickle.loads(self.header).get(DEVICE_FRAMES, ())
+        return [DeviceFrame(*fields) for fields in listed]
+
     def to_pickle(self, protocol: int) -> tuple[bytes, list[Any]]:
-        wrap = out_of_band if protocol >= 5 else bytearray  # 4 to a scheduler
+        wrap = out_of_band if protocol >= 5 else bytearray  # a scheduler gets 4
         return self.header, list(map(wrap, self.frames))
 
     def __sizeof__(self) -> int:

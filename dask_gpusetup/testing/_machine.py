@@ -1,4 +1,4 @@
-"""The file that a simulated machine's processes share, as seen from Python."""
+"""Create and control the mapped file that holds a simulated machine's state."""
 
 import ctypes
 import functools
@@ -36,6 +36,7 @@ _SIGNATURES: dict[str, tuple[Any, list[Any]]] = {
             c_bool,
             c_bool,
             c_bool,
+            c_uint64,
             c_uint64,
             c_uint64,
             c_void_p,
@@ -114,6 +115,7 @@ class Machine:
             gpu.instances_only,
             gpu.display,
             0 if gpu.copy_rate is None else to_bytes("copy_rate", gpu.copy_rate),
+            0 if gpu.pin_rate is None else to_bytes("pin_rate", gpu.pin_rate),
             to_bytes("context_memory", gpu.context_memory, minimum=0),
             (c_int * len(cpus))(*cpus),
             len(cpus),

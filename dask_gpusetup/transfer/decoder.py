@@ -1,6 +1,6 @@
 """Rebuilding device values: on the current GPU if there is one, or on the host.
 
-This module travels with each of them, so it stays short.
+This module is sent as source text with each value, so it stays short.
 """
 
 import ctypes
@@ -28,7 +28,7 @@ def _on_gpu(module: str) -> Any:
 
 
 def at_position(position: int, function: Any, *args: Any) -> Any:
-    """Call ``function`` on the worker's GPU of that number, if it has so many."""
+    """Call ``function`` on the worker's GPU of that index, if there is one."""
     driver: Any = sys.modules.get("dask_gpusetup.hardware.cuda.driver")
     if position not in getattr(driver, "own_ordinals", tuple)()[1:]:
         return function(*args)
@@ -41,12 +41,13 @@ class Block:
 
     def __init__(self, frame: Any, is_rmm: bool = False) -> None:
         host = memoryview(frame)
+        # By library: the bytes on the GPU. A worker may have copied them there ahead.
+        self._whole: dict[str, Any] = dict(getattr(host.obj, "on_device", ()))
         is_usable = host and not host.readonly  # and aligned for any dtype:
         if not is_usable or ctypes.addressof(ctypes.c_char.from_buffer(host)) % 16:
             host = memoryview(bytearray(host))
         self.host = host
         self._is_rmm = is_rmm
-        self._whole: dict[str, Any] = {}
 
     def part(self, module: str, start: int, stop: int) -> Any:
         """Return some of the bytes as a device array of ``module``."""

@@ -28,11 +28,12 @@ from dask_gpusetup.spill.array_interface import Span, extent, overlapping
 from dask_gpusetup.spill.device_store import DeviceStore, intercepted
 from dask_gpusetup.spill.device_type import DeviceType
 from dask_gpusetup.spill.fences import Fence
+from dask_gpusetup.spill.host_buffers import SMALL
 from dask_gpusetup.spill.search import find, sample_for_device_values
 from dask_gpusetup.spill.stored_value import StoredValue
 from dask_gpusetup.spill.strided_array import StridedArray
 from dask_gpusetup.spill.undecoded import UndecodedValue
-from dask_gpusetup.transfer import delivery
+from dask_gpusetup.transfer import delivery, shared_memory
 from dask_gpusetup.transfer.encoder import (
     Recipient,
     encode,
@@ -47,7 +48,8 @@ from dask_gpusetup.transfer.readiness import may_be_written_elsewhere, wait_unti
 #: is asked again, in seconds.
 _ANSWER_TIMEOUT = 10
 _ASK_AGAIN_AFTER = 60
-#: How long a task that lacks room waits for a reader to confirm device frames.
+#: How long, in seconds, an unconfirmed send of device frames counts as holding memory
+#: that a task should wait for.
 _CONFIRM_TIMEOUT = 60
 _NO_ANSWER = (
     "A peer does not say whether it has a GPU, so device values reach it through the "
@@ -65,9 +67,9 @@ _NO_HOST_FORM = (
 
 
 def sending_from(worker: Worker, store: DeviceStore) -> AbstractContextManager[None]:
-    """Within a block, have the worker send device values in a form that suits all."""
-    # By connection, since an address may pass to another kind of worker: each peer's
-    # answer, and until when it holds.
+    """Within a block, send device values so that peers with no GPU can read them."""
+    # Whether each peer has a GPU, and when that answer expires. The key is the
+    # connection, since another kind of worker may take over an address.
     answers: weakref.WeakKeyDictionary[Comm, tuple[bool, float]]
     answers = weakref.WeakKeyDictionary()
     runtime = WorkerRuntime.of(worker)
@@ -77,7 +79,7 @@ def sending_from(worker: Worker, store: DeviceStore) -> AbstractContextManager[N
             ask = run_remotely(worker.rpc(peer).run, has_gpu_off_the_loop)
             try:
                 answers[comm] = await asyncio.wait_for(ask, _ANSWER_TIMEOUT), math.inf
-            except Exception as error:  # the peer's own too; the host form suits all
+            except Exception as error:  # also the peer's; the host form is safe
                 store.faults.report(_NO_ANSWER, error, peer)
                 answers[comm] = False, time.monotonic() + _ASK_AGAIN_AFTER
         return answers[comm][0]
@@ -99,7 +101,8 @@ def sending_from(worker: Worker, store: DeviceStore) -> AbstractContextManager[N
         families = options.get("serializers") or Recipient.serializers
         if not is_ucx:
             families = [name for name in families if name != "cuda"]
-        to = Recipient(who, gpu, gpu and "cuda" in families, families)
+        is_neighbour = shared_memory.neighbourhood() in keys
+        to = Recipient(who, gpu, gpu and "cuda" in families, families, is_neighbour)
         reply = _Reply(comm, store, to, runtime)
         token = intercepted.set({k: functools.partial(reply.value_of, k) for k in keys})
         try:
@@ -107,6 +110,7 @@ def sending_from(worker: Worker, store: DeviceStore) -> AbstractContextManager[N
         finally:
             intercepted.reset(token)
             reply.release()
+            reply.loan.end()
 
     return runtime.replies.adding(Stage.SPILL, get_data)
 
@@ -118,7 +122,7 @@ def sent_through_host(worker: Worker) -> dict[str, int]:
 
 
 class _Reply:
-    """A connection, which puts device values into Dask's reply as that is written.
+    """Wraps a comm, and puts device values into Dask's reply as that is written.
 
     Dask reads the values on the event loop, so there it gets only placeholders.
     """
@@ -130,6 +134,7 @@ class _Reply:
         self._runtime = runtime
         self._store = store
         self._to = to
+        self.loan = shared_memory.Loan(store.buffers)
         self._postponed: list[Key] = []
         self._timer: asyncio.TimerHandle | None = None
 
@@ -149,32 +154,31 @@ class _Reply:
         if self._postponed:
             self._store.sends.add(self)
             with self._runtime.gate.warning_if_slow(_WAITS % (self._postponed[0],)):
-                await self._store.in_thread(self._fill_in, message["data"])
-            self._count(message["data"])
+                nbytes = await self._store.in_thread(self._fill_in, message)
+            if nbytes and (who := self._to.who):
+                sent = self._store.sent_through_host
+                sent[who] = sent.pop(who, 0) + nbytes
             # Only device frames hold memory from here on, and a reader may stall.
             delay = _CONFIRM_TIMEOUT if self._to.direct else 0
             self._timer = asyncio.get_running_loop().call_later(delay, self.release)
         return await self._comm.write(message, **options)
 
     def release(self) -> None:
-        """Stop counting as a holder of device memory that is worth waiting for."""
+        """Tell tasks that are short of device memory to stop waiting for this reply."""
         if self._timer:
             self._timer.cancel()
         if self in self._store.sends:
             self._store.sends.remove(self)
             self._runtime.gate.notify()
 
-    def _count(self, data: dict[Key, Any]) -> None:
-        values = [getattr(data.get(key), "data", None) for key in self._postponed]
-        nbytes = sum(v.__sizeof__() for v in values if type(v) is OutgoingValue)
-        if nbytes and (who := self._to.who):
-            sent = self._store.sent_through_host
-            sent[who] = sent.get(who, 0) + nbytes
-
-    def _fill_in(self, data: dict[Key, Any]) -> None:
+    def _fill_in(self, message: dict[str, Any]) -> int:
+        """Put the device values in; return how many of their bytes are on the host."""
+        data, encoded = message["data"], {}
         for key in self._postponed:
             try:
-                data[key] = to_serialize(outgoing(self._store, self._to, key))
+                data[key] = to_serialize(value := outgoing(self._store, self._to, key))
+                if type(value) is OutgoingValue:
+                    encoded[key] = value.encoded
             except Exception as error:  # a value's own pickling may raise anything
                 # A peer looks elsewhere for a key that a reply leaves out.
                 if key not in self._store:
@@ -183,21 +187,27 @@ class _Reply:
                     raise OSError("the worker's GPU context is dead") from error
                 else:  # raising would leave the tasks that wait for the value waiting
                     data[key] = Serialized(*failure(error))
+        nbytes = sum(value.__sizeof__() for value in encoded.values())
+        is_worth_lending = self._to.is_neighbour and nbytes >= SMALL
+        if is_worth_lending and (loan := self.loan.lend(encoded)):
+            message[shared_memory.LOAN] = loan
+            data.update(dict.fromkeys(encoded))
+        return nbytes
 
 
 class OutgoingValue:
-    """Pickles as a value that its receiver rebuilds as well as it can."""
+    """Unpickles as the value, on the receiver's GPU or else on its host."""
 
     def __init__(self, encoded: UndecodedValue, who: str | None) -> None:
-        self._encoded = encoded
+        self.encoded = encoded
         self._who = who
 
     def __sizeof__(self) -> int:
-        return self._encoded.__sizeof__()
+        return self.encoded.__sizeof__()
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         code = pickle.dumps(FunctionSource(delivery.receive))
-        return delivery.delivery(code, self._who, self._encoded, protocol)
+        return delivery.delivery(code, self._who, self.encoded, protocol)
 
 
 def outgoing(store: DeviceStore, to: Recipient, key: Key) -> Any:
@@ -212,7 +222,7 @@ def outgoing(store: DeviceStore, to: Recipient, key: Key) -> Any:
             lacks_form = store.has_gpu and not to.has_gpu and needs_gpu(value)
             if lacks_form or not takes_pickle:
                 value = store.loader.decode(value)
-    except Exception as error:  # any library's: the copy on the host may still serve
+    except Exception as error:  # unspilling failed; try the host copy
         ready = _from_spilled(store, to, key, is_last_resort=True)
         if not (takes_pickle and ready):
             raise
@@ -291,7 +301,7 @@ def _is_on_first_gpu(store: DeviceStore, value: object) -> bool:
 
 
 def has_device_data(value: object) -> bool:
-    # Sending costs far more than storing, so a longer look can be afforded.
+    # Sending costs far more than storing, so a larger sample is affordable here.
     with suppress(Exception):  # a value that cannot be searched is left to Dask
         return bool(sample_for_device_values(value, scan=2**16, budget=2**9))
     return False
@@ -318,7 +328,7 @@ def _marked(item: Any, unsent: dict[int, DeviceType], serializers: Any) -> Any:
     if cls is dict:
         msgpack.dumps(list(item))  # Dask would pickle a dict whose keys fail this
         return to_serialize({k: _marked(item[k], unsent, serializers) for k in item})
-    # A `KeyError` is for another holder, or for a device value that appears twice.
+    # `KeyError` means another kind of container, or a device value that appears twice.
     marked = unsent.pop(id(item)).for_dask(item, serializers)
     if marked is None:
         raise LookupError("Dask cannot send this array as it is")
