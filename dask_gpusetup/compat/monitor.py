@@ -89,7 +89,7 @@ def gpu_utilisations(worker: Worker) -> dict[int, float]:
     readings = worker.monitor.quantities.get("gpu_utilization")
     if not readings or readings[-1] is None:
         return {}
-    percentages = _utilisations or {0: readings[-1]}
+    percentages = _utilisations or {0: int(readings[-1])}
     return {position: percent / 100 for position, percent in percentages.items()}
 
 

@@ -12,10 +12,10 @@ from bokeh.models import (
     ColumnDataSource,
     DataRange1d,
     DatetimeTickFormatter,
-    Legend,
     NumeralTickFormatter,
     Range1d,
 )
+from bokeh.models.annotations.legends import Legend
 from bokeh.plotting import figure
 
 from dask_gpusetup.diagnostics import dashboard_cards as cards

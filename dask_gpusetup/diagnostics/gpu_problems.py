@@ -20,7 +20,8 @@ def gpu_problems(workers: list[Facts], gpus: list[Facts]) -> Iterator[Finding]:
     users = by_gpu(workers)
     # A silent worker's process would be taken for a stranger's.
     pids_are_known = not any(w["error"] and not w["gpu"] for w in workers)
-    claimants, pids = defaultdict(list), defaultdict(set)
+    claimants = defaultdict(list)
+    pids: dict[str, set[int]] = defaultdict(set)
     for worker in workers:
         for uuid, claims in _claimed_gpus(worker):
             claimants[uuid].append(claims)

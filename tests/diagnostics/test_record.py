@@ -282,13 +282,14 @@ def test_each_gpu_has_its_own_time_with_kernels(simulate_gpus):
         idle = await gpus()
         assert [gpu["with-task"] for gpu in idle] == [0, 0]
         assert [gpu["with-kernel"] for gpu in idle] == pytest.approx([0.8, 0.2])
-        await client.submit(time.sleep, 0.5)
-        for gpu in await gpus():
-            assert 0.5 <= gpu["seconds"] * gpu["with-task"] < gpu["seconds"]
+        await client.submit(time.sleep, 0.5, resources={"GPU": 1})
+        first, second = await gpus()
+        assert 0.5 <= first["seconds"] * first["with-task"] < first["seconds"]
+        assert second["with-task"] == 0
 
     def main():
         with mock.patch.object(pynvml, "nvmlDeviceGetUtilizationRates", utilisation):
-            pair = GPUSetup(DeviceAssignment(gpus_per_worker=2), CUDAContext())
+            pair = GPUSetup.from_profile() | DeviceAssignment(gpus_per_worker=2)
             on_worker(lambda run: run(), scenario, pair)
 
     simulate_gpus(2).run(main)
@@ -311,6 +312,19 @@ def test_it_is_bounded_and_keeps_room_for_names_that_use_the_gpu(simulate_gpus):
     rows = totals.summary(counters)["tasks"]
     assert (len(rows), sum(row["count"] for row in rows)) == (201, 2000)
     assert (rows[0]["name"], rows[0]["peak"]) == ("a|999", 9)
+
+
+def test_a_name_that_begins_to_use_the_gpu_late_is_measured_again(simulate_gpus):
+    def task(n):
+        return n >= 120 and len(empty("numba", 1 + (n == 175)))
+
+    async def scenario(client, worker):
+        for n in range(180):
+            await client.submit(task, n)
+        assert await peaks(client) == {"task": 2}
+
+    need("numba")
+    on_worker(simulate_gpus(1), scenario, CUDAContext())
 
 
 def test_a_piece_that_leaves_the_gpu_alone_records_nothing(simulate_gpus):

@@ -45,19 +45,38 @@ class _Name:
     counter: str
     count: int = 0
     peak: int = 0
+    #: Whether the next is measured, even if it is not expected to need device memory.
+    is_due: bool = True
     #: When the last task that used device memory ended, and its peak.
     latest: tuple[float, int] | None = None
 
 
 @dataclass(slots=True)
 class _Run:
+    """A task that is measured."""
+
     began: float
     #: How many waits for spills the worker had counted by then.
     waits_before: int
     inputs: list[Key]
-    is_measured: bool
     peak: int = 0
     wait: float = 0.0
+
+
+@dataclass(slots=True)
+class _Clock:
+    """The time in which a GPU has had at least one task."""
+
+    tasks: int = 0
+    seconds: float = 0.0
+    #: While there are tasks, `seconds` is counted up to here.
+    until: float = 0.0
+
+    def take(self, now: float) -> float:
+        """Return the seconds since the last call."""
+        seconds = self.seconds + (now - self.until if self.tasks else 0)
+        self.seconds, self.until = 0.0, now
+        return seconds
 
 
 class Recorder:
@@ -71,12 +90,11 @@ class Recorder:
         self.store: DeviceStore | None = None
         self._names: dict[str, _Name] = {}
         self._others = _Name(totals.OTHERS, counter(totals.COUNT, totals.OTHERS))
-        self._runs: dict[Ticket, _Run] = {}
+        self._runs: dict[Ticket | None, _Run] = {}
         #: The GPUs' time is counted up to here.
         self._counted_until = time.monotonic()
-        #: Since then: the seconds with a task, without the spell that began last.
-        self._with_task = 0.0
-        self._spell_began = 0.0
+        #: By a GPU's place in the slot.
+        self._clocks = [_Clock() for _ in driver.own_ordinals()]
         #: The number of the last heartbeat, its counters, and those of the next.
         self._beat = 0
         self._taken: Mapping[Any, float] = {}
@@ -123,16 +141,13 @@ class Recorder:
     def count_time(self) -> None:
         """Add the time since the last call to each GPU's."""
         now, slot = time.monotonic(), self._runtime.slot
-        seconds, with_task = now - self._counted_until, self._with_task
-        if self._runs:
-            with_task += now - self._spell_began
-        self._counted_until = self._spell_began = now
-        self._with_task = 0.0
+        seconds, self._counted_until = now - self._counted_until, now
         if slot is None:
             return
         rates = gpu_utilisations(self._worker)
-        for position, gpu in enumerate(slot.devices):
-            times = {totals.HELD: seconds, totals.WITH_TASK: with_task}
+        gpus = zip(slot.devices, self._clocks, strict=False)
+        for position, (gpu, clock) in enumerate(gpus):
+            times = {totals.HELD: seconds, totals.WITH_TASK: clock.take(now)}
             if (rate := rates.get(position)) is not None:
                 times |= {totals.READ: seconds, totals.WITH_KERNEL: seconds * rate}
             named = {"index": gpu.index, "uuid": gpu.uuid, "model": gpu.name}
@@ -150,41 +165,54 @@ class Recorder:
             self._worker.log_event(totals.LAST_COUNTS, {"counts": counts})
 
     async def _around(self, proceed: Proceed, ticket: Ticket) -> Any:
-        key, store, runs = ticket.key, self.store, self._runs
-        name = self._schedule.name(key)[:_LONGEST_NAME]
-        known = self._names.get(name)
-        inputs, waits = [], 0
-        if store is not None:
-            inputs = store.device_keys(self._schedule.inputs(key))
-            waits = store.tasks.waits.count
-        is_measured = bool(inputs) or known is None or _is_due(known)
-        run = _Run(time.monotonic(), waits, inputs, is_measured)
-        if not runs:
-            self._spell_began = run.began
-        runs[ticket] = run
+        name = self._schedule.name(ticket.key)[:_LONGEST_NAME]
+        known, began, run = self._names.get(name), time.monotonic(), None
+        if known is None or ticket.needs_memory or known.is_due:
+            run = self._runs[ticket] = self._new_run(ticket.key, began)
+        clocks = [self._clocks[n] for n in ticket.gpus] if ticket.gpus else self._clocks
+        for clock in clocks:
+            if not clock.tasks:
+                clock.until = began
+            clock.tasks += 1
         try:
             event = await proceed()
         finally:
-            del runs[ticket]
-            if not runs:
-                self._with_task += time.monotonic() - self._spell_began
+            for clock in clocks:
+                clock.tasks -= 1
+                if not clock.tasks:
+                    clock.seconds += time.monotonic() - clock.until
+            if run:
+                del self._runs[ticket]
         if type(event) is not RescheduleEvent:
-            self._count(known or self._place(name, run), run)
+            entry = known or self._place(name, bool(run and run.peak))
+            self._worker.digest_metric(entry.counter, 1)
+            entry.count += 1
+            if run:
+                self._note(entry, run)
+            entry.is_due = (
+                entry.count % _SPOT_CHECK == 0
+                or entry.count < _TRUSTED_AFTER
+                or entry.peak > 0
+            )
         return event
 
-    def _place(self, name: str, run: _Run) -> _Name:
+    def _new_run(self, key: Key, began: float) -> _Run:
+        if (store := self.store) is None:
+            return _Run(began, 0, [])
+        inputs = store.device_keys(self._schedule.inputs(key))
+        return _Run(began, store.tasks.waits.count, inputs)
+
+    def _place(self, name: str, uses_gpu: bool) -> _Name:
         if name not in self._names:
-            if len(self._names) >= (_MOST_NAMES if run.peak else _MOST_NAMES // 2):
+            if len(self._names) >= (_MOST_NAMES if uses_gpu else _MOST_NAMES // 2):
                 return self._others
             # A key may hold what no message can: half of a surrogate pair.
             text = name.encode(errors="backslashreplace").decode()
             self._names[name] = _Name(text, counter(totals.COUNT, text))
         return self._names[name]
 
-    def _count(self, entry: _Name, run: _Run) -> None:
+    def _note(self, entry: _Name, run: _Run) -> None:
         add = self._worker.digest_metric
-        entry.count += 1
-        add(entry.counter, 1)
         if run.wait:
             add(counter(totals.WAIT, entry.name), run.wait)
         if run.peak:
@@ -195,7 +223,7 @@ class Recorder:
                 add(counter(f"{totals.PEAK}{peak}", entry.name), 1)
 
     def _time_waits(self, call: Callable[[], Any], ticket: Ticket | None) -> Any:
-        store, run = self.store, ticket and self._runs.get(ticket)
+        store, run = self.store, self._runs.get(ticket)
         if store is None or run is None:
             return call()
         waits = store.tasks.waits
@@ -208,8 +236,7 @@ class Recorder:
             run.wait += waits.in_thread.seconds - before
 
     def _measure(self, call: Callable[[], Any], ticket: Ticket | None) -> Any:
-        run = ticket and self._runs.get(ticket)
-        if run is None or not run.is_measured:
+        if (run := self._runs.get(ticket)) is None:
             return call()
         inputs: Counter[int] = Counter()
         if run.inputs and (store := self.store) is not None:
@@ -222,11 +249,6 @@ class Recorder:
                 return call()
         finally:
             run.peak = max((inputs + growth.peaks).values(), default=0)
-
-
-def _is_due(entry: _Name) -> bool:
-    is_trusted = not entry.peak and entry.count >= _TRUSTED_AFTER
-    return not is_trusted or entry.count % _SPOT_CHECK == 0
 
 
 def _rounded_up(nbytes: int) -> int:
