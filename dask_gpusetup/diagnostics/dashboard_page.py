@@ -106,8 +106,8 @@ def _plot(title: str, window: Range1d) -> Any:
         sizing_mode="stretch_width",
     )
     # Beside the data, which it would otherwise hide.
-    legend = Legend(location="top", label_text_font_size="11px", margin=0, padding=4)
-    legend.update(border_line_color=None, background_fill_alpha=0)
+    legend = Legend(location="top", label_text_font_size="11px", margin=0)
+    legend.update(padding=4, border_line_color=None, background_fill_alpha=0)
     plot.add_layout(legend, "right")
     scales = ("seconds", "minsec", "minutes", "hourmin", "hours", "days")
     formats: dict[str, Any] = dict.fromkeys(scales, "%H:%M:%S")

@@ -221,6 +221,9 @@ def test_it_outlives_workers_that_retire_or_are_killed(simulate_gpus, cluster):
     wait([work, client.submit(divmod, 1, 0, key=(AWKWARD, 0), workers=["a"])])
     assert by_name(report(client, PATIENT))["work"]["count"] == 1
     del work
+    state = cluster.scheduler.workers[cluster.scheduler.aliases["a"]]
+    beat = wait_until(lambda: state.metrics.get("gpusetup"))["beat"]
+    wait_until(lambda: state.metrics["gpusetup"]["beat"] > beat + 2)
     commands["a"].kill()
     [address] = cluster.wait_for(1)
 

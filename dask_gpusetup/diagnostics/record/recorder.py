@@ -185,7 +185,8 @@ class Recorder:
                 del self._runs[ticket]
         if type(event) is not RescheduleEvent:
             entry = known or self._place(name, bool(run and run.peak))
-            self._worker.digest_metric(entry.counter, 1)
+            # Not `digest_metric`, whose other tables would cost every task more.
+            self._worker.digests_total_since_heartbeat[entry.counter] += 1
             entry.count += 1
             if run:
                 self._note(entry, run)
