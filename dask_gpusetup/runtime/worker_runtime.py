@@ -188,6 +188,7 @@ class WorkerRuntime:
         self._release_slot_if_unused()
         if self.slot:
             refresh_gpu_monitor(self.worker, bool(self.slot.device))
+        self._call_hook("pieces_changed")
         needs_plugin = any(piece._needs_scheduler_plugin for piece in pieces)
         if needs_plugin != self.needs_scheduler_plugin:
             self.needs_scheduler_plugin = needs_plugin

@@ -59,7 +59,7 @@ class Moves:
             if allocation.source is None:
                 allocation.used.wait()
             for start, stop, offsets in _overlapping(uncopied):
-                with self.spills.record(stop - start):
+                with self.spills.record(stop - start, allocation.account.position):
                     part = copy_engine.to_host(start, stop - start, self._host.buffers)
                 name = self._host.add_part(part, stop - start)
                 copied.append((Segment(name, allocation.account), offsets))
@@ -135,7 +135,7 @@ class Moves:
             part = self._host.peek(segment.name)
             allocation.used.wait()
             with (
-                self.unspills.record(stop - start),
+                self.unspills.record(stop - start, segment.account.position),
                 copies.on_gpu(segment.account.ordinal),
             ):
                 source, buffers = part.view[start:stop], self._host.buffers

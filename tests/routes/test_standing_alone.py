@@ -80,7 +80,7 @@ ALONE = [
     (HealthCheck(), GPU | {"patches"}, False),
     (CUDAContext(), GPU | {"patches"}, True),
     (MemoryShare(), GPU | {"patches"}, True),
-    (RMMPool("1MiB", upstream=UPSTREAM), GPU, True),
+    (RMMPool("1MiB", upstream=UPSTREAM), GPU | {"patches"}, True),
 ]
 
 

@@ -19,6 +19,7 @@ from dask_gpusetup.errors import SetupError
 from dask_gpusetup.hardware.cuda import driver, nvml
 from dask_gpusetup.hardware.device import Device
 from dask_gpusetup.runtime.allocators.rmm import driver_pool, layers
+from dask_gpusetup.runtime.rmm_high_water import HighWaterMark
 
 _NO_LIMIT = 2**62
 _POOLS = (mr.PoolMemoryResource, mr.ArenaMemoryResource, mr.CudaAsyncMemoryResource)
@@ -123,7 +124,7 @@ def build(
             raise _does_not_fit(pool.size, device, f" (RMM: {error})") from None
 
         # Always there, as the cheapest count of the bytes in use.
-        top = _Counter(top, pool.maximum or _NO_LIMIT)
+        top = _Counter(HighWaterMark(top), pool.maximum or _NO_LIMIT)
         top = mr.FailureCallbackResourceAdaptor(top, make_room)
         if pool.log_file:
             top = mr.LoggingResourceAdaptor(top, pool.log_file)

@@ -99,6 +99,8 @@ def _hook_numba() -> None:
 
 
 def _hook_rmm() -> None:
+    from dask_gpusetup.runtime.rmm_high_water import HighWaterMark  # It imports RMM.
+
     mr = sys.modules["rmm"].mr
     adaptor = mr.FailureCallbackResourceAdaptor
 
@@ -114,12 +116,13 @@ def _hook_rmm() -> None:
                 continue
             if not any(isinstance(x, adaptor) for x in layers(top)):
                 callback = functools.partial(_make_room, ordinal)
-                mr.set_per_device_resource(ordinal, Retrying(top, callback))
+                hooked = Retrying(HighWaterMark(top), callback)
+                mr.set_per_device_resource(ordinal, hooked)
 
     def unset_hook() -> None:
         for ordinal in driver.own_ordinals():
             if isinstance(top := mr.get_per_device_resource(ordinal), Retrying):
-                mr.set_per_device_resource(ordinal, top.upstream_mr)
+                mr.set_per_device_resource(ordinal, top.upstream_mr.upstream_mr)
 
     _keep_set(set_hook, unset_hook)
 
