@@ -15,6 +15,7 @@ from weakref import WeakKeyDictionary
 
 from distributed.protocol import Serialize, Serialized, deserialize
 
+from dask_gpusetup.diagnostics.record.totals import read_record
 from dask_gpusetup.diagnostics.worker_facts import NAME
 
 #: By scheduler, the handlers that its workers without a set-up have been given.
@@ -22,12 +23,12 @@ _given: WeakKeyDictionary[Any, dict[str, set[str]]] = WeakKeyDictionary()
 
 
 async def collect(
-    describe: bytes, topic: str, timeout: float, dask_scheduler: Any
+    describe: bytes, topics: dict[str, str], timeout: float, dask_scheduler: Any
 ) -> str:
     """Ask every worker at once, and give up on each after ``timeout`` seconds.
 
     ``Scheduler.broadcast`` would wait for the slowest, and hold a connection to it.
-    The events of ``topic`` tell of workers that have left.
+    The events of each of ``topics`` are returned under its key.
     """
     workers = list(dask_scheduler.workers.values())
     # A nanny's caretaker only holds results while a worker restarts, and runs no code.
@@ -36,15 +37,26 @@ async def collect(
     _given[dask_scheduler] = {
         s.server_id: known.get(s.server_id, set()) for s in workers
     }
+    answers = await asyncio.gather(
+        *(_ask(dask_scheduler, state, describe, timeout) for state in workers)
+    )
+    unsent = [
+        counts
+        for state, answer in zip(workers, answers, strict=True)
+        if state.address in dask_scheduler.workers
+        for counts in _unsent(state, answer.get("answer", "{}"))
+    ]
     return json.dumps(
         {
-            "workers": await asyncio.gather(
-                *(_ask(dask_scheduler, state, describe, timeout) for state in workers)
-            ),
-            "departures": [
-                event | {"age": time.time() - when}
-                for when, event in dask_scheduler.get_events(topic)
-            ],
+            "workers": answers,
+            "record": read_record(dask_scheduler, unsent),
+            **{
+                key: [
+                    event | {"time": when, "age": time.time() - when}
+                    for when, event in dask_scheduler.get_events(topic)
+                ]
+                for key, topic in topics.items()
+            },
             "scheduler": {
                 "address": dask_scheduler.address,
                 "workers": len(workers),
@@ -55,6 +67,13 @@ async def collect(
         },
         default=repr,
     )
+
+
+def _unsent(state: Any, answer: str) -> list[dict[str, float]]:
+    """The counts in a worker's answer that no heartbeat has brought yet."""
+    received = state.metrics.get(NAME, {}).get("beat", 0)
+    recent = json.loads(answer).get("recent-counts", ())
+    return [counts for beat, counts in recent if beat > received]
 
 
 async def _ask(
