@@ -24,7 +24,7 @@ from distributed.core import ConnectionPool, Status
 from distributed.protocol import Serialized
 from distributed.worker import get_data_from_worker
 
-from dask_gpusetup.runtime.hand_over import move_to_peers
+from dask_gpusetup.runtime.hand_over import CARETAKER_OF, move_to_peers
 
 _BATCH_BYTES = 2**26
 _NO_PRELOADS: dict[str, Any] = {
@@ -36,11 +36,11 @@ _running: set[asyncio.Task[None]] = set()
 
 async def take_over(
     address: str, sizes: Mapping[Key, int], dask_worker: Nanny
-) -> tuple[str, list[Key]]:
+) -> tuple[str, str, list[Key]]:
     """On a nanny: fetch results from the worker at ``address``, until others take them.
 
-    Return the caretaker's address, and the keys that it has got. Telling the scheduler
-    of them is left to the caller.
+    Return the caretaker's name among the nanny's plugins, its address, and the keys
+    that it has got. Telling the scheduler of them is left to the caller.
     """
     caretaker = await Caretaker(dask_worker)
     # As one of its plugins, it is closed with the nanny.
@@ -53,7 +53,7 @@ async def take_over(
     task = asyncio.create_task(caretaker.hand_back(address, sum(sizes.values())))
     _running.add(task)
     task.add_done_callback(_running.discard)
-    return caretaker.address, kept
+    return caretaker.name, caretaker.address, kept
 
 
 class Caretaker(Worker):
@@ -81,7 +81,7 @@ class Caretaker(Worker):
                 memory_limit=0,
                 resources={},
                 metrics={},  # Dask's own would start CUDA.
-                startup_information={},
+                startup_information={CARETAKER_OF: lambda _: nanny.address},
             )
 
     @property
@@ -92,6 +92,9 @@ class Caretaker(Worker):
     def status(self, status: Status) -> None:
         idle = Status.closing_gracefully if status is Status.running else status
         Worker.status.fset(self, idle)
+
+    def handle_worker_status_change(self, status: str, stimulus_id: str) -> None:
+        """The scheduler's orders do not apply, and may arrive while it closes."""
 
     async def plugin_add(self, plugin: Any, name: Any = None, **_: Any) -> Any:  # type: ignore[override]
         # A shuffle sends its pieces to every worker, and starts anew when one leaves.

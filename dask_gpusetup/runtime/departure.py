@@ -103,6 +103,7 @@ class Departure:
         """
         worker = self._worker
         action = "renew" if is_optional else "leave" if error else "restart"
+        self._has_asked_nanny = False
         with ExitStack() as until_closed:
             try:
                 if has_joined(worker):
@@ -179,11 +180,10 @@ class Departure:
             is_hopeless = action == "leave"
         tasks = worker.state.tasks
         left = {k: tasks[k].nbytes or 0 for k in worker.data if k not in lost}
-        if left and action == "restart" and not self._has_asked_nanny:
+        if left and action != "leave" and not self._has_asked_nanny:
             self._has_asked_nanny = True
             try:
-                await _leave_with_caretaker(worker, left)
-                return True
+                return await _leave_with_caretaker(worker, left, action == "renew")
             except (OSError, RuntimeError) as error:  # a full disk, or a failed start
                 logger.error("The nanny cannot keep the results: %r", error)
         return not left or is_hopeless
@@ -195,10 +195,10 @@ def _send(worker: Worker, /, **message: Any) -> None:
 
 async def _announce(worker: Worker, action: str, cause: str) -> None:
     worker.log_event(TOPIC, {"action": action, "reason": cause})
-    await _flush(worker)
+    await flush(worker)
 
 
-async def _flush(worker: Worker) -> None:
+async def flush(worker: Worker) -> None:
     """Wait until the scheduler has acted on all that the worker has sent in a batch."""
     # A request takes another connection, and could overtake those messages.
     mark, topic = uuid.uuid4().hex, f"{TOPIC}-marks"
@@ -209,15 +209,24 @@ async def _flush(worker: Worker) -> None:
                 await asyncio.sleep(0.01)
 
 
-async def _leave_with_caretaker(worker: Worker, sizes: dict[Key, int]) -> None:
+async def _leave_with_caretaker(
+    worker: Worker, sizes: dict[Key, int], needs_all: bool
+) -> bool:
+    """Return False, with nothing changed, if it ``needs_all`` and one cannot move."""
     from dask_gpusetup.runtime.caretaker import take_over  # Few workers ever need it.
 
     nanny = worker.rpc(str(worker.nanny))
-    address, kept = await run_remotely(nanny.run, take_over, worker.address, sizes)
+    name, address, kept = await run_remotely(
+        nanny.run, take_over, worker.address, sizes
+    )
+    if needs_all and set(worker.data).difference(kept):
+        await nanny.plugin_remove(name=name)
+        return False
     # In one batch: in between, Dask could drop the new copies as needless.
     _send(worker, op="add-keys", worker=address, keys=kept)
     for key in kept:
         _send(worker, op="release-worker-data", key=key)
+    return True
 
 
 async def _ask_for_successor(worker: Worker, devices: Sequence[Device]) -> None:
@@ -243,7 +252,7 @@ async def _fail(worker: Worker, error: Exception) -> None:
 
 
 async def _unregister(worker: Worker, stimulus_id: str) -> None:
-    await _flush(worker)
+    await flush(worker)
     worker.periodic_callbacks["heartbeat"].stop()
     # The scheduler answers with an order to close, which would wait for running tasks.
     worker.stream_handlers["close"] = lambda **_: None

@@ -10,6 +10,8 @@ import asyncio
 from distributed import Worker
 
 STIMULUS = "gpusetup-health"
+#: In what the scheduler knows of a caretaker: the address of the nanny that runs it.
+CARETAKER_OF = "gpusetup-caretaker-of"
 _SLOWEST_BYTES_A_SECOND = 20e6
 
 

@@ -5,6 +5,7 @@ import os
 
 import numpy as np
 import pytest
+from distributed import wait
 
 from dask_gpusetup import ConfigError, HealthCheck, SetupError
 from dask_gpusetup.runtime.departure import TOPIC
@@ -22,7 +23,7 @@ def allocate(mebibytes):
 
 
 def leak(mebibytes):
-    builtins.leaked = allocate(mebibytes)
+    vars(builtins).setdefault("leaked", []).append(allocate(mebibytes))
 
 
 def problems(dask_worker):
@@ -30,7 +31,7 @@ def problems(dask_worker):
     return pieces["health-check"]["status"]["problems"]
 
 
-def test_what_is_held_beyond_the_stored_results_is_flagged(simulate_gpus, cluster):
+def test_growth_beyond_the_stored_results_is_flagged(simulate_gpus, cluster):
     simulate_gpus([SimulatedGPU("100MiB")])
     client = cluster.client
     cluster.worker(*PRELOAD)
@@ -40,29 +41,52 @@ def test_what_is_held_beyond_the_stored_results_is_flagged(simulate_gpus, cluste
 
     stored = client.submit(allocate, 10)
     stored.exception()
-    client.submit(leak, 60).result()
+    client.gather(client.map(leak, [4] * 20, pure=False))
     (found,) = wait_until(lambda: client.run(problems)[worker], "the flag")
     assert found["kind"] == "leak"
-    assert "holds 60.00 MiB" in found["cause"]
+    assert "its memory grows with its tasks" in found["cause"]
+    wait_until(lambda: "holds 80.00 MiB" in client.run(problems)[worker][0]["cause"])
 
     client.run(delattr, builtins, "leaked")
     wait_until(lambda: not client.run(problems)[worker], "the flag to go")
 
 
+class Model:
+    def __init__(self, mebibytes):
+        self.weights = allocate(mebibytes)
+
+
+def test_models_results_and_actors_are_no_leak(simulate_gpus, cluster):
+    simulate_gpus([SimulatedGPU("100MiB")])
+    client = cluster.client
+    env = {"DASK_GPUSETUP__HEALTH_CHECK__REPLACE_LEAKING": "true"}
+    command = cluster.worker(*PRELOAD, nanny=True, env=env)
+    (worker,) = cluster.wait_for(1)
+    results = client.map(allocate, [4] * 18, pure=False)
+    wait(results)
+    del results
+    client.gather(client.map(leak, [14] * 4, pure=False))
+    actors = client.map(Model, [3] * 12, actor=True, pure=False)
+    wait(actors)
+    # With this option, no task starts before the one before it has been measured.
+    assert all(client.gather(client.map(work.healthy, range(5))))
+    assert client.run(problems) == {worker: []}
+    assert not client.get_events(TOPIC)
+    assert "leaks" not in command.output
+
+
 @pytest.mark.slow
-def test_a_leaking_worker_is_replaced_once_a_peer_can_take_its_results(
-    simulate_gpus, cluster, tmp_path
-):
+def test_a_leaking_worker_hands_its_results_to_a_peer(simulate_gpus, cluster, tmp_path):
     sim, client = simulate_gpus([SimulatedGPU("100MiB")] * 2), cluster.client
     env = {"DASK_GPUSETUP__HEALTH_CHECK__REPLACE_LEAKING": "true"}
     cluster.worker(*PRELOAD, nanny=True, env=env)
     (old,) = cluster.wait_for(1)
     result = client.submit(work.counted, tmp_path, 0, device=True)
-    client.submit(leak, 60).result()
-    wait_until(lambda: client.get_events(TOPIC), "an attempt")
-    assert client.submit(work.healthy, 0, workers=[old]).result()
-
+    wait(result)
     cluster.worker(*PRELOAD)
+    cluster.wait_for(2)
+
+    client.gather(client.map(leak, [4] * 16, workers=[old], pure=False))
     wait_until(lambda: old not in cluster.scheduler.workers, "the replacement")
     cluster.wait_for(2)
     assert set(client.run(driver_uuid).values()) == set(sim.uuids)

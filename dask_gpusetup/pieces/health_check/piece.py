@@ -29,10 +29,10 @@ class HealthCheck(Piece):
         How often in an hour a nanny replaces a worker whose context has died. The next
         time, the worker leaves for good.
     leak_threshold
-        Flag an idle worker that holds more than this fraction of its slot beyond what
-        it stores. ``None`` flags none.
+        Flag a worker whose memory keeps growing, once that has taken this fraction of
+        the room that its models leave. ``None`` flags none.
     replace_leaking
-        Replace a flagged worker, once its results have moved to others.
+        Replace a flagged worker between two tasks, and keep its results.
     max_tasks
         Replace any worker in that way after this many tasks.
     """
@@ -70,9 +70,8 @@ class HealthCheck(Piece):
                 "this worker has no nanny that could replace it",
                 "Start it with a nanny, or leave out replace_leaking and max_tasks",
             )
-        leak_bytes = self.plan(slot).figures.get("leak-threshold")
         limits = Limits(
-            self.max_restarts, leak_bytes, self.replace_leaking, self.max_tasks
+            self.max_restarts, self.leak_threshold, self.replace_leaking, self.max_tasks
         )
         runtime = WorkerRuntime.of(worker)
         supervisor = Supervisor(runtime, slot.devices, limits)

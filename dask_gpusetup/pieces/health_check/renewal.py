@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import asyncio
-import random
 import time
-from collections.abc import Sequence
-from contextlib import ExitStack
+from collections.abc import Awaitable, Callable, Sequence
+from contextlib import ExitStack, suppress
 
 from distributed.core import Status
 
+from dask_gpusetup.compat.remote import run_remotely
+from dask_gpusetup.compat.suspects import mark_suspects
 from dask_gpusetup.errors import logger
 from dask_gpusetup.hardware.device import Device
 from dask_gpusetup.pieces.health_check import replacement
@@ -17,34 +18,41 @@ from dask_gpusetup.runtime.worker_runtime import WorkerRuntime
 
 _FIRST_DELAY_SECONDS = 2
 _LONGEST_DELAY_SECONDS = 300
-#: How long running tasks are waited for. They may be waiting for one that is held back.
+#: How long a task is held back for the running ones, which may be waiting for it.
 _DRAIN_SECONDS = 300
 
 
 class Renewal:
-    """Tries until it succeeds. Between attempts, the worker works as usual."""
+    """Tries until it succeeds. Between attempts, the worker works as usual.
 
-    def __init__(self, runtime: WorkerRuntime, devices: Sequence[Device]) -> None:
+    ``why`` is asked once the running tasks have ended. Without a reason it stays.
+    """
+
+    def __init__(
+        self,
+        runtime: WorkerRuntime,
+        devices: Sequence[Device],
+        why: Callable[[], Awaitable[str | None]],
+    ) -> None:
+        self._why = why
         self._worker, self._gate = runtime.worker, runtime.gate
         self._departure = runtime.departure
         self._devices = devices
         self._delay: float = _FIRST_DELAY_SECONDS
         self._not_before = 0.0
-        self._lacked_peers = False
         self._attempt: asyncio.Task[None] | None = None
 
-    def start(self, reason: str) -> None:
+    def start(self) -> None:
         """Make an attempt, unless one is under way, has just failed, or would fail."""
         worker = self._worker
-        is_due = time.monotonic() >= self._not_before
-        if self._attempt or not (is_due or (self._lacked_peers and not worker.data)):
+        if self._attempt or time.monotonic() < self._not_before:
             return
         # Another status means that something else is retiring the worker.
         if worker.status in (Status.running, Status.paused) and self._can_drain():
             # Closed here and now, since Dask is about to start the next task.
             closure = ExitStack()
             closure.enter_context(self._gate.closed())
-            self._attempt = asyncio.create_task(self._try(reason))
+            self._attempt = asyncio.create_task(self._try())
             self._attempt.add_done_callback(lambda _: closure.close())
 
     def cancel(self) -> None:
@@ -54,32 +62,46 @@ class Renewal:
             self._attempt = None
 
     def _can_drain(self) -> bool:
-        # An actor cannot move, and a task that has seceded is waiting for others.
-        return not (self._worker.state.actors or self._worker.state.long_running)
+        # An actor cannot move, and a task that has seceded is waiting for others. A P2P
+        # shuffle would start all over, and so might never end.
+        state, shuffles = self._worker.state, self._worker.extensions.get("shuffle")
+        is_shuffling = shuffles and shuffles.heartbeat()
+        return not (state.actors or state.long_running or is_shuffling)
 
-    async def _try(self, reason: str) -> None:
-        worker, self._lacked_peers = self._worker, False
+    async def _try(self) -> None:
+        has_failed = True
         try:
-            if (
-                await self._drain()
-                and await replacement.prepare_nanny(worker, counts=False)
-                and worker.status in (Status.running, Status.paused)
-            ):
+            if await self._drain():
+                reason = await self._why()
+                has_failed = reason is not None
+                if reason:
+                    await self._leave(reason)
+        finally:
+            self._attempt = None
+            if has_failed:
+                self._not_before = time.monotonic() + self._delay
+                self._delay = min(2 * self._delay, _LONGEST_DELAY_SECONDS)
+
+    async def _leave(self, reason: str) -> None:
+        worker = self._worker
+        if await replacement.prepare_nanny(worker, counts=False):
+            # This lets its tasks that are restricted to it run on the next worker.
+            with suppress(ValueError):  # a blocked handler
+                run = worker.scheduler.run_function
+                await run_remotely(run, mark_suspects, worker.contact_address, [], True)
+            if worker.status in (Status.running, Status.paused):
                 await self._departure.leave(
                     reason, keep=self._devices, is_optional=True
                 )
-                self._lacked_peers = True
-            if worker.nanny:
-                logger.info("The worker will be replaced later: %s.", reason)
-        finally:
-            self._attempt = None
-            # Workers that come due together have refused each other's results.
-            self._not_before = time.monotonic() + self._delay * random.uniform(0.5, 1.5)
-            self._delay = min(2 * self._delay, _LONGEST_DELAY_SECONDS)
+        if worker.nanny:
+            logger.info("The worker will be replaced later: %s.", reason)
 
     async def _drain(self) -> bool:
         def is_settled() -> bool:
             # By Dask's state, which has then taken in the outcome of the last task.
             return not (self._gate.schedule.running() and self._can_drain())
 
-        return await self._gate.until(is_settled, _DRAIN_SECONDS) and self._can_drain()
+        while not await self._gate.until(is_settled, _DRAIN_SECONDS):
+            if self._gate.schedule.waiting:
+                return False
+        return self._can_drain()

@@ -18,10 +18,10 @@ _WINDOW_SECONDS = 3600
 
 
 class Limits(NamedTuple):
-    """`HealthCheck`'s arguments, for one slot."""
+    """`HealthCheck`'s arguments."""
 
     max_restarts: int
-    leak_bytes: int | None
+    leak_threshold: float | None
     replace_leaking: bool
     max_tasks: int | None
 

@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+import asyncio
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from time import monotonic
 from typing import Any
 
 from dask.typing import Key
 from distributed.core import Status
+from distributed.worker_state_machine import ExecuteFailureEvent
 
-from dask_gpusetup.errors import logger
+from dask_gpusetup.errors import SetupError, logger
 from dask_gpusetup.hardware.cuda import driver
 from dask_gpusetup.hardware.device import Device
 from dask_gpusetup.hardware.faults import Fault
@@ -21,6 +23,7 @@ from dask_gpusetup.pieces.health_check.leaks import LeakWatch
 from dask_gpusetup.pieces.health_check.recovery import Recovery
 from dask_gpusetup.pieces.health_check.renewal import Renewal
 from dask_gpusetup.pieces.health_check.replacement import Limits, recent_restarts
+from dask_gpusetup.pieces.health_check.replies import get_data
 from dask_gpusetup.pieces.health_check.tasks import Tasks
 from dask_gpusetup.runtime import departure
 from dask_gpusetup.runtime.gate import Alone, Proceed, TaskHooks, Ticket
@@ -56,9 +59,10 @@ class Supervisor:
         self._tasks = Tasks(worker, runtime.gate)
         self._card = CardWatch(*devices)
         self._leaks = None
-        if limits.leak_bytes is not None:
-            self._leaks = LeakWatch(runtime, devices, limits.leak_bytes)
-        self._renewal = Renewal(runtime, devices)
+        if limits.leak_threshold is not None:
+            self._leaks = LeakWatch(runtime, devices, limits.leak_threshold)
+        self._measuring: asyncio.Task[None] | None = None
+        self._renewal = Renewal(runtime, devices, self._why_renew)
         self._recovery: Recovery | None = None
         self._tasks_left = limits.max_tasks or float("inf")
         self._next_id_read = 0.0
@@ -70,6 +74,7 @@ class Supervisor:
         with (
             runtime.watch.running(self._devices, self._found),
             runtime.gate.hooked(Stage.CONTEXT, hooks),
+            runtime.replies.adding(Stage.CONTEXT, partial(get_data, runtime)),
             checking(self._worker, "card", self._look_at_card),
             checking(self._worker, "leaks", self._look_at_memory),
         ):
@@ -112,6 +117,9 @@ class Supervisor:
         if self._recovery:
             return await self._recovery.run(key, proceed)
         tasks.begin(key, is_alone=not tasks.running)
+        self._tasks_left -= 1
+        if self._tasks_left == 0:  # now, so that no other thread begins one more
+            self._renew_if_due()
         if is_idle:
             tasks.record_idleness(key, True)
         try:
@@ -126,29 +134,69 @@ class Supervisor:
                 return await self._recovery.outcome(key, event)
         finally:
             tasks.end(key)
-        self._count(key)
+        self._count(key, event)
         return event
 
     def _on_thread(self, call: Callable[[], Any], ticket: Ticket | None) -> Any:
         if ticket and ticket.key == self._tasks.alone:
             self._tasks.ask_if_gpu_is_idle(ticket.key)
-        return call()
+        outcome = call()
+        if ticket and self._leaks:
+            self._leaks.note_error(ticket.key, outcome.get("actual_exception"))
+        return outcome
 
-    def _count(self, key: Key) -> None:
+    def _count(self, key: Key, event: Any) -> None:
         self._tasks.ended.append(key)
-        self._tasks_left -= 1
         if self._tasks_left <= 0:
             self._renew_if_due()
+        if self._leaks:
+            has_failed = type(event) is ExecuteFailureEvent
+            is_wanted = self._leaks.count(key, has_failed=has_failed)
+            if is_wanted or self._limits.replace_leaking:
+                self._start_measuring(asyncio.current_task())
+
+    def _start_measuring(self, execution: asyncio.Task[Any] | None) -> None:
+        """Measure, and begin a renewal if one is due.
+
+        After the ``execution`` of a task, the next one is held back until then.
+        """
+        earlier = self._measuring
+
+        async def measure() -> None:
+            # Dask stores a task's result when its execution has ended.
+            if awaited := [task for task in (execution, earlier) if task]:
+                await asyncio.wait(awaited)
+            # A later measurement stands in for this one.
+            if self._measuring is asyncio.current_task():
+                await self._measure()
+                self._renew_if_due()
+
+        closure = ExitStack()
+        if execution:
+            closure.enter_context(self._runtime.gate.closed())
+        self._measuring = asyncio.create_task(measure())
+        self._measuring.add_done_callback(lambda _: closure.close())
+
+    async def _measure(self) -> None:
+        if self._leaks and not (self._recovery or self._runtime.watch.problem):
+            try:
+                await self._leaks.measure()
+            except SetupError as error:  # The other checks report a GPU that fails.
+                logger.debug("The GPU's memory cannot be measured: %s", error)
 
     def _renew_if_due(self) -> None:
-        leak = self._leaks and self._limits.replace_leaking and self._leaks.problem
-        if self._recovery:
-            return
+        leaks = self._leaks if self._limits.replace_leaking else None
+        is_due = self._tasks_left <= 0 or (leaks and leaks.suspicion)
+        if is_due and not self._recovery:
+            self._renewal.start()
+
+    async def _why_renew(self) -> str | None:
+        """Asked once no task runs, so that working memory is not taken for a leak."""
         if self._tasks_left <= 0:
-            self._renewal.start(f"it has run {self._limits.max_tasks} tasks")
-        # Memory that is held before any task would be held by the next worker too.
-        elif leak and self._worker.state.executed_count:
-            self._renewal.start(leak.cause)
+            return f"it has run {self._limits.max_tasks} tasks"
+        await self._measure()
+        leak = self._leaks and self._leaks.problem
+        return leak.cause if leak else None
 
     async def _look_closely(self, key: Key) -> bool:
         """Wait for all queued GPU work if that is safe. Return if it has ended well."""
@@ -175,11 +223,11 @@ class Supervisor:
         await self._found(await in_thread(self._card.examine))
 
     async def _look_at_memory(self) -> None:
-        if self._leaks and not self._recovery:
-            was_flagged = self._leaks.problem
-            await self._leaks.look()
-            if self._leaks.problem and not was_flagged:
-                logger.warning("The worker leaks: %s", self._leaks.problem.error())
+        if self._leaks and (not self._measuring or self._measuring.done()):
+            if self._leaks.is_due:
+                self._start_measuring(None)
+            else:
+                self._leaks.rest()
         self._renew_if_due()
 
     async def _found(self, problem: Fault | None) -> None:
