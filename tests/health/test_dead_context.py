@@ -1,5 +1,6 @@
 """One task kills its worker's context, and only that task fails."""
 
+import asyncio
 import os
 
 import dask
@@ -232,6 +233,75 @@ def test_a_peer_that_fetches_from_a_dead_context_fails_no_task(
     assert np.array_equal(fetched.result(timeout=60), work.on_host(0))
     assert (tmp_path / "calls-0").read_text() == ".."
     assert "during execution of task" not in command.output
+
+
+def switch_watch(action, dask_worker):
+    getattr(dask_worker.periodic_callbacks["gpusetup-context"], action)()
+
+
+def has_failed_to_fetch(dask_worker):
+    return any(entry[0] == "gather-dep-failed" for entry in dask_worker.state.log)
+
+
+@pytest.mark.slow
+def test_a_failed_fetch_does_not_void_the_run_that_replaces_the_result(
+    simulate_gpus, cluster, tmp_path
+):
+    simulate_gpus(2)
+    client, env = cluster.client, {"DASK_GPUSETUP__PROFILE": "no-spill"}
+    cluster.worker(*PRELOAD, env=env)
+    (victim,) = cluster.wait_for(1)
+    array = client.submit(work.counted, tmp_path, 0, device=True)
+    unpicklable = client.submit(lambda: (n for n in "abc"))
+    with pytest.raises(TypeError, match="Could not serialize"):
+        unpicklable.result()
+    del unpicklable
+    wait(array)
+    cluster.worker(*PRELOAD, env=env)
+    (peer,) = set(cluster.wait_for(2)) - {victim}
+
+    # A failure that the peer reports arrives late: just before its next result.
+    handlers, late = cluster.scheduler.stream_handlers, []
+    erred, finished = handlers["task-erred"], handlers["task-finished"]
+
+    def finish(**message):
+        while late:
+            erred(**late.pop())
+        finished(**message)
+
+    handlers["task-erred"] = lambda **message: late.append(message)
+    handlers["task-finished"] = finish
+    client.run(switch_watch, "stop", workers=[victim])
+    client.run(work.poison_and_return, None, workers=[victim])
+    fetched = client.submit(work.to_host, array, workers=[peer])
+    wait_until(lambda: client.run(has_failed_to_fetch, workers=[peer])[peer])
+    client.run(switch_watch, "start", workers=[victim])
+    assert np.array_equal(fetched.result(timeout=60), work.on_host(0))
+    assert (tmp_path / "calls-0").read_text() == ".."
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:Worker .*:UserWarning")
+def test_two_workers_that_cannot_be_replaced_do_not_count_on_each_other(
+    simulate_gpus, cluster
+):
+    simulate_gpus(2)
+    client, scheduler = cluster.client, cluster.scheduler
+    commands = [cluster.worker(*PRELOAD) for _ in "ab"]
+    cluster.wait_for(2)
+    kept = client.scatter(work.on_host(0), broadcast=True)
+    change = scheduler.stream_handlers["worker-status-change"]
+
+    async def change_late(**message):
+        # Their questions take other connections, and overtake this message.
+        await asyncio.sleep(2 * (message["status"] != "running"))
+        change(**message)
+
+    scheduler.stream_handlers["worker-status-change"] = change_late
+    client.run(work.poison_and_return, None)
+    wait_until(lambda: any(c.process.poll() for c in commands), "one to leave")
+    assert client.submit(len, kept).result(timeout=60) == 2**20
+    assert sum(c.process.poll() is None for c in commands) == 1
 
 
 @pytest.mark.slow

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import random
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -112,17 +113,28 @@ class Recovery:
             )
 
     async def _carry_on(self) -> None:
-        worker, state = self._worker, self._worker.state
+        worker = self._worker
         logger.error("The worker cannot be replaced: %s", self.problem.error())
         departure.warn_clients(worker, str(self.problem.error()))
-        departure.resume_taking_tasks(worker)
         while not departure.is_closing(worker):
-            count = state.executed_count
-            await asyncio.sleep(1)  # Dask does not tell a worker of a new peer.
-            is_busy = state.all_running_tasks or state.executed_count != count
-            is_needed = state.actors or (worker.data and not await peers(worker))
-            if not (is_busy or is_needed) or await self._has_equal_peer():
-                return
+            departure.resume_taking_tasks(worker)
+            count = worker.state.executed_count
+            # Dask does not tell a worker of a new peer. The pause varies, so that two
+            # workers do not go on giving way to each other.
+            await asyncio.sleep(random.uniform(0.5, 1.5))
+            if await self._may_leave(count):
+                # The peer that it counts on may be counting on it. Of two that stop
+                # before they ask, at least one sees that the other has stopped.
+                departure.stop_taking_tasks(worker)
+                await departure.flush(worker)
+                if await self._may_leave(count):
+                    return
+
+    async def _may_leave(self, executed_count: int) -> bool:
+        worker, state = self._worker, self._worker.state
+        is_busy = state.all_running_tasks or state.executed_count != executed_count
+        is_needed = state.actors or (worker.data and not await peers(worker))
+        return not (is_busy or is_needed) or await self._has_equal_peer()
 
     async def _has_equal_peer(self) -> bool:
         """Whether another worker has the resources for this one's tasks."""
@@ -153,6 +165,10 @@ class Recovery:
         """Fail the guilty, and have the scheduler give the suspects a trial."""
         worker, tasks, running = self._worker, self._tasks, self._running
         is_replaced_now = is_replaced and not worker.state.actors
+        if not is_replaced:
+            # It must be seen to have stopped before it counts on a peer, which may be
+            # about to count on it.
+            await departure.flush(worker)
         if self._was_idle or (len(running) == 1 and not is_replaced_now):
             await self._until(lambda: not running.keys().isdisjoint(self._ended))
         # A reset raises no error, and is noticed as soon as its task ends.
