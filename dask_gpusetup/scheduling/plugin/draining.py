@@ -3,9 +3,15 @@
 from __future__ import annotations
 
 import time
+from typing import Any
 
 from distributed.core import Status
 from distributed.scheduler import Scheduler, TaskState, WorkerState
+
+from dask_gpusetup.compat import private_imports
+
+with private_imports():
+    from distributed.shuffle._core import barrier_key
 
 
 class _Drain:
@@ -79,6 +85,30 @@ class Drains:
         self._scheduler.handle_worker_status_change(
             Status.closing_gracefully, worker, _stimulus()
         )
+
+
+def staying_for_actors(scheduler: Scheduler) -> list[WorkerState]:
+    """Return the workers that take no more tasks, and cannot leave."""
+    if len(scheduler.running) == len(scheduler.workers):
+        return []
+    workers = scheduler.workers.values()
+    return [w for w in workers if w.actors and w.status is Status.closing_gracefully]
+
+
+def restart_shuffles(scheduler: Scheduler, worker: WorkerState) -> None:
+    """Start the P2P shuffles anew that a worker is part of, as if it had left.
+
+    Their outputs are pinned, and would wait for as long as it stays.
+    """
+    shuffles: Any = scheduler.plugins.get("shuffle")
+    barriers = [
+        scheduler.tasks[barrier_key(name)]
+        for name, shuffle in (shuffles.active_shuffles if shuffles else {}).items()
+        if worker.address in shuffle.participating_workers
+    ]
+    # With no other worker for its outputs, a shuffle would pin them here again.
+    if barriers and all(scheduler.valid_workers(b) != set() for b in barriers):
+        shuffles.remove_worker(scheduler, worker.address, stimulus_id=_stimulus())
 
 
 def send_status(scheduler: Scheduler, worker: WorkerState, status: Status) -> None:

@@ -12,6 +12,7 @@ from distributed.core import Status
 from distributed.scheduler import Scheduler, WorkerState
 
 from dask_gpusetup.compat import private
+from dask_gpusetup.runtime.hand_over import CARETAKER_OF
 from dask_gpusetup.scheduling.plugin.draining import Drains, send_status
 from dask_gpusetup.scheduling.plugin.messages import Retired, job_of
 from dask_gpusetup.scheduling.plugin.room import Jobs, choose_leaving
@@ -146,9 +147,23 @@ class Retirement:
             with suppress(TimeoutError):
                 async with asyncio.timeout(_RESTART_WAITS_SECONDS), self._retiring:
                     pass
+            if not args and kwargs.get("workers") is None:
+                await self._dismiss_caretakers(kwargs["stimulus_id"])
             self.awaited.update(str(w.name) for w in self._scheduler.workers.values())
             return await original(*args, **kwargs)
         finally:
             self._restarts -= 1
             if not self._restarts:
                 self.awaited.clear()
+
+    async def _dismiss_caretakers(self, stimulus_id: str) -> None:
+        """Leave one worker to be counted for each nanny, since only one returns."""
+        scheduler = self._scheduler
+        counted = {worker.nanny for worker in scheduler.workers.values()}
+        for worker in list(scheduler.workers.values()):
+            if nanny := worker.extra.get(CARETAKER_OF):
+                if nanny in counted:
+                    await scheduler.remove_worker(
+                        worker.address, expected=True, stimulus_id=stimulus_id
+                    )
+                counted.add(nanny)
