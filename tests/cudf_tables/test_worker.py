@@ -155,18 +155,17 @@ async def test_cudfs_own_switch_works_beside_a_pool(policy):
 
 @on_gpu
 async def test_frames_that_cudf_spills_itself_are_no_leak():
-    async def problem():
+    async def unexplained():
         runtime = WorkerRuntime.of(worker)
-        watch = LeakWatch(runtime, runtime.slot.devices, 8 * MiB)
-        for _ in range(4):
-            await watch.look()
-        return watch.problem
+        watch = LeakWatch(runtime, runtime.slot.devices, 0.5)
+        await watch.measure()
+        return watch._growths[0].level
 
     async with with_cudfs_switch(SpillPolicy()) as (client, worker):
         frames = client.map(numbers, range(4), nbytes=4 * MiB)
         await wait(frames)
         assert cudf_spilling.device_bytes() == 16 * MiB
-        assert await problem() is None
+        assert await unexplained() == 0
         leaked = DeviceBuffer(size=10 * MiB)
-        assert "holds 10.00 MiB" in (await problem()).cause
+        assert await unexplained() == 10 * MiB
         del leaked

@@ -194,10 +194,12 @@ def test_a_leak_and_a_displaced_pool(simulate_gpus, cluster):
     cluster.wait_for(1)
     assert problems(cluster) == {}
 
-    pointer = cluster.client.submit(hold, 600 * MiB).result()
+    pointers = cluster.client.gather(
+        cluster.client.map(hold, [40 * MiB] * 18, pure=False)
+    )
     leak = only(cluster, "leak")
-    assert leak.message.startswith("on worker w, it is idle, and holds 600.00 MiB")
-    cluster.client.submit(release, pointer).result()
+    assert leak.message.startswith("on worker w, its memory grows with its tasks")
+    cluster.client.gather(cluster.client.map(release, pointers))
     becomes_healthy(cluster)
 
     assert sim.used_memory(0) == 128 * MiB

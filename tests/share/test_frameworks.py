@@ -50,12 +50,12 @@ def take(mib):
         driver.call("cuMemAlloc", mib * MiB)
 
 
-async def leak_of(worker):
+async def unexplained(worker):
+    """Return the MiB that the leak check finds beyond the stored results."""
     runtime = WorkerRuntime.of(worker)
-    watch = LeakWatch(runtime, runtime.slot.devices, 100 * MiB)
-    for _ in range(4):
-        await watch.look()
-    return watch.problem and watch.problem.cause
+    watch = LeakWatch(runtime, runtime.slot.devices, 0.5)
+    await watch.measure()
+    return watch._growths[0].level / MiB
 
 
 def test_torch_is_capped_at_its_first_use_and_the_users_cap_wins(simulator):
@@ -217,9 +217,9 @@ def test_jax_takes_the_cap_and_the_workers_own_gpus(simulator):
         gpu = SimpleNamespace(local_hardware_id=0, memory_stats=lambda: stats)
         backends["cuda"] = SimpleNamespace(local_devices=lambda: [gpu])
         take(256)
-        assert await leak_of(worker) is None
+        assert await unexplained(worker) == 0
         stats["bytes_in_use"] = 200 * MiB
-        assert "holds 200.00 MiB" in await leak_of(worker)
+        assert await unexplained(worker) == 200
 
     on_worker(simulator, scenario, PAIR)
 
@@ -278,10 +278,10 @@ def test_tensorflow_takes_the_cap_and_the_workers_own_gpus(simulator):
         await client.register_plugin(MemoryShare(0.5), name="share")
         assert tensorflow_options() == (0.5, "1")
         take(512)
-        assert "holds 512.00 MiB" in await leak_of(worker)
+        assert await unexplained(worker) == 512
         assert int(tf.reduce_sum(tf.range(4))) == 6
         # Now that TensorFlow has started, those bytes may be its pool.
-        assert await leak_of(worker) is None
+        assert await unexplained(worker) == 0
         with pytest.raises(SetupError, match="TensorFlow keeps its cap"):
             await client.register_plugin(MemoryShare(0.25), name="share")
 

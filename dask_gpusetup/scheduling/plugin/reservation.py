@@ -8,6 +8,7 @@ from __future__ import annotations
 from contextlib import AbstractContextManager, ExitStack
 from typing import Any
 
+from distributed.core import Status
 from distributed.scheduler import Scheduler, TaskState, WorkerState
 
 from dask_gpusetup.compat import private_imports
@@ -100,7 +101,11 @@ def valid_shuffles(scheduler: Scheduler) -> AbstractContextManager[None]:
         # The original obeys a barrier's named workers, but not its resources.
         barrier = scheduler.tasks[barrier_key(spec.id)]
         before = barrier.worker_restrictions
-        if valid := scheduler.valid_workers(barrier):
+        valid = scheduler.valid_workers(barrier)
+        if valid is None:  # any worker, but one that is leaving may never run a task
+            workers = scheduler.workers.values()
+            valid = {w for w in workers if w.status is not Status.closing_gracefully}
+        if valid:
             barrier.worker_restrictions = {worker.address for worker in valid}
         try:
             return original(spec)

@@ -14,9 +14,14 @@ from tornado.ioloop import PeriodicCallback
 from dask_gpusetup.compat import private
 from dask_gpusetup.compat.patch import patched
 from dask_gpusetup.errors import SetupError
+from dask_gpusetup.runtime.hand_over import CARETAKER_OF
 from dask_gpusetup.scheduling.plugin import NAME, plugin_state
 from dask_gpusetup.scheduling.plugin.demand import Demand
 from dask_gpusetup.scheduling.plugin.device_graphs import check_names
+from dask_gpusetup.scheduling.plugin.draining import (
+    restart_shuffles,
+    staying_for_actors,
+)
 from dask_gpusetup.scheduling.plugin.following import Following
 from dask_gpusetup.scheduling.plugin.function_resources import (
     any_function_is_restricted,
@@ -83,7 +88,7 @@ class ResourcePlugin(SchedulerPlugin):
         self._grouping = Grouping(scheduler)
         self._retirement = Retirement(scheduler)
         self._starts = Starts(scheduler)
-        self._patches_shuffles = False
+        self._patches_shuffles = self._patches_restarts = False
         #: The addresses of the workers that need it, and "" for any other user.
         self.users: set[str] = set()
         self._keepers: set[str] = set()
@@ -116,6 +121,9 @@ class ResourcePlugin(SchedulerPlugin):
             return
         self._following.refresh()
         self._warner.check()
+        for worker in staying_for_actors(self.scheduler):
+            self._patch_shuffles()
+            restart_shuffles(self.scheduler, worker)
         if self.demand.supplies:
             self._retirement.drains.check()
             spread(self.scheduler)
@@ -156,8 +164,14 @@ class ResourcePlugin(SchedulerPlugin):
         for name, hook in hooks.items():
             vars(self)[name] = hook
             undo.callback(vars(self).pop, name)
-        for owner in (self.scheduler, self.scheduler.handlers):
-            undo.enter_context(patched(owner, "restart_workers", self._restart_workers))
+        self._patch_restarts()
+
+    def _patch_restarts(self) -> None:
+        if not self._patches_restarts:
+            for owner in (self.scheduler, self.scheduler.handlers):
+                patch = patched(owner, "restart_workers", self._restart_workers)
+                self._undo.enter_context(patch)
+            self._patches_restarts = True
 
     def _log_event(self, topic: str, msg: Any) -> None:
         self._starts.log_event(topic, msg)
@@ -207,6 +221,8 @@ class ResourcePlugin(SchedulerPlugin):
         state = scheduler.workers[worker]
         self._starts.names[worker] = str(state.name)
         self._retirement.add_worker(state)
+        if CARETAKER_OF in state.extra:
+            self._patch_restarts()
         if KEEPER in state.resources:
             self._keepers.add(worker)
             self._set_reservation(self.demand.reserved)
