@@ -8,7 +8,7 @@ import tomllib
 from tests.conftest import ROOT
 from tests.managers.rendering import write_tools
 
-TEXT = (ROOT / "docs/recipes/Dockerfile").read_text().replace("\\\n", "")
+TEXT = (ROOT / "docs/guide/sites/Dockerfile").read_text().replace("\\\n", "")
 
 
 def test_it_copies_all_that_the_package_is_built_from():

@@ -9,7 +9,7 @@ import dask_gpusetup
 from tests.conftest import ROOT
 from tests.managers.evidence import AWKWARD, SETUP, check, gather
 
-GUIDE = (ROOT / "docs/writing-a-cluster-manager.md").read_text()
+GUIDE = (ROOT / "docs/guide/writing-a-cluster-manager.md").read_text()
 MANAGER = re.search(r"```python\n(.*?)```", GUIDE, re.DOTALL)[1]
 
 

@@ -1,4 +1,4 @@
-# From the root of a clone: docker build -f docs/recipes/Dockerfile -t my/image:1 .
+# From the root of a clone: docker build -f docs/guide/sites/Dockerfile -t my/image:1 .
 FROM python:3.12-slim
 
 # cu13 for a driver of CUDA 13. Add ucx-cu12 or ucx-cu13, after a comma, for UCX.
