@@ -18,9 +18,9 @@ _NOT_READ = "A peer's shared memory cannot be read, so its data comes by socket"
 
 
 class UndecodingPool:
-    """Stands for a worker's connection pool, in one request.
+    """Wraps a worker's connection pool for one request, to skip deserialization.
 
-    With a ``store``, the peer may be on this host, and is asked to use shared memory.
+    Pass ``store`` if the peer may be on this host: it is then asked for shared memory.
     """
 
     def __init__(self, pool: Any, store: DeviceStore | None) -> None:
@@ -62,12 +62,14 @@ class _Connection:
         arguments = reply.pop(shared_memory.LOAN), store.buffers, store.has_gpu
         try:
             reply["data"].update(await store.in_thread(shared_memory.read, *arguments))
-        except (OSError, MemoryError) as error:
-            _socket_only.add(self.comm)
-            await self.comm.write("OK")  # the sender waits for this
-            await self.comm.write(self._request, **self._options)
-            reply = await self._read(deserializers)
-            store.faults.report(_NOT_READ, error)  # but not if the peer has just died
+            return reply
+        except Exception as error:  # the sender waits for its "OK", whatever has failed
+            failure = error.with_traceback(None)  # which would hold the copies so far
+        _socket_only.add(self.comm)
+        await self.comm.write("OK")
+        await self.comm.write(self._request, **self._options)
+        reply = await self._read(deserializers)
+        store.faults.report(_NOT_READ, failure)  # not reached if the peer has died
         return reply
 
     async def _read(self, deserializers: Any) -> Any:
