@@ -1,6 +1,6 @@
 """The one way in which this package replaces a method or a handler of Dask's.
 
-``docs/dask-internals.md`` lists every use, with the gap in Dask that forces it.
+``docs/internals/dask-internals.md`` lists every use, with the gap in Dask that forces it.
 """
 
 from __future__ import annotations

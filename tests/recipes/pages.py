@@ -6,13 +6,14 @@ from pathlib import Path
 #: Finds a Python block's reason not to run on the simulator, if any, and its code.
 BLOCK = re.compile(r"(<!-- not run: .+? -->\s*)?^```python\n(.*?)^```$", re.M | re.S)
 _HERE = Path(__file__).parent
-_RECIPES = _HERE.parents[1] / "docs/recipes"
+_GUIDE = _HERE.parents[1] / "docs/guide"
 
 
 def page_of(test_file):
     """``test_some_name.py`` runs ``some-name.md``."""
     name = Path(test_file).stem.removeprefix("test_").replace("_", "-")
-    return _RECIPES / f"{name}.md"
+    (page,) = _GUIDE.rglob(f"{name}.md")
+    return page
 
 
 def pages_under_test():

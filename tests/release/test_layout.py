@@ -14,7 +14,7 @@ LAYERS = re.findall(
     r"`(?:__init__|(\w+))(?:/|\.py)`",
     " ".join(
         row.split("|")[1]
-        for row in (ROOT / "docs/architecture.md").read_text().splitlines()
+        for row in (ROOT / "docs/internals/architecture.md").read_text().splitlines()
         if re.match(r"\| `\w+(/|\.py)`", row)
     ),
 )

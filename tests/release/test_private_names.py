@@ -90,7 +90,7 @@ def test_the_table_lists_just_the_names_in_use():
 
 
 def test_the_manual_lists_just_the_patches():
-    page = (ROOT / "docs/dask-internals.md").read_text()
+    page = (ROOT / "docs/internals/dask-internals.md").read_text()
     table = page.partition("## Replaced methods")[2].partition("##")[0]
     listed = re.findall(r"^\| `(\w+)` \|", table, re.MULTILINE)
     assert sorted(listed) == sorted(names_given_to("patched"))
