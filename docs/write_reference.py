@@ -19,8 +19,8 @@ PIECES = """\
 # Each piece's settings
 
 Each section goes under `gpusetup:`, in any [spelling](settings.md). With underscores,
-its keys are the piece's arguments, and its flags are `local_cluster`'s keywords. Defaults
-are in brackets. The [API](api.md) has each piece's limits.
+its keys are the piece's arguments, and its flags are `local_cluster`'s keywords.
+Defaults are in brackets. The [API](api.md) has each piece's limits.
 """
 COMMANDS = """\
 <!-- Written by write_reference.py, from the help texts. -->
@@ -52,7 +52,8 @@ def entry(section, key, field, meaning):
         for flag in FLAGS
         if flag.setting == f"{section}.{key}"
     )
-    return f"- `{key}` ({', '.join(filter(None, [default, flags]))}): {markdown(meaning)}"
+    brackets = ", ".join(filter(None, [default, flags]))
+    return f"- `{key}` ({brackets}): {markdown(meaning)}"
 
 
 def pieces_page():

@@ -104,7 +104,7 @@ class Blocks:
 
     def among(self, frames: list[Any]) -> list[tuple[int, str, int, int]]:
         """Return the fields of a `DeviceFrame` for each block in a pickle's frames."""
-        views = enumerate(map(memoryview, frames))
+        views = enumerate(memoryview(frame) for frame in frames)
         homes = ((n, self._homes.get(id(v.obj)), v.nbytes) for n, v in views)
         return [(n, home[1], home[2], size) for n, home, size in homes if home]
 

@@ -92,7 +92,8 @@ def test_the_table_lists_just_the_names_in_use():
 def test_the_manual_lists_just_the_patches():
     page = (ROOT / "docs/internals/dask-internals.md").read_text()
     table = page.partition("## Replaced methods")[2].partition("##")[0]
-    listed = re.findall(r"^\| `(\w+)` \|", table, re.MULTILINE)
+    first_column = re.findall(r"^\|(.*?)\|", table, re.MULTILINE)
+    listed = re.findall(r"`(\w+)`", " ".join(first_column))
     assert sorted(listed) == sorted(names_given_to("patched"))
 
 
