@@ -22,13 +22,36 @@ from dask_gpusetup.values import boolean
 class CPUAffinity(Piece):
     """Pin every thread to the GPU's nearest CPUs, within those the process may use.
 
-    If there are none such, or the host does not say, nothing is pinned.
+    A batch job's cpuset is therefore respected. If it has none of those CPUs, or NVML
+    does not name them (WSL2), nothing is pinned. A worker with several GPUs gets the
+    CPUs near any of them.
 
     Parameters
     ----------
     set_threads
         Give PyTorch, OpenMP and MKL the worker's part of the job's cores, rather than
         a nanny's one thread. Your own ``OMP_NUM_THREADS`` wins.
+
+    Raises
+    ------
+    ConfigError
+        If `set_threads` is not a yes or a no.
+
+    Notes
+    -----
+    - `set_threads` sets ``OMP_NUM_THREADS`` and ``MKL_NUM_THREADS``, and tells a
+      PyTorch that is already imported. NumPy's OpenBLAS is left as it is.
+    - The job's cores are the fewest that its cpuset, its cgroup and its batch system
+      allow: 32 cores and 4 GPUs give each worker 8 threads. That assumes one task at a
+      time on each GPU, so use one task thread, or ``resources={"GPU": 1}``.
+    - Your own value of either variable wins, as does ``torch.set_num_threads``. But a
+      1 can look like Dask's own. To keep one thread, leave `set_threads` off.
+
+    Examples
+    --------
+    >>> from dask_gpusetup import CPUAffinity, GPUSetup
+    >>> GPUSetup.from_profile("deep-learning").get(CPUAffinity)
+    CPUAffinity(set_threads=True)
     """
 
     set_threads: bool = False

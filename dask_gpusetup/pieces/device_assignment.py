@@ -30,24 +30,47 @@ class DeviceAssignment(SlotRequest, Piece):
     Parameters
     ----------
     devices
-        The GPUs to choose from, as indices or UUIDs with the meaning that they have
-        in ``CUDA_VISIBLE_DEVICES``. They must be among those that the worker
-        inherits, all of which is the default. ``[]`` makes CPU workers.
+        The GPUs to choose from, as ``CUDA_VISIBLE_DEVICES`` would name them. By default
+        all that the worker inherits. ``[]`` makes CPU workers.
     workers_per_gpu
         How many slots each GPU is divided into.
     when_full
-        What a worker does when every slot is claimed: ``"share"`` a GPU, become a
-        ``"cpu"`` worker, ``"wait"`` for a slot, or raise an ``"error"``. A worker with
-        several GPUs shares none: where it would take that, ``"share"`` is an error.
+        When every slot is claimed: ``"share"`` a GPU, become a ``"cpu"`` worker,
+        ``"wait"`` for a slot, or raise an ``"error"``.
     hide_peers
         Show the worker its own GPUs only. This rules out NVLink and CUDA IPC to others.
     require_gpu
         Fail rather than become a CPU worker when no GPU is visible.
     exclude
-        GPUs to leave alone, named as in ``devices``. Workers neither take nor see them.
+        GPUs that workers neither take nor see, named as in ``devices``.
     gpus_per_worker
-        How many whole GPUs the worker takes, as its devices 0 to N-1. It gets the
-        best-connected ones that are free.
+        How many whole, well-connected GPUs the worker takes, as its devices 0 to N-1.
+
+    Raises
+    ------
+    ConfigError
+        For `gpus_per_worker` with `workers_per_gpu` or MIG instances.
+    SetupError
+        On the worker, if `devices` names a GPU that it did not inherit, too few GPUs
+        are healthy, or CUDA's earlier start rules the choice out.
+
+    Notes
+    -----
+    - An unknown GPU in `exclude` only warns, so one set-up can serve many hosts.
+    - A MIG instance sees no peers.
+    - A worker with several GPUs never shares them: ``"share"`` then fails. Its actors
+      stay on the GPU that they were built on. A task's copy of an input from another
+      GPU is not written back, and device data in an actor's arguments or a task's
+      function is not moved.
+    - To have JAX or TensorFlow follow a task's GPU, select their device number
+      ``current_slot().devices.index(current_device())``.
+
+    Examples
+    --------
+    >>> from dask_gpusetup import DeviceAssignment, GPUSetup
+    >>> halves = DeviceAssignment(devices=[1, 2], workers_per_gpu=2)
+    >>> [slot.device.index for slot in GPUSetup(halves).slots()]
+    [1, 2, 1, 2]
     """
 
     stage = Stage.DEVICE

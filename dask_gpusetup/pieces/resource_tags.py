@@ -26,12 +26,34 @@ _NOT_THE_MODEL = re.compile(
 class ResourceTags(Piece):
     """Advertise ``GPU``, ``GPU-MEMORY`` and ``GPU-<MODEL>``.
 
-    A resource that the worker was started with keeps the user's value.
+    ``GPU`` is how many GPUs the worker has, and 1 on a divided GPU too. ``GPU-MEMORY``
+    is the worker's bytes on all of them. ``GPU-<MODEL>`` counts those of one model,
+    named without vendor, form factor and memory.
 
     Parameters
     ----------
     extra
         Further resources, by name. A worker without a GPU gets these too.
+
+    Raises
+    ------
+    ConfigError
+        If `extra` does not map names to numbers of 0 or more.
+
+    Notes
+    -----
+    - A resource that the worker was started with (``--resources``) keeps that amount.
+    - The piece runs last, so tasks find a worker only once its set-up has worked.
+    - To change a running worker's resources, the scheduler must allow its
+      ``run_function`` handler. Tasks that wait for them are then woken.
+    - Dask drops resource annotations from arrays and dataframes: use `restrict`.
+
+    Examples
+    --------
+    >>> from dask_gpusetup import Device, ResourceTags, Slot
+    >>> slot = Slot(Device(0, "GPU-0", "NVIDIA H100 80GB HBM3", 80 * 10**9))
+    >>> ResourceTags({"LICENCE": 1}).plan(slot).resources
+    {'GPU': 1, 'GPU-MEMORY': 80000000000, 'GPU-H100': 1, 'LICENCE': 1}
     """
 
     extra: Mapping[str, float] | None = None

@@ -21,10 +21,30 @@ from dask_gpusetup.runtime.worker_runtime import WorkerRuntime
 
 @dataclass(frozen=True, repr=False)
 class CUDAContext(Piece):
-    """Create a CUDA context on each of the worker's GPUs, and prove that by UUID.
+    """Create a CUDA context on each of the worker's GPUs, and check that by UUID.
 
-    If a GPU is lost later, the worker closes and its tasks run elsewhere.
-    Undoing the piece leaves the contexts: libraries may have memory in them.
+    It is the primary context, which CuPy, Numba, PyTorch and RMM share. So a broken
+    driver, a full GPU or an exclusive compute mode shows at the start, not in a task.
+
+    Raises
+    ------
+    SetupError
+        On the worker, if a context cannot be made, or is not on the assigned GPU.
+
+    Notes
+    -----
+    - Libraries start on device 0, since no context is made current.
+    - Undoing the piece leaves the contexts: libraries may have memory in them.
+    - If a GPU falls off the bus, the worker closes for good, its command exits
+      non-zero, and its tasks run elsewhere.
+    - Without `HealthCheck`, a dead context is only reported. The worker stays, and
+      fails every task that uses the GPU.
+
+    Examples
+    --------
+    >>> from dask_gpusetup import CUDAContext, DeviceAssignment, GPUSetup
+    >>> GPUSetup(CUDAContext(), DeviceAssignment())
+    GPUSetup(DeviceAssignment(), CUDAContext())
     """
 
     stage = Stage.CONTEXT

@@ -295,7 +295,11 @@ class Caps:
         return None
 
     def status(self) -> dict[str, Any]:
-        """Return the figures for each GPU, or the tightest of them. It never waits."""
+        """Return the piece's status, for the tightest of the GPUs. It never waits.
+
+        ``share`` and ``context`` are bytes. A library's ``state`` is ``capped``,
+        ``user`` (the user's own limit holds), ``other allocator``, or ``failed``.
+        """
         known = {*self._ready, *self._errors}
         return {
             "share": min(gpu.share for gpu in self._gpus.values()),

@@ -26,15 +26,42 @@ from dask_gpusetup.runtime.worker_runtime import WorkerRuntime
 class MemoryShare(Piece):
     """Cap PyTorch, JAX, TensorFlow and CuPy at the worker's share of each of its GPUs.
 
-    None of them is imported: each is capped if and when other code imports it. A cap
-    of the user's own is left alone. An `RMMPool` and the spill limit fit into the same
-    share, and JAX and TensorFlow are kept off the GPUs of other workers.
+    A worker that wants too much then fails alone. Each library is capped when other
+    code imports it, unless you set its own limit or allocator.
 
     Parameters
     ----------
     size
         The most that the worker may allocate on each GPU. By default, and at most,
-        the slot less the CUDA context.
+        the slot less the CUDA context and some room for that to grow.
+
+    Raises
+    ------
+    SetupError
+        If `size` exceeds the slot, or the context fills it. On a running worker, if JAX
+        or TensorFlow has started, or a library or pool exceeds the share. Also in a
+        task, if a library's version cannot be capped.
+
+    Notes
+    -----
+    - The context may grow by 1/32 of the slot, at most 1 GiB. If yours grow more, give
+      a size such as ``0.9``.
+    - XGBoost, direct ``cudaMalloc`` calls and child processes are not capped, nor are
+      PyTorch and CuPy on a peer's GPU. Numba and cuDF need an `RMMPool`.
+    - An `RMMPool` and the spill limit fit into the share. **Libraries outside the pool
+      get the share less its maximum**, so give it a ``maximum``. Managed pools do not
+      count.
+    - Each library gets the share less what the others hold. If JAX or TensorFlow grows
+      on demand beside another, the sum can exceed it: cap each yourself.
+    - JAX and TensorFlow see only the worker's own GPUs, and JAX gets at most its usual
+      0.75. Once either has started, changing the piece takes a restart.
+
+    Examples
+    --------
+    >>> from dask_gpusetup import Device, MemoryShare, Slot
+    >>> slot = Slot(Device(0, "GPU-0", "NVIDIA H100", 80 * 2**30), workers_per_gpu=2)
+    >>> MemoryShare(0.9).plan(slot).figures["size"] // 2**30
+    36
     """
 
     size: Size = None

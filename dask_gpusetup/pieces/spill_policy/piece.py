@@ -25,16 +25,15 @@ AUTO_FRACTION = 0.8
 class SpillPolicy(Piece):
     """Spill values from the GPU to the host, and from there to Dask's disk tier.
 
-    The piece also delivers device values to workers and clients that have no GPU, and
-    so it has a job on a CPU worker too.
+    Dask's own memory limits work as before. The piece also sends and receives device
+    values, so it has a job on a CPU worker too.
 
     Parameters
     ----------
     device_limit
         How much of each GPU stored values may fill. ``"auto"`` is 0.8 of the least
         of the slot, the `MemoryShare` and the pool's maximum, and less while free
-        memory is short.
-        With ``None``, values spill only when an allocation fails.
+        memory is short. With ``None``, values spill only when an allocation fails.
     cudf
         Leave cuDF's objects to cuDF's own spilling, and turn that on.
     cudf_statistics
@@ -45,6 +44,31 @@ class SpillPolicy(Piece):
     pinned_limit
         The most host memory to page-lock for fast copies. A fraction is of the
         worker's host memory, and ``"auto"`` is half of that.
+
+    Raises
+    ------
+    ConfigError
+        For `cudf_statistics` without `cudf`.
+    SetupError
+        On the worker, if `device_limit` exceeds the GPU, `cudf` comes after cuDF's
+        first buffer, or dask-cuda's store would ignore these arguments.
+
+    Notes
+    -----
+    - It can be added, replaced or removed while workers hold data, but `cudf` stays on.
+    - It does not spill on unified memory, or beside dask-cuda's store.
+    - PyTorch's, JAX's and TensorFlow's own allocators cannot ask for room, so their
+      tasks have only what `device_limit` leaves.
+    - **Give JAX workers one thread.** Another can invalidate JAX's graph captures.
+    - A task that changes an input on a non-blocking stream must synchronize that
+      stream, or return the input.
+
+    Examples
+    --------
+    >>> from dask_gpusetup import Device, Slot, SpillPolicy
+    >>> slot = Slot(Device(0, "GPU-0", "NVIDIA H100", 80 * 2**30))
+    >>> SpillPolicy().plan(slot).figures["device-limit"] // 2**30
+    64
     """
 
     device_limit: Size = "auto"
