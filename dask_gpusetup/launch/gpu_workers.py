@@ -35,9 +35,10 @@ from dask_gpusetup.settings import travel
 class GPUWorkers(ProcessInterface):
     """``dask gpusetup worker`` as a class, for managers that start one per machine.
 
-    Use it in place of ``Nanny``, in ``dask spec`` or as a ``worker_class``. It needs
-    a running event loop, and starts at once. Await it: if one worker cannot start, all
-    are closed and that worker's error is raised.
+    It starts a nanny for each slot of the host. Use it in place of ``Nanny``, in
+    ``dask spec`` or as a cluster manager's ``worker_class``. It needs a running event
+    loop, and starts at once. Await it: if one worker cannot start, all are closed and
+    that worker's error is raised.
 
     Parameters
     ----------
@@ -48,9 +49,25 @@ class GPUWorkers(ProcessInterface):
         the settings.
     name
         With several slots, the workers are ``NAME-0``, ``NAME-1`` and so on.
+    nthreads
+        The threads of each worker.
     **options
         The keywords of `local_cluster` that concern workers, and those of ``Nanny``.
-        ``pid_file`` holds this process's ID until the workers close.
+        A range of ports is divided among the workers. ``pid_file`` holds this
+        process's ID until the workers close.
+
+    Raises
+    ------
+    ConfigError
+        If an option is invalid, or there is no scheduler or no running event loop.
+    SetupError
+        If the host lacks the GPUs that the set-up needs, or a worker cannot be set up.
+
+    Examples
+    --------
+    .. code-block:: console
+
+        dask spec tcp://scheduler:8786 --spec '{"cls": "dask_gpusetup.GPUWorkers"}'
     """
 
     def __init__(
@@ -107,6 +124,7 @@ class GPUWorkers(ProcessInterface):
         self._starting = asyncio.create_task(self._start())
 
     async def start(self) -> None:
+        """Wait until every nanny has started, or raise the error of one that cannot."""
         await self._starting
 
     async def _start(self) -> None:
@@ -125,6 +143,13 @@ class GPUWorkers(ProcessInterface):
         await asyncio.gather(*(nanny.finished() for nanny in self.nannies))
 
     async def close(self, timeout: float = 10) -> None:
+        """Close every nanny, and release the slots.
+
+        Parameters
+        ----------
+        timeout
+            The seconds that each nanny gives its worker to close.
+        """
         self.status = Status.closing
         if self._starting is not asyncio.current_task() and self._starting.cancel():
             await asyncio.wait([self._starting])

@@ -45,7 +45,6 @@ class LocalGPUCluster(ClusterAttributes, SpecCluster):
 
     It takes the keywords of dask-cuda's ``LocalCUDACluster`` and of ``LocalCluster``,
     and has the former's attributes, such as ``cuda_visible_devices``.
-    If a worker cannot start, the cluster is closed and that worker's error is raised.
 
     Parameters
     ----------
@@ -53,19 +52,32 @@ class LocalGPUCluster(ClusterAttributes, SpecCluster):
         The workers' `GPUSetup`. By default the one in the settings. A list of GPUs in
         this place is ``CUDA_VISIBLE_DEVICES``, as in dask-cuda.
     n_workers
-        By default one for each slot, or none if there are ``groups`` and no ``setup``.
+        By default one for each slot, even on a GPU that other programs fill. With
+        ``groups`` and no ``setup``, none.
     groups
         Further workers, each `WorkerGroup` with a set-up and a size of its own.
     **options
         Each flag of the preload as a keyword, such as ``rmm_pool_size=0.5``, which
         overrides ``setup``. ``CUDA_VISIBLE_DEVICES`` overrides that variable.
-        ``start_method="forkserver"`` starts workers faster. ``memory_limit`` is by
-        default the host's memory divided among the workers. The rest go to ``Nanny``.
+        ``memory_limit`` is by default the host's memory divided among the workers.
+        ``worker_class`` may be a ``Worker`` or a ``Nanny``. The rest go to ``Nanny``.
 
-    Examples
-    --------
-    >>> with LocalGPUCluster(rmm_pool_size=0.5) as cluster:  # doctest: +SKIP
-    ...     client = cluster.get_client()
+    Raises
+    ------
+    ConfigError
+        If an option is invalid, or there are more workers than slots.
+    SetupError
+        If a worker cannot be set up. The cluster is then closed.
+
+    Notes
+    -----
+    - Workers are named like ``0``; ``0-1`` on a divided GPU; ``0+1`` with several GPUs;
+      ``cpu-0`` with none; and ``worker-0`` with ``when_full="wait"``.
+    - A retired worker is not replaced until `scale` or `adapt` asks for another. A
+      restarting one keeps its nanny, whatever ``lost-worker-timeout`` is.
+    - ``start_method="forkserver"`` starts workers faster. A process has one fork
+      server, so variables that are read as Python starts (``LD_LIBRARY_PATH``,
+      ``PYTHONHASHSEED``, ``OMP_NUM_THREADS``) act as they did for its first cluster.
     """
 
     def __init__(
@@ -166,7 +178,7 @@ class LocalGPUCluster(ClusterAttributes, SpecCluster):
             raise
 
     def new_worker_spec(self) -> dict[int | str, dict[str, Any]]:
-        """The next worker: on the least claimed, freest GPU, or else a CPU worker."""
+        """Claim the least claimed, freest slot, and return its worker's spec."""
         taken = self.worker_spec
         self._picker.check_room(len(taken) + 1, taken)
         return self._spec_of(self._picker.pick(taken))
@@ -177,7 +189,13 @@ class LocalGPUCluster(ClusterAttributes, SpecCluster):
         return {pick.name: {"cls": self._host.nanny_class, "options": options}}
 
     def scale(self, n: int = 0, memory: Any = None, cores: Any = None) -> Any:
-        """Scale to ``n`` workers. More than there are slots is a `ConfigError`."""
+        """Scale to ``n`` workers, or to enough for that ``memory`` or those ``cores``.
+
+        Raises
+        ------
+        ConfigError
+            If that is more than there are slots, unless ``when_full="cpu"``.
+        """
         self._failure = None
         if not self.asynchronous and (n > len(self.worker_spec) or memory or cores):
             self._picker.refresh()
@@ -189,7 +207,7 @@ class LocalGPUCluster(ClusterAttributes, SpecCluster):
             raise
 
     def adapt(self, *args: Any, **kwargs: Any) -> Any:
-        """Scale with the load, up to the number of slots."""
+        """Like ``SpecCluster.adapt``, but with no more workers than there are slots."""
         self._picker.check_room(kwargs.get("minimum") or 0, self.worker_spec)
         if kwargs.get("maximum") is None:
             kwargs["maximum"] = math.inf
@@ -294,7 +312,22 @@ class LocalGPUCluster(ClusterAttributes, SpecCluster):
 
 @typed_like(LocalGPUCluster)
 def local_cluster(*args: Any, **options: Any) -> LocalGPUCluster:
-    """Start a `LocalGPUCluster`, which describes the arguments."""
+    """Start a scheduler, and a worker for each GPU of this host.
+
+    `LocalGPUCluster` describes the arguments and the errors. In a script, call this
+    under ``if __name__ == "__main__":``, since each worker imports the script.
+
+    Returns
+    -------
+    LocalGPUCluster
+
+    Examples
+    --------
+    >>> from dask_gpusetup import local_cluster
+    >>> with local_cluster(devices=[2, 3], n_workers=0, dashboard_address=None) as c:
+    ...     c.cuda_visible_devices
+    [2, 3]
+    """
     return LocalGPUCluster(*args, **options)
 
 

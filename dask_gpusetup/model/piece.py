@@ -30,7 +30,8 @@ class BasePiece:
     stage: ClassVar[int] = Stage.DEFAULT
     #: Whether the piece is inactive on a worker without a GPU.
     needs_gpu: ClassVar[bool] = True
-    #: If no piece on a worker does, it takes no GPU, and they get an empty `Slot`.
+    #: Whether the piece looks at its slot. If this and `needs_gpu` are false for all of
+    #: a worker's pieces, the worker claims no GPU, and they get an empty `Slot`.
     uses_slot: ClassVar[bool] = True
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
@@ -40,21 +41,70 @@ class BasePiece:
             cls.section = re.sub(word_starts, "-", cls.__name__).lower()
 
     def plan(self, slot: Slot) -> Plan:
-        """Decide what to do for ``slot``, looking at nothing else and doing nothing."""
+        """Decide what to do for a slot, looking at nothing else and changing nothing.
+
+        Parameters
+        ----------
+        slot
+            The worker's GPUs, and its share of their memory.
+
+        Returns
+        -------
+        Plan
+            The variables, config and resources that the worker is to have.
+        """
         return Plan()
 
     def apply(self, worker: Worker, slot: Slot) -> Applied | None:
-        """Act inside the worker. If this raises, it must have changed nothing."""
+        """Act inside the worker. If the slot changes, this is undone and called again.
+
+        Parameters
+        ----------
+        worker
+            The worker, which may be starting or running.
+        slot
+            The worker's GPUs, and its share of their memory.
+
+        Returns
+        -------
+        Applied or None
+            How to undo it, and what to report.
+
+        Raises
+        ------
+        SetupError
+            If it cannot be done. It must then have changed nothing.
+        """
         return None
 
     def conflict(self, other: Any) -> str | None:
-        """Why this piece cannot go with ``other``, and the fix; ``None`` if it can."""
+        """Say whether this piece can be in one set-up with another.
+
+        Parameters
+        ----------
+        other
+            Each of the other pieces in turn.
+
+        Returns
+        -------
+        str or None
+            Why it cannot, and the fix, for a `ConfigError`. ``None`` if it can.
+        """
         return None
 
     def normalise(self, **checks: Callable[[Any], Any]) -> None:
         """In ``__post_init__``: replace each named argument by what its check returns.
 
-        A check's `ValueError` becomes a `ConfigError` that names the argument.
+        Parameters
+        ----------
+        **checks
+            By argument, a function such as `parse_size`. It returns the value's normal
+            form, or raises `ValueError` with a message like "is not a size."
+
+        Raises
+        ------
+        ConfigError
+            If a check fails. The piece, the argument and its value precede the message.
         """
         for name, check in checks.items():
             value = getattr(self, name)
@@ -78,9 +128,10 @@ class BasePiece:
     def _begin_apply(
         self, worker: Worker, slot: Slot
     ) -> Callable[[], Applied | None] | None:
-        """Do the part of `apply` that waits for the GPU, and return the rest.
+        """Do the part of `apply` that waits for the GPU, and return the rest to call.
 
-        A running worker calls this in a thread. ``None`` stands for all of `apply`.
+        A running worker calls this in a thread, to keep its event loop free. If it
+        returns ``None``, `apply` is called afterwards as usual.
         """
         return None
 

@@ -25,16 +25,37 @@ _LARGEST = 2**62
 
 
 class FewBytes(int):
-    """A count of bytes so small that it needs its unit to be read again."""
+    """At most 100 bytes. Written without a unit, `parse_size` would refuse it."""
 
     def with_unit(self) -> str:
         return f"{int(self)}B"
 
 
 def parse_size(value: Any) -> int | float | None:
-    """Read a size such as ``"8GiB"``, ``0.5`` or ``"50%"``, for `Piece.normalise`.
+    """Read a size as the built-in pieces do. Use it with `Piece.normalise`.
 
-    Returns an ``int`` of bytes, a ``float`` fraction, or ``None`` for zero or none.
+    Parameters
+    ----------
+    value
+        Bytes (``8e9``, ``"8GiB"``), a fraction (``0.5``, ``"50%"``, ``1.0``), or
+        ``None``.
+
+    Returns
+    -------
+    int, float or None
+        An ``int`` of bytes, a ``float`` fraction, or ``None`` for zero or none.
+
+    Raises
+    ------
+    ValueError
+        If it is no size. That includes a bare number from ``1`` to 100, which might
+        mean gigabytes or per cent.
+
+    Examples
+    --------
+    >>> from dask_gpusetup import parse_size
+    >>> parse_size("1kiB"), parse_size("50%"), parse_size(0)
+    (1024, 0.5, None)
     """
     if isinstance(value, str):
         return _parse_text(value.strip().lower())
@@ -90,6 +111,30 @@ def _parse_text(text: str) -> int | float | None:
 
 
 def to_bytes(size: Size, whole: int) -> int | None:
-    """``size`` in bytes, where a fraction is of ``whole``, such as ``slot.memory``."""
+    """Turn a size into bytes.
+
+    Parameters
+    ----------
+    size
+        Anything that `parse_size` takes or returns.
+    whole
+        The bytes that a fraction is of, such as ``slot.memory``.
+
+    Returns
+    -------
+    int or None
+        The bytes, rounded down. ``None`` if `size` is zero or none.
+
+    Raises
+    ------
+    ValueError
+        If `parse_size` refuses `size`.
+
+    Examples
+    --------
+    >>> from dask_gpusetup import to_bytes
+    >>> to_bytes("25%", 4096), to_bytes("2kiB", 4096)
+    (1024, 2048)
+    """
     parsed = parse_size(size)
     return math.floor(parsed * whole) if isinstance(parsed, float) else parsed

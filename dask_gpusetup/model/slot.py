@@ -11,22 +11,43 @@ from dask_gpusetup.hardware.device import Device
 class Slot:
     """A worker's own GPUs, the peers that it can see, and its share of the memory.
 
-    ``Slot()``, with no device, makes a CPU worker.
+    Pieces are given one, and `GPUSetup.slots` and `current_slot` return them. Build one
+    yourself to test a plan. ``Slot()``, with no device, makes a CPU worker.
+
+    Parameters
+    ----------
+    device
+        The worker's GPU, or the first of several.
+    peers
+        The other GPUs that it can see, for NVLink and CUDA IPC.
+    index
+        Which of the device's slots this is, from 0.
+    workers_per_gpu
+        How many slots the device is divided into.
+    cpus
+        The devices' nearest CPUs, among those that the process may use.
+    by_uuid
+        Whether ``CUDA_VISIBLE_DEVICES`` must name devices by UUID, not by index.
+    other_devices
+        The rest of `devices`, for a worker with several GPUs.
+    portion
+        The part of each GPU that is for this Pod's workers, where Pods share GPUs.
+
+    Examples
+    --------
+    >>> from dask_gpusetup import Device, Slot
+    >>> gpu = Device(0, "GPU-0", "NVIDIA H100", total_memory=80 * 2**30)
+    >>> Slot(gpu, workers_per_gpu=4).memory // 2**30
+    20
     """
 
-    #: The worker's GPU, or the first of its `devices`.
     device: Device | None = None
     peers: tuple[Device, ...] = field(default=(), repr=False)
-    #: Which of the device's slots this is, from 0.
     index: int = 0
     workers_per_gpu: int = 1
-    #: The devices' nearest CPUs, among those that the process may use.
     cpus: tuple[int, ...] = field(default=(), repr=False)
-    #: Whether ``CUDA_VISIBLE_DEVICES`` must name devices by UUID, not by index.
     by_uuid: bool = field(default=False, repr=False)
-    #: The rest of `devices`, for a worker with several GPUs.
     other_devices: tuple[Device, ...] = field(default=(), repr=False)
-    #: The part of each GPU that is for this Pod's workers, where Pods share GPUs.
     portion: float = field(default=1.0, repr=False)
 
     @property

@@ -36,10 +36,34 @@ def make_worker(
     """Claim a slot, set the environment, and return a stock ``Worker``.
 
     Use it as ``--worker-class dask_gpusetup.make_worker`` where something starts CUDA
-    before preloads run, as ``ucx://`` does. The set-up comes from the settings, and
-    from the flags of ``--preload dask_gpusetup`` if that is given too. The other
-    arguments go to ``worker_class``. With ``when_full="wait"`` and no free slot, the
-    worker starts all the same, and joins once it has one.
+    before preloads run, as ``ucx://`` does. ``--preload-nanny dask_gpusetup`` installs
+    it too. The set-up comes from the settings, and from the flags of
+    ``--preload dask_gpusetup`` if that is also given.
+
+    Parameters
+    ----------
+    *args, **options
+        Passed to `worker_class`.
+    worker_class
+        What builds the worker.
+
+    Returns
+    -------
+    distributed.Worker
+        Not yet started. With ``when_full="wait"`` and no free slot, it starts all the
+        same, but joins, and runs its preloads and plugins, only once it has a slot.
+
+    Raises
+    ------
+    ConfigError
+        If a setting is invalid.
+    SetupError
+        If the worker can have no slot, or a piece's plan does not fit it.
+
+    Notes
+    -----
+    A ``ucx://`` worker without a `UCXConfig` gets the default one, so that its CUDA
+    context exists before UCX starts.
     """
     try:
         plugin = PieceList(configured_pieces(options))
