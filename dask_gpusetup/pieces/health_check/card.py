@@ -1,4 +1,8 @@
-"""Listen for the faults of a worker's cards."""
+"""Watch a worker's GPUs for hardware faults, through NVML.
+
+An Xid is the driver's numbered report of a GPU error. Only those that call for a reset
+make a GPU faulty, and the rest are logged.
+"""
 
 from __future__ import annotations
 
@@ -21,9 +25,10 @@ _STATE_SECONDS = 5
 
 
 class CardWatch:
-    """Its methods wait for NVML, and may be called from any thread.
+    """Collects Xid events from the first `examine` on, and polls the GPUs' state.
 
-    It hears Xids from the first `examine` on. Without NVML it finds nothing.
+    Its methods wait for NVML, and may be called from any thread. Without NVML it finds
+    nothing.
     """
 
     def __init__(self, *devices: Device) -> None:

@@ -12,10 +12,11 @@ from collections.abc import Mapping
 from heapq import nlargest
 from itertools import pairwise
 
-#: This many of the largest rises are taken for models, and the context.
+#: This many of the largest rises are no leak: they are assumed to be models, or the
+#: CUDA context.
 _RESIDENTS = 6
-#: Growth has ended once this many of the tasks that caused it have added nothing, on
-#: top of twice the longest pause that it has made.
+#: Growth has ended when the kinds of task that caused it have run this often without a
+#: new peak, plus twice the most runs that they have made between two peaks.
 _QUIET_TASKS = 8
 
 
@@ -27,10 +28,10 @@ class Growth:
         self._start_at(0)
 
     def _start_at(self, level: int) -> None:
-        #: The levels to which it has risen, and below which it has not fallen since.
+        #: The steps up to the present level. A fall removes the steps above it.
         self._levels = [level]
         self._peak = level
-        #: By name of task, how often a new peak has followed one.
+        #: By task name, how often such a task has ended just before a new peak.
         self._causes: Counter[str] = Counter()
         self._quiet = self._longest_pause = 0
         self._has_run_out = False
@@ -42,7 +43,7 @@ class Growth:
     def record(
         self, level: int, room: int, ended: Mapping[str, int], *, is_exact: bool
     ) -> None:
-        """Take in a level, and the counts of the tasks that have succeeded, by name.
+        """Add a level. ``ended`` counts by name the tasks that have just succeeded.
 
         ``room`` is the most that the worker may hold. A level ``is_exact`` if no task
         was running, whose working memory it would include.

@@ -22,13 +22,16 @@ from dask_gpusetup.runtime.worker_runtime import WorkerRuntime
 from dask_gpusetup.spill.device_store import DeviceStore
 from dask_gpusetup.spill.faults import is_out_of_memory
 
-#: A measurement takes longer than a trivial task. So only this many tasks are each
-#: followed by one, counted from the last time that memory reached a new height.
+#: A measurement takes longer than a trivial task. So memory is measured after each task
+#: only for this many tasks after a new peak, and otherwise on a timer.
 _FOLLOWED_TASKS = 8
 
 
 class LeakWatch:
-    """Used on the event loop. ``threshold`` is a fraction, for each of ``devices``."""
+    """Flags a leak on any of ``devices``. Use it on the event loop.
+
+    ``threshold`` is `HealthCheck`'s ``leak_threshold``, and holds for each GPU.
+    """
 
     def __init__(
         self, runtime: WorkerRuntime, devices: Sequence[Device], threshold: float
@@ -48,13 +51,13 @@ class LeakWatch:
         self._ran_out: set[str] = set()
         self._is_stale = False
         self._turn = asyncio.Lock()
-        #: What the last measurement has found, which may have included running tasks.
+        #: A leak in the last measurement, which may be only a running task's memory.
         self.suspicion: Fault | None = None
-        #: What a measurement has found while no task was running.
+        #: A leak that was confirmed while no task was running.
         self.problem: Fault | None = None
 
     def note_error(self, key: Key, error: BaseException | None) -> None:
-        """On a task's thread, where its error has not been pickled yet."""
+        """Note a lack of memory. Call it on the task's thread, before Dask pickles."""
         if error is not None and not self.problem and is_out_of_memory(error):
             self._lacked_memory.add(key)
 
@@ -74,11 +77,11 @@ class LeakWatch:
     @property
     def is_due(self) -> bool:
         """Whether a measurement could tell anything new."""
-        # A flagged worker is measured on, since a `client.run` may free the memory.
+        # Keep measuring a flagged worker, since a `client.run` may free the memory.
         return bool(self._is_stale or self.suspicion or self.problem)
 
     def rest(self) -> None:
-        """Note a pause in the work, after which another job may begin to leak."""
+        """While idle, arrange to measure after the next tasks: a new job may leak."""
         self._height = sum(growth.level for growth in self._growths)
         self._to_follow = max(self._to_follow, 2)
 
@@ -102,7 +105,7 @@ class LeakWatch:
             self.problem = self.suspicion
 
     async def _record(self, ended: dict[str, int], ran_out: set[str]) -> bool:
-        """Take a measurement in. Return whether no task has run during it."""
+        """Measure each GPU. Return whether no task ran meanwhile."""
         runtime, before = self._runtime, self._activity()
         stored = self._stored()
         found = await unless_slow(self._read)
@@ -114,7 +117,8 @@ class LeakWatch:
         for n, (ordinal, in_use) in enumerate(found):
             room = runtime.memories[ordinal].allowed(runtime.slot.memory, in_pool=True)
             growth, level = self._growths[n], max(0, in_use - stored[n])
-            # Another store's bytes include those on the host, whose release is no rise.
+            # Dask's own store counts host results too. Releasing one of those would
+            # look like a rise in unexplained GPU memory.
             if not self._counts_device_bytes() and in_use <= self._in_use[n]:
                 level = min(level, growth.level)
             self._rooms[n], self._in_use[n] = room, in_use
@@ -130,7 +134,7 @@ class LeakWatch:
         return is_exact
 
     def _activity(self) -> int | None:
-        """Return what changes with any task, or ``None`` while one runs."""
+        """Return the number of tasks run so far, or ``None`` while one runs."""
         if any(ticket.is_admitted for ticket in self._runtime.gate.tickets.values()):
             return None
         return int(self._state.executed_count)
@@ -146,7 +150,7 @@ class LeakWatch:
 
     def _read(self) -> list[tuple[int, int]]:
         """In a thread: return each GPU's ordinal, and the bytes in use there."""
-        # To ask an allocator would create a context.
+        # Querying an allocator would create a CUDA context where there is none.
         if not driver.started_on() or driver.is_unused():
             return []
         gpus = zip(self._devices, driver.own_ordinals(), strict=False)

@@ -1,4 +1,9 @@
-"""Decide the fate of a worker whose GPU or context has failed, and of its tasks."""
+"""Close a worker whose GPU or CUDA context has failed, and settle its tasks.
+
+A *guilty* task is one that `verdict` blames for the dead context. It fails, and the
+other running tasks, the *suspects*, run again alone. Results that are not on the GPU
+move to other workers or, if there is none, to files that the nanny serves meanwhile.
+"""
 
 from __future__ import annotations
 
@@ -37,8 +42,9 @@ _AS_STOCK = (
 class Recovery:
     """Starts at once, on the event loop, and ends with the worker closed.
 
-    From then on no task starts, and the scheduler places all but the guilty anew. But a
-    worker that is the last and cannot be replaced `carries_on`, or they would all wait.
+    From then on no task starts, and all but the guilty are rescheduled. The exception
+    is a worker that cannot be replaced and has no peer with its resources. It sets
+    `carries_on` and keeps running tasks, which would otherwise wait for ever.
     """
 
     def __init__(
@@ -69,14 +75,14 @@ class Recovery:
         return self._fault._replace(fix=why) if why else self._fault
 
     async def run(self, key: Key, proceed: Proceed) -> Any:
-        """Return what to report of a task that has not begun."""
+        """Return the event for Dask's state machine, for a task that has not begun."""
         await self._judged.wait()
         # After a reset no call need fail, and a task could compute with wrong bytes.
         may_run = self.carries_on and not driver.was_reset()
         return await self.outcome(key, await proceed() if may_run else None)
 
     async def outcome(self, key: Key, event: Any) -> Any:
-        """Return what to report of a task, given its own ``event`` if it has one."""
+        """Return the event to use in place of a task's own ``event``, if it has one."""
         self._ended[key] = own = event if type(event) is ExecuteFailureEvent else None
         self._tasks.gate.notify()
         await self._judged.wait()
@@ -123,8 +129,8 @@ class Recovery:
             # workers do not go on giving way to each other.
             await asyncio.sleep(random.uniform(0.5, 1.5))
             if await self._may_leave(count):
-                # The peer that it counts on may be counting on it. Of two that stop
-                # before they ask, at least one sees that the other has stopped.
+                # Two broken workers could each leave their tasks to the other. So stop
+                # taking tasks, and ask again: at least one sees the other stopped.
                 departure.stop_taking_tasks(worker)
                 await departure.flush(worker)
                 if await self._may_leave(count):
@@ -162,12 +168,12 @@ class Recovery:
         return SetupError(cause, fix)
 
     async def _judge(self, is_replaced: bool) -> None:
-        """Fail the guilty, and have the scheduler give the suspects a trial."""
+        """Fail the guilty tasks, and mark the suspects to run again alone."""
         worker, tasks, running = self._worker, self._tasks, self._running
         is_replaced_now = is_replaced and not worker.state.actors
         if not is_replaced:
-            # It must be seen to have stopped before it counts on a peer, which may be
-            # about to count on it.
+            # Let the scheduler learn that this worker has stopped before looking for a
+            # peer. Two broken workers could otherwise each rely on the other.
             await departure.flush(worker)
         if self._was_idle or (len(running) == 1 and not is_replaced_now):
             await self._until(lambda: not running.keys().isdisjoint(self._ended))
@@ -203,7 +209,7 @@ class Recovery:
         self._judged.set()
         if guilty - ended.keys():
             tasks.abandon_trial()
-        # Their failures must reach the scheduler before the worker's goodbye does.
+        # Their failures must reach the scheduler before the worker unregisters.
         state = worker.state
         await self._until(
             lambda: guilty.isdisjoint(t.key for t in state.all_running_tasks)

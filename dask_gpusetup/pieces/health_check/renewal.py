@@ -18,14 +18,16 @@ from dask_gpusetup.runtime.worker_runtime import WorkerRuntime
 
 _FIRST_DELAY_SECONDS = 2
 _LONGEST_DELAY_SECONDS = 300
-#: How long a task is held back for the running ones, which may be waiting for it.
+#: An attempt is given up after this long if it holds a task back, since the running
+#: tasks may be waiting for that one.
 _DRAIN_SECONDS = 300
 
 
 class Renewal:
-    """Tries until it succeeds. Between attempts, the worker works as usual.
+    """Holds new tasks back, waits for the running ones, and closes the worker.
 
-    ``why`` is asked once the running tasks have ended. Without a reason it stays.
+    It tries until it succeeds, and between attempts the worker works as usual. ``why``
+    is called once no task runs. If it returns no reason, the worker stays.
     """
 
     def __init__(
@@ -49,14 +51,14 @@ class Renewal:
             return
         # Another status means that something else is retiring the worker.
         if worker.status in (Status.running, Status.paused) and self._can_drain():
-            # Closed here and now, since Dask is about to start the next task.
+            # Hold new tasks back before any await: Dask is about to start the next.
             closure = ExitStack()
             closure.enter_context(self._gate.closed())
             self._attempt = asyncio.create_task(self._try())
             self._attempt.add_done_callback(lambda _: closure.close())
 
     def cancel(self) -> None:
-        # Without its nanny, the worker is past the point of return.
+        # A leaving worker clears `worker.nanny` once it can no longer stay.
         if self._attempt and self._worker.nanny:
             self._attempt.cancel()
             self._attempt = None
@@ -98,7 +100,7 @@ class Renewal:
 
     async def _drain(self) -> bool:
         def is_settled() -> bool:
-            # By Dask's state, which has then taken in the outcome of the last task.
+            # Ask Dask's state machine, so that the last task's result is stored too.
             return not (self._gate.schedule.running() and self._can_drain())
 
         while not await self._gate.until(is_settled, _DRAIN_SECONDS):

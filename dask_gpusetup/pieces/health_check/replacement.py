@@ -33,7 +33,10 @@ def recent_restarts() -> list[int]:
 
 
 async def prepare_nanny(worker: Worker, *, counts: bool) -> bool:
-    """Tell the nanny what the next worker must know. Return False if that fails."""
+    """Pass the times of recent restarts to the nanny. Return False if that fails.
+
+    ``counts`` says whether this restart counts towards ``max_restarts``.
+    """
     times = recent_restarts() + [int(time.monotonic())] * counts
     variables = {_RESTARTS: ",".join(map(str, times))}
     try:

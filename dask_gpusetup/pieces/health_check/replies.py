@@ -23,7 +23,7 @@ from dask_gpusetup.spill.on_device import keys_on_device
 async def get_data(
     runtime: WorkerRuntime, stock: Any, comm: Comm, keys: Collection[Key], **rest: Any
 ) -> Any:
-    # A `DeviceStore` copies its values itself, and hangs up in the same way.
+    # `SpillPolicy`'s store already closes the connection on a dead context.
     is_guarded = isinstance(runtime.worker.data, DeviceStore)
     reply = comm if is_guarded else _Reply(comm, runtime, keys)
     return await stock(reply, keys=keys, **rest)

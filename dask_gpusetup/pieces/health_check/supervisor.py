@@ -1,4 +1,4 @@
-"""Stand between a worker and its tasks, and act when a GPU is found unwell."""
+"""Run `HealthCheck`'s checks around each task and on timers, and act on a fault."""
 
 from __future__ import annotations
 
@@ -36,8 +36,8 @@ from dask_gpusetup.runtime.gpu_watch import (
 )
 from dask_gpusetup.runtime.worker_runtime import WorkerRuntime
 
-#: Tearing a context down is taken to last longer than this, so its ID is read no more
-#: often. Two reads for each trivial task would add 1% to it.
+#: The context's ID, which shows a reset, is read at most this often. A reset is assumed
+#: to take longer, and two reads for each trivial task would slow it by 1%.
 _RESET_SECONDS = 0.02
 
 
@@ -106,7 +106,11 @@ class Supervisor:
             ticket.alone = Alone.ON_WORKER
 
     async def _around_task(self, proceed: Proceed, ticket: Ticket) -> Any:
-        """A suspect runs between two examinations that miss no queued kernel."""
+        """Run a task, and check the context before and after it.
+
+        For a suspect, which may have killed an earlier context, both checks wait for
+        all queued kernels. An error between them can then only be its own.
+        """
         tasks, key = self._tasks, ticket.key
         is_suspect = ticket.alone is Alone.ON_WORKER
         is_idle = False
@@ -156,9 +160,10 @@ class Supervisor:
                 self._start_measuring(asyncio.current_task())
 
     def _start_measuring(self, execution: asyncio.Task[Any] | None) -> None:
-        """Measure, and begin a renewal if one is due.
+        """Measure GPU memory, and then start replacing the worker if that is due.
 
-        After the ``execution`` of a task, the next one is held back until then.
+        ``execution`` is the asyncio task of a Dask task that is ending. If it is given,
+        no other task starts until the measurement is done.
         """
         earlier = self._measuring
 
@@ -166,7 +171,7 @@ class Supervisor:
             # Dask stores a task's result when its execution has ended.
             if awaited := [task for task in (execution, earlier) if task]:
                 await asyncio.wait(awaited)
-            # A later measurement stands in for this one.
+            # Skip this measurement if a later one has been requested.
             if self._measuring is asyncio.current_task():
                 await self._measure()
                 self._renew_if_due()
@@ -191,7 +196,10 @@ class Supervisor:
             self._renewal.start()
 
     async def _why_renew(self) -> str | None:
-        """Asked once no task runs, so that working memory is not taken for a leak."""
+        """Return the reason to replace this worker, if there is one.
+
+        It is called once no task runs, so that a task's memory is not taken for a leak.
+        """
         if self._tasks_left <= 0:
             return f"it has run {self._limits.max_tasks} tasks"
         await self._measure()
@@ -199,7 +207,11 @@ class Supervisor:
         return leak.cause if leak else None
 
     async def _look_closely(self, key: Key) -> bool:
-        """Wait for all queued GPU work if that is safe. Return if it has ended well."""
+        """Wait for all queued GPU work, and return whether it ended without error.
+
+        If another task may be capturing a CUDA graph, which the wait would invalidate,
+        check without waiting and return False.
+        """
         if self._recovery or self._tasks.may_capture(key):
             await self._look_at_context()
             return False
@@ -232,7 +244,7 @@ class Supervisor:
 
     async def _found(self, problem: Fault | None) -> None:
         if problem and problem.kind == DEAD_CONTEXT and not self._recovery:
-            # No task is guilty of what the hardware has done.
+            # A hardware fault also kills the context, and then no task is to blame.
             examine = partial(self._card.examine, thorough=True)
             problem = await unless_slow(examine) or problem
         if problem and not self._recovery and not departure.is_closing(self._worker):

@@ -1,4 +1,8 @@
-"""Which tasks have used a worker's context, and whether one has it to itself."""
+"""Track which tasks have used a worker's CUDA context, and whether one ran alone.
+
+`verdict` needs this to find the task that killed a context. A *suspect* is a task that
+may have done so, and is therefore run again alone.
+"""
 
 from __future__ import annotations
 
@@ -24,12 +28,12 @@ _ASK_EVERY = 0.05
 
 
 class Tasks:
-    """Used on the event loop, but for `ask_if_gpu_is_idle`."""
+    """Use it on the event loop, except for `ask_if_gpu_is_idle`."""
 
     def __init__(self, worker: Worker, gate: Gate) -> None:
         self._state = worker.state
         self.gate = gate
-        #: Tasks that have been let through, and whose outcome has not been accepted.
+        #: Tasks that have started, and whose outcome Dask has not been given yet.
         self.running: set[Key] = set()
         #: The last tasks to have ended since the context was known to be sound.
         self.ended: deque[Key] = deque(maxlen=_REMEMBERED)
@@ -60,7 +64,11 @@ class Tasks:
             self.ended.clear()
 
     def ask_if_gpu_is_idle(self, key: Key) -> None:
-        """On the thread of a task that begins alone. This waits for no kernel."""
+        """Record whether earlier GPU work has ended, without waiting for any kernel.
+
+        Call it on the thread of a task that begins alone. The query would invalidate a
+        CUDA graph capture in another thread, so it is skipped if one may be open.
+        """
         now = monotonic()
         if now < self._may_ask_from or self._was_idle or self._state.actors:
             return
@@ -92,5 +100,5 @@ class Tasks:
             abandoned.cancel()
 
     def abandon_trial(self) -> None:
-        """Stop waiting for a guilty task that carries on, on its dead context."""
+        """Stop waiting for a suspect that has been blamed, but is still running."""
         self._abandoned.set()

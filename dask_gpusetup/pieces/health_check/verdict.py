@@ -1,9 +1,12 @@
-"""Decide which task has killed a context.
+"""Decide which task has killed a CUDA context. That task is *guilty*, and fails.
 
 A kernel's error surfaces in whichever CUDA call comes next, which may be another
 task's. So failing proves no guilt, even on one thread, unless the task ran alone and
-all earlier GPU work had ended. Any other task that was running is a *suspect*, and gets
-a *trial*: it runs again alone, between two waits for the whole context.
+all earlier GPU work had ended. Any other task that was running is a *suspect*. It runs
+again alone, with a wait for all of the context's work before and after it.
+
+Whether earlier work had ended is unknown before CUDA 12.5, once JAX or TensorFlow is
+imported, and amid many tiny tasks. A guilty task then runs twice.
 """
 
 from __future__ import annotations
@@ -31,8 +34,9 @@ class Evidence:
     failed: Collection[Key] = ()
     #: If one task ran alone: whether the GPU was idle as it began, if that is known.
     was_idle: bool | None = None
-    #: Whether the worker will be replaced now, and whether any other worker is running.
+    #: Whether the worker will be replaced now.
     is_replaced: bool = True
+    #: Whether another worker has the resources for this one's tasks.
     has_peers: bool = True
 
 
@@ -40,9 +44,10 @@ def guilty(evidence: Evidence) -> set[Key]:
     """Return the tasks that are to fail. The others that were running are suspects."""
     running, failed = evidence.running, set(evidence.failed)
     if evidence.was_idle:
-        # On trial, a task is guilty even if it has swallowed the error.
+        # A suspect that ran alone is guilty even if it has swallowed the error.
         return failed or {key for key in running if running[key]}
-    # With no replacement, a trial would never happen, or cost a second worker for good.
+    # If no worker replaces this one, a second run would never happen, or would cost
+    # another worker for good. So blame the tasks that failed.
     is_likely = len(running) == 1 and evidence.was_idle is None
     if not evidence.is_replaced and (is_likely or not evidence.has_peers):
         return failed

@@ -29,7 +29,7 @@ from dask_gpusetup.runtime.import_hook import on_import
 LIBRARIES = (PyTorch, CuPy, JAX, TensorFlow)
 # To some libraries a cap of zero is no cap.
 _LEAST_CAP = 512
-# A part of the share that is worth emptying a cache for, or too little to work in.
+# Of the share. CuPy's cache is emptied above this, and a cap below it gets a warning.
 _SMALL = 1 / 8
 
 
@@ -45,7 +45,8 @@ class Caps:
         totals = {ordinal: gpu.total for ordinal, gpu in gpus.items()}
         self._libraries = [kind(totals) for kind in LIBRARIES]
         self._torch, self._cupy = self._libraries[:2]
-        #: On a task's thread, ``undo`` is an `ExitStack` until it watches CuPy's frees.
+        #: Its ``undo`` is an `ExitStack` that closes as the thread's task ends. It is
+        #: None outside a task, and once the hook on CuPy's frees has been added to it.
         self._task = threading.local()
         #: The libraries that are imported and can take a cap.
         self._ready: list[Cappable] = []
@@ -120,7 +121,7 @@ class Caps:
                 from dask_gpusetup.pieces.memory_share.cupy_watch import Growth
 
                 hook = functools.partial(self._allocate, Growth(self._may_grow))
-                # Inside the hook that spills, which is to see a refusal.
+                # Position 1 is inside SpillPolicy's hook, so a refusal causes spilling.
                 undo.enter_context(cupy_hooks.hooked(1, hook))
             library.attach(functools.partial(self._on_ready, library), undo)
         self._require_cap(library)
@@ -144,8 +145,8 @@ class Caps:
             if self._is_over:  # PyTorch's queue of calls cannot be withdrawn from.
                 return
             self._ready.append(library)
-            # The caller holds the library's lock for its start or import. Another
-            # thread that took ours now would wait for that one, and never let go.
+            # Keep our lock throughout. The caller holds the library's import or start
+            # lock, so a thread that took ours in between would deadlock with it.
             self._make_room()
             # An idle cache would lower JAX's or TensorFlow's cap for good.
             if len(self._ready) > 1:
@@ -210,7 +211,7 @@ class Caps:
             return allocate(nbytes)
 
     def _may_grow(self, ordinal: int) -> bool:
-        """Take from the other libraries what CuPy's pool is about to allocate."""
+        """Return whether CuPy's pool may grow, and lower the other caps to match."""
 
         def fits() -> bool:
             is_capped = ordinal in self._cupy.caps
@@ -245,7 +246,7 @@ class Caps:
                         self._errors.pop(library, None)
 
     def _cap(self, library: Cappable, others: list[dict[int, Usage]]) -> None:
-        # CuPy alone can have the others' caches emptied when it needs their bytes.
+        # Others' cached bytes do not count against CuPy: its hook can free them.
         counts_idle = library is not self._cupy
         caps = {}
         for ordinal in self._gpus:

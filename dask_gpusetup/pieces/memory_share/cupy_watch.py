@@ -19,9 +19,10 @@ _NO_MEMORY = 2
 
 
 class Growth(cupy.cuda.MemoryHook):  # type: ignore[misc]
-    """In a ``with`` block, the thread's pool asks before it takes memory of a GPU.
+    """In a ``with`` block, CuPy's pool calls ``may_grow`` before each ``cudaMalloc``.
 
-    By then the pool's ``total_bytes`` includes what it asks for.
+    By then the pool's ``total_bytes`` includes the new bytes. Like any CuPy memory
+    hook, it acts only in the thread that entered it.
     """
 
     name = "gpusetup-growth"

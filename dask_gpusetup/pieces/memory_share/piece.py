@@ -92,7 +92,8 @@ class MemoryShare(Piece):
         for module in sys.modules.keys() & {kind.module for kind in caps.LIBRARIES}:
             with suppress(Exception):  # that task is told why the import fails
                 await asyncio.to_thread(importlib.import_module, module)
-        # Contexts are measured once. Those that exist are, here, off the event loop.
+        # A context's size is measured once, and cached. If the contexts exist already,
+        # do that now, in a thread, so that `apply` does not block the event loop.
         in_use = driver.started_on() and not driver.is_unused()
         if in_use and WorkerRuntime.of(worker).slot == slot:
             with attribute_errors_to(self):

@@ -18,12 +18,12 @@ from dask_gpusetup.runtime.worker_runtime import WorkerRuntime
 # A context grows as kernels are loaded, and as cuBLAS, cuDNN and NCCL start.
 _GROWTH_FRACTION = 1 / 32
 _MOST_GROWTH = 2**30
-# What is assumed of a context where NVML does not list the process.
+# A context's assumed size where NVML does not list the process, as on WSL2.
 _USUAL_CONTEXT = 640 * 2**20
-# More than this is memory of an allocator that gives no figures.
+# A larger measurement must include some unknown allocator's memory, so is not used.
 _LARGEST_CONTEXT = 2 * 2**30
 
-# By UUID. A later measurement could not tell the context from such memory.
+# Each context's first measured size, by GPU UUID. Later ones could include such memory.
 _contexts: dict[str, int] = {}
 
 

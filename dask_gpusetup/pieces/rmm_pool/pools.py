@@ -121,6 +121,7 @@ def _within_share(
 
 
 def _log_file(directory: str, worker_name: str) -> str:
+    """Return an unused ``rmm_log_<worker>_<host>_<pid>.txt`` in ``directory``."""
     folder = Path(directory).expanduser()
     folder.mkdir(parents=True, exist_ok=True)
     # Hosts may share the directory, and a restarted worker has its old name.

@@ -1,4 +1,8 @@
-"""Bringing a task's inputs to the GPU before it starts, and fencing it as it ends."""
+"""Bring a task's inputs to the GPU before it starts, and record its work as it ends.
+
+The record is a CUDA event after the kernels that the task has queued. A spill or a send
+of its result waits for that. A `Ticket` holds what is known of one run of a task.
+"""
 
 from __future__ import annotations
 
@@ -46,9 +50,9 @@ def admitting(worker: Worker, store: DeviceStore) -> AbstractContextManager[None
 
 
 class _Admission:
-    """A task starts when its inputs are on the device. If they do not fit beside what
-    running tasks hold, it waits for one of those to end.
+    """Starts a task once its inputs are on the GPU.
 
+    If they do not fit beside what running tasks hold, it waits for one of those to end.
     What a task will allocate is not known beforehand, and no task is ever run again
     from here. But after one has run out of memory that others held, tasks of its name
     get the GPU to themselves.
@@ -125,7 +129,7 @@ class _Admission:
         return outcome
 
     async def _mark_retry(self, key: Key) -> None:
-        """Have a run that ``retries`` brings get the room on another worker too."""
+        """Annotate the task, so that its retry gets a GPU to itself on any worker."""
         run = self._runtime.worker.scheduler.run_function
         # The scheduler may be out of reach, or block that handler.
         with suppress(OSError, ValueError):
@@ -138,7 +142,7 @@ class _Admission:
     async def _load(
         self, ticket: Ticket, inputs: list[Key], wants_whole_gpu: bool
     ) -> Reads | None:
-        """Return None if the task is cancelled while it waits."""
+        """Load the inputs, waiting for room. Return None if the task is cancelled."""
         key, store, gate = ticket.key, self._store, self._runtime.gate
         sizes = store.loader.bytes_of(inputs)
         if error := memory_errors.can_never_fit(self._runtime, key, sizes):
@@ -202,10 +206,10 @@ class _Admission:
     def _explain(self, ticket: Ticket, task: RunningTask, outcome: Any) -> None:
         """Add a note to the error, and give later tasks the room if that can help."""
         refused, store = ticket.refused_bytes, self._store
-        # An allocator that asks for room has had all that could be spilled.
+        # `refused` is set by a hooked allocator, after all idle values have spilled.
         idle = 0 if refused else task.idle_bytes()
         others = [t for t in list(self._running) if t is not ticket and t.holds_memory]
-        # With one that cannot, any other task may have been allocating unseen.
+        # Without such a hook, any task that ran meanwhile may have held the memory.
         can_help = bool(idle or others or (not refused and task.had_company))
         can_help &= not memory_errors.exceeds_gpu(self._runtime, refused)
         if can_help:

@@ -1,7 +1,10 @@
-"""Having the allocators of CuPy, Numba and RMM ask for room when they run out.
+"""Hook the allocators of CuPy, Numba and RMM, to spill and retry when they run out.
 
-PyTorch, JAX and TensorFlow have no place for that. The hooks belong to the process,
-which may have several workers, so they are set once and ask each worker in turn.
+PyTorch, JAX and TensorFlow offer no such hook. The hooks belong to the process, which
+may have several workers, so they are set once and ask each worker in turn.
+
+An allocator that other code sets later is hooked before the next task. One from
+``cupy.cuda.using_allocator`` is not, nor is an RMM resource under a statistics adaptor.
 """
 
 from __future__ import annotations
@@ -28,7 +31,7 @@ _UNSEEN = ("cudf", "jax", "tensorflow", "torch", "rmm.allocators.cupy")
 
 _handlers: list[Handler] = []
 _undo = ExitStack()
-#: The libraries that are wholly imported, as functions that set their hook if need be.
+#: For each imported library, a function that sets its hook again if it was replaced.
 _setters: list[Callable[[], None]] = []
 _setting = threading.Lock()
 
@@ -59,7 +62,7 @@ def renew() -> None:
 
 
 def sees_every_allocation() -> bool:
-    """Whether a task that has no device inputs holds memory only if it was seen to."""
+    """Whether all device allocations of a task pass through `_allocate`."""
     is_imported = any(name in sys.modules for name in _UNSEEN)
     return not (is_imported or allocators.registered)
 

@@ -1,7 +1,8 @@
-"""Making what the store has let go of really free, between tasks.
+"""Return the memory of spilled and deleted values to the driver, between tasks.
 
 An allocator keeps freed bytes in a cache, and Python keeps a failed task's arrays in
-its traceback. Freeing either may wait for the GPU, so it is done in threads.
+its traceback. Freeing either may wait for every running kernel, so it is done in
+threads, and only if memory is short or a task has failed.
 """
 
 from __future__ import annotations

@@ -37,10 +37,10 @@ def with_device_store(options: dict[str, Any]) -> dict[str, Any]:
 
 
 def bound_store(worker: Worker, has_gpu: bool) -> DeviceStore:
-    """Return the worker's device store, which is first made and tied to it if need be.
+    """Return the worker's device store. If need be, make it and hook it into Dask.
 
-    The ties are undone once the store has retired, which is later than the piece if
-    values are still spilled, or else when the worker closes.
+    The hooks are removed when the worker closes, or when the store has handed all its
+    values back to Dask's own. That is after the piece's removal if some are spilled.
     """
     store = worker.data
     if not isinstance(store, DeviceStore):

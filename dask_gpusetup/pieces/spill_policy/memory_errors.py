@@ -23,7 +23,11 @@ def is_own(error: BaseException, ticket: Ticket) -> bool:
 
 
 def note(store: DeviceStore, ticket: Ticket, idle: int, gets_room: bool) -> str:
-    """For such an error. ``idle`` bytes of stored values could have made room."""
+    """Return the note for the error of a task that ran out of GPU memory.
+
+    ``idle`` bytes of stored values could have been spilled for it. ``gets_room`` says
+    that later tasks of its name will have the GPU to themselves.
+    """
     said = [f"Task {ticket.key!r} {_RAN_OUT}"]
     if ticket.refused_bytes:
         size = format_bytes(ticket.refused_bytes)

@@ -1,4 +1,4 @@
-"""Who else holds device memory for a while, and so is worth waiting for."""
+"""Find the tasks and transfers whose end may free device memory for a waiting task."""
 
 from __future__ import annotations
 
@@ -21,8 +21,8 @@ class Neighbours:
         self._store = store
         has_pool = any(memory.pool for memory in runtime.memories.values())
         sees_all = not has_pool and allocation_hooks.sees_every_allocation()
-        # Dask's list is used, and not the gate's: a task keeps its inputs on the GPU
-        # from just before it has a ticket until just after.
+        # Go by Dask's executing tasks, not by our tickets: a task keeps its inputs on
+        # the GPU from just before its ticket is made until just after it is dropped.
         self._tickets = {
             key: gate.tickets.get(key)
             for key in gate.schedule.executing_keys() - {ticket.key}
@@ -41,7 +41,7 @@ class Neighbours:
         return bool(self._sends) or not all(are_stuck)
 
     def has_one_ended(self) -> bool:
-        """Whether one has let go. A task's result is then stored, and can spill."""
+        """Whether one has ended. A task's result is then stored, and can spill."""
         now = self._gate.tickets
         return (
             not self._tickets.keys() <= self._gate.schedule.executing_keys()

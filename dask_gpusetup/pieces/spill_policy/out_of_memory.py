@@ -23,10 +23,11 @@ _LONGEST_WAIT = 60.0
 
 
 class OnDemand:
-    """Is called for one GPU, in the thread that allocates. Returns True to try again.
+    """Spills when an allocation on one GPU fails. It returns True to try again.
 
-    RMM retries for as long as it is told to, and never says that it has succeeded. So
-    a second failure of one size gets another try only if there is more room by now.
+    It is called in the thread that allocates. RMM retries for as long as it is told to,
+    and never says that it has succeeded. So a second failure of one size gets another
+    try only if there is more room by now.
     """
 
     def __init__(
@@ -37,8 +38,8 @@ class OnDemand:
         self._position = position
         self._total = total
         self._loop = asyncio.get_running_loop()
-        #: By thread, the size that last failed with nothing to spill, and the room.
-        #: A thread of compiled code's would get new thread-local data at each call.
+        #: By thread ID, the size that last failed with nothing to spill, and `_room`
+        #: then. Not a `threading.local`, which a C++ thread gets anew at each call.
         self._failures: dict[int, tuple[int, int]] = {}
 
     def __call__(self, nbytes: int, maximum: int | None) -> bool:
@@ -80,7 +81,7 @@ class OnDemand:
 
     def _wait_for_neighbour(self, ticket: Ticket, nbytes: int) -> bool:
         """Wait for another task or a send to end, since they hold all that is left."""
-        # The event loop, and a thread inside the store, would hold those up.
+        # Waiting on the event loop, or inside the store, would keep them from ending.
         is_loop = not self._store.tier.background.may_wait()
         if is_loop or self._store.is_entered() or not self._loop.is_running():
             return False

@@ -1,4 +1,4 @@
-"""What earlier tasks of the same name tell of the next ones."""
+"""Predict a task's use of GPU memory from earlier tasks of the same name."""
 
 from __future__ import annotations
 
@@ -26,7 +26,11 @@ class _Kind:
 
 
 class TaskHistory:
-    """Decides what is copied beside a task. Nothing is, until its name is known."""
+    """Decides what to spill and to prefetch while a task runs.
+
+    Room is made for a result as large as the last of its name, and the inputs of the
+    next ready tasks are uploaded. Neither happens before one of its name has ended.
+    """
 
     def __init__(self, store: DeviceStore, schedule: WorkerSchedule) -> None:
         self._store = store
@@ -34,7 +38,7 @@ class TaskHistory:
         self._kinds: dict[str, _Kind] = {}
 
     def start(self, key: Key, inputs: Sequence[Key], gpu: int | None) -> RunningTask:
-        """``gpu`` is the one that the task was given, of a worker's several."""
+        """Begin the copies. ``gpu`` is the task's own, on a worker with several."""
         store, kind = self._store, self._kind(key)
         upcoming: list[Key] = []
         is_known = kind.added_bytes is not None and not kind.has_run_out
@@ -50,7 +54,7 @@ class TaskHistory:
         self._kind(key).added_bytes = added_bytes
 
     def ran_out_of_memory(self, key: Key) -> None:
-        """The one method that a task's thread may call."""
+        """Remember that for its name. Only this method is safe on a task's thread."""
         self._kind(key).has_run_out = True
 
     def has_run_out(self, key: Key) -> bool:
