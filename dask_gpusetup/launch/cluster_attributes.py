@@ -14,9 +14,9 @@ from dask_gpusetup.pieces.spill_policy.piece import SpillPolicy
 
 
 class ClusterAttributes:
-    """Each is for reading: setting one changes no worker.
+    """dask-cuda's attributes, for reading only: setting one changes no worker.
 
-    An option reads as it was given, or else as the set-up has it.
+    Each holds the keyword as it was given, or else the set-up's value.
     """
 
     #: The GPUs that workers may take, as they are named: by index, or else by UUID.

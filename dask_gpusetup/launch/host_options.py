@@ -114,7 +114,7 @@ class HostOptions:
         if isinstance(given.get("resources"), str):
             options["resources"] = _resources(given["resources"])
         self.nanny_class = _take_nanny_class(options)
-        #: Without a slot: a worker that gets these picks its own.
+        #: A nanny's options with no slot in them, so that its worker picks one.
         self.options = setup.worker_options(**options)
 
     def for_pick(self, pick: Pick) -> dict[str, Any]:

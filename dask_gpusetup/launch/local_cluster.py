@@ -184,7 +184,7 @@ class LocalGPUCluster(ClusterAttributes, SpecCluster):
         return self._spec_of(self._picker.pick(taken))
 
     def _spec_of(self, pick: Pick) -> dict[int | str, dict[str, Any]]:
-        # The claims end with the options, unless a nanny is built from those.
+        # The options hold the slot's locks, until a nanny takes them or they are freed.
         options = self._host.for_pick(pick)
         return {pick.name: {"cls": self._host.nanny_class, "options": options}}
 
@@ -292,11 +292,11 @@ class LocalGPUCluster(ClusterAttributes, SpecCluster):
                 del self.workers[name]
                 self.worker_spec.pop(name, None)
             elif nanny.status == Status.running and name in self.worker_spec:
-                # A worker that was scaled away and back at once has its first claims.
+                # Scaled down and up at once, it kept its old locks. Drop the new ones.
                 self.worker_spec[name]["options"].get("claims", []).clear()
 
     async def _refresh(self) -> None:
-        """Ask NVML ahead of a `scale` that runs on the event loop, and cannot wait."""
+        """Read the GPUs' state now, since `scale` on the event loop must not block."""
         if not (self._is_asynchronous or self._adaptive):
             return
         with suppress(SetupError):  # A starting worker reports a broken driver.

@@ -70,7 +70,8 @@ class GPUNanny(Nanny):
         self._late_start: asyncio.Task[None] | None = None
         self._may_start = True
         super().__init__(*args, **options)
-        # The worker cannot otherwise tell the user's one thread from Dask's.
+        # Record the user's OMP_NUM_THREADS and MKL_NUM_THREADS in the config. The
+        # worker could not otherwise tell their 1 from the one that Dask sets.
         given = {*_process_settings.users_variables(), *(options.get("env") or ())}
         for name in given.intersection(thread_count.VARIABLES, self.env):
             self.config[f"{thread_count.NANNY_ENVIRON}.{name}"] = self.env[name]
@@ -112,7 +113,7 @@ class GPUNanny(Nanny):
         await self.close(reason="gpusetup-no-worker")
 
     def release_claims(self) -> None:
-        """Let go of the slot. A running worker keeps it. The next claims its own."""
+        """Release the slot's locks. A running worker keeps its own copies of them."""
         while self._claims:
             self._claims.pop().release()
 
@@ -125,7 +126,8 @@ class GPUNanny(Nanny):
         method = self.config.get(START_METHOD) or dask.config.get(START_METHOD)
         if self.process is None:
             self.env = _WorkerEnvironment(self.env, self._claims)
-        # A forked worker is sent nothing, and closes the lock files that it inherits.
+        # Locks are passed by pickling, which `fork` skips. A forked worker closes those
+        # that it inherits, so release them here and let it claim for itself.
         if method == "fork" or not all(held.renew() for held in self._claims):
             self.release_claims()
         with _process_settings.for_start(method, self.pre_spawn_env):
@@ -179,7 +181,7 @@ class _ProcessSettings:
         self._before: set[str] = set()
 
     def users_variables(self) -> set[str]:
-        """The names that are set here; none if a stock nanny has added its own."""
+        """The variables that the user set; none if a stock nanny has added its own."""
         with self._lock:
             names = self._before if self._starting else set(os.environ)
         return names if names.isdisjoint(launch.PARENT_VARIABLES) else set()

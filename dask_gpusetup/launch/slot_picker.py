@@ -49,10 +49,12 @@ class Pick(NamedTuple):
 
 
 class SlotPicker:
-    """Claims slots by name. Only `refresh` asks NVML, so `pick` may run on a loop.
+    """Claims slots, and names their workers.
 
-    ``slots`` are those of the host if it is empty. Sets of GPUs are formed when they
-    are needed, around the GPUs that others have claimed. The environment is read now.
+    `pick` does not ask NVML, so it may run on an event loop: `refresh` does that.
+    ``slots`` are those that the host has while nothing is claimed. A worker's several
+    GPUs are chosen only in `pick`, among those that are then free. ``taken`` is always
+    the names of this launcher's present workers. The environment is read on creation.
     """
 
     def __init__(self, slots: Sequence[Slot], request: SlotRequest) -> None:

@@ -1,4 +1,4 @@
-"""A function that takes what a class takes."""
+"""Copy a class's signature to a function that passes its arguments on to it."""
 
 from __future__ import annotations
 

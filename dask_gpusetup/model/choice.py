@@ -21,7 +21,7 @@ class Ties(NamedTuple):
     previous: Sequence[Device] = ()
     #: Those that CUDA has started on in its process, in order.
     started: Sequence[Device] = ()
-    #: Whether it can still leave the first of those.
+    #: Whether it can still make another GPU than the first of those current.
     can_move: bool = True
 
 
@@ -34,7 +34,9 @@ def choose(
 ) -> Sequence[Device]:
     """Return the devices to claim among those in ``loads``, or none if none will do.
 
-    Of equals, the first in ``loads`` is chosen. This looks at nothing else.
+    One GPU is chosen by these, in order: a free slot; being the replaced worker's; the
+    fewest claims; `Occupancy.rank`, which covers compute mode, displays and free
+    memory; and the order of ``loads``. This function reads no state of the host.
     """
     if (count := request.gpus_per_worker) > 1:
         free = [device for device, load in loads.items() if not load.claimed]
@@ -46,7 +48,8 @@ def choose(
 
     def rank(device: Device) -> tuple[object, ...]:
         load, must_move = loads[device], device not in ties.started[:1]
-        # Workers that take turns leave whole GPUs to those that need them.
+        # A worker that can wait takes the most claimed GPU with room, which leaves
+        # whole GPUs for the workers that need them.
         packs = request.when_full == "wait"
         return (
             load.is_full,

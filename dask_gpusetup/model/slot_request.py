@@ -1,4 +1,7 @@
-"""What kind of slot a worker asks for, and which slots a host has for that."""
+"""What kind of slot a worker asks for, and which slots a host has for that.
+
+A *slot* is one worker's GPU, its part of one, or its *set* of several whole GPUs.
+"""
 
 from __future__ import annotations
 
@@ -20,10 +23,7 @@ from dask_gpusetup.values import entries
 
 @dataclass(frozen=True, repr=False)
 class SlotRequest:
-    """A piece chooses its worker's slot by being one of these.
-
-    `DeviceAssignment` documents the fields.
-    """
+    """The fields of `DeviceAssignment`, for code that cannot import that piece."""
 
     devices: Sequence[int | str] | int | str | None = None
     workers_per_gpu: int = 1
@@ -49,7 +49,7 @@ def names_devices(request: SlotRequest) -> bool:
 def candidates(
     request: SlotRequest, host: Host, environ: Mapping[str, str] = os.environ
 ) -> Selection:
-    """The devices to choose from, and what is odd about the lists that give them."""
+    """Return the GPUs to choose from, and warnings about the lists that name them."""
     devices, problems = inventory.inherited(host, environ)
     if request.devices is not None:
         devices = _named(entries(request.devices), devices, host, environ)
@@ -121,7 +121,7 @@ def why_no_gpu(
 
 
 def list_warnings(request: SlotRequest) -> list[str]:
-    """What a worker would warn of, had it chosen among `list_slots` itself."""
+    """Return the warnings about GPU lists, for a launcher to log for its workers."""
     if request.devices == ():
         return []
     host = inventory.read_host()
@@ -169,7 +169,7 @@ def list_slots(
     environ: Mapping[str, str] = os.environ,
     warn: Callable[[str], None] = logger.warning,
 ) -> list[Slot]:
-    """This host's slots, the first of every GPU first. One CPU slot without a GPU."""
+    """List slot 0 of every GPU, then slot 1, and so on; or one CPU slot if no GPU."""
     if request.devices == ():
         return [Slot()]
     host = inventory.read_host()

@@ -64,7 +64,7 @@ def pieces_from_flags(argv: Sequence[str]) -> list[BasePiece]:
 
 
 def pieces_for_worker(argv: Sequence[str]) -> list[BasePiece]:
-    """The same in a worker, where it is an error if Dask has dropped one of our flags.
+    """Like `pieces_from_flags`, but raise if Dask has dropped one of our flags.
 
     That happens with no ``--preload dask_gpusetup`` on the command line, since nothing
     of ours then runs while it is parsed. A spawned worker still has its ``sys.argv``.
@@ -87,7 +87,10 @@ def _is_dask_worker_command() -> bool:
 
 
 def prepare_command(command: click.Context, argv: list[str]) -> None:
-    """Check the settings, and do what cannot wait, while Dask parses ``command``."""
+    """While Dask parses ``command``: check the settings, and prepare NVML and UCX.
+
+    Both are first used as a server is built, which is before its preloads run.
+    """
     # With no address on the command line, Dask takes our first flag for one.
     address = command.params.get("scheduler")
     if isinstance(address, str) and address.startswith("-"):
@@ -114,7 +117,10 @@ def prepare_command(command: click.Context, argv: list[str]) -> None:
 
 
 def prepare_command_without_preload(*, is_worker: bool, has_all_settings: bool) -> None:
-    """Do what cannot wait, in a command that builds a server before it calls us."""
+    """Keep Dask's GPU monitor from crashing, in a command without our ``--preload``.
+
+    With ``has_all_settings``, no other preload can add any, so they are checked too.
+    """
     with _exiting_on_error():
         if has_all_settings or monitor_would_fail():
             _check_host(pieces_from_flags([]) if is_worker else None)
@@ -122,8 +128,8 @@ def prepare_command_without_preload(*, is_worker: bool, has_all_settings: bool) 
 
 def _check_host(worker_pieces: Sequence[BasePiece] | None) -> None:
     would_fail, request = monitor_would_fail(), request_among(worker_pieces or ())
-    # A refusal is made now, so that it quotes the visible list as it was written, and
-    # so that a set which the host cannot give is one error, not one for each worker.
+    # Raise now, before `guard_gpu_monitor` rewrites the CUDA_VISIBLE_DEVICES that the
+    # error quotes. Too few GPUs for gpus_per_worker is then also only one error.
     if request and (would_fail or request.gpus_per_worker > 1):
         with attribute_errors_to(request):
             list_slots(request)

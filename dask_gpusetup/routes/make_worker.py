@@ -1,4 +1,4 @@
-"""The early route: choose the GPU before the worker even exists."""
+"""A worker class that chooses the GPU before the ``Worker`` is built."""
 
 from __future__ import annotations
 

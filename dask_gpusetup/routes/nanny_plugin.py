@@ -1,4 +1,4 @@
-"""The nanny plugin route: restart a nanny's worker, and build the new one ourselves."""
+"""A nanny plugin that restarts the worker, to set it up before CUDA starts."""
 
 from __future__ import annotations
 
@@ -45,7 +45,7 @@ class SetupNannyPlugin(NannyPlugin):
         self.pieces = tuple(pieces)
 
     async def setup(self, nanny: Nanny) -> None:
-        # Dask's own restart would drop the new worker's error, so it is made here.
+        # Restart here and not through Dask, which would drop the new worker's error.
         self.restart = False
         # A launcher's nanny holds a slot, which is not the one that these pieces want.
         if request_among(self.pieces) and hasattr(nanny, "release_claims"):
@@ -61,7 +61,8 @@ class SetupNannyPlugin(NannyPlugin):
             with suppress(ValueError, OSError):  # Another nanny may have been first.
                 await nanny.scheduler.unregister_nanny_plugin(name=name)
             raise
-        # A withdrawal does not reach a nanny whose worker is just restarting.
+        # If another nanny failed and unregistered the plugin, the scheduler could not
+        # tell this one while its worker was restarting. So ask.
         with suppress(OSError, ValueError):
             run = nanny.scheduler.run_function
             if not await run_remotely(run, has_nanny_plugin, name):
@@ -77,7 +78,7 @@ class SetupNannyPlugin(NannyPlugin):
         if factory == nanny.Worker or not isinstance(factory, _WorkerFactory):
             return
         try:
-            # A nanny that gives its worker a list of GPUs cannot tell the slots itself.
+            # Check before restarting, unless the worker sees other GPUs than the nanny.
             if VISIBLE not in nanny.env:
                 await asyncio.to_thread(check_plans, self.pieces)
             set_worker_class(nanny, replace(factory, is_trial=True))
@@ -105,7 +106,7 @@ class _WorkerFactory:
             worker_class, pieces = self.original, pickle.loads(self.pickled_pieces)
             request = request_among(pieces)
             given = travel.take_slot()
-            # A launcher's slot is one GPU and its peers, which are no set of GPUs.
+            # Ignore a launcher's choice of GPU if these pieces name GPUs, or need more.
             if request and (names_devices(request) or request.gpus_per_worker > 1):
                 given = None
             was_early = getattr(worker_class, "func", worker_class) is make_worker
@@ -154,6 +155,6 @@ async def _restart_if_changed(nanny: Nanny) -> None:
 
 
 def _lock_of(nanny: Nanny) -> asyncio.Lock:
-    """One restart at a time: a withdrawal may arrive in the middle of a trial."""
+    """One restart at a time: the plugin may be unregistered in the middle of one."""
     lock: asyncio.Lock = vars(nanny).setdefault("_gpusetup_restart", asyncio.Lock())
     return lock

@@ -50,7 +50,7 @@ async def _on_worker(worker: Worker, argv: list[str]) -> None:
     by_dask_cuda = any(p.name == "dask_cuda.initialize" for p in worker.preloads)
     if not (by_dask_cuda or (runtime and runtime.lease)):
         comms.check_gpu_can_be_chosen(protocol_of(worker))
-    # The pieces that a worker was built for win, since its slot was chosen for them.
+    # Pieces from `make_worker` or a nanny plugin win: the slot was chosen for them.
     plugin = PieceList(in_order([*pieces, *(runtime.early_pieces if runtime else ())]))
     await worker.plugin_add(plugin, name="gpusetup-preload", catch_errors=False)
 

@@ -1,4 +1,8 @@
-"""Settings from one source, checked against the schema; and merging them."""
+"""Check the settings from one source, and merge those of several.
+
+A *layer* is the settings of one source, such as a profile, Dask's config or a flag. A
+*section* is one piece's settings, such as those under ``rmm-pool``.
+"""
 
 from __future__ import annotations
 
@@ -17,7 +21,8 @@ from dask_gpusetup.settings.sections import canonical, keys_of, piece_class
 from dask_gpusetup.values import boolean, checked
 
 _BASE_KEYS = ("profile", "extends")
-#: Keys that are looked up in Dask's config, and are no part of a set-up.
+#: Keys that are read from Dask's config and are no part of a set-up, each with what it
+#: belongs to, for error messages.
 HOST_KEYS = {
     "claims-directory": "a host",
     "ignore-faults": "a host",
@@ -39,7 +44,8 @@ class Layer:
     profiles: dict[str, Any] = field(default_factory=dict)
     #: Sections that count only if a lower layer has turned them on.
     adjusts_only: set[type[Piece]] = field(default_factory=set)
-    #: Arguments for a section that only layers with such arguments have turned on.
+    #: Arguments for a piece that only minor flags have turned on. For example, a log
+    #: directory alone gives an `RMMPool` with ``kind="direct"``, and so no pool.
     when_alone: dict[type[Piece], dict[str, Any]] = field(default_factory=dict)
 
 

@@ -28,7 +28,8 @@ from dask_gpusetup.settings.variables import PREFIX
 
 
 def _variables_layer() -> Layer:
-    # A nanny replaces its worker's whole section by its own, variables included.
+    # Read them here: a nanny overwrites its worker's `gpusetup` config with its own,
+    # which drops what Dask had read from the worker's variables.
     variables = {k: v for k, v in os.environ.items() if k.startswith(PREFIX)}
     return read_layer(dask.config.collect_env(variables), f"{PREFIX}* variables", True)
 
@@ -44,7 +45,7 @@ def configured_layers() -> list[Layer]:
 
 
 def _check_spelling(top: str, section: Mapping[str, Any]) -> None:
-    """The keys of a host are looked up through Dask, which minds letter case."""
+    """Refuse a misspelt key of `HOST_KEYS`, which ``dask.config.get`` would miss."""
     for key in section:
         path, right = f"{top}.{key}", f"gpusetup.{canonical(key)}"
         if canonical(key) in HOST_KEYS and path.replace("_", "-") != right:
@@ -59,12 +60,12 @@ def plugin_is_forbidden() -> bool:
 
 
 def all_layers(flags: Mapping[str, Any] | None = None) -> list[Layer]:
-    """All that a worker of this process would go by, the weakest first."""
+    """Return all settings for a worker in this process, lowest precedence first."""
     given = flag_layers(flags or {})
     listed, packed = travel.read()
     if not listed and packed is None:
         return with_profile([*configured_layers(), *given])
-    # A launcher's set-up is whole, so the host's config files do not add to it.
+    # GPUSETUP_SETTINGS holds a complete set-up, so the host's config adds nothing.
     if isinstance(packed, dict):
         packed.pop("scheduler-plugin", None)
     sent = read_layer(packed, travel.SETTINGS_VARIABLE)

@@ -1,9 +1,9 @@
-"""A set-up as data, on its way from a launcher to a worker.
+"""Encode a set-up for ``GPUSETUP_SETTINGS``, which takes it from launcher to worker.
 
-Cluster managers mangle quotes and spaces, so it travels in one variable whose value
-has neither: ``v1.``, then JSON in URL-safe base64 without padding. Users store job
-scripts and manifests that hold it, so every version stays readable. Where people read
-the result, `variables` writes as much as it can in plain text.
+Cluster managers mangle quotes and spaces, so the *encoded settings* have neither:
+``v1.``, then JSON in URL-safe base64 without padding. Users store job scripts and
+manifests that hold them, so every version stays readable. Where people read the result,
+`variables` writes as much as it can in plain text.
 """
 
 from __future__ import annotations
@@ -85,7 +85,7 @@ def decode(value: str) -> Any:
 
 
 def read() -> tuple[list[str], Any]:
-    """The sections that this process's variable lists, and what its word holds."""
+    """Return the pieces that ``GPUSETUP_SETTINGS`` lists, and its decoded settings."""
     entries = values.entries(os.environ.get(SETTINGS_VARIABLE, ""))
     for at, entry in enumerate(entries):
         if re.match(r"v\d+\.", entry) and not values.is_reference(entry):
@@ -94,6 +94,6 @@ def read() -> tuple[list[str], Any]:
 
 
 def take_slot() -> list[str] | None:
-    """The UUIDs of this worker's given slot, which its children must not inherit."""
+    """Pop the UUIDs that a launcher chose, so that child processes do not get them."""
     value = os.environ.pop(SLOT_VARIABLE, None)
     return None if value is None else [uuid for uuid in value.split(",") if uuid]

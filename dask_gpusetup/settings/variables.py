@@ -1,8 +1,8 @@
 """A set-up as variables that a person can read and edit, for scripts and manifests.
 
 ``GPUSETUP_SETTINGS`` lists the pieces, and each argument is an ordinary
-``DASK_GPUSETUP__SECTION__KEY``. Arguments that a manager might mangle end the list, as
-one `travel` word.
+``DASK_GPUSETUP__SECTION__KEY``. Arguments that a cluster manager might mangle go at the
+end of that list, encoded by `travel.pack` as ``v1.`` and base64.
 """
 
 from __future__ import annotations
@@ -27,7 +27,7 @@ V = TypeVar("V")
 
 PREFIX = "DASK_GPUSETUP__"
 COMMENT = "# The v1. word below holds:"
-# What means nothing to a shell, YARN, cloud-init or a split at spaces.
+# Text that needs no quotes in a shell, YARN or cloud-init, and has no space.
 _BARE = re.compile(r"[\w.,:/+@%=-]+|\[\]", re.ASCII)
 # What is also safe in single quotes. HTCondor and Kubernetes expand $(A) even there.
 _QUOTED = re.compile(r'[\w.,:/+@%= "{}\[\]-]+', re.ASCII)
@@ -102,7 +102,7 @@ def is_of_a_setup(name: str) -> bool:
 
 
 def without_setup(env: Mapping[str, V]) -> dict[str, V]:
-    """``env`` with no variable of a set-up, ready for another that is whole."""
+    """Return ``env`` without any set-up's variables, so that another can be added."""
     dropped = [name for name in env if is_of_a_setup(name)]
     if dropped and travel.SETTINGS_VARIABLE not in env:
         warnings.warn(
@@ -114,8 +114,8 @@ def without_setup(env: Mapping[str, V]) -> dict[str, V]:
 
 
 def comment_on(line: str) -> str | None:
-    """A comment that says what the `travel` word at the end of a list holds, if any."""
+    """Return a comment that shows the encoded settings in ``line``, if it has any."""
     found = re.search(r"^[^#]*,(v1\.[\w-]+)", line)
-    with suppress(ConfigError):  # The user's own text may look like such a word.
+    with suppress(ConfigError):  # The user's own text may only look encoded.
         return found and f"{COMMENT} {json.dumps(travel.decode(found[1]))}"
     return None
