@@ -80,9 +80,9 @@ def all_layers(flags: Mapping[str, Any] | None = None) -> list[Layer]:
     for flag in given:
         if sent.sections and _would_change(layers, flag):
             warnings.warn(
-                f"{flag.source} is overridden by the v1. word in {sent.source}, which "
-                f"holds {json.dumps(packed)}. Render the set-up again with that flag, "
-                "or unset the variable.",
+                f"{flag.source} is overridden by the encoded settings in "
+                f"{sent.source}, which hold {json.dumps(packed)}. Render the set-up "
+                "again with that flag, or unset the variable.",
                 stacklevel=1,
             )
     return layers

@@ -26,7 +26,7 @@ from dask_gpusetup.settings.sections import canonical, keys_of, section_name
 V = TypeVar("V")
 
 PREFIX = "DASK_GPUSETUP__"
-COMMENT = "# The v1. word below holds:"
+COMMENT = "# The encoded settings hold:"
 # Text that needs no quotes in a shell, YARN or cloud-init, and has no space.
 _BARE = re.compile(r"[\w.,:/+@%=-]+|\[\]", re.ASCII)
 # What is also safe in single quotes. HTCondor and Kubernetes expand $(A) even there.

@@ -95,7 +95,8 @@ def register_device_type(
     """Tell spilling more about a type than Dask's ``cuda`` serializer for it does.
 
     Any type with such a serializer spills without this. Call it where the type is
-    defined, so that it runs on every worker.
+    defined, so that it runs on every worker. A frame must be contiguous, and comes back
+    as a flat array of bytes, so put shapes and types in the serializer's header.
 
     Parameters
     ----------
@@ -110,6 +111,11 @@ def register_device_type(
         whole allocation that the array keeps alive.
     release_cache
         Frees the memory that the allocator holds and does not use.
+
+    Raises
+    ------
+    TypeError
+        If the type has no ``cuda`` serializer.
     """
     if not isinstance(cls, type):
         raise TypeError(f"Expected a class, not {cls!r}: pass type(value) instead")

@@ -71,7 +71,7 @@ def test_each_target_has_the_gpus_and_the_setup(manager):
 def test_what_cannot_be_written_plainly_has_a_comment(manager):
     text = plan(manager, "--rmm-log-directory", "$(id)\n'").stdout
     comment = (
-        r"""# The v1. word below holds: {"rmm-pool": {"log-directory": "$(id)\n'"}}"""
+        r"""# The encoded settings hold: {"rmm-pool": {"log-directory": "$(id)\n'"}}"""
     )
     lines = [line.strip() for line in text.splitlines()]
     assert ",v1." in lines[lines.index(comment) + 1]
@@ -80,7 +80,7 @@ def test_what_cannot_be_written_plainly_has_a_comment(manager):
     if manager == "gateway":
         compile(text, "config", "exec")
     elif manager not in CLUSTERS:
-        assert "word below" not in str(yaml.safe_load(text))
+        assert "encoded settings" not in str(yaml.safe_load(text))
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ from typing import Any
 from distributed import Worker
 
 from dask_gpusetup.errors import ConfigError, SetupError
-from dask_gpusetup.model.plan import Applied, Plan
+from dask_gpusetup.model.plan import Applied
 from dask_gpusetup.model.slot import Slot
 from dask_gpusetup.runtime.plugin import Piece
 from dask_gpusetup.runtime.worker_runtime import WorkerRuntime
@@ -100,11 +100,6 @@ class HealthCheck(Piece):
                 "leak_threshold=None. Give a threshold, such as 0.5."
             )
 
-    def plan(self, slot: Slot) -> Plan:
-        if self.leak_threshold is None:
-            return Plan()
-        return Plan(figures={"leak-threshold": int(self.leak_threshold * slot.memory)})
-
     def apply(self, worker: Worker, slot: Slot) -> Applied:
         # Imported late, since only a GPU worker needs them.
         from dask_gpusetup.pieces.health_check.replacement import Limits
@@ -131,4 +126,4 @@ def _fraction(value: Any) -> float | None:
     with suppress(TypeError, ValueError):
         if 0 < float(value) < 1:
             return float(value)
-    raise ValueError("is not a fraction of the slot. Give a number between 0 and 1.")
+    raise ValueError("is not a fraction. Give a number between 0 and 1.")
