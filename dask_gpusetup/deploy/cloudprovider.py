@@ -48,11 +48,40 @@ _IMAGES = {
 def gcp_options(
     setup: GPUSetup, /, *, gpus: int | None = None, **own: Any
 ) -> dict[str, Any]:
-    """Keyword arguments for ``GCPCluster``: a worker for each slot of each machine.
+    """Make the arguments of a ``GCPCluster`` whose workers have GPUs.
 
-    ``gpus`` is for each worker machine. The other arguments are ``GCPCluster``'s own:
-    give ``worker_gpu_type`` and ``worker_machine_type``, and for the scheduler
-    ``scheduler_machine_type``, ``scheduler_ngpus`` and ``scheduler_gpu_type``.
+    Parameters
+    ----------
+    setup
+        The workers' set-up.
+    gpus
+        For each worker machine. By default ``worker_ngpus``, or what one worker takes.
+    **own
+        ``GCPCluster``'s own. Give ``worker_gpu_type`` and ``worker_machine_type``, and
+        ``scheduler_machine_type`` and ``scheduler_ngpus``. ``env_vars`` is added to,
+        and ``worker_options`` go to `GPUWorkers`.
+
+    Returns
+    -------
+    dict
+        For ``GCPCluster(**...)``, whose ``n_workers`` counts machines.
+
+    Raises
+    ------
+    ConfigError
+        If there is no GPU or no GPU type, or Dask's config contradicts the arguments.
+
+    Examples
+    --------
+    >>> from dask_gpusetup import GPUSetup, deploy
+    >>> deploy.cloudprovider.gcp_options(
+    ...     GPUSetup.from_profile("default"),
+    ...     gpus=4,
+    ...     worker_gpu_type="nvidia-tesla-t4",
+    ...     scheduler_ngpus=1,
+    ...     source_image="my-image",
+    ... )["worker_ngpus"]
+    4
     """
     for name in ("ngpus", "gpu_type"):
         _split(own, "gcp", name)
@@ -86,10 +115,33 @@ def gcp_options(
 
 
 def ec2_options(setup: GPUSetup, /, **own: Any) -> dict[str, Any]:
-    """Keyword arguments for ``EC2Cluster``: a worker for each slot of each instance.
+    """Make the arguments of an ``EC2Cluster`` whose workers have GPUs.
 
-    The arguments are ``EC2Cluster``'s own. Give ``worker_instance_type`` and
-    ``scheduler_instance_type``, or one ``instance_type`` for both.
+    ``EC2Cluster`` installs a driver and gives Docker the GPUs only if both roles have
+    one instance type. With two, commands are added that do so wherever there is a GPU.
+
+    Parameters
+    ----------
+    setup
+        The workers' set-up. Its ``gpus_per_worker`` must divide an instance's GPUs,
+        which is checked here only for ``g4dn``, ``g5``, ``g6`` and ``g6e``.
+    **own
+        ``EC2Cluster``'s own. Give ``worker_instance_type`` and
+        ``scheduler_instance_type``, or one ``instance_type``. ``env_vars``,
+        ``docker_args`` and ``extra_bootstrap`` are added to, and ``worker_options`` go
+        to `GPUWorkers`.
+
+    Returns
+    -------
+    dict
+        For ``EC2Cluster(**...)``, whose ``n_workers`` counts instances.
+
+    Raises
+    ------
+    ConfigError
+        If the workers' type has no GPU, or their user data would exceed EC2's 16 KiB.
+    SetupError
+        If dask-cloudprovider is needed to write those commands, and is missing.
     """
     configured = _configured("ec2", "instance_type")
     _split(own, "ec2", "instance_type")

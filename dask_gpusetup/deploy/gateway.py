@@ -18,11 +18,38 @@ __all__ = ["options", "profile_option"]
 def options(
     setup: GPUSetup, /, *, gpus: int | None = None, **own: Any
 ) -> dict[str, Any]:
-    """Values of ``c.ClusterConfig``, or what a ``cluster_options`` handler returns.
+    """Make values for ``c.ClusterConfig``, or a ``cluster_options`` handler's result.
 
     A gateway knows its workers by name, so each of its jobs or Pods runs one worker.
-    ``gpus`` is that worker's, or 0 for CPU workers. Ask for them in your backend's own
-    settings, among ``own``; ``worker_cmd`` and ``environment`` there are added to.
+    Only the local backend has been tested.
+
+    Parameters
+    ----------
+    setup
+        The worker's set-up.
+    gpus
+        What that one worker takes, which is the default, or ``0`` for a CPU worker.
+        **This requests nothing**: ask for the GPUs in `own`, in your backend's words.
+    **own
+        Other values. ``worker_cmd`` and ``environment`` are added to, and
+        ``dask-cuda-worker`` is converted as in `deploy.kubernetes.worker_spec`.
+
+    Returns
+    -------
+    dict
+        `own`, with ``worker_cmd``, ``scheduler_cmd`` and ``environment``, and for a GPU
+        worker ``worker_threads``.
+
+    Raises
+    ------
+    ConfigError
+        If `gpus` is more than one worker takes, or the set-up asks for UCX.
+
+    Examples
+    --------
+    >>> from dask_gpusetup import GPUSetup, deploy
+    >>> deploy.gateway.options(GPUSetup.from_profile("default"))["worker_cmd"]
+    ['dask', 'worker', '--preload-nanny=dask_gpusetup']
     """
     command, flags, setup, env = _other_commands.convert(
         setup, _command(own.get("worker_cmd"), "worker")
@@ -54,17 +81,29 @@ def profile_option(
     field: str = "gpu_profile",
     label: str = "GPU profile",
 ) -> Any:
-    """A ``Select`` for ``Options``, whose handler then gets the chosen `GPUSetup`.
+    """Make a field with which a gateway's users choose among set-ups.
 
-    ``profiles`` has set-ups by name, or the names of profiles. The first is the
-    default. Users can only choose among them.
+    Parameters
+    ----------
+    profiles
+        The names of profiles, or set-ups by name. The first is the default, and users
+        can name no other.
+    field
+        The keyword that users pass to ``new_cluster``.
+    label
+        What the widget shows.
 
-    Examples
-    --------
-    >>> c.Backend.cluster_options = Options(  # doctest: +SKIP
-    ...     profile_option(["default", "pool", "cpu"]),
-    ...     handler=lambda chosen: options(chosen.gpu_profile),
-    ... )
+    Returns
+    -------
+    dask_gateway_server.options.Select
+        For ``Options``. Its handler gets the chosen `GPUSetup`, to pass to `options`.
+
+    Raises
+    ------
+    ConfigError
+        If `profiles` is empty, or names an unknown profile.
+    SetupError
+        If dask-gateway-server is missing.
     """
     if isinstance(profiles, str):
         profiles = [profiles]

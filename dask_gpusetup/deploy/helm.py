@@ -34,10 +34,41 @@ def values(
     threads_per_worker: int | None = None,
     pods_per_gpu: int | None = None,
 ) -> Spec:
-    """Your ``own`` values, with GPUs and the set-up for the chart's main workers.
+    """Give the chart's main workers GPUs and a set-up.
 
-    ``release`` is the name that you give ``helm install``, from which the workers know
-    their scheduler. The other arguments are those of `deploy.kubernetes.worker_spec`.
+    The chart gives 4 GiB to the worker of any Pod with a limit, even of GPUs alone. So
+    the result states a GPU worker's memory: its part of the Pod's, or else of
+    ``default_resources.memory``, or else, with a warning, of the node's.
+
+    Parameters
+    ----------
+    setup
+        The workers' set-up.
+    own
+        Your values, which are not changed.
+    release
+        The name that you give ``helm install``. Workers find their scheduler by it.
+    gpus, mig, gpu_type, node_selector, threads_per_worker, pods_per_gpu
+        As for `deploy.kubernetes.worker_spec`.
+
+    Returns
+    -------
+    dict
+        The values, to write as YAML.
+
+    Raises
+    ------
+    ConfigError
+        If the arguments contradict `own`, or its command is not a Dask worker's.
+
+    Examples
+    --------
+    >>> from dask_gpusetup import GPUSetup, deploy
+    >>> own = {"worker": {"resources": {"limits": {"memory": "32Gi"}}}}
+    >>> setup = GPUSetup.from_profile("default")
+    >>> made = deploy.helm.values(setup, own, release="demo", gpus=1)
+    >>> made["worker"]["resources"]["limits"]
+    {'memory': '32Gi', 'nvidia.com/gpu': '1'}
     """
     result = _copy(own or {})
     worker = result.setdefault("worker", {})
@@ -67,11 +98,33 @@ def with_group(
     pods_per_gpu: int | None = None,
     **group: Any,
 ) -> Spec:
-    """What `values` returned, with one more of ``additional_worker_groups``.
+    """Add a group of Pods like the main workers', with their own GPUs and set-up.
 
-    The group is like the main workers, but has its own GPUs and set-up. Further
-    keywords are the chart's values for it, such as ``resources``; ``env`` and
-    ``extraArgs`` add to the main workers'.
+    Parameters
+    ----------
+    setup
+        The group's set-up.
+    own
+        What `values` or this function returned.
+    name
+        The group's name.
+    replicas
+        How many Pods. The chart ignores 0 in a group, so that is refused.
+    gpus, mig, gpu_type, node_selector, threads_per_worker, pods_per_gpu
+        As for `deploy.kubernetes.worker_spec`.
+    **group
+        The chart's values for the group, such as ``resources``. ``env`` and
+        ``extraArgs`` add to the main workers'.
+
+    Returns
+    -------
+    dict
+        A copy of `own`, with one more of ``additional_worker_groups``.
+
+    Raises
+    ------
+    ConfigError
+        If the name is taken, or the group would inherit a selector of GPU nodes.
     """
     result = _copy(own)
     main, groups = result.get("worker", {}), result.setdefault(_GROUPS, [])

@@ -42,13 +42,15 @@ def options(
     request_gpus: bool = True,
     **own: Any,
 ) -> dict[str, Any]:
-    """Keyword arguments for ``cluster_class``, whose jobs run a worker for each slot.
+    """Make the arguments of a dask-jobqueue cluster whose jobs have GPUs.
 
     Parameters
     ----------
+    setup
+        The workers' set-up.
     cluster_class
         ``SLURMCluster``, ``PBSCluster``, ``LSFCluster``, ``SGECluster`` or
-        ``HTCondorCluster``.
+        ``HTCondorCluster``. Only Slurm has been tested with a real server.
     gpus
         For each job. By default what your own directives ask for, or else what one
         worker takes. ``0`` makes CPU workers.
@@ -59,17 +61,40 @@ def options(
     request_gpus
         If false, write no request: for queues that hand out whole nodes, and for
         other batch systems. If Slurm then grants none, the job takes the node's first
-        ``gpus``.
+        `gpus`.
     **own
-        The cluster's own arguments. These, and their values in Dask's config, are
-        added to. ``memory`` is the job's, and is divided among its workers.
-        Before ``walltime`` is over, they hand their results to other jobs.
+        The cluster's own arguments. Directives, the prologue and the worker's flags are
+        added to, also if they come from Dask's config. ``memory`` is the whole job's.
+
+    Returns
+    -------
+    dict
+        For ``cluster_class(**...)``. Do not change ``processes`` or ``walltime`` in it,
+        since they are also written into the job's script.
+
+    Raises
+    ------
+    ConfigError
+        If ``memory`` is missing, or the arguments contradict your own directives.
+
+    Notes
+    -----
+    - Near the job's time limit, its workers hand their results to other jobs. A task
+      that is still running at the limit runs again elsewhere, and an actor is lost.
+    - That limit is ``walltime``, 30 minutes by default, or your own directive: on
+      HTCondor, ``allowed_execute_duration``, ``allowed_job_duration`` or
+      ``+MaxRuntime``. LSF's scaling by host model is not taken into account.
+    - On SGE, write the request yourself if your site counts ``gpu`` for each core. If
+      the queue's shell is csh, add the directive ``-S /bin/bash``.
 
     Examples
     --------
-    >>> SLURMCluster(  # doctest: +SKIP
-    ...     **options(setup, SLURMCluster, gpus=4, cores=32, memory="256GB")
-    ... )
+    >>> from dask_jobqueue import SLURMCluster
+    >>> from dask_gpusetup import GPUSetup, deploy
+    >>> setup = GPUSetup.from_profile("default")
+    >>> made = deploy.jobqueue.options(setup, SLURMCluster, gpus=4, memory="256GB")
+    >>> made["processes"], made["job_extra_directives"]
+    (4, ['--gres=gpu:4'])
     """
     job = _JobOptions(cluster_class, own)
     requested = job.requested()
@@ -93,10 +118,22 @@ def options(
 
 
 def runner_options(setup: GPUSetup, /, **own: Any) -> dict[str, Any]:
-    """Keyword arguments for ``SLURMRunner``: each worker rank takes a slot of its node.
+    """Make the arguments of a ``SLURMRunner`` whose worker ranks each take a slot.
 
-    Your own ``worker_class`` and ``worker_options`` are kept. Ask for the GPUs in the
-    ``srun`` or ``sbatch`` command.
+    Ask for the GPUs in the ``srun`` or ``sbatch`` command. If Slurm has granted some
+    and a worker's rank sees none, it fails.
+
+    Parameters
+    ----------
+    setup
+        The workers' set-up. With ``gpus_per_worker``, start fewer ranks.
+    **own
+        The runner's own arguments. ``worker_class`` and ``worker_options`` still apply.
+
+    Returns
+    -------
+    dict
+        For ``SLURMRunner(**...)``.
     """
     return _rank.options(setup, own)
 

@@ -1,7 +1,7 @@
 """Manifests for the dask-kubernetes operator.
 
-Each function takes a manifest of yours, such as ``make_cluster_spec`` returns, and
-returns a new one.
+Each function takes a manifest of yours, and returns a new one. They have been tested
+with the real operator, but not with a kubelet, a device plugin or GKE.
 """
 
 from __future__ import annotations
@@ -31,22 +31,38 @@ def cluster_spec(
     scheduler_gpus: int | None = None,
     **options: Any,
 ) -> Spec:
-    """A ``DaskCluster`` whose default workers have GPUs and the set-up.
+    """Give a ``DaskCluster``'s default workers GPUs and a set-up.
 
     Parameters
     ----------
+    setup
+        The workers' set-up.
     cluster
-        A ``DaskCluster`` manifest.
+        A ``DaskCluster`` manifest, as ``make_cluster_spec`` returns.
     scheduler_gpus
         GPUs for the scheduler, of the workers' kind. By default it gets what the
-        manifest gives it.
+        manifest gives it. On a MIG instance, its GPU monitor is turned off.
     **options
         Those of `worker_spec`.
 
+    Returns
+    -------
+    dict
+        For ``KubeCluster(custom_cluster_spec=...)`` or ``kubectl apply``.
+
+    Raises
+    ------
+    ConfigError
+        If `cluster` is no such manifest, or contradicts the arguments.
+
     Examples
     --------
-    >>> spec = cluster_spec(setup, make_cluster_spec("a"), gpus=1)  # doctest: +SKIP
-    >>> cluster = KubeCluster(custom_cluster_spec=spec)  # doctest: +SKIP
+    >>> from dask_kubernetes.operator import make_cluster_spec
+    >>> from dask_gpusetup import GPUSetup, deploy
+    >>> own = make_cluster_spec("demo", resources={"limits": {"memory": "32Gi"}})
+    >>> made = deploy.kubernetes.cluster_spec(GPUSetup.from_profile(), own, gpus=1)
+    >>> made["spec"]["worker"]["spec"]["containers"][0]["resources"]["limits"]
+    {'memory': '32Gi', 'nvidia.com/gpu': '1'}
     """
     manifest = _cluster(cluster)
     spec = manifest["spec"]
@@ -67,16 +83,19 @@ def worker_spec(
     threads_per_worker: int | None = None,
     pods_per_gpu: int | None = None,
 ) -> Spec:
-    """The ``worker`` part of a manifest, as for ``add_worker_group(custom_spec=)``.
+    """Give the ``worker`` part of a manifest GPUs and a set-up.
 
     Parameters
     ----------
+    setup
+        The workers' set-up.
     worker
         Such a part, as ``make_worker_spec`` returns. ``dask cuda worker`` or ``dask
-        gpusetup worker`` in it becomes ``dask worker``, and its flags join the set-up.
+        gpusetup worker`` in it becomes ``dask worker``, and its GPU flags override
+        `setup`.
     gpus
-        For each Pod, which runs a worker for each slot. By default what ``worker``
-        asks for, or else what one worker takes. ``0`` makes CPU workers.
+        For each Pod. By default what `worker` asks for, or else what one worker takes.
+        ``0`` makes CPU workers.
     mig
         Ask for MIG instances of this profile, like ``"1g.10gb"``, not whole GPUs.
     gpu_type
@@ -87,8 +106,24 @@ def worker_spec(
     threads_per_worker
         One for a GPU worker by default.
     pods_per_gpu
-        How many Pods the nodes put on one GPU, by time-slicing or MPS. The Pod's slots
-        divide that share of the GPU's memory.
+        How many Pods share a GPU's memory, by time-slicing or MPS. By default the value
+        of a selector on ``nvidia.com/gpu.replicas``, or on GKE's equivalent.
+
+    Returns
+    -------
+    dict
+        For ``KubeCluster.add_worker_group(custom_spec=...)``.
+
+    Raises
+    ------
+    ConfigError
+        If `worker` contradicts the arguments, or its command is inside ``sh -c``.
+
+    Notes
+    -----
+    - Unless it has mounts there, the Pod gets an ``emptyDir`` for ``/dev/shm``, which
+      counts against its memory limit, and one for Dask's scratch directory.
+    - On GKE the image needs ``/usr/local/nvidia/lib64`` in ``LD_LIBRARY_PATH``.
     """
     spec: Spec = _pods.plain(worker)
     container, pod = _worker_container(spec), spec["spec"]
@@ -138,10 +173,12 @@ def worker_group(
     env: Mapping[str, str] | None = None,
     **options: Any,
 ) -> Spec:
-    """A ``DaskWorkerGroup`` of Pods like the cluster's, with their own GPUs and set-up.
+    """Make a group of Pods like the cluster's, with their own GPUs and set-up.
 
     Parameters
     ----------
+    setup
+        The group's set-up.
     cluster
         The ``DaskCluster`` manifest. The group takes its workers' image, command,
         environment and volumes, but not their GPUs.
@@ -150,10 +187,20 @@ def worker_group(
     n_workers
         How many Pods to start.
     image, resources, env
-        Where the group's container differs. ``resources`` has ``limits`` and
-        ``requests``, and replaces the cluster's; ``env`` adds to the cluster's.
+        Where the group's container differs. `resources` has ``limits`` and
+        ``requests``, and replaces the cluster's; `env` adds to the cluster's.
     **options
         Those of `worker_spec`.
+
+    Returns
+    -------
+    dict
+        A ``DaskWorkerGroup`` manifest.
+
+    Raises
+    ------
+    ConfigError
+        If `name` is ``"default"`` or no Kubernetes name, and as `cluster_spec` does.
     """
     manifest = _cluster(cluster)
     if _pods.checked_name("name", name) == "default":

@@ -11,13 +11,28 @@ __all__ = ["options"]
 
 
 def options(setup: GPUSetup, /, **own: Any) -> dict[str, Any]:
-    """Keyword arguments for ``dask_mpi.initialize``: each worker rank takes a slot.
+    """Make the arguments of ``dask_mpi.initialize``: each worker rank takes a slot.
 
-    Your own ``worker_class`` and ``worker_options`` are kept. The scheduler's rank and
-    the client's take no GPU, so start two more ranks than there are slots.
+    The scheduler's rank and the client's take no GPU, so start two more ranks than
+    there are slots, and put those two on the first node.
+
+    Parameters
+    ----------
+    setup
+        The workers' set-up. A rank that sees no GPU fails only if a batch system has
+        granted the job some, or with ``DeviceAssignment(require_gpu=True)``.
+    **own
+        ``initialize``'s own. ``worker_class`` and ``worker_options`` still apply.
+
+    Returns
+    -------
+    dict
+        For ``initialize(**...)``.
 
     Examples
     --------
-    >>> dask_mpi.initialize(**options(setup, interface="ib0"))  # doctest: +SKIP
+    >>> from dask_gpusetup import GPUSetup, deploy
+    >>> sorted(deploy.mpi.options(GPUSetup.from_profile("default"), interface="ib0"))
+    ['interface', 'worker_class', 'worker_options']
     """
     return _rank.options(setup, own)

@@ -25,14 +25,40 @@ def options(
     workers: Mapping[Any, Mapping[str, Any]] | None = None,
     **own: Any,
 ) -> dict[str, Any]:
-    """Keyword arguments for ``SpecCluster``: a nanny for each slot of ``gpus`` GPUs.
+    """Make the arguments of a ``SpecCluster`` with a nanny for each slot.
 
-    By default those are all of this host's. ``worker`` is the spec that they and later
-    ones are made from; your own ``workers`` start beside them, as they are.
+    Use it to put GPU workers beside specs of your own. Otherwise `local_cluster` does
+    more, such as raising a worker's error after ``scale()``.
+
+    Parameters
+    ----------
+    setup
+        The GPU workers' set-up.
+    gpus
+        By default all that are visible.
+    worker
+        The spec from which they, and those that ``scale()`` adds, are made. Without a
+        ``memory_limit`` in it, the host's memory is divided among the first ones.
+    workers
+        Your own specs, which start as they are, with no set-up.
+    **own
+        The cluster's other arguments.
+
+    Returns
+    -------
+    dict
+        For ``SpecCluster(**...)``.
+
+    Raises
+    ------
+    ConfigError
+        If `worker` is not a nanny's spec, or `workers` has a name like ``gpu-0``.
 
     Examples
     --------
-    >>> SpecCluster(**options(setup))  # doctest: +SKIP
+    >>> from dask_gpusetup import GPUSetup, deploy
+    >>> list(deploy.spec.options(GPUSetup.from_profile("default"), gpus=2)["workers"])
+    ['gpu-0', 'gpu-1']
     """
     slots = checked_setup(setup).slots() if gpus is None else []
     if devices := {device for slot in slots for device in slot.devices}:

@@ -17,14 +17,38 @@ _NANNY = f"{_nanny_options.__name__}.nanny"
 def options(
     setup: GPUSetup, /, *, gpus: int | None = None, **own: Any
 ) -> dict[str, Any]:
-    """Keyword arguments for ``SSHCluster``: a worker for each slot of ``gpus`` GPUs.
+    """Make the arguments of an ``SSHCluster`` whose workers have GPUs.
 
-    That is for each entry of ``hosts``, so name a host twice if it has twice as many.
-    Your own ``worker_options`` are added to.
+    Parameters
+    ----------
+    setup
+        The workers' set-up.
+    gpus
+        For each entry of ``hosts`` after the first, so name a host twice if it has
+        twice as many. By default what one worker takes, and a host without a GPU then
+        runs a CPU worker.
+    **own
+        The cluster's own arguments. Pass ``hosts`` here, so that the memory of a host
+        that is named twice is divided rightly. ``worker_options`` is added to.
+
+    Returns
+    -------
+    dict
+        For ``SSHCluster(**...)``.
+
+    Raises
+    ------
+    ConfigError
+        If ``worker_class`` is not a ``Nanny``, or ``worker_options`` is not plain data
+        without a ``'``, which ``SSHCluster`` cannot quote.
 
     Examples
     --------
-    >>> SSHCluster(["head", "a", "b"], **options(setup, gpus=4))  # doctest: +SKIP
+    >>> from dask_gpusetup import GPUSetup, deploy
+    >>> setup = GPUSetup.from_profile("default")
+    >>> made = deploy.ssh.options(setup, hosts=["head", "big", "big"], gpus=4)
+    >>> made["worker_options"]["n_workers"], made["worker_options"]["memory_limit"]
+    (4, 0.125)
     """
     shape = size_job(setup, gpus, must_see_gpu=gpus is not None)
     portable_settings(setup)

@@ -69,19 +69,26 @@ def application(
     files: Mapping[str, Any] | None = None,
     **own: Any,
 ) -> dict[str, Any]:
-    """A skein application, as plain data, that runs Dask's scheduler and workers.
+    """Make a skein application that runs Dask's scheduler and GPU workers.
 
     The scheduler's address is then in ``app.kv["dask.scheduler"]``, and
-    ``app.scale("dask.worker", n)`` changes the number of containers.
+    ``app.scale("dask.worker", n)`` changes the number of containers. This has not been
+    tested on a real YARN.
 
     Parameters
     ----------
+    setup
+        The workers' set-up.
     memory, gpus, cores
-        For each worker container, which runs a worker for each slot.
+        For each worker container. By default, one worker's GPUs and a core for each.
     instances
         How many such containers to start.
+    threads_per_worker
+        One for a GPU worker by default, and `cores` for a CPU worker.
     worker_args, scheduler_args
         Further flags for ``dask worker`` and ``dask scheduler``, a word each.
+    scheduler_gpus, scheduler_memory
+        For the scheduler's container.
     archive
         A packed environment to ship and activate, from conda-pack or venv-pack.
     python
@@ -90,6 +97,23 @@ def application(
         For the containers of both services.
     **own
         The application's other fields, such as ``queue``, or more ``services``.
+
+    Returns
+    -------
+    dict
+        For ``skein.ApplicationSpec.from_dict``.
+
+    Raises
+    ------
+    ConfigError
+        If a size is invalid, or one of your ``services`` has the name of one of Dask's.
+
+    Examples
+    --------
+    >>> from dask_gpusetup import GPUSetup, deploy
+    >>> made = deploy.yarn.application(GPUSetup.from_profile(), gpus=2, memory="64GiB")
+    >>> made["services"]["dask.worker"]["resources"]
+    {'vcores': 2, 'memory': 65536, 'gpus': 2}
     """
     shape = size_job(setup, gpus)
     default_cores = shape.workers * shape.gpus_per_worker
@@ -150,10 +174,29 @@ def application(
 def options(
     setup: GPUSetup, /, *, gpus: int | None = None, **own: Any
 ) -> dict[str, Any]:
-    """Keyword arguments for dask-yarn's ``YarnCluster``.
+    """Make the arguments of dask-yarn's ``YarnCluster``.
 
-    Its last release, 0.9, cannot be imported beside a current distributed. Prefer
-    `application`.
+    Its last release, 0.9, cannot be imported beside a current distributed, so this has
+    not been run. Prefer `application`.
+
+    Parameters
+    ----------
+    setup
+        The workers' set-up.
+    gpus
+        For each container. By default ``worker_gpus``, or else what one worker takes.
+    **own
+        The cluster's own arguments. ``worker_env`` and ``worker_options`` are added to.
+
+    Returns
+    -------
+    dict
+        For ``YarnCluster(**...)``.
+
+    Raises
+    ------
+    ConfigError
+        If `gpus` contradicts ``worker_gpus``, or the set-up asks for UCX.
     """
 
     def given(name: str, key: str) -> Any:
