@@ -1,6 +1,6 @@
-"""The one way in which this package replaces a method or a handler of Dask's.
+"""Wrap a method or a handler of Dask's, or of another library, for a block.
 
-``docs/internals/dask-internals.md`` lists every use, with the gap in Dask that forces it.
+``docs/internals/dask-internals.md`` lists the uses, and the gap that forces each.
 """
 
 from __future__ import annotations

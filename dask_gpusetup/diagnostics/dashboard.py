@@ -14,25 +14,38 @@ _LABEL = "GPU Workers: Health and Spilling"
 
 
 class GPUDashboard(SchedulerPlugin):
-    """Add the page ``/gpusetup`` to the dashboard, if the scheduler has one.
+    """A scheduler plugin that adds the page ``/gpusetup`` to Dask's dashboard.
 
-    `local_cluster` and ``dask scheduler --preload dask_gpusetup`` do this too. The
-    scheduler needs this package, but no GPU.
+    The page is the first under *More...*. It shows what `report` flags, plots of device
+    data and of spill traffic, each GPU with its workers, and the tasks' peak memory.
+    `local_cluster` and ``dask scheduler --preload dask_gpusetup`` add it by themselves.
+
+    Notes
+    -----
+    - The scheduler needs this package and Bokeh, but no GPU. If it has no dashboard,
+      nothing happens. The page stays until the scheduler closes.
+    - Workers are asked only while the page is open, and the plots begin when it is
+      first opened. It turns grey while the scheduler sends nothing.
+    - Orange marks the workers that spill the most, and red a faulty GPU.
 
     Examples
     --------
+    >>> from dask_gpusetup import GPUDashboard
     >>> client.register_plugin(GPUDashboard())  # doctest: +SKIP
     """
 
+    #: Its name among the scheduler's plugins.
     name = "gpusetup-dashboard"
+    #: Registering it again changes nothing.
     idempotent = True
 
     async def start(self, scheduler: Scheduler) -> None:
+        """Add the page. Dask calls this when the plugin is registered."""
         add_dashboard_page(scheduler)
 
 
 def add_dashboard_page(scheduler: Scheduler) -> None:
-    """The page stays until the scheduler closes. A second call changes nothing.
+    """Add the page for the scheduler's lifetime. A second call changes nothing.
 
     Until the page is opened, its code is not imported and no timer runs for it.
     """

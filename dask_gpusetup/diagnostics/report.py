@@ -39,17 +39,73 @@ _TOPICS = {"departures": FAULTY_CARDS, "exits": departure.TOPIC, "arrivals": ARR
 
 @dataclass(frozen=True, repr=False)
 class Report:
-    """A snapshot of a cluster. It prints as tables, in a terminal and in Jupyter."""
+    """A snapshot of a cluster. It prints as tables, in a terminal and in Jupyter.
+
+    Attributes
+    ----------
+    scheduler, workers, gpus, record
+        Plain data, as under those keys of `to_dict`.
+    problems
+        What is wrong, as objects with ``level``, ``topic``, ``message`` and ``fix``.
+    """
 
     scheduler: Facts
     workers: list[Facts]
     gpus: list[Facts]
     problems: list[Finding]
-    #: "tasks" by name and "gpus", since the scheduler started.
     record: Facts = field(default_factory=lambda: {"tasks": [], "gpus": []})
 
     def to_dict(self) -> dict[str, Any]:
-        """Plain data, as ``dask gpusetup status --json`` prints it."""
+        """Return plain data, as ``dask gpusetup status --json`` prints it.
+
+        Sizes are in bytes, and times in seconds since 1970. What a worker lacks or
+        could not say is ``None`` or empty.
+
+        Returns
+        -------
+        dict
+            - ``scheduler``: ``address``, ``workers``, ``threads``, ``worker-ttl``,
+              ``extensions``.
+            - ``problems``, faults first: ``level`` (``"fault"`` or ``"warning"``),
+              ``topic``, ``message``, ``fix``.
+            - ``gpus``, each GPU or MIG instance: ``host``, ``index``, ``uuid``,
+              ``model``, ``total``, ``used``, ``busy`` (it has a process),
+              ``processes``, ``workers``, ``fault``, ``left-for`` (the fault for which
+              a worker left it), ``dead-contexts``.
+            - ``record``, since the scheduler started: ``tasks``, with ``name``,
+              ``count``, ``peak``, ``latest-peak``, ``spill-wait``; and ``gpus``, with
+              ``host``, ``index``, ``uuid``, ``model``, ``seconds``, and the fractions
+              ``with-task`` and ``with-kernel``.
+            - ``workers``, each with the keys below.
+
+        Notes
+        -----
+        The keys of a worker:
+
+        - ``name``, ``address``, ``host``, ``pid``, ``group``, ``threads``, ``cpus``,
+          ``tags`` (its resources), ``transports``, ``dask`` (memory limits and
+          timeouts), ``plugins`` (other packages').
+        - ``state``: Dask's status, or ``"not answering"`` with the reason in ``error``.
+        - ``pieces``, by section: ``asked``, ``stands-down`` (it is inactive for want of
+          a GPU), the planned ``figures`` and the live ``status``; or ``pieces-error``.
+        - ``slot``, ``visible`` (``CUDA_VISIBLE_DEVICES``), ``shared-with`` (other
+          workers on its GPUs), ``children`` (descendants that have loaded CUDA).
+        - Of its first GPU: ``gpu`` (``index``, ``uuid``, ``model``), ``cuda`` (where
+          CUDA has started), ``context`` (``"alive"``, ``"absent"`` or an error),
+          ``claims`` (each claimant's fraction), ``gpu-fault``.
+        - ``gpus``: those figures for each of its GPUs, with ``assigned``, ``held``,
+          ``cap``, ``data``, ``limit``, ``pool-allocated``, ``pool-reserved``,
+          ``moved``.
+        - ``dead-since``: when a context was first found dead.
+        - ``held`` (on its GPUs, by NVML, with its children's), ``host-memory``,
+          ``pool`` (``allocated``, ``reserved``, ``maximum``), ``memory`` (device data
+          on ``device``, ``host`` and ``disk``).
+        - ``spill``: ``count``, ``bytes`` and ``seconds``, under ``spill`` and
+          ``unspill``. ``spill-wait``: the ``seconds`` that tasks waited for those in
+          the last minute, of ``busy-seconds``.
+        - ``sent-through-host``: device data sent as host bytes, by receiver. If there
+          is any, ``nvlinks`` has the pairs of UUIDs that NVLink joins.
+        """
         return {**vars(self), "problems": [asdict(p) for p in self.problems]}
 
     def __repr__(self) -> str:
@@ -68,14 +124,53 @@ class Report:
 def report(client: Client, timeout: float | str = 5) -> Report:
     """Ask every worker for its GPU, pieces and memory, and flag what is wrong.
 
-    The scheduler and the workers need not have this package. With an asynchronous
-    client, await the result.
+    This starts no CUDA, waits for no kernel and disturbs no graph capture.
 
     Parameters
     ----------
+    client
+        A connected client. If it is asynchronous, await the result.
     timeout
         Seconds, or text like ``"500ms"``, after which a worker is marked as not
-        answering. The workers are asked side by side.
+        answering. It then keeps the GPU and memory of its last heartbeat.
+
+    Returns
+    -------
+    Report
+        Print it, or see `Report.to_dict`.
+
+    Raises
+    ------
+    ConfigError
+        If `client` is not connected, or `timeout` is not a length of time.
+    SetupError
+        If the scheduler cannot ask its workers. It needs distributed 2025.7 or later.
+    TimeoutError
+        If the scheduler does not answer.
+
+    Notes
+    -----
+    - Only the client needs this package, and versions of Python may differ. The
+      scheduler's handler ``run_function`` must not be blocked, nor ``run`` on a worker
+      without a set-up. Dask logs a line on the scheduler for each report.
+    - Indices, models and idle GPUs are known only where workers have ``nvidia-ml-py``,
+      and a card's faults only where they have this package. A context that was reset is
+      found only with `CUDAContext` or `HealthCheck`.
+    - Until CUDA starts in a worker, its GPU is the one that it was assigned, or else
+      the first of ``CUDA_VISIBLE_DEVICES``, counted in PCI order.
+    - In a container NVML may give the host's PIDs. Other processes' memory is then an
+      upper bound. Another cluster's workers are seen only if they share the claims
+      directory, or the user and the container.
+
+    Examples
+    --------
+    >>> from distributed import Client
+    >>> from dask_gpusetup import local_cluster, report
+    >>> with local_cluster(n_workers=1, dashboard_address=None) as cluster:
+    ...     with Client(cluster) as client:
+    ...         found = report(client, timeout=30)
+    >>> len(found.workers), len(found.gpus), found.problems
+    (1, 4, [])
     """
     if getattr(client, "scheduler", None) is None or not hasattr(client, "submit"):
         raise ConfigError(

@@ -7,23 +7,41 @@ from dataclasses import dataclass, field
 
 @dataclass(frozen=True)
 class Device:
-    """Something that one worker can run on: a whole GPU or a MIG instance."""
+    """A whole GPU or a MIG instance, as an immutable value.
 
-    #: The GPU's place in PCI order, as ``nvidia-smi`` counts. A MIG instance has
-    #: that of the GPU that it is part of.
+    Parameters
+    ----------
+    index
+        The GPU's place in PCI order, as ``nvidia-smi`` counts, which need not be its
+        CUDA ordinal. A MIG instance has that of its GPU.
+    uuid
+        ``GPU-...``, or ``MIG-...`` for a MIG instance.
+    name
+        The model.
+    total_memory
+        In bytes.
+    cpus
+        The CPUs nearest to it; empty where the host does not say.
+    unified_memory
+        Whether its memory is the host's own, as on Jetson and GB10.
+
+    Examples
+    --------
+    >>> from dask_gpusetup import Device
+    >>> print(Device(2, "GPU-6f2b", "NVIDIA H100", total_memory=80 * 2**30))
+    GPU 2 (GPU-6f2b)
+    """
+
     index: int
-    #: ``GPU-...``, or ``MIG-...`` for a MIG instance.
     uuid: str
     name: str
-    #: In bytes.
     total_memory: int
-    #: The CPUs nearest to it; empty where the host does not say.
     cpus: tuple[int, ...] = field(default=(), repr=False)
-    #: Whether its memory is the host's own, as on Jetson and GB10.
     unified_memory: bool = False
 
     @property
     def is_mig(self) -> bool:
+        """Whether it is a MIG instance."""
         return self.uuid.startswith("MIG-")
 
     def __str__(self) -> str:

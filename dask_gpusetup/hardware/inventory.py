@@ -22,20 +22,50 @@ PCI_ORDER = "PCI_BUS_ID"
 
 
 def list_devices() -> list[Device]:
-    """Every GPU of this host in PCI order, whatever ``CUDA_VISIBLE_DEVICES`` says.
+    """List every GPU of this host, whatever ``CUDA_VISIBLE_DEVICES`` says.
 
-    A GPU in MIG mode yields its instances. The list is empty on a host without a
-    driver; a broken driver raises `SetupError`. CUDA is not started.
+    This does not start CUDA.
+
+    Returns
+    -------
+    list of Device
+        In PCI order, with a GPU in MIG mode as its instances. Empty without a driver.
+
+    Raises
+    ------
+    SetupError
+        If the driver is broken, or does not answer.
+
+    Examples
+    --------
+    >>> from dask_gpusetup import list_devices
+    >>> [device.index for device in list_devices()]
+    [0, 1, 2, 3]
     """
     return read_host().devices
 
 
 def visible_devices() -> list[Device]:
-    """The devices that CUDA would use in this environment, in CUDA's order.
+    """List the devices that CUDA would use in this environment, without starting it.
 
-    Warns of entries in ``CUDA_VISIBLE_DEVICES`` that CUDA would drop. Without that
-    variable, a job of Slurm or Grid Engine has those that it was given. CUDA is not
-    started.
+    This warns of entries in ``CUDA_VISIBLE_DEVICES`` that CUDA would drop. Without that
+    variable, a job of Slurm or Grid Engine has the GPUs that it was given.
+
+    Returns
+    -------
+    list of Device
+        In CUDA's order.
+
+    Raises
+    ------
+    SetupError
+        If the driver is broken, or does not answer.
+
+    Examples
+    --------
+    >>> from dask_gpusetup import visible_devices
+    >>> len(visible_devices())
+    4
     """
     devices, problems = inherited(read_host())
     for problem in problems:
@@ -44,11 +74,26 @@ def visible_devices() -> list[Device]:
 
 
 def current_device() -> Device | None:
-    """The device that the caller computes on, or ``None`` if it has none.
+    """Return the device that the caller computes on, without starting CUDA.
 
-    On a worker with several GPUs, that is the one that the calling task was given.
-    Once CUDA has started, this is what the driver says. Until then it is the device
-    that CUDA will start on.
+    Returns
+    -------
+    Device or None
+        What the driver says, or until CUDA has started, the device that it will start
+        on. On a worker with several GPUs, the one that the calling task was given.
+        ``None`` without a GPU.
+
+    Raises
+    ------
+    SetupError
+        If the driver is broken, or does not answer.
+
+    Examples
+    --------
+    >>> from dask_gpusetup import current_device
+    >>> current_device().index
+    0
+    >>> client.run(current_device)  # doctest: +SKIP
     """
     if started := driver.started_on():
         return _device_with_uuid(started[_thread_position()])

@@ -12,10 +12,27 @@ from dask_gpusetup.runtime.worker_runtime import WorkerRuntime
 
 
 def current_slot() -> Slot:
-    """Inside a task: its worker's `Slot`, with its ``devices`` and its ``memory``.
+    """In a task, return its worker's slot: the GPUs, and the share of each.
 
-    On a CPU worker ``devices`` is empty. Raises `SetupError` outside a task, and on a
-    worker that has no set-up.
+    Returns
+    -------
+    Slot
+        On a CPU worker, its ``devices`` is empty.
+
+    Raises
+    ------
+    SetupError
+        Outside a task, and on a worker that has no set-up.
+
+    Examples
+    --------
+    >>> from distributed import Client
+    >>> from dask_gpusetup import current_slot, local_cluster
+    >>> with local_cluster(n_workers=1, dashboard_address=None) as cluster:
+    ...     with Client(cluster) as client:
+    ...         slot = client.submit(current_slot).result()
+    >>> slot.memory == slot.device.total_memory
+    True
     """
     worker = None
     # Not chained to Dask's error, which cannot be pickled for the client.

@@ -40,9 +40,11 @@ class PiecePlugin(WorkerPlugin):
         raise NotImplementedError
 
     def setup(self, worker: Worker) -> Awaitable[None]:
+        """Apply the pieces. Dask calls this, so a piece overrides `apply` instead."""
         return PluginStack.of(worker).add(self)
 
     def teardown(self, worker: Worker) -> Awaitable[None]:
+        """Undo the pieces. Dask calls this, so a piece returns an ``undo`` instead."""
         return PluginStack.of(worker).remove(self)
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
