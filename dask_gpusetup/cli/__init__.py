@@ -34,9 +34,9 @@ def gpusetup() -> None:
 
 
 def _prepare_dask_command() -> None:
-    """Guard a ``dask`` command that uses this package, but not by ``--preload``.
+    """Prepare a ``dask`` command that uses this package, but not by ``--preload``.
 
-    Dask's GPU monitor can crash a nanny or a worker before that imports its preloads.
+    Dask's GPU monitor can crash a nanny or a worker before its preloads are imported.
     ``dask`` loads this module first, to list its subcommands: there is no earlier hook.
     """
     name, *words = sys.argv[1:] or [""]
@@ -46,7 +46,7 @@ def _prepare_dask_command() -> None:
     config = sys.modules["dask"].config
     servers = ("worker", "nanny", "scheduler")
     preloads = [config.get(f"distributed.{server}.preload", "") for server in servers]
-    # The schedulers of Gateway and YARN have only the variable.
+    # The schedulers of Gateway and YARN get no preload, only GPUSETUP_SETTINGS.
     is_ours = "dask_gpusetup" in f"{line} {preloads}" or "GPUSETUP_SETTINGS" in environ
     if is_ours and "--preload dask_gpusetup" not in line:
         from dask_gpusetup.routes.command_line import prepare_command_without_preload

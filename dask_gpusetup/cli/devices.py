@@ -57,7 +57,8 @@ def _read_facts(
     )
     linked = (island for island in read_topology(found).islands if len(island) > 1)
     islands = {d: number for number, island in enumerate(linked) for d in island}
-    # An index would stand for all of a card's MIG instances.
+    # What selects each device in CUDA_VISIBLE_DEVICES. A MIG instance needs its UUID,
+    # since an index would stand for all of its card's instances.
     selectors = {
         device: device.uuid if device.is_mig else str(position)
         for position, card in enumerate(inventory.cuda_order(host))

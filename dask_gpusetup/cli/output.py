@@ -23,7 +23,7 @@ def one_line_errors() -> Iterator[None]:
 
 
 def terminal_width() -> int | None:
-    """``None`` in a pipe, where a row is better left on one line."""
+    """The terminal's columns, or ``None`` in a pipe, where rows should not wrap."""
     return shutil.get_terminal_size().columns if sys.stdout.isatty() else None
 
 

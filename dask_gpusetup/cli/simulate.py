@@ -90,7 +90,7 @@ def simulate(
             err=True,
         )
         status = _run(command, {**os.environ, **simulator.env})
-    # As a shell reports it.
+    # Like a shell, report a death by signal N as status 128 + N.
     raise SystemExit(128 - status if status < 0 else status)
 
 
@@ -105,7 +105,7 @@ def _run(command: Sequence[str], env: Mapping[str, str]) -> int:
             child.send_signal(number)
 
     numbers = [getattr(signal, name) for name in _PASSED_ON]
-    # What is ignored, as under nohup, stays so for the command.
+    # Leave ignored signals alone, as under nohup, so that the command ignores them too.
     previous = {
         number: signal.signal(number, pass_on)
         for number in numbers

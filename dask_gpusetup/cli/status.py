@@ -22,7 +22,8 @@ from dask_gpusetup.errors import ConfigError, SetupError
 from dask_gpusetup.values import checked, seconds
 
 _FILE = click.Path(exists=True, dir_okay=False)
-# The rest of the timeout is for the scheduler, so that it can name the slow ones.
+# The part of --timeout that workers get. The scheduler needs the rest to report which
+# of them did not answer.
 _WORKERS_SHARE = 0.5
 
 

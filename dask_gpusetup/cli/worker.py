@@ -84,7 +84,7 @@ def _preload_argv(ctx: click.Context, param: click.Parameter, words: Any) -> Any
 
 
 def _explain_flag(ctx: click.Context, flag: str) -> None:
-    """Raise, if there is more to say of an unknown flag than that it is unknown."""
+    """Raise a better error than "no such option", if there is a hint for ``flag``."""
     with one_line_errors():
         refuse_dropped(flag)
     if flag in _STOCK_ONLY:

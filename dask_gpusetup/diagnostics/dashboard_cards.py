@@ -52,7 +52,7 @@ small.uuid { font-size: 10px; white-space: nowrap; overflow: hidden;
 
 
 def as_html(report: Report, rates: Mapping[tuple[str, int], float]) -> str:
-    """``rates`` has the bytes a second moved now, by worker and place of its GPU."""
+    """Draw the GPUs. ``rates`` is spill traffic, by worker and GPU position."""
     busiest = max(rates.values(), default=0)
 
     def listed(workers: list[Facts], gpu: Facts | None = None) -> str:
@@ -112,7 +112,10 @@ def _gpu(gpu: Facts, workers: str) -> str:
 def _worker(
     worker: Facts, use: Facts, rates: Mapping[tuple[str, int], float], busiest: float
 ) -> str:
-    """``use`` is its entry for this card's GPU. Its first GPU has its host data."""
+    """Draw a worker on one GPU's card. ``use`` is that GPU's entry in its "gpus".
+
+    Its data on the host and on disk is shown only on its first GPU's card.
+    """
     parts = [
         f"<b>Worker {escaped(worker['name'])}</b> {escaped(worker['group'] or '')}"
     ]
@@ -131,7 +134,7 @@ def _worker(
     tiers, traffic = {} if position else worker["memory"] or {}, use.get("moved") or {}
     rate = rates.get((worker["name"], position), 0)
     for tier, nbytes in tiers.items():
-        if tier != "device" or count < 2:  # A silent worker has only these figures.
+        if tier != "device" or count < 2:  # A heartbeat has only these totals.
             sizes[f"on {tier}"] = nbytes
     sizes |= {f"{way}ed so far": nbytes for way, nbytes in traffic.items()}
     figures = {name: format_bytes(nbytes) for name, nbytes in sizes.items()}

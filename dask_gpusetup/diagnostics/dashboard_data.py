@@ -19,7 +19,8 @@ SAMPLER = "gpusetup-dashboard"
 SAMPLE_SECONDS = 1
 WINDOW_SECONDS = 120
 REPORT_SECONDS = 3
-#: A report comes at least this often: after a pause, and a wait for silent workers.
+#: An older report is out of date. This allows for the pause between reports, and for
+#: the wait for workers that do not answer.
 STALE_SECONDS = 4 * REPORT_SECONDS
 # Rates are averaged over this many samples, since a large cluster's heartbeats are
 # seconds apart.
@@ -99,7 +100,7 @@ class DashboardData:
         if self._scheduler.status in (Status.closing, Status.closed):
             return  # Its event loop may live on, and keep the page connected.
         if SAMPLER not in self._scheduler.periodic_callbacks:
-            # A timer and no plugin: the scheduler calls each plugin on each transition.
+            # Not a plugin, which the scheduler would call on every transition.
             timer = PeriodicCallback(self._tick, SAMPLE_SECONDS * 1000)
             self._scheduler.periodic_callbacks[SAMPLER] = timer
             timer.start()

@@ -12,13 +12,14 @@ from dask_gpusetup.diagnostics import usage
 from dask_gpusetup.diagnostics.finding import Finding, some
 from dask_gpusetup.diagnostics.workers import Facts, by_gpu, gpu_label, names_of, use_of
 
-# A context and its kernels come on top of a pool that fills the share.
+# Warn above this multiple of a worker's share. A pool may fill the share, and the CUDA
+# context and its kernels come on top.
 _WELL_OVER = 1.25
 
 
 def gpu_problems(workers: list[Facts], gpus: list[Facts]) -> Iterator[Finding]:
     users = by_gpu(workers)
-    # A silent worker's process would be taken for a stranger's.
+    # A worker that does not answer gives no PID, and would look like another program.
     pids_are_known = not any(w["error"] and not w["gpu"] for w in workers)
     claimants = defaultdict(list)
     pids: dict[str, set[int]] = defaultdict(set)
@@ -94,7 +95,7 @@ def _held_by_others(gpu: Facts, here: list[Facts], place: str) -> Iterator[Findi
         amount = format_bytes(max(nbytes, 0))
         who = some(list(map(_process, others))) or "NVML does not list them"
     elif len(gpu["processes"]) > len(started) + len(children):
-        # Their number tells only that there is a stranger among the processes.
+        # The PIDs are not ours, but their number shows that another program is there.
         nbytes = gpu["used"] - sum(_accounted_for(worker, gpu) for worker in here)
         amount = f"up to {format_bytes(max(nbytes, 0))}"
         who = "NVML does not tell their part from that of running tasks and caches"
@@ -134,7 +135,7 @@ def _other_cluster(
 
 
 def _claimed_gpus(worker: Facts) -> Iterator[tuple[str, Any]]:
-    # A worker whose pieces cannot be read has a slot all the same.
+    # A worker that could not describe its pieces reports no slot, but has its claims.
     unread = worker["error"] or worker["pieces-error"]
     for gpu in worker["gpus"] if worker["slot"] or unread else ():
         yield gpu["assigned"] or gpu["uuid"], gpu["claims"]

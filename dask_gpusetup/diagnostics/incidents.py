@@ -8,7 +8,7 @@ from dask_gpusetup.diagnostics.finding import Finding
 from dask_gpusetup.diagnostics.text import as_time
 from dask_gpusetup.diagnostics.workers import Facts
 
-# How long a report tells of what no longer shows in the cluster.
+# How long a report goes on listing a replaced worker, or a host with no worker left.
 _REMEMBERED_SECONDS = 3600
 _MOST_LISTED = 3
 _UNMEASURED: Facts = {"total": None, "used": None, "busy": False, "processes": []}
@@ -91,7 +91,7 @@ def incident_problems(gpus: list[Facts]) -> Iterator[Finding]:
             when = f" (first seen at {faulty_since(gpu)})"
             message = f"on {gpu['host']}, {fault['cause']}{when}"
             yield Finding("warning", "faulty GPU", message, fault["fix"])
-    # A death that names several GPUs is told once.
+    # A dead context may be listed under several GPUs. Report it once.
     deaths = {
         (death["time"], death["worker"]): (gpu["host"], death)
         for gpu in gpus

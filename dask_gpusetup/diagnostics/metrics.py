@@ -1,4 +1,7 @@
-"""``dask_gpusetup_*`` on a worker's ``/metrics`` page."""
+"""``dask_gpusetup_*`` on a worker's ``/metrics`` page.
+
+The values are read when the page is, so tasks pay nothing for them.
+"""
 
 from __future__ import annotations
 
@@ -34,7 +37,7 @@ _OF_EACH_GPU = {
 
 
 class SetupCollector(Collector):
-    """Shows the newest of `runtimes`, since a process has only one registry."""
+    """Reports the process's newest worker, since a process has only one registry."""
 
     def __init__(self) -> None:
         self.runtimes: list[WorkerRuntime] = []
@@ -53,7 +56,7 @@ class SetupCollector(Collector):
             yield from _memory(pieces)
             yield from _by_gpu(runtime, pieces)
         except Exception:
-            # Dask's own metrics are on the same page.
+            # Do not raise: that would also lose Dask's metrics, on the same page.
             logger.exception("Could not collect the set-up's metrics")
 
 

@@ -31,7 +31,7 @@ _GPU_PIECES = {*_WATCHERS, usage.POOL, usage.SHARE, usage.SPILL}
 
 
 def publish(runtime: WorkerRuntime) -> None:
-    """Call this once for each worker. Its tasks pay nothing: all is read on demand."""
+    """Add the report's handler, a heartbeat metric and Prometheus's, once a worker."""
     worker, view = runtime.worker, _View(runtime)
     # With this handler the worker answers a report without being sent code.
     worker.handlers[NAME] = view.answer
@@ -55,7 +55,7 @@ def follow_pieces(runtime: WorkerRuntime) -> None:
 
 
 class _View:
-    """What one worker tells of itself. It is used on the event loop."""
+    """Builds a worker's answers to reports, and its heartbeats, on the event loop."""
 
     def __init__(self, runtime: WorkerRuntime) -> None:
         self._runtime = runtime
@@ -84,7 +84,7 @@ class _View:
         self._recorder.store = usage.device_store(runtime)
 
     async def _announce(self, gpus: list[dict[str, Any]]) -> None:
-        """A card that has got a new worker is no longer taken to be faulty."""
+        """Log the worker's GPUs, so that reports stop listing them as abandoned."""
         worker = self._worker
         with suppress(Exception):  # It has failed to start, and says why itself.
             await worker
@@ -94,7 +94,7 @@ class _View:
     async def answer(self) -> str:
         runtime = self._runtime
         devices = runtime.slot.devices if runtime.slot else ()
-        # First, to overlap the rest: the kernel lists locks only after a wait.
+        # Start this first, so that it overlaps the rest: /proc/locks is slow to read.
         name = "+".join(device.uuid for device in devices)
         reading = in_thread(name, _read_claims, devices) if devices else None
         facts = await read_facts(self._worker)
@@ -134,7 +134,7 @@ class _View:
         return {"sent-through-host": sent, "nvlinks": pairs}
 
     def heartbeat(self) -> dict[str, Any]:
-        """Return enough for the plots, and to place a worker that no longer answers."""
+        """Return what the plots need, and a report if the worker stops answering."""
         runtime, gpus = self._runtime, self._gpus()
         pieces = usage.memory_pieces(runtime)
         waited = usage.status_of(pieces, usage.SPILL).get("wait-seconds", 0)

@@ -1,4 +1,8 @@
-"""A dry run: what workers started on this host would get, and each setting's source."""
+"""A dry run: what workers started on this host would get, and each setting's source.
+
+It ignores other workers' claims. An automatic ``device-limit`` is an upper bound, which
+a pool's maximum or another process on the GPU lowers.
+"""
 
 from __future__ import annotations
 

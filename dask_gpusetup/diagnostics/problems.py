@@ -16,7 +16,7 @@ from dask_gpusetup.diagnostics.text import as_text, with_units
 from dask_gpusetup.diagnostics.worker_problems import worker_problems
 from dask_gpusetup.diagnostics.workers import Facts, by_gpu, gpu_label, names_of
 
-# Hosts differ in memory, so the limits in bytes may too.
+# Dask's settings that should match. Not memory-limit, since hosts differ in memory.
 _SAME_EVERYWHERE = ("memory-target", "memory-spill", "memory-pause", "comm-timeouts")
 _ABSENT = "none"
 # Less than this passes through the host in a few seconds, which UCX is not worth.

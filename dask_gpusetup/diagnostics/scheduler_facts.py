@@ -31,7 +31,7 @@ async def collect(
     The events of each of ``topics`` are returned under its key.
     """
     workers = list(dask_scheduler.workers.values())
-    # A nanny's caretaker only holds results while a worker restarts, and runs no code.
+    # Skip the stand-ins in which nannies hold results while their workers restart.
     workers = [w for w in workers if not str(w.name).startswith("gpusetup-caretaker-")]
     known = _given.get(dask_scheduler, {})
     _given[dask_scheduler] = {
@@ -89,7 +89,7 @@ async def _ask(
         "heartbeat": state.metrics.get(NAME),
     }
     given = _given[scheduler].get(state.server_id, set())
-    # Named after its code, so that each release gets the answer that it expects.
+    # The name has a hash of the code, so clients of different releases can coexist.
     handler = f"{NAME}_{hashlib.sha256(describe).hexdigest()[:12]}"
     worker = scheduler.rpc(state.address)
     try:

@@ -186,7 +186,7 @@ def in_force(
     leave_out: Container[str] = (),
     exact: bool = False,
 ) -> str:
-    """A piece's figures, or why it has none."""
+    """A piece's figures as text, or why it is inactive ("stands-down")."""
     if reason := "the worker has no GPU" if is_inactive else figures.get("stands-down"):
         return f"no: {reason}"
     shown = {

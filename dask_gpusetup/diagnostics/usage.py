@@ -42,7 +42,7 @@ def memory_pieces(runtime: WorkerRuntime) -> Pieces:
 def device_store(runtime: WorkerRuntime) -> DeviceStore | None:
     if SPILL not in runtime.active.applied:
         return None
-    # Imported late: only a worker that spills is charged for that code.
+    # Imported late, so that a worker without `SpillPolicy` never loads it.
     from dask_gpusetup.spill.device_store import DeviceStore
 
     store = runtime.worker.data

@@ -43,7 +43,10 @@ async def describe(handler: str, dask_worker: Any) -> str:
 
 
 async def read_facts(dask_worker: Any) -> dict[str, Any]:
-    """The first GPU's facts are at the top, and the same keys in "other-gpus"."""
+    """Describe the worker. "record" is its slot and pieces, if it has a set-up.
+
+    "cuda" and "context" are of its first GPU, and "other-gpus" has them for the rest.
+    """
     runtime = dask_worker.extensions.get("gpusetup")
     facts = {
         "hostname": socket.gethostname(),
@@ -86,7 +89,7 @@ async def _contexts(ordinals: list[int]) -> dict[int, str]:
     try:
         return dict(await asyncio.wait_for(asyncio.wrap_future(probe), _PROBE_SECONDS))
     except TimeoutError:
-        # A task's call may hold the driver up. A dead context fails at once.
+        # A task's call may be blocking the driver. A dead context would fail at once.
         return {}
 
 

@@ -40,7 +40,7 @@ def worker_problems(workers: list[Facts]) -> Iterator[Finding]:
 
 
 def problems_of(worker: Facts) -> list[Finding]:
-    """One for each topic, since a piece may have noticed what the report does too."""
+    """A worker's problems, one a topic: a piece and a check may find the same one."""
     checks = (
         _dead_context,
         _faulty_gpu,
@@ -56,7 +56,7 @@ def problems_of(worker: Facts) -> list[Finding]:
         *_reported(worker),
     ):
         by_topic.setdefault(found.topic, found)
-    if "health-check" in worker["pieces"]:  # It knows why such a worker is still here.
+    if "health-check" in worker["pieces"]:  # Its message says why the worker stays.
         by_topic |= {f.topic: f for f in _reported(worker) if f.topic == "dead context"}
     if (dead := by_topic.get("dead context")) and worker["dead-since"]:
         when = f" (since {as_time(worker['dead-since'])})"

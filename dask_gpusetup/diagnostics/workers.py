@@ -24,7 +24,7 @@ _NAMING = ("index", "uuid", "model")
 
 
 def worker_entries(answers: Iterable[Facts]) -> list[Facts]:
-    """Every entry has every key, whatever the worker could say."""
+    """Return `Report.workers`. Each entry has every key, even without an answer."""
     workers = sorted(map(_worker, answers), key=_place)
     names = {uuid: [w["name"] for w in on] for uuid, on in by_gpu(workers).items()}
     for worker in workers:
@@ -175,7 +175,7 @@ def _gpus(answer: Facts, slot: Facts | None, pieces: usage.Pieces) -> list[Facts
 def _gpu(
     answer: Facts, cuda: Facts | None, assigned: Facts | None, has_slot: bool
 ) -> Facts | None:
-    """Name one GPU of a worker: by the driver, its slot, or else its visible list."""
+    """Identify a worker's GPU by the driver, its slot, or ``CUDA_VISIBLE_DEVICES``."""
     known = ({key: gpu[key] for key in _NAMING} for gpu in answer.get("host-gpus", ()))
     if cuda:
         unlisted = {"index": None, "uuid": f"GPU-{cuda['uuid']}", "model": ""}

@@ -17,7 +17,7 @@ from dask_gpusetup.model.piece import plan_for
 from dask_gpusetup.routes.setup import GPUSetup
 from dask_gpusetup.settings import sources
 
-# Only these, since the result is meant for pasting in public.
+# The only variables that --json shows, since its output is for public bug reports.
 _VARIABLES = (
     *("CUDA_DEVICE_ORDER", "CUDA_MPS_PIPE_DIRECTORY", "CUDA_VISIBLE_DEVICES"),
     *("NVIDIA_VISIBLE_DEVICES", "SLURM_JOB_GPUS", "SLURM_STEP_GPUS"),

@@ -101,6 +101,11 @@ def check_mig(host: Host) -> Iterator[Finding]:
 
 
 def check_faults(visible: Sequence[Device]) -> Iterator[Finding]:
+    """Report faulty GPUs.
+
+    NVML announces an Xid only as it happens. One that no worker recorded is found only
+    if the driver asks for a reset.
+    """
     topic = "GPU health"
     try:
         faults = find_faults(visible)
@@ -201,7 +206,8 @@ def check_claims(
     )
 
     if (size := assignment.gpus_per_worker) > 1:
-        # Around others' claims, sets also form of GPUs that an empty host leaves over.
+        # `devices` lacks the GPUs that are left over on an empty host. When others are
+        # claimed, a worker with several GPUs may take those too.
         found = candidates(assignment, inventory.read_host()).devices
         devices = whole_gpus(assignment, without_faulty(found, lambda warning: None))
     directory = claims_directory()
@@ -232,7 +238,7 @@ def check_claims(
         lever = "lower --gpus-per-worker"
     if nworkers > free:
         when_full = assignment.when_full
-        # A set's GPUs are never shared.
+        # A worker with several GPUs never shares them.
         if when_full == "share" and (
             size > 1 or all(load.is_in_set for load in read_loads(devices, 1).values())
         ):

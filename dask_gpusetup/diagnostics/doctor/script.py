@@ -1,4 +1,9 @@
-"""Find the line of a user's script that starts CUDA too early."""
+"""Find the line of a user's script that starts CUDA too early.
+
+CUDA reads ``CUDA_VISIBLE_DEVICES`` once, and a nanny's worker imports the script before
+it gets its GPU. So the script really runs: first as such a worker imports it, and if
+that starts neither CUDA nor Dask, again as ``__main__``.
+"""
 
 from __future__ import annotations
 

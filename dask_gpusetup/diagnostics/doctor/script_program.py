@@ -24,7 +24,7 @@ _STARTS_DASK = re.compile(
 
 
 class Tracer:
-    """Asks the driver whether it has started, after each line of interest."""
+    """A ``sys.settrace`` hook that asks, after each line, whether CUDA has started."""
 
     def __init__(self, result_file: str, script: str) -> None:
         self._result_file = result_file

@@ -1,4 +1,4 @@
-"""One trial, as a program: ``RESULT_FILE TRIAL``, with pickled arguments as input."""
+"""Try a context, a pool or UCX: ``RESULT_FILE TRIAL``, with pickled input."""
 
 from __future__ import annotations
 
@@ -77,7 +77,7 @@ def _ucx(config: UCXConfig, slot: Slot) -> dict[str, Any]:
 
     async def send_to_self() -> None:
         start_ucx("ucx")
-        # With no listener, which would accept connections from anywhere.
+        # Connect by UCX's worker address: a listener would accept anyone's connection.
         ucx = started_ucx_library()
         endpoint = await ucx.create_endpoint_from_worker_address(
             ucx.get_worker_address()
@@ -115,7 +115,7 @@ def main(result_file: str, trial: str) -> None:
     except Exception as error:  # Any error is the finding.
         result = {"error": " ".join(f"{type(error).__name__}: {error}".split())}
     Path(result_file).write_text(json.dumps(result))
-    # GPU libraries can hang or crash while they shut down, which is not on trial.
+    # Skip Python's shutdown, in which GPU libraries can hang or crash.
     os._exit(0)
 
 

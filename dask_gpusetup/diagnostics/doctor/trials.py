@@ -1,4 +1,10 @@
-"""Really try a context, a pool and UCX, each in a process of its own."""
+"""The doctor's *trials*: really create a context, an RMM pool and a UCX endpoint.
+
+Each runs in a process of its own, so a crash or a hang becomes a finding. The pool is
+small, and the configured size is only compared with free memory. On simulated GPUs it
+fails unless it has an ``upstream``. UCX sends host memory to its own process, which
+shows the transports that it finds, but not that another host can be reached.
+"""
 
 from __future__ import annotations
 
@@ -35,7 +41,7 @@ _UCX_FIX = (
 def run_trials(
     setup: GPUSetup, slots: Sequence[Slot], timeout: float
 ) -> Iterator[Finding]:
-    """``slots`` has each GPU once, or else is that of a CPU worker."""
+    """Run every trial. ``slots`` covers each GPU once, or is one CPU worker's slot."""
     free: dict[Device, int] = {}
     yield from _contexts(slots, timeout, free)
     working = [s for s in slots if s.device and free.keys() >= set(s.devices)]
@@ -55,7 +61,7 @@ def run_trials(
 
 
 def _on(slot: Slot, device: Device) -> Slot:
-    """A slot that sees the same GPUs, and has only ``device`` for its own."""
+    """A slot that sees the same GPUs, but computes only on ``device``."""
     peers = tuple(other for other in slot.visible if other != device)
     return replace(slot, device=device, other_devices=(), peers=peers)
 
@@ -114,7 +120,7 @@ def _findings_of(
 def _check_room(
     pool: RMMPool, slots: Sequence[Slot], free: dict[Device, int]
 ) -> Iterator[Finding]:
-    """The trial's own pool is small, so as to take nothing from running workers."""
+    """Check that the pool would fit. Building it could starve running workers."""
     for slot, device in ((s, d) for s in slots for d in s.devices):
         size, nbytes = pool.plan(slot).figures["size"], free[device]
         if size * slot.workers_per_gpu > nbytes and not device.unified_memory:

@@ -1,4 +1,8 @@
-"""The driver and the libraries, and whether they are for the same CUDA."""
+"""The driver and the libraries, and whether they are for the same CUDA.
+
+A library's CUDA version comes from its wheel's metadata, so most conda builds are
+listed but not compared.
+"""
 
 from __future__ import annotations
 
@@ -20,7 +24,7 @@ _OF_INTEREST = re.compile(
     r"|(?P<project>rmm|cudf|ucxx|ucx-py|distributed-ucxx|cupy)"
     r"(-cu(?P<rapids>[0-9]{2})|-cuda(?P<cupy>[0-9]{2})[0-9x])?"
 )
-# How a library whose name does not say gives itself away by what it requires.
+# Finds the CUDA version in a library's requirements, where its name has none.
 _REQUIRES_CUDA = re.compile(
     r"nvidia-cuda-runtime-cu([0-9]{2})"
     r"|(?:nvidia-cuda-runtime|cuda-toolkit)\S*?\s*==([0-9]{2})"
@@ -47,7 +51,7 @@ class Library(NamedTuple):
 
 
 def installed_libraries() -> list[Library]:
-    """Read from their metadata, since importing one may start CUDA."""
+    """List the libraries from their metadata, since importing one may start CUDA."""
     found: dict[str, Library] = {}
     for distribution in metadata.distributions():
         name = re.sub(r"[-_.]+", "-", distribution.metadata["Name"] or "").lower()

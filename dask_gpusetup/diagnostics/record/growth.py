@@ -2,7 +2,9 @@
 
 A GPU's work is queued, so on the host a temporary may live for microseconds, and no
 sampling would see it. CuPy and Numba tell of each allocation in the thread that makes
-it, and are counted here. The other libraries keep a high-water mark for the process.
+it, and are counted exactly here. The other libraries keep one high-water mark for the
+process, which other running tasks raise and background spills lower. A task that uses
+several libraries gets their sum.
 """
 
 from __future__ import annotations
@@ -72,7 +74,7 @@ class Growth:
 
     @contextmanager
     def _making_room(self) -> Iterator[None]:
-        """Leave out the spills for an allocation, which would hide as much growth."""
+        """Ignore what is spilled to make room, which would offset the task's growth."""
         before = self._stored()
         with _high_water.leaving_out(self._rise):
             yield
@@ -83,7 +85,7 @@ class Growth:
         return Counter({gpu.ordinal: gpu.nbytes for gpu in gpus})
 
     def allocated(self, name: object, ordinal: int, nbytes: int) -> None:
-        self.freed(name)  # Another thread has freed an allocation of this name.
+        self.freed(name)  # If the address is reused, another thread has freed it.
         self._live[name] = ordinal, nbytes
         used = self._used[ordinal] = self._used[ordinal] + nbytes
         if used > self.peaks[ordinal]:

@@ -1,4 +1,8 @@
-"""How far the process's use of PyTorch, RMM, JAX and TensorFlow rises in a while."""
+"""How far the process's use of PyTorch, RMM, JAX and TensorFlow rises during a task.
+
+The peaks of JAX and TensorFlow cannot be reset, so their temporaries are seen only in a
+task that sets a new peak for the process.
+"""
 
 from __future__ import annotations
 
@@ -34,8 +38,9 @@ class Rise:
 
 
 class HighWater:
-    """A reading starts a library's mark anew, so it counts for every running task.
+    """Reads the libraries' peaks, for all running tasks.
 
+    A reading resets a library's peak, so it is added to every running task's `Rise`.
     It may wait for an allocator's lock, so only tasks' threads take readings.
     """
 
@@ -43,7 +48,7 @@ class HighWater:
         self._lock = threading.RLock()
         self._rises: set[Rise] = set()
         self._torch: _TorchMark | None = None
-        #: The last values of the marks that cannot be started anew.
+        #: The last peaks of JAX and TensorFlow, which cannot be reset.
         self._lifetime: dict[tuple[str, int], int] = {}
         self._readers: dict[str, Callable[[int], Reading | None]] = {
             "torch": self._read_torch,
@@ -136,7 +141,7 @@ class HighWater:
         return self._if_higher(("tensorflow", ordinal), info["current"], info["peak"])
 
     def _if_higher(self, place: tuple[str, int], used: int, peak: int) -> Reading:
-        """A lifetime's peak tells of the time since a reading only if it rose."""
+        """Use a peak that cannot be reset only if it rose since the last reading."""
         has_risen = peak > self._lifetime.get(place, 0)
         self._lifetime[place] = peak
         return used, peak if has_risen else used

@@ -27,13 +27,15 @@ from dask_gpusetup.runtime.worker_runtime import WorkerRuntime
 if TYPE_CHECKING:
     from dask_gpusetup.spill.device_store import DeviceStore
 
-#: Half of the places are kept for names whose tasks use device memory.
+#: How many task prefixes a worker tells apart. Half are kept for those that use device
+#: memory.
 _MOST_NAMES = 512
 _LONGEST_NAME = 100
 #: Reading PyTorch's figures would add several percent to a trivial task. So once this
 #: many tasks of a name have used no device memory, only every so many are measured.
 _TRUSTED_AFTER, _SPOT_CHECK = 100, 50
-#: A peak is rounded up to this many binary digits, since each new one is a counter.
+#: A peak is rounded up to this many significant bits, by under 2%. Each distinct value
+#: becomes a counter on the scheduler, so this bounds their number.
 _PEAK_BITS = 7
 
 
@@ -86,7 +88,7 @@ class Recorder:
         self._runtime = runtime
         self._worker = runtime.worker
         self._schedule = runtime.gate.schedule
-        #: Set while the worker spills.
+        #: The worker's store, while it has a `SpillPolicy`.
         self.store: DeviceStore | None = None
         self._names: dict[str, _Name] = {}
         self._others = _Name(totals.OTHERS, counter(totals.COUNT, totals.OTHERS))
@@ -132,7 +134,7 @@ class Recorder:
         return self._beat
 
     def recent_counts(self) -> list[tuple[int, dict[str, float]]]:
-        """Return what the scheduler may lack, by the heartbeat that carries it."""
+        """Return the counters that the scheduler may lack, by heartbeat number."""
         batches = [self._taken, self._next]
         if (newest := self._worker.digests_total_since_heartbeat) is not self._next:
             batches.append(newest)
@@ -207,7 +209,7 @@ class Recorder:
         if name not in self._names:
             if len(self._names) >= (_MOST_NAMES if uses_gpu else _MOST_NAMES // 2):
                 return self._others
-            # A key may hold what no message can: half of a surrogate pair.
+            # A key may hold a lone surrogate, which msgpack cannot encode.
             text = name.encode(errors="backslashreplace").decode()
             self._names[name] = _Name(text, counter(totals.COUNT, text))
         return self._names[name]

@@ -1,8 +1,9 @@
-"""The record's form on its way from the workers, and in a report.
+"""Name the counters of tasks and GPU time, and sum them for a report.
 
 Workers add to counters of Dask's (``Worker.digest_metric``). Heartbeats carry those,
 and any scheduler sums them and keeps them when a worker has gone. A counter's name is
 ``gpusetup|FIELD|SUBJECT``: it is text, since Dask's own plots read every tuple.
+A killed worker loses only what it has counted since its last heartbeat.
 
 This travels as source to the scheduler.
 """
@@ -20,7 +21,7 @@ from typing import Any
 LAST_COUNTS = "gpusetup-last-counts"
 #: Stands for the names of tasks that there is no room for.
 OTHERS = "(others)"
-#: A task's fields. A peak is no sum, so its value is in its field: ``peak-1024``.
+#: A task's fields. A peak must not be summed, so it is in the name: ``peak-1024``.
 COUNT, WAIT, PEAK = "count", "spill-wait", "peak-"
 #: A GPU's fields, in seconds: with a worker; with a task; with a reading of its
 #: utilisation; and with a kernel, by those readings.
@@ -44,7 +45,7 @@ def own_counters(counters: Mapping[Any, float]) -> dict[str, float]:
 
 
 def read_record(scheduler: Any, unsent: list[dict[str, float]]) -> dict[str, Any]:
-    """``unsent`` are counters that workers have told of ahead of their heartbeats."""
+    """Sum the scheduler's counters, and the ``unsent`` ones that no heartbeat had."""
     last = [event["counts"] for _, event in scheduler.get_events(LAST_COUNTS)]
     parts = [own_counters(scheduler.cumulative_worker_metrics), *last, *unsent]
     return summary(chain.from_iterable(part.items() for part in parts))
