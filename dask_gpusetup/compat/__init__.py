@@ -1,4 +1,8 @@
-"""Shims over Dask's private names and undocumented behaviour."""
+"""Code that depends on Dask's private names or undocumented behaviour.
+
+Most of it is thin shims. Some is logic that has to run inside a scheduler or a nanny,
+such as `suspects`.
+"""
 
 from collections.abc import Iterator
 from contextlib import contextmanager

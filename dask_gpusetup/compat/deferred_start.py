@@ -1,7 +1,8 @@
 """Let a worker's start return before the worker has joined, and finish it later.
 
-Dask gives a start no way to wait. Until it returns, ``death_timeout`` runs, the nanny
-cannot close the worker, and no nanny plugin can be registered on the whole cluster.
+A worker that waits for a free GPU cannot do so inside ``Worker.start``. Until that
+returns, ``death_timeout`` runs, the nanny cannot close the worker, and no nanny plugin
+can be registered on the whole cluster.
 """
 
 from __future__ import annotations

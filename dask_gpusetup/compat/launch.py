@@ -21,7 +21,7 @@ from dask_gpusetup.errors import SetupError
 if TYPE_CHECKING:
     from distributed import Nanny, Worker
 
-#: A nanny leaves one of these, by version, in its own process's environment.
+#: A nanny sets one of these in its own process, depending on Dask's version.
 PARENT_VARIABLES = ("__DASK_PARENT_PID", "DASK_PARENT")
 # Each back end, and the name under which it keeps its library once that has started.
 _UCX_BACKENDS = {"distributed_ucxx.ucxx": "ucxx", "distributed.comm.ucx": "ucp"}

@@ -21,7 +21,7 @@ from dask_gpusetup.hardware import inventory
 from dask_gpusetup.hardware.cuda import driver, nvml
 
 _ENABLED = "distributed.diagnostics.nvml"
-#: In a process with several GPUs, the last percentage of each that has given one.
+#: In a worker with several GPUs: each one's last utilisation in percent, by position.
 _utilisations: dict[int, int] = {}
 
 
@@ -40,8 +40,8 @@ def _with(mapping: Mapping[str, Any], name: str, value: Any) -> dict[str, Any]:
 def monitor_would_fail() -> bool:
     """Whether Dask's GPU monitor would crash a server that is built in this process.
 
-    It asks NVML about the first entry of the visible list as that is written, or else
-    about GPU 0, and survives no error but "not supported".
+    It passes the first entry of ``CUDA_VISIBLE_DEVICES`` to NVML unchanged, or else
+    asks about GPU 0, and survives no error but "not supported".
     """
     first = os.environ.get(inventory.VISIBLE, "").partition(",")[0] or "0"
     return bool(dask.config.get(_ENABLED)) and nvml.refuses(first)
@@ -51,8 +51,8 @@ def guard_gpu_monitor() -> None:
     """Call this before building a server, so that its GPU monitor cannot crash it.
 
     HTCondor writes UUID prefixes, Slurm may write ``NoDevFiles``, and a container that
-    has a MIG instance may not ask about its card. So the visible list is written anew,
-    with the same meaning. If that does not help, the monitor is turned off.
+    has a MIG instance may not ask about its card. So ``CUDA_VISIBLE_DEVICES`` is
+    rewritten with full UUIDs. If that does not help, the monitor is turned off.
     """
     if monitor_would_fail():
         devices = inventory.visible_devices()
@@ -112,7 +112,7 @@ def _read_again(worker: Worker) -> None:
 
 @functools.cache
 def _count_all_own_gpus() -> ExitStack:
-    """Make Dask's readings cover the process's own GPUs, and not just the first.
+    """Make Dask's readings cover all of the worker's GPUs, and not just the first.
 
     That lasts as long as the process, like its choice of GPUs.
     """
@@ -144,7 +144,7 @@ def _real_time(stock: Callable[[], dict[str, Any]]) -> dict[str, Any]:
 
 
 def _of_other_gpus(query: Callable[[Any], Any]) -> dict[int, Any]:
-    """Return the answers of the own GPUs after the first, by place in the slot."""
+    """Run ``query`` on each of the worker's GPUs but the first; return by position."""
     names = os.environ.get(inventory.VISIBLE, "").split(",")
 
     def ask(name: str) -> Any:

@@ -1,4 +1,4 @@
-"""Changes to a nanny for which it has no request.
+"""Functions that run on a nanny, to do what it has no handler for.
 
 A worker sends this module as source text, so it imports nothing of this package.
 """

@@ -50,7 +50,7 @@ async def abandon_start(worker: Worker, error: BaseException, undo: ExitStack) -
         raise error
 
     undo.enter_context(patched(_keep_alive(worker), "start", fail))
-    # A closing worker notifies its nanny, which would not answer while it is starting.
+    # Or the closing worker would call its nanny, which answers only after its start.
     worker.nanny = None
     with suppress(OSError):
         await worker.scheduler.unregister(

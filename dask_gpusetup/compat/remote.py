@@ -1,4 +1,4 @@
-"""The one way in which this package's code reaches another Dask process.
+"""Run this package's functions in another Dask process, which need not have it.
 
 A function travels as the source text of its module, and of the modules of this
 package which that one imports. By name, it would need the same release of this package

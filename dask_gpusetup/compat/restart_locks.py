@@ -21,9 +21,10 @@ _holding: set[asyncio.Future[None]] = set()
 def lock_until_restarted(
     paths: list[str], deadline: int, variables: dict[str, str], dask_worker: Any
 ) -> None:
-    """Lock the byte at ``deadline`` in each file, and let go by that `monotonic_ns`.
+    """Keep waiting workers off the GPUs whose queue files are ``paths``.
 
-    The next worker gets ``variables``, by which it knows that the locks are for it.
+    The locked byte's offset is ``deadline``, a `monotonic_ns` at which the locks end at
+    the latest. ``variables`` tell the next worker that the GPUs are kept for it.
     """
     nanny, old = dask_worker, dask_worker.pid
     set_variables(variables, nanny)

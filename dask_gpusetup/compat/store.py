@@ -24,7 +24,7 @@ from dask_gpusetup.compat import private
 if TYPE_CHECKING:
     from distributed import Worker
 
-#: A key with more dependents than this is judged by a sample of them.
+#: `next_use` looks at no more than this many of a key's dependents.
 _MOST_DEPENDENTS = 256
 _TO_COME = frozenset({"waiting", "ready", "constrained"})
 
@@ -139,7 +139,7 @@ def thread_pools(worker: Worker, but: Container[str] = ()) -> set[Executor]:
 
 
 class SpillBufferParts:
-    """The layers of Dask's own store."""
+    """The private layers of ``SpillBuffer``, which is Dask's own ``Worker.data``."""
 
     def __init__(self, store: SpillBuffer) -> None:
         #: A ``zict.LRU``, and the plain dict that it keeps its values in.

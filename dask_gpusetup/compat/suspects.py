@@ -1,4 +1,4 @@
-"""What a worker with a dead context asks of its scheduler.
+"""Mark, on the scheduler, the tasks that may have killed a worker's CUDA context.
 
 A worker sends this module as source text, so it imports nothing of this package.
 """
@@ -9,14 +9,14 @@ from typing import Any
 
 from distributed import SchedulerPlugin
 
-#: The annotation that counts the contexts that died while a task was under suspicion.
+#: The annotation that counts how many dead contexts a task may have caused.
 SUSPECT = "gpusetup-suspect"
 
 
 def mark_suspects(
     address: str, keys: list[Any], is_replaced: bool, dask_scheduler: Any
 ) -> None:
-    """Annotate ``keys`` as suspects of the worker at ``address``."""
+    """Count one dead context against each key. ``is_replaced`` if a restart follows."""
     tasks = list(filter(None, map(dask_scheduler.tasks.get, keys)))
     for task in tasks:
         # Tasks of one layer share their annotations, so these are copied.

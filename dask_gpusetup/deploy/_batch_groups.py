@@ -1,4 +1,4 @@
-"""Groups on dask-jobqueue's clusters."""
+"""Start and watch a `WorkerGroup`'s jobs on a dask-jobqueue cluster."""
 
 from __future__ import annotations
 

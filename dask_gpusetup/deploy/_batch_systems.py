@@ -19,7 +19,8 @@ from dask_gpusetup.errors import ConfigError
 Options = dict[str, Any]
 DIRECTIVES = "job_extra_directives"
 SPEC = "resource_spec"
-# An option with no value, or the chunk that `_pbs` makes from `cores` and `memory`.
+# A line to drop once its GPUs are cut out: an option with no value, or the `select=`
+# that `_pbs` wrote from `cores` and `memory`.
 _NOTHING_LEFT = r"(--gres|-l)[= '\"]*|select=1:ncpus=\d+:mem=\d+MB"
 
 

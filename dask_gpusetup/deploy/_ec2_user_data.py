@@ -19,7 +19,7 @@ from dask_gpusetup.errors import ConfigError
 
 MOST_BYTES = 16_384
 _MODULE = "dask_cloudprovider.generic.vmcluster"
-# The longest address, and room for a new key's being a few bytes longer.
+# The longest address, and a margin, since the real TLS keys may be a little longer.
 _ADDRESS, _SPARE_BYTES = "tls://255.255.255.255:65535", 32
 
 
@@ -39,7 +39,7 @@ def driver_commands() -> list[str]:
 
 
 def check_size(options: Mapping[str, Any], gpu_instance: bool) -> None:
-    """Refuse options for which EC2 would refuse a worker, or the scheduler too."""
+    """Raise if a worker's user data, which is the longest, would be too big for EC2."""
     size = len(_for_worker(options, gpu_instance).encode()) + _SPARE_BYTES
     if size > MOST_BYTES:
         raise ConfigError(

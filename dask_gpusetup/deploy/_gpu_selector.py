@@ -17,7 +17,7 @@ from dask_gpusetup.deploy._pods import Spec
 from dask_gpusetup.errors import ConfigError
 
 GPU = "nvidia.com/gpu"
-#: An annotation, which ``kubectl describe pod`` shows.
+#: The annotation that says what to check if the Pod stays Pending.
 HINT = "dask-gpusetup/if-pending"
 _TOLERATION = {"key": GPU, "operator": "Exists", "effect": "NoSchedule"}
 _PRODUCT = "nvidia.com/gpu.product"
@@ -72,7 +72,7 @@ class GPUSelector:
             labels[_GKE_TYPE if on_gke else _PRODUCT] = model
         else:
             on_gke = any(label.startswith(_GKE) for label in (*own, *labels))
-        # With the strategy "single", the model names the profile.
+        # Under the MIG strategy "single", the product label holds the MIG profile.
         if not self.mig or f"-MIG-{self.mig}" in {**own, **labels}.get(_PRODUCT, ""):
             return GPU, labels
         if on_gke:

@@ -31,7 +31,7 @@ class JobShape:
         return self.setup._assignment.gpus_per_worker
 
     def check_whole_gpus(self, is_divided: bool, what: str) -> None:
-        """Refuse parts of GPUs, which ``what`` names, for a worker with several."""
+        """Raise if a worker with several GPUs would get ``what``: parts of GPUs."""
         if is_divided and self.gpus_per_worker > 1:
             raise ConfigError(
                 f"gpus_per_worker={self.gpus_per_worker} needs whole GPUs, not {what}. "
@@ -50,7 +50,7 @@ class JobShape:
         return workers
 
     def env(self, quoted: bool = False) -> dict[str, str]:
-        """The set-up. ``quoted`` if the manager keeps spaces and double quotes."""
+        """The set-up as variables. ``quoted`` if spaces and double quotes survive."""
         return variables.to_variables(self.setup, quoted)
 
 
@@ -93,7 +93,7 @@ def size_job(
     usable -= set(values.entries(assignment.exclude or ()))
     if not usable or len(usable) % each:
         check_multiple(named or gpus, each, "The job")
-    # Keep one: a job's only GPU need not be the host's GPU 0.
+    # At least one: `exclude` counts the host's GPUs, and the job's may be others.
     workers = max(len(usable) // each, 1) * assignment.workers_per_gpu
     return JobShape(requiring_gpu(setup) if must_see_gpu else setup, gpus, workers)
 
@@ -119,8 +119,8 @@ def requiring_gpu(setup: GPUSetup) -> GPUSetup:
 def gpu_worker_sizes(workers: int, memory: int | None = None) -> dict[str, Any]:
     """Options for each of ``workers`` that share ``memory`` bytes, or else a host.
 
-    One thread, since tasks share the GPU's memory. Dask's default ``memory_limit``
-    would then be one core's share of the host.
+    Each gets one thread, since tasks share the GPU's memory. ``memory_limit`` is set
+    too, since Dask would give such a worker only one core's share of the host.
     """
     return {"nthreads": 1, "memory_limit": memory // workers if memory else 1 / workers}
 

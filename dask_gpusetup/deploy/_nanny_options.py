@@ -24,7 +24,7 @@ def with_setup(shape: JobShape, own: Mapping[str, Any], workers: int) -> dict[st
 
 
 def nanny(*args: Any, gpusetup_class: str | None = None, **options: Any) -> Any:
-    """Build a nanny on another host, where Dask's GPU monitor may need guarding."""
+    """Build a nanny on another host, and keep Dask's GPU monitor from crashing it."""
     guard_gpu_monitor()
     return (import_term(gpusetup_class) if gpusetup_class else Nanny)(*args, **options)
 

@@ -1,4 +1,4 @@
-"""Groups on a ``KubeCluster``: each is one of the operator's ``DaskWorkerGroup``s."""
+"""Run a `WorkerGroup` on a ``KubeCluster``, as the operator's ``DaskWorkerGroup``."""
 
 from __future__ import annotations
 
@@ -102,8 +102,8 @@ class OperatorLauncher(JobLauncher):
         return new
 
     async def stop(self, jobs: Collection[str]) -> None:
-        # Asked for fewer, the operator would retire workers of any group. So the right
-        # Deployments go first, and it finds nothing left to do.
+        # Given fewer replicas, the operator would retire workers of any group. So
+        # delete these jobs' Deployments first, which leaves it nothing to do.
         for name in jobs:
             with suppress(kr8s.NotFoundError):
                 doomed = await Deployment(name, namespace=self._cluster.namespace)

@@ -33,7 +33,10 @@ class Converted(NamedTuple):
 
 
 def split(words: Sequence[str]) -> tuple[list[str], list[str], bool] | None:
-    """The stock command, its flags, and whether it was stock. None for no worker's."""
+    """Return the ``dask worker`` command, its flags, and whether it was that already.
+
+    Return ``None`` if ``words`` start no worker.
+    """
     words = respelled(words, "worker")
     for at, word in enumerate(words):
         name, after = PurePosixPath(word).name, words[at + 1 :]
@@ -79,7 +82,7 @@ def convert(setup: GPUSetup, words: Sequence[str]) -> Converted:
             "The worker command has --gpu-profile, which would replace the set-up. "
             f"Drop it, and pass GPUSetup.from_profile({given[flags.PROFILE]!r})."
         )
-    # To these commands "auto" is an equal share, which is what is written without one.
+    # To these commands "auto" is an equal share. So is our default, but not Dask's.
     if (limit := given.pop("memory_limit")) != "auto":
         rest += ["--memory-limit", limit]
     method = given.pop("multiprocessing_method", None)

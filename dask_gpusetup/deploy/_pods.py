@@ -77,13 +77,13 @@ def memory(container: Spec) -> int | None:
 
 
 def request_cpus(container: Spec, flags: Sequence[str] = ()) -> None:
-    """Ask for CPUs, unless the container does. Without, a busy node gives it none."""
+    """Request CPUs unless the container does, or a busy node would starve it."""
     requests = container.setdefault("resources", {}).setdefault("requests", {})
     requests.setdefault("cpu", _cpus(container, flags))
 
 
 def drop_cpu_request(container: Spec, flags: str) -> None:
-    """Undo `request_cpus`, for a group. ``flags`` is the key of the flags."""
+    """Undo `request_cpus`. ``flags`` is ``"args"``, or Helm's ``"extraArgs"``."""
     resources = container.get("resources", {})
     ours = _cpus(container, listed(container, flags))
     if resources.get("requests", {}).get("cpu") == ours:
@@ -121,7 +121,7 @@ def set_env(container: Spec, variables: Mapping[str, str]) -> None:
 
 
 def remove_setup(container: Spec, flags: str) -> None:
-    """Undo an earlier set-up, if there is one. ``flags`` is the key of the flags."""
+    """Undo any earlier set-up. ``flags`` is ``"args"``, or Helm's ``"extraArgs"``."""
     env = listed(container, "env")
     names = [own.get("name", "") for own in env]
     if SETTINGS_VARIABLE in names:
@@ -132,7 +132,7 @@ def remove_setup(container: Spec, flags: str) -> None:
 
 
 def all_memory(flags: Sequence[str]) -> float:
-    """The memory to divide in a Pod that names none: ``1.0``, with a warning."""
+    """For a Pod with no memory limit: warn, and return 1.0 for all of the node's."""
     if _worker_flags.value_of("--memory-limit", flags) is None:
         warnings.warn(
             "The Pod has no memory limit, so its workers will count on all of the "
@@ -178,7 +178,7 @@ def add_volumes(pod: Spec, mounter: Spec, container: Spec, flags: list[str]) -> 
     for name, (path, source) in wanted.items():
         mounts, volumes = listed(mounter, "volumeMounts"), listed(pod, "volumes")
         if (
-            re.fullmatch(r"/[\w./-]+", path)  # The others are known only in the Pod.
+            re.fullmatch(r"/[\w./-]+", path)  # Not a path that holds a variable.
             and not any(own.get("name") == name for own in volumes)
             and not any(
                 PurePosixPath(path).is_relative_to(own.get("mountPath", ""))

@@ -44,7 +44,7 @@ def set_line(name: str, word: str, shell: str) -> str:
 
 
 def walltime_lines(seconds: int | None, shell: str, is_slurm: bool) -> list[str]:
-    """What tells workers when their job ends. Slurm may know that, if we do not."""
+    """Export the job's start and time limit. On Slurm, the start alone may do."""
     # Backquotes, since csh has no $(), and HTCondor takes it for a macro.
     start = set_line(START_VARIABLE, "`date +%s`", shell)
     if seconds:

@@ -27,7 +27,7 @@ from dask_gpusetup.settings import travel
 _LOCAL_SIZE = ("OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS", "SLURM_TASKS_PER_NODE")
 # Slurm sets these only on a node where the job has asked for GPUs.
 _GRANTED = ("SLURM_STEP_GPUS", "SLURM_JOB_GPUS")
-# In a job of PBS, LSF, HTCondor or Flux, the visible list is the grant.
+# In a job of PBS, LSF, HTCondor or Flux, CUDA_VISIBLE_DEVICES lists the job's GPUs.
 _IN_JOB = ("PBS_JOBID", "LSB_JOBID", "_CONDOR_JOB_AD", "FLUX_JOB_ID")
 # What they write there for a job without GPUs. HTCondor writes 10000.
 _NO_GPUS = ("", "-1", "NoDevFiles", "10000")
@@ -35,7 +35,7 @@ _NO_GPUS = ("", "-1", "NoDevFiles", "10000")
 
 def options(setup: GPUSetup, own: Mapping[str, Any]) -> dict[str, Any]:
     """``own``, with the ``worker_class`` and ``worker_options`` that runners take."""
-    if _was_granted_gpus():  # Ask now: guarding the monitor may empty the visible list.
+    if _was_granted_gpus():  # `guard_gpu_monitor` may empty CUDA_VISIBLE_DEVICES.
         setup = requiring_gpu(setup)
     worker_options = {
         **(own.get("worker_options") or {}),

@@ -1,4 +1,9 @@
-"""``dask gpusetup plan --for MANAGER``: a job script, manifest or options, as text."""
+"""``dask gpusetup plan --for MANAGER``: a job script, manifest or options, as text.
+
+``--cpu-jobs`` adds jobs without GPUs, with the same size, time limit, account and
+directives. ``--resources``, ``--limit``, ``--node-selector`` and the worker sizes in
+``--worker-options`` are for the GPU jobs alone.
+"""
 
 from __future__ import annotations
 
@@ -76,7 +81,7 @@ def flag_name(keyword: str) -> str:
 
 
 def _with_comments(text: str) -> str:
-    """Say what each ``v1.`` word holds, on the line above it."""
+    """Put a comment above each encoded setting (``v1.*``) that says what it holds."""
     lines: list[str] = []
     for line in text.split("\n"):
         if (comment := variables.comment_on(line)) and [comment] != lines[-1:]:

@@ -131,7 +131,8 @@ def _script(setup: GPUSetup, given: Given, system: _System) -> str:
             directives.append(f"-S {PurePosixPath('/bin', found[0])}")
     if jobs > 1 and system.array:
         directives.append(system.array.format(jobs))
-    # With this, Dask takes our flags. It would replace the configured preloads.
+    # --preload lets the user add our flags to the script by hand. Leave it out if there
+    # are other preloads, which it would replace.
     flags = options[_ARGS]
     has_preload = re.search(r"--preload(?!-)", " ".join(map(str, flags)))
     if not (has_preload or dask.config.get("distributed.worker.preload")):
@@ -172,7 +173,7 @@ def _with_site(given: Given, cluster_class: type, own: Given) -> tuple[Given, st
 
 
 def _job_script(job_class: type, address: str, options: Given) -> str:
-    """The script, in which a further flag replaces dask-jobqueue's own of that name."""
+    """Render the script. An extra flag replaces dask-jobqueue's own of that name."""
     words = _SHELL_WORD.findall(" ".join(map(str, options[_ARGS])))
     flags = _worker_flags.once_each(words)
     taken = {

@@ -175,7 +175,7 @@ def _value(name: str, text: Any) -> Value:
 
 
 def for_shell(value: Value, is_csh: bool = False) -> str:
-    """One word. A job that lacks one of its variables fails, and names it."""
+    """Quote ``value`` as one shell word. An unset variable in it fails the job."""
     words = []
     for part in value:
         if isinstance(part, str):
@@ -193,7 +193,7 @@ def for_shell(value: Value, is_csh: bool = False) -> str:
 
 
 def for_pod(value: Value, known: dict[str, str]) -> str:
-    """A Pod's text. ``known`` has that of each variable that is set by then."""
+    """Write ``value`` for a manifest. ``known`` has the variables set earlier in it."""
     words = []
     for part in value:
         if isinstance(part, str):

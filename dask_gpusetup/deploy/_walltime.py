@@ -63,7 +63,7 @@ def _stated(system: str, header: Iterable[str]) -> list[str]:
 
 
 def seconds(system: str, header: Iterable[str]) -> int | None:
-    """``None`` if there is no limit, or one that only the batch system can work out."""
+    """The shortest limit in ``header``. ``None`` if there is none that can be read."""
     limits = (_seconds(system, text) for text in _stated(system, header))
     return min(filter(None, limits), default=None)
 

@@ -113,7 +113,10 @@ def _is_sizing(word: object) -> bool:
 
 
 def respelled(command: Sequence[str], role: str) -> list[str]:
-    """Write ``dask ROLE`` for its module, or for its script, which 2026.6 dropped."""
+    """Write ``dask ROLE`` for its module, or for the script ``dask-ROLE``.
+
+    distributed 2026.6 dropped those scripts.
+    """
     words = [str(word) for word in command]
     for at, word in enumerate(words):
         if PurePosixPath(word).name == "dask":

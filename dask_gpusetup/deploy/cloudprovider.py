@@ -220,7 +220,7 @@ def _use_gpus_where_present(own: dict[str, Any]) -> None:
 
 
 def _newer_image(cloud: str, own: dict[str, Any]) -> dict[str, str]:
-    """The argument that the machines need, if they would run a default or old image."""
+    """The argument that selects Ubuntu 22.04, if the image is the default or older."""
     [name] = _IMAGES[cloud]
     image = own.get(name) or _configured(cloud, name)
     return (

@@ -138,7 +138,8 @@ def application(
             read_address=_READ_ADDRESS,
         )
         activate = "source environment/bin/activate\n" if archive else ""
-        # The scheduler gets the set-up too: that makes `dask` guard its GPU monitor.
+        # The scheduler gets the variables too. Seeing them, our `dask` subcommand keeps
+        # Dask's GPU monitor from crashing it.
         fields["env"] = dict(variables)
         return {**fields, "files": copy.deepcopy(shipped), "script": activate + script}
 
