@@ -1,1 +1,1 @@
-"""What this host has: devices, visibility rules, claims. Not public."""
+"""This host's GPUs, which of them a process may use, and the locks that claim them."""

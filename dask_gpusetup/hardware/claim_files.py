@@ -23,7 +23,7 @@ from dask_gpusetup.hardware.lock_file import LockFile, locks_on_host
 WHOLE = 720720 * 1024
 #: Locked on each GPU of a set. No run of slots has this length, or `TENTATIVE`'s.
 IN_SET = range(WHOLE - 1024)
-#: On a GPU of a set whose other GPUs are still to be locked. It may be given up.
+#: Locked while the set's other GPUs are still to be locked. Its holder may yet let go.
 TENTATIVE = range(WHOLE - 1025)
 
 

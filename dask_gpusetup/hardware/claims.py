@@ -36,20 +36,20 @@ _DEFAULT_DIRECTORY = "/tmp/dask-gpusetup-claims"
 
 
 def claims_directory() -> Path:
-    # A nanny's config can hide the variables that it sets for its worker.
+    # Read the variable too: a worker inherits its nanny's config, which can hide it.
     configured = dask.config.get("gpusetup.claims-directory", None) or os.environ.get(
         "DASK_GPUSETUP__CLAIMS_DIRECTORY"
     )
     directory = Path(str(configured or _DEFAULT_DIRECTORY)).expanduser().absolute()
     with suppress(SetupError):  # a worker with a GPU is told of a bad value
-        # The Pod's workers divide its part, and other Pods' claims are on other parts.
+        # A Pod with a fraction of a GPU divides only that, so it ignores other Pods.
         if stated_portion(os.environ) < 1:
             return directory / f"pod-{socket.gethostname()}"
     return directory
 
 
 class Load(NamedTuple):
-    """What others hold of a device."""
+    """How much of a device other workers have claimed."""
 
     #: In all, where 1 is the whole device.
     claimed: float

@@ -28,7 +28,7 @@ _RESET = "Reset the GPU with `nvidia-smi --gpu-reset -i {}`, or reboot"
 
 class Fault(NamedTuple):
     #: One of `_KINDS`, or an Xid's number: what ``gpusetup.ignore-faults`` lists.
-    #: In a piece's status, the kind of problem.
+    #: `GPUWatch` uses broader kinds, such as "dead-context", which reports show.
     kind: str
     #: A sentence without its full stop, which names the device.
     cause: str
@@ -119,7 +119,7 @@ def _prefix(uuid: str) -> str:
 
 
 def is_ignored(kind: str) -> bool:
-    # A nanny's config can hide the variables that it sets for its worker.
+    # Read the variable too: a worker inherits its nanny's config, which can hide it.
     variable = os.environ.get("DASK_GPUSETUP__IGNORE_FAULTS")
     return kind in parse_ignored(dask.config.get("gpusetup.ignore-faults", variable))
 

@@ -1,4 +1,4 @@
-"""What a cluster manager gave to a job, where the visible list does not say it."""
+"""The GPUs that a cluster manager gave a job without ``CUDA_VISIBLE_DEVICES``."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from dask_gpusetup.hardware.visibility import Selection
 # Each Grid Engine site names its GPU resource itself. These are the usual names.
 _GRID_ENGINE = re.compile("SGE_HGR_(?i:n?gpus?|gpu_card|cuda)")
 _NUMBERED = re.compile(r"(?i:gpu|cuda|(?:/dev/)?nvidia)?[_-]?([0-9]{1,9})")
-# What a resource that is only counted, and is no map of GPUs, puts in the variable.
+# A resource that only counts GPUs puts an amount like 1.0 there, and no GPU's name.
 _AMOUNT = re.compile(r"[0-9]+\.[0-9]+")
 _PORTION, _RUNAI_GPUS = "GPU_PORTION", "RUNAI_NUM_OF_GPUS"
 _HAMI_LIMIT = "CUDA_DEVICE_MEMORY_LIMIT"

@@ -182,7 +182,7 @@ def may_name_any(environ: Mapping[str, str] = os.environ) -> bool:
 
 
 def cuda_order(host: Host, environ: Mapping[str, str] = os.environ) -> list[Card]:
-    """The cards as indices count them: by default, the fastest first."""
+    """The cards in the order of CUDA's indices: by default, the fastest first."""
     order = PCI_ORDER if environ.get(ORDER) == PCI_ORDER else "FASTEST_FIRST"
     names = {card.name for card in host.cards}
     one_model = len(names) <= 1 and "" not in names

@@ -5,7 +5,8 @@ and unlike ``lockf`` they also exclude each other within one process.
 
 One path may stand for several files: each job may have a /tmp of its own, and a file
 may be deleted while it is locked. Their locks do not exclude each other, but the
-kernel lists them all, and `locks_on_host` finds them by a mark that tells the path.
+kernel lists them all in ``/proc/locks``. That has no paths, so each holder also locks a
+*mark*: a byte whose offset is a hash of the path, by which `locks_on_host` finds it.
 """
 
 from __future__ import annotations
@@ -27,7 +28,7 @@ from typing import Any, NamedTuple
 _FLOCK = struct.Struct("hhqqi4x")  # type, whence, start, length, pid
 _DIRECTORY_FLAGS = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
 _END = 2**62
-# Past the end, each holder marks one byte whose offset tells the path and the inode.
+# A mark lies past `_END`. Its offset holds this much of the path's hash and the inode.
 _PATH_BYTES, _INODE_BITS = 4, 28
 
 
@@ -97,7 +98,7 @@ class LockFile:
         return _FLOCK.unpack(fcntl.fcntl(self._file, command, request))
 
     def is_current(self) -> bool:
-        """Whether the path still leads here. A lock on a deleted file is no bar."""
+        """Whether the path still names this file. If not, its locks exclude nobody."""
         try:
             return os.path.samestat(self.path.lstat(), os.fstat(self._file.fileno()))
         except (OSError, ValueError):  # The second is for a closed file.
@@ -166,7 +167,7 @@ def _make_directory(directory: Path, mode: int) -> None:
     if os.path.lexists(directory):
         return
     _make_directory(directory.parent, 0o755)
-    # Made under another name, so that nobody meets it before it has its mode.
+    # Make it under a temporary name, so that nobody finds it with the wrong mode.
     draft = directory.with_name(f".{uuid.uuid4().hex}")
     draft.mkdir(0o700)
     try:
@@ -196,7 +197,7 @@ def _open_in(directory: Path, name: str) -> int:
             finally:
                 os.close(folder)
         except FileNotFoundError:
-            # A rival's draft has replaced the directory while that was still empty.
+            # Another process's `_make_directory` has replaced the empty directory.
             if not (attempts := attempts - 1):
                 raise
 
@@ -207,7 +208,7 @@ def _open_or_create(folder: int, name: str) -> int:
     flags = os.O_RDWR | os.O_NOFOLLOW | os.O_NONBLOCK
     with suppress(FileNotFoundError):
         return os.open(name, flags, dir_fd=folder)
-    # Made under another name, so that nobody meets it before it is theirs to open.
+    # Make it under a temporary name, so that nobody finds it before all may open it.
     draft = f".{uuid.uuid4().hex}"
     created = os.open(draft, flags | os.O_CREAT | os.O_EXCL, dir_fd=folder)
     try:

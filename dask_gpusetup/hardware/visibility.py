@@ -13,7 +13,7 @@ _LEADING_INTEGER = re.compile(r"[+-]?[0-9]{1,18}")
 
 class Selection(NamedTuple):
     devices: list[Device]
-    #: What CUDA makes of the text that its author cannot have meant.
+    #: A message for each entry that CUDA drops or misreads.
     problems: list[str]
 
 

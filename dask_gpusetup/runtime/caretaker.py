@@ -1,8 +1,8 @@
 """Keep a worker's results in its nanny's process, while the worker is replaced.
 
 Dask forgets a result as soon as no worker has it. So when no peer can take the results,
-the nanny runs a worker of its own for a few seconds. A worker sends this module to its
-nanny as source text.
+the nanny runs a stand-in worker, the *caretaker*, for a few seconds. A worker sends
+this module to its nanny as source text.
 """
 
 from __future__ import annotations
@@ -94,10 +94,10 @@ class Caretaker(Worker):
         Worker.status.fset(self, idle)
 
     def handle_worker_status_change(self, status: str, stimulus_id: str) -> None:
-        """The scheduler's orders do not apply, and may arrive while it closes."""
+        """Ignore the scheduler: a caretaker must never become ``running``."""
 
     async def plugin_add(self, plugin: Any, name: Any = None, **_: Any) -> Any:  # type: ignore[override]
-        # A shuffle sends its pieces to every worker, and starts anew when one leaves.
+        # Take only the shuffle's plugin: a P2P shuffle needs it on every worker.
         if name == "shuffle":
             await super().plugin_add(plugin, name)
         return {"status": "OK"}

@@ -1,7 +1,8 @@
 """A GPU worker may start processes, and they end with it.
 
 Dask makes a nanny's worker a daemon, which ``multiprocessing`` forbids to have children
-because nothing would end them. Here a guardian process does, so that ban is lifted.
+because nothing would end them. Here a second process, `guardian_script`, kills them
+when the worker dies, so that ban is lifted.
 """
 
 from __future__ import annotations
@@ -26,7 +27,7 @@ from dask_gpusetup.errors import logger
 from dask_gpusetup.runtime import guardian_script
 from dask_gpusetup.runtime.guardian_script import GRACE_SECONDS, RLIMIT_LOCKS
 
-# Of the process, since they outlast the worker: until `disown`, or the process's end.
+# Global, since these changes outlast the worker: until `disown`, or the process's end.
 _changes = ExitStack()
 _is_owner = False
 
@@ -51,7 +52,7 @@ def own() -> None:
 
 
 def disown() -> None:
-    """Take `own` back. No child is ended."""
+    """Undo `own`. No child is ended."""
     global _is_owner
     _is_owner = False
     _changes.close()
@@ -61,8 +62,8 @@ def end_at_exit() -> None:
     """Have the exiting process end the children that Python would wait for."""
     if not _is_owner:
         return
-    # A pool's daemons are left until it has closed, which their deaths would hang.
-    # These run in reverse, so this comes before an executor waits for its processes.
+    # End daemons later, since a `multiprocessing.Pool` hangs if its own die first.
+    # Exit hooks run in reverse, so ours runs before an executor joins its processes.
     with suppress(RuntimeError):  # Python is exiting already.
         threading._register_atexit(_end_children, False)  # type: ignore[attr-defined]
     multiprocessing.util.Finalize(None, _end_children, (True,), exitpriority=0)
@@ -81,7 +82,7 @@ def _end_children(daemons_too: bool) -> None:
 
 @contextmanager
 def _guarded() -> Iterator[None]:
-    """Mark this process, and so its descendants, and start the one that ends those."""
+    """Tag this process with an rlimit that descendants inherit; start the guardian."""
     before = resource.getrlimit(RLIMIT_LOCKS)
     mark = 2**61 + secrets.randbits(61)
     with ExitStack() as undo:

@@ -1,4 +1,4 @@
-"""The one way in which a worker leaves its cluster.
+"""How a worker leaves its cluster after a fault, or to be replaced.
 
 It loses nothing that can be saved, and no task is blamed: Dask counts a worker's death
 against each task that was assigned to it, unless the scheduler was told to expect it.
@@ -74,7 +74,7 @@ def warn_clients(worker: Worker, text: str) -> None:
 
 
 class Departure:
-    """A worker's way out. It is used on the event loop."""
+    """Takes one worker out of its cluster. It is used on the event loop."""
 
     def __init__(self, worker: Worker, replies: HookList[ReplyHook]) -> None:
         self._worker = worker
@@ -132,7 +132,7 @@ class Departure:
             await worker.close(executor_wait=False, reason=f"gpusetup-{action}")
 
     def _give_up(self, lost: set[Key], until_closed: ExitStack) -> None:
-        """Disown results, to the scheduler and to any reader."""
+        """Tell the scheduler that these results are gone, and stop serving them."""
 
         async def get_data(
             stock: Any, comm: Any, keys: Collection[Key], **rest: Any
@@ -212,7 +212,10 @@ async def flush(worker: Worker) -> None:
 async def _leave_with_caretaker(
     worker: Worker, sizes: dict[Key, int], needs_all: bool
 ) -> bool:
-    """Return False, with nothing changed, if it ``needs_all`` and one cannot move."""
+    """Move the results into the nanny's process, which keeps them during a restart.
+
+    With ``needs_all``, return False and change nothing if one of them cannot move.
+    """
     from dask_gpusetup.runtime.caretaker import take_over  # Few workers ever need it.
 
     nanny = worker.rpc(str(worker.nanny))
@@ -222,7 +225,7 @@ async def _leave_with_caretaker(
     if needs_all and set(worker.data).difference(kept):
         await nanny.plugin_remove(name=name)
         return False
-    # In one batch: in between, Dask could drop the new copies as needless.
+    # Send these in one batch, or Dask could drop the new copies as surplus replicas.
     _send(worker, op="add-keys", worker=address, keys=kept)
     for key in kept:
         _send(worker, op="release-worker-data", key=key)

@@ -36,7 +36,7 @@ class LibraryCaps(Protocol):
 
 @dataclass
 class DeviceMemory:
-    """One GPU's budget, where the pieces that use its memory meet.
+    """One GPU's budget: the state that the pieces which use its memory share.
 
     `RMMPool` sets `pool`, `MemoryShare` sets `share` and `caps`, and `SpillPolicy` sets
     `on_out_of_memory`. Each may come, go or change at any time. `usages`, `free` and
@@ -53,7 +53,7 @@ class DeviceMemory:
     on_out_of_memory: Callable[[int, int | None], bool] | None = None
 
     def allowed(self, nbytes: int, *, in_pool: bool = False) -> int:
-        """Return how many of ``nbytes`` the worker may hold, or may in its pool."""
+        """Cap ``nbytes`` at `share`, and with ``in_pool`` at the pool's maximum too."""
         pool = self.pool if in_pool else None
         return min(nbytes, self.share or nbytes, (pool and pool.maximum) or nbytes)
 

@@ -22,7 +22,7 @@ _FAILURE = "_gpusetup_failure"
 def fail_command(error: Exception) -> None:
     """Have the command that started this worker, if any did, fail with ``error``."""
     vars(error)["_exit_message"] = _ExitMessage(f"{type(error).__name__}: {error}")
-    # The nanny is sent Dask's RuntimeError, which plain pickle parts from its cause.
+    # The nanny gets Dask's RuntimeError, and plain pickle would drop its `__cause__`.
     tblib.pickling_support.install(RuntimeError)
 
 
@@ -49,7 +49,7 @@ def is_worker_command() -> bool:
 
 
 def spare_command(error: Exception) -> None:
-    """Take `fail_command` back, in the process of a nanny's worker."""
+    """Undo `fail_command` in a nanny's worker, before the error reaches the nanny."""
     vars(error).pop("_exit_message", None)
 
 

@@ -1,6 +1,6 @@
-"""The one place that decides when a worker's tasks start.
+"""Let pieces delay a worker's tasks, and run code around each.
 
-Dask calls ``Worker.execute`` as soon as a thread is free. The gate stands in that call.
+Dask calls ``Worker.execute`` as soon as a thread is free. The `Gate` wraps that call.
 It gives the task a `Ticket`, on which pieces note what the task needs. It holds the
 task back while that conflicts with another ticket, and then runs it through the pieces'
 hooks. The gate belongs to the worker's runtime, so a piece can be replaced while tasks
@@ -45,8 +45,8 @@ class Alone(enum.Enum):
     ON_WORKER = enum.auto()
 
 
-#: For how many seconds any task waits so that one can run alone. There is an end to it
-#: because tasks may be waiting for each other, unseen from here.
+#: The most seconds that a task is held back so that one can run alone. Without a limit,
+#: tasks that wait for each other would deadlock.
 _PATIENCE = {Alone.ON_DEVICE: 60.0, Alone.ON_WORKER: 300.0}
 
 
@@ -105,7 +105,7 @@ class TaskHooks(NamedTuple):
 
 
 class Gate:
-    """Its methods are called on the worker's event loop."""
+    """Wraps ``Worker.execute`` while it has hooks. Use it on the event loop."""
 
     def __init__(self, worker: Worker) -> None:
         self._worker = worker
@@ -134,12 +134,12 @@ class Gate:
 
     @contextmanager
     def holding(self) -> Iterator[None]:
-        """`closed`, even if no piece has hooked in."""
+        """Like `closed`, but also wrap ``execute`` if no hook has done so yet."""
         with self.hooked(0, TaskHooks()), self.closed():
             yield
 
     def admitted(self) -> list[Ticket]:
-        """The tasks that are through, but for those that have seceded to wait."""
+        """The tasks that have been let through, except those that have seceded."""
         seceded = self.schedule.seceded_keys()
         found = self.tickets.values()
         return [t for t in found if t.is_admitted and t.key not in seceded]
@@ -255,9 +255,10 @@ class Gate:
         progress: Callable[[], bool],
         seconds: float,
     ) -> bool:
-        """Wait for ``progress``. Return False if it may depend on the waiting task."""
+        """Wait for ``progress``. Return False on a timeout, or a likely deadlock."""
         deadline = time.monotonic() + seconds
-        # Running alone on the worker only gathers evidence, so it is given up sooner.
+        # A task runs alone on the worker only to see if it kills the context. That is
+        # not worth a deadlock, so give up as soon as the running tasks seem idle.
         may_give_up = Alone.ON_DEVICE not in blockers.values()
         while (left := deadline - time.monotonic()) > 0:
             is_next, cpu = all(t.is_admitted for t in blockers), time.process_time()
@@ -291,8 +292,8 @@ class Gate:
                 call = partial(hooks.on_thread, call, ticket)
             if hooks.on_actor and not ticket and (key := self._actor_called(args)):
                 call = partial(hooks.on_actor, call, key)
-        # An executor keeps its arguments after it has reported the result. From a list
-        # they go before that, and the task's inputs with them.
+        # An executor still refers to its arguments after it has reported the result.
+        # Popping the call from a list frees the task's inputs before then.
         return stock(_call_popped, [call])
 
     def _actor_called(self, args: tuple[Any, ...]) -> Key | None:

@@ -74,7 +74,7 @@ def examine_context(devices: Sequence[Device], *, wait: bool = False) -> Fault |
 
 
 def log_faulty_card(worker: Worker, devices: Sequence[Device], fault: Fault) -> None:
-    """Leave word with the scheduler of the card for which the worker is leaving."""
+    """Log an event on the scheduler, so that reports can name the faulty card."""
     for device in devices:
         if fault.kind == FAULTY_GPU and device.uuid in fault.cause:
             gpu = {"index": device.index, "uuid": device.uuid, "model": device.name}
@@ -96,7 +96,7 @@ async def unless_slow(function: Callable[[], T]) -> T | None:
 class GPUWatch:
     """Examines a worker's contexts once a second, and whenever a task fails.
 
-    A piece may take on the faults that it finds. Otherwise a dead context is only
+    A piece may handle the faults that are found. Otherwise a dead context is only
     noted, and a worker whose GPU is lost closes: it would fail every task at once, and
     so be sent all of them.
     """
@@ -109,7 +109,7 @@ class GPUWatch:
         self._handlers: HookList[FaultHandler] = HookList(self._looking)
         self._call: asyncio.Future[Fault | None] | None = None
         self._leaving: asyncio.Task[None] | None = None
-        #: What has been found, and no piece has taken on.
+        #: The fault that has been found, if no piece handles it.
         self.problem: Fault | None = None
 
     def running(
@@ -122,12 +122,13 @@ class GPUWatch:
     def running_without_handler(
         self, devices: Sequence[Device], unreadable: KeysOf
     ) -> AbstractContextManager[None]:
-        """Only note faults, but leave a lost GPU and the ``unreadable`` results."""
+        """Only note faults. If a GPU is lost, close, without ``unreadable`` results."""
         self._devices, self.problem = devices, None
         return self._handlers.adding(0, partial(self._note_or_leave, unreadable))
 
     async def look(self) -> None:
-        # A call that is under way began too early to tell, but one thread is enough.
+        # A check that is under way may predate the fault, so wait for it and start
+        # another. Never run two, or threads would pile up in a hanging driver.
         if self._call is None or await self._has_answered(self._call):
             if self._call is None or self._call.done():
                 self._call = in_thread(lambda: examine_context(self._devices))

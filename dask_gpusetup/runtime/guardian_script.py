@@ -34,7 +34,7 @@ def main(worker: int, mark: int) -> None:
                     os.kill(pid, wanted)
                 except OSError:  # It has just ended.
                     continue
-        time.sleep(0.05)  # One cannot wait for another's children.
+        time.sleep(0.05)  # Poll: `waitpid` works only on a process's own children.
 
 
 def _marked(mark: int) -> list[int]:

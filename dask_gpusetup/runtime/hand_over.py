@@ -10,7 +10,7 @@ import asyncio
 from distributed import Worker
 
 STIMULUS = "gpusetup-health"
-#: In what the scheduler knows of a caretaker: the address of the nanny that runs it.
+#: A key in the startup information of a `Caretaker`: the address of its nanny.
 CARETAKER_OF = "gpusetup-caretaker-of"
 _SLOWEST_BYTES_A_SECOND = 20e6
 

@@ -3,8 +3,8 @@
 Dask's ``--lifetime`` cannot do this. It counts from each start of a worker's process,
 lets the workers of one job hand results to each other, and closes a worker even when
 nobody has taken its results. Here the job's script notes when the job began, so all of
-its workers, whenever they start, have one deadline. A worker gives up nothing of its
-own accord: if no other worker outlasts it, it works on until the job is killed.
+its workers, whenever they start, have one deadline. An *heir* is a worker that still
+takes tasks after that. Without one, a worker works on until the job is killed.
 """
 
 from __future__ import annotations
@@ -42,7 +42,7 @@ _NOBODY = (
 
 
 class Deadline(NamedTuple):
-    """In seconds since the epoch."""
+    """When to start moving results, and when the job ends, as Unix times."""
 
     hand_over: float
     end: float
@@ -131,7 +131,7 @@ class _JobEnd:
         patience = time.time() + (end - first) / 5
         while not departure.is_closing(self._worker):
             departure.hand_back_tasks(self._worker)
-            # A timeout is for a result that cannot be sent, the rest for a lost heir.
+            # Try again after a timeout on a result, or if an heir has gone.
             with suppress(OSError, ValueError):
                 others = (await self._peers()).values()
                 if time.time() > patience or all(due > together for due in others):

@@ -1,4 +1,4 @@
-"""What a worker's pieces ask of its slot lease."""
+"""Work out, from a worker's pieces, which slot its `SlotLease` should hold."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ def request_for(
     if lease.request is None:
         return SlotRequest()
     if request_among(present) and lease.slot.workers_per_gpu > 1:
-        # The GPU outlasts the piece that chose it, but the division does not.
+        # Without the piece that chose it, the worker keeps its GPU but claims it whole.
         return replace(lease.request, workers_per_gpu=1, when_full="share")
     return lease.request
 

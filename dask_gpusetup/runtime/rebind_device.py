@@ -37,7 +37,7 @@ def needs_rebinding(device: Device | None) -> bool:
 
 @contextmanager
 def binding_threads(worker: Worker, gate: Gate, device: Device) -> Iterator[None]:
-    """Make the process's own device current in the worker's threads and new ones."""
+    """Make the worker's GPU the current device of its threads, and of new ones."""
     logger.warning(
         "%s is this worker's current device, but is device %d, not 0, since Dask's RMM "
         "metric had started CUDA. If your code names device 0, register "

@@ -1,4 +1,4 @@
-"""The one place where pieces take part in a worker's replies to requests for data."""
+"""Let pieces wrap a worker's ``get_data`` handler, which is patched only once."""
 
 from __future__ import annotations
 

@@ -8,7 +8,7 @@ from rmm import mr
 
 
 class HighWaterMark(mr.StatisticsResourceAdaptor):
-    """Keep it below the top, where `rmm.statistics` would take it for the user's."""
+    """Do not make it the top resource: `rmm.statistics` would use it as its own."""
 
     def __init__(self, upstream: mr.DeviceMemoryResource) -> None:
         super().__init__(upstream)

@@ -1,4 +1,4 @@
-"""A process's claim on its slot."""
+"""Choose a worker's slot, its GPUs or its part of one, and hold the claim on it."""
 
 from __future__ import annotations
 
@@ -52,7 +52,7 @@ _START_ANEW = "Start new workers with this assignment"
 MayTake = Callable[[Device], bool]
 #: The claims that a launcher has made for this process, until a lease takes them.
 handed_down: list[Claim] = []
-# A worker that waits for its turn asks again and again.
+# Cached, since a worker that waits for a slot asks at every poll.
 _topology_of = lru_cache(1)(read_topology)
 
 
@@ -79,10 +79,10 @@ class SlotLease:
         self._given = given
         self._can_rebind = can_rebind
         self.claims: list[Claim] = []
-        # As they were when the slot was claimed: its peers must not change later.
+        # Read once, with the claim, so that the GPUs that the worker sees never change.
         self._faulty: set[Device] = set()
         self._first_request = SlotRequest()
-        # Later requests are read against the list that the slot's own has replaced.
+        # The slot overwrites CUDA_VISIBLE_DEVICES. Later requests refer to the old one.
         self._inherited = dict(environ)
 
     def acquire(
@@ -126,7 +126,7 @@ class SlotLease:
         if not started or not self.request:
             return
         fix = _CHOOSE_EARLIER if is_new else _START_ANEW
-        fix = _MOVE_IMPORT if before_worker else fix  # No route chooses earlier.
+        fix = _MOVE_IMPORT if before_worker else fix  # No preload is that early.
         piece = None if type(self.request) is SlotRequest else repr(self.request)
         own = [bare_uuid(each.uuid) for each in self.slot.devices]
         if len(own) > 1 and (driver.own_ordinal() or own != started[: len(own)]):
@@ -233,7 +233,7 @@ class SlotLease:
 
         def best(loads: dict[Device, Load]) -> Sequence[Device]:
             if request.when_full != "share" and all(x.is_full for x in loads.values()):
-                return ()  # without a question to NVML, which waiting workers repeat
+                return ()  # Skip NVML here, since waiting workers poll this.
             topology = _topology_of(tuple(devices)) if is_set else Topology(devices)
             return choose(request, loads, occupancy(), topology, ties)
 
@@ -262,7 +262,8 @@ class SlotLease:
         return [known[uuid] for uuid in uuids if uuid in known]
 
     def _names_other_devices(self, request: SlotRequest) -> bool:
-        # A launcher has read the first request's names, in its own order of devices.
+        # The launcher has already resolved the first request's `devices`, against its
+        # own CUDA_VISIBLE_DEVICES. Resolve them here only if a later request differs.
         if self.request is None:
             self._first_request = request
         first = self._first_request

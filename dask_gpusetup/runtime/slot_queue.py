@@ -77,7 +77,7 @@ class QueuePlace:
         self._changes: dict[Device, tuple[list[float], int]] = {}
 
     def acquire(self, lease: SlotLease, request: SlotRequest) -> Slot:
-        """`SlotLease.acquire`, in turn. If it raises `SlotsFull`, the worker queues."""
+        """Acquire a slot, after earlier workers. On `SlotsFull`, join the queue."""
         if request.when_full != "wait" or lease.request is not None:
             return lease.acquire(request)
         has_waited = self._arrival is not None

@@ -23,11 +23,11 @@ from dask_gpusetup.model.stage import Stage
 from dask_gpusetup.runtime.gate import Gate, Proceed, TaskHooks, Ticket
 
 #: Returns the bytes of these values on each GPU, by ordinal. Under None are those that
-#: have arrived, and can be put on any.
+#: came from other workers and are on no GPU yet, so that they can be put on any.
 Locate = Callable[[Sequence[Key]], Awaitable[Mapping[int | None, int]]]
 
-#: For how many seconds a task waits with no other ending, before it shares their GPU.
-#: There is an end to it because they may be waiting for this one, unseen from here.
+#: If no task ahead of it ends for this many seconds, a waiting task shares their GPU.
+#: They may be waiting for it, which would otherwise be a deadlock.
 _PATIENCE = 60.0
 #: Parts like 0.1 do not add up exactly.
 _ROUNDING = 1e-9
@@ -46,7 +46,7 @@ def placing_tasks(
 
 @dataclass
 class _Hold:
-    """What a task has of the GPUs, or will have unless others come free first."""
+    """The GPUs that a task has, or while it waits, its best choice so far."""
 
     #: Those that it may be given. Each is a run of ordinals.
     choices: Sequence[range]

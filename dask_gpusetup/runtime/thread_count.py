@@ -58,7 +58,7 @@ def _environment_of_job(worker: Worker) -> Mapping[str, str]:
 
 
 def _cores_of(slot: Slot, job: Mapping[str, str]) -> float:
-    """The part of the job's cores that the slot is of the job's GPUs."""
+    """The slot's cores: the job's, in proportion to its share of the job's GPUs."""
     granted = [os.environ.get(name, "") for name in _GRANTED_CORES]
     cores = min([cpu_count(), *map(int, filter(str.isdecimal, granted))])
     gpus = {d.uuid: d for d in (*inherited(read_host(), job).devices, *slot.visible)}

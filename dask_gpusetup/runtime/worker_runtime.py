@@ -70,15 +70,15 @@ class WorkerRuntime:
         self.queue_place = QueuePlace()
         self.gate = Gate(worker)
         self.replies = reply_hooks(worker)
-        #: After a failed use of the GPU, in any thread: whether the worker is leaving
-        #: for that, so that its results and tasks will be had from others.
+        #: Any thread may call this after a GPU error. It says whether the worker will
+        #: close because of it, so that other workers will redo its tasks and results.
         self.is_doomed: Callable[[], bool] = lambda: False
         self.active = ActivePieces(worker)
         #: The worker's `PluginStack`, once a plugin has arrived.
         self.plugins: Any = None
         #: Closed with the worker, whose process may live on.
         self.on_close = ExitStack()
-        #: Why a failed change could not be taken back.
+        #: The error that kept a failed `change` from being rolled back.
         self.damage: SetupError | None = None
         #: The pieces that the worker was built for, until its first change.
         self.early_pieces: tuple[BasePiece, ...] = ()
@@ -133,7 +133,7 @@ class WorkerRuntime:
 
     @property
     def memory(self) -> DeviceMemory:
-        """That of the worker's first GPU."""
+        """The budget of the worker's first GPU."""
         return self.memories[driver.own_ordinal()]
 
     async def change(
@@ -225,7 +225,7 @@ class WorkerRuntime:
         self._environment.set(self.slot if driver.started_on() else None, [])
 
     def leave_if_unused(self) -> None:
-        """With no piece, no GPU and no value that needs this, leave a stock worker."""
+        """Remove this extension if it has no piece, slot or ``get_data`` hook left."""
         is_used = self.active.applied or self.lease or self.replies.inner_first
         if not is_used and self.find(self.worker) is self:
             self.close()
@@ -235,7 +235,7 @@ class WorkerRuntime:
         try:
             call_hook(name, self)
         except Exception:
-            # Dask only logs an error here for a late joiner, which would get no set-up.
+            # Do not raise: a worker that joins later would run on without its set-up.
             logger.exception("The worker goes on without some diagnostics")
 
     def _resources(self, steps: Sequence[Step]) -> tuple[set[str], dict[str, float]]:

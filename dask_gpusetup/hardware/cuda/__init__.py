@@ -1,1 +1,1 @@
-"""Wrappers around the CUDA driver and NVML."""
+"""Wrappers around the CUDA driver and NVML. A few other modules call both directly."""

@@ -51,7 +51,7 @@ class _WorkerContext(threading.local):
 
     def __enter__(self) -> None:
         if not self._depth:
-            # Not kept on self yet: a finalizer may run a block of its own meanwhile.
+            # Store it only once entered: a finalizer may enter this object meanwhile.
             context = driver.current_context()
             try:
                 context.__enter__()
@@ -78,7 +78,7 @@ def on_gpu(ordinal: int) -> AbstractContextManager[None]:
 
 @contextmanager
 def _switched(ordinal: int) -> Iterator[None]:
-    # Even to the GPU of an outer block, since a library may have left it meanwhile.
+    # Switch even if an outer block chose this GPU: a library may have changed it since.
     with worker_context, ExitStack() as stack:
         try:
             stack.enter_context(driver.current_context(ordinal))

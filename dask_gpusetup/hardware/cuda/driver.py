@@ -19,7 +19,7 @@ from typing import Any
 from dask_gpusetup.errors import SetupError
 from dask_gpusetup.hardware.cuda.fixes import fix_for
 
-# The process's own device comes first in its visible list, unless `move_to` is called.
+# The worker's GPU is first in CUDA_VISIBLE_DEVICES, unless `move_to` is called.
 _own_ordinal = 0
 _own_count = 1
 # Each retained primary context by ordinal, and its first ID. A reset changes the ID.
@@ -60,7 +60,7 @@ def call(function: str, *args: Any) -> Any:
 def started_on() -> list[str] | None:
     """The bare UUIDs of the devices that CUDA has here, the process's own first.
 
-    ``None`` if CUDA has not started, so that the visible list can still be changed.
+    ``None`` if CUDA has not started, so that ``CUDA_VISIBLE_DEVICES`` can still change.
     Asking does not start it.
     """
     if sys.platform != "linux":

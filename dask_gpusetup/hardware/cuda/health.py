@@ -20,7 +20,7 @@ GRAVE_XIDS = frozenset(
 )
 
 _RECOVERY_ACTION = 230  # NVML_FI_DEV_GET_GPU_RECOVERY_ACTION, which old bindings lack
-# The other actions concern only links to other GPUs.
+# The recovery actions that count as a fault. The others concern only GPUs' links.
 _RESETS_AND_REBOOTS = (1, 2, 4, 6, 7)
 _WHOLE_CARD = 0xFFFFFFFF
 

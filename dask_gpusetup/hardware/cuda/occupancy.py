@@ -13,7 +13,7 @@ import pynvml
 from dask_gpusetup.hardware.cuda import nvml
 from dask_gpusetup.hardware.device import Device
 
-# Memory in use counts in twentieths, since no two idle GPUs report quite the same.
+# Compare memory in use in steps of 5%, since no two idle GPUs report quite the same.
 _STEPS = 20
 
 

@@ -31,7 +31,7 @@ class Usage(NamedTuple):
     def reusable(self, size: int) -> int:
         """Return the idle bytes that can serve values of ``size`` bytes.
 
-        Gaps count only if they are what such values have left behind.
+        Gaps count only if their mean size suggests that such values left them.
         """
         nbytes, count = self.gaps or (0, 0)
         fit = size * count <= nbytes <= (size + size // 16 + 512) * count

@@ -113,11 +113,11 @@ class StartingCap(Cappable):
     _ours: float | None = None
     #: While this is true, `held` counts what it is about to take.
     _is_starting = False
-    #: Sets all libraries' caps anew.
+    #: Empties the caches and recomputes every library's cap. `MemoryShare` provides it.
     settle: Callable[[], None] = staticmethod(lambda: None)
 
     def _before_start(self) -> None:
-        """Take a cap of what is left by now, and have the others give that up."""
+        """Size this library's cap from what is left, then lower the others' by it."""
         self.settle()
         self._is_starting = True
         try:

@@ -50,7 +50,7 @@ def hooked(position: int, hook: Hook) -> Iterator[None]:
 
 
 def renew() -> None:
-    """Wrap an allocator that other code has put in the place of the wrapped one."""
+    """Wrap CuPy's allocator again, if other code has replaced the wrapper."""
     with _lock:
         if _hooks.inner_first:
             cuda = sys.modules["cupy"].cuda

@@ -34,7 +34,7 @@ class JAX(StartingCap):
         return Usage(stats["bytes_in_use"], stats["pool_bytes"], maximum)
 
     def attach(self, ready: Callable[[], None], undo: ExitStack) -> None:
-        # JAX ignores the variable of this name.
+        # Hide other workers' GPUs by JAX's config: it ignores the matching variable.
         if self.api.config.read(_VISIBLE) == "all":
             own = ",".join(map(str, self.totals))
             self.api.config.update(_VISIBLE, own)

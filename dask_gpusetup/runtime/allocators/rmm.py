@@ -1,4 +1,4 @@
-"""RMM's current resource, if other code than `RMMPool` has made that a pool."""
+"""An RMM pool that other code, and not `RMMPool`, has installed."""
 
 from __future__ import annotations
 

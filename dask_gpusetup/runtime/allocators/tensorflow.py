@@ -19,8 +19,8 @@ class TensorFlow(StartingCap):
     """The cap is added to the GPU options as the eager context computes them.
 
     It cannot be set earlier, since the user's calls may follow. ``set_memory_growth``
-    raises after a logical device, and a fraction beside one keeps TensorFlow from
-    starting.
+    raises once a logical device is configured, and TensorFlow does not start with both
+    a logical device and a memory fraction.
     """
 
     module = "tensorflow"
