@@ -24,7 +24,11 @@ from distributed.core import ConnectionPool, Status
 from distributed.protocol import Serialized
 from distributed.worker import get_data_from_worker
 
-from dask_gpusetup.runtime.hand_over import CARETAKER_OF, move_to_peers
+from dask_gpusetup.runtime.hand_over import (
+    CARETAKER_OF,
+    CARETAKER_PREFIX,
+    move_to_peers,
+)
 
 _BATCH_BYTES = 2**26
 _NO_PRELOADS: dict[str, Any] = {
@@ -71,7 +75,7 @@ class Caretaker(Worker):
         with dask.config.set(_NO_PRELOADS):
             super().__init__(
                 nanny.scheduler_addr,
-                name=f"gpusetup-caretaker-{uuid.uuid4().hex[:8]}",
+                name=f"{CARETAKER_PREFIX}{uuid.uuid4().hex[:8]}",
                 host=host,
                 protocol=parse_address(nanny.address)[0],
                 security=nanny.security,

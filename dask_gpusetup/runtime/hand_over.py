@@ -12,6 +12,8 @@ from distributed import Worker
 STIMULUS = "gpusetup-health"
 #: A key in the startup information of a `Caretaker`: the address of its nanny.
 CARETAKER_OF = "gpusetup-caretaker-of"
+#: How a caretaker's name begins, as a worker and as a plugin of its nanny.
+CARETAKER_PREFIX = "gpusetup-caretaker-"
 _SLOWEST_BYTES_A_SECOND = 20e6
 
 

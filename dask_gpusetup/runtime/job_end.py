@@ -24,7 +24,7 @@ from dask_gpusetup.compat.on_nanny import plugin_modules
 from dask_gpusetup.compat.plugins import has_joined
 from dask_gpusetup.compat.remote import run_remotely
 from dask_gpusetup.errors import ConfigError, logger
-from dask_gpusetup.runtime.hand_over import move_to_peers, peers
+from dask_gpusetup.runtime.hand_over import CARETAKER_PREFIX, move_to_peers, peers
 
 #: When the job began, in seconds since the epoch, and for how many it may run.
 START_VARIABLE, WALLTIME_VARIABLE = "GPUSETUP_JOB_START", "GPUSETUP_WALLTIME"
@@ -170,5 +170,5 @@ class _JobEnd:
         if not self._worker.nanny:
             return False
         nanny = self._worker.rpc(str(self._worker.nanny))
-        modules = await run_remotely(nanny.run, plugin_modules)
-        return "dask_gpusetup.runtime.caretaker" in modules.values()
+        plugins = await run_remotely(nanny.run, plugin_modules)
+        return any(name.startswith(CARETAKER_PREFIX) for name in plugins)

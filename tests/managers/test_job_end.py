@@ -8,9 +8,10 @@ from pathlib import Path
 
 import dask
 import pytest
-from distributed import Client, Event, LocalCluster, get_worker, wait
+from distributed import Client, Event, LocalCluster, NannyPlugin, get_worker, wait
 
 from dask_gpusetup import ConfigError, deploy
+from dask_gpusetup.runtime.hand_over import CARETAKER_PREFIX
 from dask_gpusetup.runtime.job_end import job_deadline
 from tests.harness import LOOPBACK, PRELOAD, wait_until
 from tests.managers.evidence import SETUP
@@ -230,6 +231,25 @@ def test_an_actor_stays_while_the_results_beside_it_move(cluster, simulator):
     job.kill()
     wait_until(lambda: ending not in cluster.scheduler.workers)
     assert result.result() == ending
+
+
+def test_a_job_stays_while_its_nanny_has_a_caretaker(cluster, simulator):
+    client, handlers = cluster.client, cluster.scheduler.handlers
+    job = cluster.worker(EARLY, nanny=True, env=ending_job())
+    cluster.wait_for_plugins(1)
+    client.register_plugin(NannyPlugin(), name=f"{CARETAKER_PREFIX}0")
+    retire, closing = handlers["retire_workers"], []
+
+    async def noting(**arguments):
+        closing.append(arguments["close_workers"])
+        return await retire(**arguments)
+
+    handlers["retire_workers"] = noting
+    cluster.worker()
+    wait_until(lambda: len(closing) > 1, "a second attempt to leave")
+    assert not any(closing)
+    client.unregister_worker_plugin(f"{CARETAKER_PREFIX}0", nanny=True)
+    assert job.process.wait(90) == 0, job.output
 
 
 def _outlive_a_job(slurm):
