@@ -233,6 +233,7 @@ def test_an_actor_stays_while_the_results_beside_it_move(cluster, simulator):
     assert result.result() == ending
 
 
+@pytest.mark.filterwarnings("ignore:A job is near its time limit")
 def test_a_job_stays_while_its_nanny_has_a_caretaker(cluster, simulator):
     client, handlers = cluster.client, cluster.scheduler.handlers
     job = cluster.worker(EARLY, nanny=True, env=ending_job())
