@@ -20,7 +20,8 @@ Use = Literal["data", "shared", "chunk"]
 #: The prefix of each `SharedFile`'s name, as ``/proc/PID/fd`` shows it.
 FILE_PREFIX = "gpusetup-"
 _MFD_CLOEXEC = 1
-_files: weakref.WeakSet[SharedFile] = weakref.WeakSet()
+#: Open shared files, ours and our peers'. A forked child would keep their memory alive.
+closed_in_children: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
 class SharedFile:
@@ -34,7 +35,7 @@ class SharedFile:
         self.name = FILE_PREFIX + secrets.token_hex(16)
         self.fd = _checked(_libc().memfd_create(self.name.encode(), _MFD_CLOEXEC))
         self.close = weakref.finalize(self, os.close, self.fd)
-        _files.add(self)
+        closed_in_children.add(self)
         os.fchmod(self.fd, 0o600)
         self._size = 0
         self._lock = threading.Lock()
@@ -101,7 +102,7 @@ def _checked(result: int) -> int:
 
 
 def _close_in_child() -> None:
-    for file in list(_files):
+    for file in list(closed_in_children):
         file.close()
 
 

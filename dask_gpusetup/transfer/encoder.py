@@ -42,6 +42,8 @@ from dask_gpusetup.transfer.delivery import ONLY_ARRAYS, Call
 
 _COLLECTIONS = (dict, list, set, tuple)
 NEEDS_GPU = "gpusetup-needs-gpu"
+#: Header key: the total size of the device arrays.
+_DEVICE_BYTES = "gpusetup-device-bytes"
 _LEFT_TO_DASK = "A device value is left to Dask's own serializers"
 
 
@@ -85,6 +87,7 @@ def encode(
         header, frames = serialize(call, ["pickle"], on_error="raise")
         header[ONLY_ARRAYS] = encoder.has_only_arrays
         header[DEVICE_FRAMES] = encoder.blocks.among(frames)
+        header[_DEVICE_BYTES] = sum(size for _, size in encoder.places)
         if any(position for position, _ in encoder.places):
             header[PLACES] = encoder.places
         if to.has_gpu:
@@ -105,6 +108,13 @@ def encode(
     # behind it, on which Python 3.11's cycle collector crashes.
     frames = [out_of_band(ensure_memoryview(frame)).raw() for frame in frames]
     return UndecodedValue(pickle.dumps(header), frames)
+
+
+def device_bytes(value: UndecodedValue) -> int:
+    """How many of its bytes are device data. Without a count of ours, all are."""
+    total = value.__sizeof__()
+    # Arrays that share memory are each counted, but sent once.
+    return int(min(total, pickle.loads(value.header).get(_DEVICE_BYTES, total)))
 
 
 def needs_gpu(value: UndecodedValue) -> bool:

@@ -20,6 +20,7 @@ from dask.typing import Key
 from distributed import Worker
 from distributed.comm import Comm
 from distributed.protocol import Serialized, msgpack, to_serialize
+from distributed.system import MEMORY_LIMIT
 
 from dask_gpusetup.compat.remote import FunctionSource, run_remotely
 from dask_gpusetup.model.stage import Stage
@@ -36,6 +37,7 @@ from dask_gpusetup.spill.undecoded import UndecodedValue
 from dask_gpusetup.transfer import delivery, shared_memory
 from dask_gpusetup.transfer.encoder import (
     Recipient,
+    device_bytes,
     encode,
     failure,
     needs_gpu,
@@ -73,6 +75,9 @@ def sending_from(worker: Worker, store: DeviceStore) -> AbstractContextManager[N
     answers: weakref.WeakKeyDictionary[Comm, tuple[bool, float]]
     answers = weakref.WeakKeyDictionary()
     runtime = WorkerRuntime.of(worker)
+    # Dask's thresholds for spilling and for pausing are a tenth of the limit apart.
+    memory = worker.memory_manager.memory_limit or MEMORY_LIMIT
+    lender = shared_memory.Lender(store.buffers, memory // 10)
 
     async def has_gpu(comm: Comm, peer: str) -> bool:
         if comm not in answers or answers[comm][1] < time.monotonic():
@@ -103,14 +108,14 @@ def sending_from(worker: Worker, store: DeviceStore) -> AbstractContextManager[N
             families = [name for name in families if name != "cuda"]
         is_neighbour = shared_memory.neighbourhood() in keys
         to = Recipient(who, gpu, gpu and "cuda" in families, families, is_neighbour)
-        reply = _Reply(comm, store, to, runtime)
+        reply = _Reply(comm, store, to, runtime, loan := shared_memory.Loan(lender))
         token = intercepted.set({k: functools.partial(reply.value_of, k) for k in keys})
         try:
             return await stock(reply, keys=keys, **options)
         finally:
             intercepted.reset(token)
             reply.release()
-            reply.loan.end()
+            loan.end()
 
     return runtime.replies.adding(Stage.SPILL, get_data)
 
@@ -128,13 +133,18 @@ class _Reply:
     """
 
     def __init__(
-        self, comm: Comm, store: DeviceStore, to: Recipient, runtime: WorkerRuntime
+        self,
+        comm: Comm,
+        store: DeviceStore,
+        to: Recipient,
+        runtime: WorkerRuntime,
+        loan: shared_memory.Loan,
     ) -> None:
         self._comm = comm
         self._runtime = runtime
         self._store = store
         self._to = to
-        self.loan = shared_memory.Loan(store.buffers)
+        self._loan = loan
         self._postponed: list[Key] = []
         self._timer: asyncio.TimerHandle | None = None
 
@@ -172,7 +182,7 @@ class _Reply:
             self._runtime.gate.notify()
 
     def _fill_in(self, message: dict[str, Any]) -> int:
-        """Put the device values in; return how many of their bytes are on the host."""
+        """Put the device values in; return the device bytes that are on the host."""
         data, encoded = message["data"], {}
         for key in self._postponed:
             try:
@@ -187,11 +197,11 @@ class _Reply:
                     raise OSError("the worker's GPU context is dead") from error
                 else:  # raising would leave the tasks that wait for the value waiting
                     data[key] = Serialized(*failure(error))
-        nbytes = sum(value.__sizeof__() for value in encoded.values())
+        nbytes = sum(map(device_bytes, encoded.values()))
         is_worth_lending = self._to.is_neighbour and nbytes >= SMALL
-        if is_worth_lending and (loan := self.loan.lend(encoded)):
+        if is_worth_lending and (loan := self._loan.lend(encoded)):
             message[shared_memory.LOAN] = loan
-            data.update(dict.fromkeys(encoded))
+            data.update({key: None for key, *_ in loan["values"]})
         return nbytes
 
 

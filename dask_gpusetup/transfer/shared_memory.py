@@ -14,14 +14,16 @@ from __future__ import annotations
 import functools
 import os
 import secrets
+import threading
 from collections.abc import Callable
+from contextlib import ExitStack
 from typing import Any
 
 from dask.typing import Key
 from distributed.protocol.utils import host_array
 
 from dask_gpusetup.spill import copy_engine, registry
-from dask_gpusetup.spill.host_blocks import FILE_PREFIX, SharedFile
+from dask_gpusetup.spill.host_blocks import FILE_PREFIX, SharedFile, closed_in_children
 from dask_gpusetup.spill.host_buffers import SMALL, HostBuffers
 from dask_gpusetup.spill.undecoded import UndecodedValue
 from dask_gpusetup.version import __version__
@@ -46,16 +48,43 @@ def neighbourhood() -> str:
     return f"gpusetup-{__version__}-{place[0]}-{place[1]}-{os.geteuid()}"
 
 
+class Lender:
+    """A worker's open loans. Between them, they copy at most ``limit`` bytes.
+
+    Bytes that come from the device land in the file. Any others, such as spilled ones,
+    must be copied there for each reply, while a socket would need no more memory.
+    """
+
+    def __init__(self, buffers: HostBuffers, limit: int) -> None:
+        self.buffers = buffers
+        self._room = limit
+        self._lock = threading.Lock()
+
+    def reserve(self, nbytes: int) -> bool:
+        with self._lock:
+            if fits := nbytes <= self._room:
+                self._room -= nbytes
+        return fits
+
+    def give_back(self, nbytes: int) -> None:
+        with self._lock:
+            self._room += nbytes
+
+
 class Loan:
     """The values of one reply. Call `end` once it is confirmed, or has failed."""
 
-    def __init__(self, buffers: HostBuffers) -> None:
-        self._buffers = buffers
+    def __init__(self, lender: Lender) -> None:
+        self._lender, self._buffers = lender, lender.buffers
         #: The first of these starts with the stamp.
         self._lent: list[memoryview] = []
+        self._reserved = ExitStack()
 
     def lend(self, values: dict[Key, UndecodedValue]) -> dict[str, Any] | None:
-        """Return what `read` takes, or None if the values are to go by socket."""
+        """Return what `read` takes, or None. Values that it lacks go by socket."""
+        values = {key: value for key, value in values.items() if self._fits(value)}
+        if not values:
+            return None
         frames = [memoryview(f) for value in values.values() for f in value.frames]
         try:
             # The stamp's buffer holds the small frames too, one after another.
@@ -79,6 +108,18 @@ class Loan:
         where = os.getpid(), file.fd, file.name
         return {"file": where, "stamp": (start, token), "values": lent}
 
+    def _fits(self, value: UndecodedValue) -> bool:
+        frames = (memoryview(frame) for frame in value.frames)
+        nbytes = sum(frame.nbytes for frame in frames if self._offset(frame) is None)
+        if fits := self._lender.reserve(nbytes):
+            self._reserved.callback(self._lender.give_back, nbytes)
+        return fits
+
+    def _offset(self, frame: memoryview) -> int | None:
+        """Where the frame is in the file, if it is there."""
+        block = self._buffers.block_of(frame)
+        return block.offset if block and block.file else None
+
     def _take(self, nbytes: int) -> tuple[memoryview, SharedFile, int]:
         """Return a new buffer that is lent, with its file and its offset there."""
         view = self._buffers.take(nbytes, shared=True).view
@@ -89,10 +130,9 @@ class Loan:
 
     def _share(self, frame: memoryview) -> int:
         """Return where the frame is in the file, copying it there if need be."""
-        # Bytes from the device have been copied straight into the file.
-        if (block := self._buffers.block_of(frame)) and block.file:
+        if (offset := self._offset(frame)) is not None:
             self._lent.append(frame)
-            return block.offset
+            return offset
         view, _, offset = self._take(frame.nbytes)
         copy_engine.on_host(view, frame)
         return offset
@@ -101,6 +141,7 @@ class Loan:
         if self._lent:
             self._lent[0][:_STAMP_BYTES] = bytes(_STAMP_BYTES)
         self._lent = []
+        self._reserved.close()
 
 
 def read(
@@ -113,6 +154,7 @@ def read(
     if not name.startswith(FILE_PREFIX) or name not in os.readlink(path):
         raise OSError(f"{path} is no longer the sender's memory")
     with open(path, "rb", buffering=0) as file:
+        closed_in_children.add(file)
 
         def copy(frame: Any, allocate: Callable[[int], memoryview]) -> memoryview:
             offset, nbytes = frame

@@ -1,5 +1,6 @@
 """Within a host, device data passes through memory, and is uploaded ahead."""
 
+import glob
 import os
 import shutil
 import subprocess
@@ -82,6 +83,21 @@ def test_a_host_value_stays_on_the_socket(workers):
 
     value = workers.submit("gpu", pattern, 1, 4 * MiB)
     assert part_by_socket(workers, value, "peer") > 1
+
+
+def test_a_values_host_part_is_not_counted_or_shared_as_device_data(workers):
+    def sent():
+        found = workers.run(
+            "gpu", lambda dask_worker: sending.sent_through_host(dask_worker)
+        )
+        return found.get(workers.addresses["peer"], 0), workers.socket_bytes("gpu")
+
+    value = workers.submit("gpu", lambda: (numba_array(1, 16), np.ones(MiB, "u1")))
+    wait(value)
+    before = sent()
+    assert workers.result("peer", lambda pair: pair[1].sum(), value) == MiB
+    device, socket = np.subtract(sent(), before)
+    assert (device, socket > MiB) == (16, True)
 
 
 def test_a_worker_of_another_user_stays_on_the_socket(workers):
@@ -198,7 +214,7 @@ def lent(nbytes=MiB):
     store = DeviceStore({}, Limit(None))
     put(store, "x", numba_array(1, nbytes))
     value = sending.outgoing(store, Recipient(is_neighbour=True), "x").encoded
-    loan = shared_memory.Loan(store.buffers)
+    loan = shared_memory.Loan(shared_memory.Lender(store.buffers, MiB // 2))
     return store, loan, loan.lend({"x": value})
 
 
@@ -209,6 +225,43 @@ def test_bytes_from_the_device_go_straight_into_shared_memory():
     assert checksum(value.decode()) == expected(1)
     loan.end()
     assert store.buffers.idle_bytes < 2 * MiB
+
+
+@on_gpu
+def test_open_loans_copy_no_more_than_their_limit():
+    store = DeviceStore({}, Limit(None))
+    put(store, "spilled", numba_array(1))
+    store.spill_on_demand(MiB)
+    put(store, "resident", numba_array(2))
+    lender = shared_memory.Lender(store.buffers, 3 * MiB // 2)
+    first, second, third = (shared_memory.Loan(lender) for _ in range(3))
+
+    def keys_lent(loan):
+        to = Recipient(is_neighbour=True)
+        values = {key: sending.outgoing(store, to, key).encoded for key in store}
+        return set(shared_memory.read(loan.lend(values), store.buffers, False))
+
+    assert keys_lent(first) == {"spilled", "resident"}
+    assert keys_lent(second) == {"resident"}
+    first.end()
+    assert keys_lent(third) == {"spilled", "resident"}
+
+
+@on_gpu
+def test_a_child_that_is_forked_during_a_read_holds_no_shared_memory():
+    store, _loan, described = lent()
+    take, statuses = store.buffers.take, []
+
+    def fork_and_take(nbytes):
+        if not (pid := os.fork()):
+            links = [os.path.realpath(p) for p in glob.glob("/proc/self/fd/*")]
+            os._exit(described["file"][2] in str(links))
+        statuses.append(os.waitpid(pid, 0)[1])
+        return take(nbytes)
+
+    store.buffers.take = fork_and_take
+    shared_memory.read(described, store.buffers, True)
+    assert statuses == [0]
 
 
 @on_gpu
