@@ -241,9 +241,6 @@ class DeviceTier:
                 pending += entry.spilled.links if entry.spilled else ()
         return list(found.values())
 
-    def is_whole(self, key: Key) -> bool:
-        return (entry := self.entries.get(key)) is not None and entry.is_whole
-
     def kept_bytes(self, keys: Iterable[Key]) -> int:
         """The bytes that cannot leave while a task has ``keys``. It takes the lock."""
         with self.lock:

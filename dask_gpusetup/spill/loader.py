@@ -5,8 +5,8 @@ from __future__ import annotations
 import functools
 import gc
 import pickle
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Collection, Sequence
+from contextlib import suppress
 from typing import Any
 
 from dask.typing import Key
@@ -32,8 +32,6 @@ from dask_gpusetup.spill.uploads import Uploads
 
 #: The largest inputs, as a fraction of the limit, that may load before room is made.
 _BORROWED = 0.25
-#: How long a starting task waits for its turn to prefetch, in seconds.
-_PATIENCE = 0.01
 
 
 class Loader:
@@ -47,7 +45,7 @@ class Loader:
         self.has_gpu = has_gpu
         self._tier = tier
         self._evictor = evictor
-        self._uploads = Uploads(tier, evictor)
+        self.uploads = Uploads(tier, evictor)
 
     def bytes_of(self, keys: Sequence[Key]) -> Sizes:
         """The device memory that these values take when they are whole."""
@@ -63,16 +61,6 @@ class Loader:
             sizes += [n for each in spilled for n in each.unframed_bytes.items()]
             arrived = sum(map(tier.host.arrived_size, keys))
         return totals([*sizes, (tier.accounts[0], arrived)])
-
-    def missing_bytes(self, key: Key) -> Sizes:
-        """The device memory that prefetching ``key`` would allocate."""
-        with self._tier.lock:
-            if key in self._tier.undecoded:
-                return self._uploads.missing_bytes(key)
-            entry = self._tier.entries.get(key)
-            if entry is None or entry.is_whole or entry.spilled is None:
-                return {}
-            return missing_bytes(entry.spilled.frames())
 
     def read(
         self, keys: Collection[Key], *, to_change: bool, is_only_task: bool = False
@@ -106,84 +94,16 @@ class Loader:
                         sizes = missing_bytes(frames)
                     self._evictor.reserve(totals([*sizes.items(), *unframed]))
                 for _, _, spilled in missing:
-                    allocate = functools.partial(self._allocate, spilled, held)
+                    allocate = functools.partial(self.allocate, spilled, held)
                     self._with_room(allocate, sizes)
                 for allocation in held:
                     tier.moves.fill(allocation)
                 for key, entry, spilled in missing:
-                    self._rebuild(key, entry, spilled, linked, values, to_change)
+                    self.rebuild(key, entry, spilled, linked, values, to_change)
         finally:
             with tier.lock:
                 tier.ledger.release(held)
             tier.background.empty_trash()
-
-    def prefetch(self, keys: Iterable[Key], beside: Sizes) -> list[Key]:
-        """Allocate for ``keys`` in order, while they fit with ``beside`` more bytes.
-
-        This evicts nothing, and never raises. It returns the keys to `fill`. Spilled
-        values keep their host copies until they are read, so can be evicted for free.
-        """
-        evictor = self._evictor
-        allocated: list[Key] = []
-        with (
-            evictor.turn(_PATIENCE) as has_turn,
-            evictor.evicting_nothing(),
-            suppress(Exception),  # the task that reads the value will retry
-        ):
-            for key in keys if has_turn else ():
-                if not (sizes := self.missing_bytes(key)):
-                    continue
-                needed = {gpu: n + beside.get(gpu, 0) for gpu, n in sizes.items()}
-                # First by the old limits, since recomputing them may wait for the GPU.
-                if any(gpu.excess(n) for gpu, n in needed.items()):
-                    break
-                note_arrival(sizes)
-                fits = evictor.reserve(needed, evict=False)
-                if not fits or any(gpu.limit.is_tight for gpu in sizes):
-                    break
-                self._allocate_ahead(key)
-                allocated.append(key)
-        return allocated
-
-    def _allocate_ahead(self, key: Key) -> None:
-        tier = self._tier
-        if key in tier.undecoded:
-            self._uploads.allocate(key)
-        entry = tier.entries.get(key)
-        if entry is None or (spilled := entry.spilled) is None:
-            return
-        with self._holding() as held:
-            self._allocate(spilled, held)
-            with tier.lock:
-                if entry.spilled is spilled and not entry.is_whole:
-                    held[:], entry.held = entry.held, held[:]
-                    tier.touch(key, entry)
-
-    def fill(self, keys: Iterable[Key]) -> None:
-        """Copy the bytes of prefetched values to the device. This never raises."""
-        tier = self._tier
-        for key in keys:
-            self._uploads.finish(key)
-            # The task that reads the value copies again, and meets any error itself.
-            with self._holding() as held, suppress(Exception):
-                with tier.lock:
-                    entry = tier.entries.get(key)
-                    held += map(tier.ledger.hold, entry.held if entry else ())
-                for allocation in held:
-                    tier.moves.fill(allocation)
-        tier.background.empty_trash()
-
-    @contextmanager
-    def _holding(self) -> Iterator[list[Allocation]]:
-        """Yield a list for held allocations, which are released after the block."""
-        tier = self._tier
-        held: list[Allocation] = []
-        try:
-            yield held
-        finally:
-            with tier.lock:
-                tier.ledger.release(held)
-                tier.moves.ended.notify_all()  # they can be evicted again
 
     def decode(self, value: UndecodedValue) -> Any:
         """Rebuild a value that has arrived, on the worker's own GPU if it has one."""
@@ -207,7 +127,7 @@ class Loader:
     def read_undecoded(self, key: Key) -> Any:
         """Deserialize a stored value from a peer. With a GPU, store the result."""
         tier = self._tier
-        self._uploads.finish(key)
+        self.uploads.finish(key)
         if (frames := tier.undecoded.get(key)) is not None:
             try:
                 value = tier.host.peek(key)
@@ -216,12 +136,12 @@ class Loader:
             else:
                 if type(value) is UndecodedValue:
                     value = self.decode(value)
-                if not self.has_gpu or self._uploads.keep(key, frames, value):
+                if not self.has_gpu or self.uploads.keep(key, frames, value):
                     return value
         values = self.read([key], to_change=True)
         return values[key] if values else tier.host.peek(key)
 
-    def _allocate(self, spilled: SpilledValue, held: list[Allocation]) -> None:
+    def allocate(self, spilled: SpilledValue, held: list[Allocation]) -> None:
         """Give all of a value's frames device memory, and hold that in ``held``."""
         tier = self._tier
         with self._evictor.turn(patience=-1):
@@ -268,7 +188,7 @@ class Loader:
         # After a failure the caller makes room first, and meets any other error again.
         with evictor.evicting_nothing(), suppress(Exception):
             for _, _, spilled in missing:
-                self._allocate(spilled, held)
+                self.allocate(spilled, held)
             fences.record(is_alone=True)  # first, or it would cover the spill
             if tier.is_over_limit():
                 tier.background.later("spill", evictor.reserve, {})
@@ -301,7 +221,7 @@ class Loader:
         on_device = {frame.allocation for frame in spilled.frames()}
         held += [self._tier.ledger.hold(a) for a in on_device if a]
 
-    def _rebuild(
+    def rebuild(
         self,
         key: Key,
         entry: StoredValue,

@@ -12,6 +12,7 @@ from dask_gpusetup.spill.device_tier import DeviceTier
 from dask_gpusetup.spill.evictor import Evictor
 from dask_gpusetup.spill.ledger import Account, Sizes, totals
 from dask_gpusetup.spill.loader import Loader
+from dask_gpusetup.spill.prefetcher import Prefetcher
 
 #: The fraction of the limit that may be prefetched. More would evict values that are
 #: needed soon, and hide no more copy time.
@@ -29,6 +30,7 @@ class Lookahead:
         self._tier = tier
         self._evictor = evictor
         self._loader = loader
+        self.prefetcher = Prefetcher(tier, evictor, loader)
         #: The tasks that have been allowed to start, and have not ended.
         self.executing: set[Key] = set()
         #: The value that was stored last, whose dependents may not be known yet.
@@ -53,7 +55,9 @@ class Lookahead:
             fetched: Counter[Account] = Counter()
             for key in upcoming:
                 needed.update(sizes := loader.bytes_of([key]))
-                fetched.update({} if tier.is_whole(key) else sizes)
+                # A prefetched value has its spilled form until a task reads it.
+                entry = tier.entries.get(key)
+                fetched.update({} if entry and not entry.spilled else sizes)
                 most = {gpu: gpu.limit.nbytes or 0 for gpu in sizes}
                 if any(
                     needed[g] > n or fetched[g] > n * _SHARE for g, n in most.items()
@@ -71,13 +75,13 @@ class Lookahead:
         allocated = self._prefetch()
         fences.record(is_alone=is_alone)
         if allocated:
-            self._tier.background.later("prefetch", self._loader.fill, allocated)
+            self._tier.background.later("prefetch", self.prefetcher.fill, allocated)
         if not self._evictor.reserve({}, evict=False, forecast=self):
             self._tier.background.later("spill", self._make_room)
 
     def _prefetch(self) -> list[Key]:
         wanted = self._wanted
-        return self._loader.prefetch(wanted, self._results()) if wanted else []
+        return self.prefetcher.allocate(wanted, self._results()) if wanted else []
 
     def _make_room(self) -> None:
         self._evictor.reserve({}, spare=self, forecast=self)
@@ -89,7 +93,7 @@ class Lookahead:
 
     def needs(self, account: Account) -> int:
         """The bytes of the expected results and the wanted inputs, on one GPU."""
-        coming = [self._results(), *map(self._loader.missing_bytes, self._wanted)]
+        coming = [self._results(), *map(self.prefetcher.missing_bytes, self._wanted)]
         return sum(sizes.get(account, 0) for sizes in coming)
 
     def after_spill(self) -> None:
@@ -99,7 +103,7 @@ class Lookahead:
         """
         if not self.executing and (allocated := self._prefetch()):
             fences.record(is_alone=not self.executing)
-            self._tier.background.later("prefetch", self._loader.fill, allocated)
+            self._tier.background.later("prefetch", self.prefetcher.fill, allocated)
 
     def __contains__(self, key: object) -> bool:
         """Whether ``key`` is about to be needed, and so must not leave early."""

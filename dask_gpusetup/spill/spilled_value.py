@@ -108,6 +108,14 @@ class SpilledValue:
                 self.discard()
             raise
 
+    def needs_only(self, allocations: list[Allocation]) -> bool:
+        """Whether it can be joined from these alone, with no work for the GPU."""
+        is_plain = not may_use_gpu([(leaf.type, None) for leaf in self._leaves])
+        if not is_plain or self.links or len(self.positions) > 1:
+            return False
+        held = set(allocations)
+        return all(frame.allocation in held for frame in self.frames())
+
     def _split(self, survey: Survey, written: Iterable[Fence]) -> None:
         found, containers = survey.leaves(), survey.containers()
         apart = survey.kept(apart=True)

@@ -22,7 +22,7 @@ def beside_a_sibling(make):
     store["x"], store["sibling"] = value, sibling
     del value
     put(store, "other", None)
-    assert not store.tier.is_whole("x")
+    assert not store.tier.entries["x"].is_whole
     return store["x"]
 
 

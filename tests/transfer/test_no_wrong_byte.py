@@ -89,8 +89,8 @@ def share_from(nbytes):
 
 
 def upload_ahead(key, dask_worker):
-    loader = dask_worker.data.loader
-    loader.fill(loader.prefetch([key], {}))
+    prefetcher = dask_worker.data.tasks.lookahead.prefetcher
+    prefetcher.fill(prefetcher.allocate([key], {}))
 
 
 def stored(workers, recipe, tier):

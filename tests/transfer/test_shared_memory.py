@@ -295,7 +295,7 @@ def test_an_upload_that_is_overtaken_leaves_nothing_behind(fate):
         return sending.outgoing(source, Recipient(), seed).encoded
 
     store["x"], other = arrived(1), arrived(2)
-    assert store.loader.prefetch(["x"], {}) == ["x"]
+    assert store.tasks.lookahead.prefetcher.allocate(["x"], {}) == ["x"]
     assert store.statistics().device_bytes == MiB
     with copies_in_flight() as flight:
         if fate == "deleted":
@@ -304,7 +304,7 @@ def test_an_upload_that_is_overtaken_leaves_nothing_behind(fate):
             store["x"] = other
         else:
             flight.fault = MemoryError("no")
-        store.loader.fill(["x"])
+        store.tasks.lookahead.prefetcher.fill(["x"])
     assert store.statistics().device_bytes == 0
     if fate != "deleted":
         assert checksum(store["x"]) == expected(2 if fate == "replaced" else 1)
