@@ -17,7 +17,9 @@ from typing import Any, NamedTuple
 
 import click
 import yaml
+from dask.utils import parse_bytes, parse_timedelta
 from distributed.cli.dask_worker import main as stock_worker
+from distributed.utils import parse_ports
 
 from dask_gpusetup.deploy._job_shape import count
 from dask_gpusetup.errors import ConfigError, shortened
@@ -32,6 +34,15 @@ _OPTIONS = {
 }
 _FOR_PODS = ("namespace", "volumes", "volumeMounts")
 _SIZES = ("nworkers", "nthreads", "memory-limit")
+#: Dask reads these only when the job has started, after its wait in the queue.
+_FORMATS: dict[str, tuple[Callable[[str], object], str]] = {
+    "memory-limit": (lambda text: text == "auto" or parse_bytes(text), "16GiB or 0.25"),
+    "death-timeout": (parse_timedelta, "60s"),
+    "lifetime": (parse_timedelta, "1h"),
+    "lifetime-stagger": (parse_timedelta, "5m"),
+    "worker-port": (parse_ports, "9000:9100"),
+    "nanny-port": (parse_ports, "9000:9100"),
+}
 _NAME = "[A-Za-z_][A-Za-z0-9_]*"
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]")
 _DOLLAR = re.compile(
@@ -106,6 +117,8 @@ def read(path: str) -> SiteOptions:
             found.options.extend(_option(name, value))
             if seen.setdefault(_OPTIONS[name], key) != key:
                 raise refusal(f"{key!r} repeats {seen[_OPTIONS[name]]!r}. Keep one.")
+    if found.has("host") and found.has("interface"):
+        raise refusal("Dask takes only one of host and interface. Drop one.")
     return found
 
 
@@ -128,7 +141,14 @@ def _option(name: str, given: Any) -> list[tuple[str, Value | None]]:
         raise refusal(f"{name} has no value. Give one, or drop the line.")
     if name in ("nthreads", "nworkers"):
         texts = [str(count(name, given, least=1))]
-    return [(name, _value(name, text)) for text in texts]
+    values = [_value(name, text) for text in texts]
+    if name in _FORMATS and len(values[0]) == 1:  # with no variable
+        parse, example = _FORMATS[name]
+        try:
+            parse(given)
+        except (ValueError, KeyError, IndexError):
+            raise refusal(f"{name} is {given!r}. Write it like {example}.") from None
+    return [(name, value) for value in values]
 
 
 def _variables(texts: Any, typed: Any) -> Iterator[tuple[str, Any]]:

@@ -203,7 +203,9 @@ class _JobOptions:
         if self.options.get("processes") is None and shape.gpus:
             self.options["processes"] = shape.workers
         workers = count("processes", self._get("processes") or 1, least=1)
-        default = shape.checked_workers(workers) * shape.gpus_per_worker
+        own = _worker_flags.value_of("--nthreads", self.options[_ARGS]) or ""
+        each = max(shape.gpus_per_worker, int(own) if own.isdecimal() else 0)
+        default = shape.checked_workers(workers) * each
         cores = count("cores", self.options.get("cores") or default, least=1)
         if cores < workers:
             raise ConfigError(
@@ -211,6 +213,13 @@ class _JobOptions:
                 f"Ask for {workers} or more."
             )
         self.options["cores"] = cores
+        for flag in ("--worker-port", "--nanny-port"):
+            port = _worker_flags.value_of(flag, self.options[_ARGS]) or ""
+            if workers > 1 and port.isdecimal() and int(port):
+                raise ConfigError(
+                    f"{flag} {port} is one port for the job's {workers} workers. "
+                    f"Give a range, like {port}:{int(port) + workers - 1}."
+                )
 
     def ask(self, gpus: int, gpu_type: str | None) -> None:
         if self.system is None:

@@ -14,7 +14,7 @@ TEXT = (ROOT / "docs/guide/sites/Dockerfile").read_text().replace("\\\n", "")
 def test_it_copies_all_that_the_package_is_built_from():
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())
     needed = project["tool"]["hatch"]["build"]["targets"]["wheel"]["packages"]
-    needed += ["pyproject.toml", project["project"]["readme"]]
+    needed += ["pyproject.toml"]
     copied = " ".join(re.findall(r"^COPY (.*) /src/", TEXT, re.M)).split()
     assert sorted(copied) == sorted(needed)
     extras = set(re.findall(r"[\w-]*cu1\d", TEXT))

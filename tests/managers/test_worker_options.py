@@ -139,6 +139,10 @@ def test_no_option_is_printed_twice(configure, system):
     assert options_of(started_by(*job_command(script))[1])["nthreads"] == 1
 
 
+def test_a_job_asks_for_a_core_for_each_thread(plan_with):
+    assert "--cpus-per-task=6" in plan_with("slurm", "nthreads: 3", "--gpus=2").stdout
+
+
 def test_a_cpu_group_has_the_options_but_not_the_sizes(plan_with):
     site = "nthreads: 3\ninterface: ib0\nenv: {A: b}"
     text = plan_with("slurm", site, "--cpu-jobs=1").stdout
@@ -189,6 +193,11 @@ def test_pods_get_a_namespace_volumes_and_variables(plan_with, manager):
         ("slurm", 'interface: "a\\nb"', "one line of plain text"),
         ("slurm", "interface: ${A:-$(id)}", "Write a variable like"),
         ("slurm", "nthreads: many", "nthreads='many'"),
+        ("slurm", "memory-limit: lots", "memory-limit is 'lots'. Write it like"),
+        ("kubernetes", "death-timeout: soon", "Write it like 60s"),
+        ("slurm", "worker-port: 9-10", "Write it like 9000:9100"),
+        ("slurm --gpus 2", "worker-port: 9000", "like 9000:9001"),
+        ("slurm", "host: a\ninterface: b", "only one of host and interface"),
         ("slurm", "resources: A=1", "--resources"),
         ("slurm", "env: [A=b]", "Write it like"),
         ("slurm", "env: {A;id: b}", "no variable's name"),

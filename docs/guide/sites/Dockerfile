@@ -3,7 +3,7 @@ FROM python:3.12-slim
 
 # cu13 for a driver of CUDA 13. Add ucx-cu12 or ucx-cu13, after a comma, for UCX.
 ARG EXTRAS=cu12
-COPY pyproject.toml README.md /src/
+COPY pyproject.toml /src/
 COPY dask_gpusetup /src/dask_gpusetup
 # Add the libraries that your tasks use.
 RUN pip install --no-cache-dir "/src[${EXTRAS}]" bokeh prometheus-client
