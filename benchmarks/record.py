@@ -17,7 +17,6 @@ from harness import Figure, show, start
 from health_check import hooks_of, median_with_error, on_worker, run, timed
 
 from dask_gpusetup import GPUSetup
-from dask_gpusetup.diagnostics.record.recorder import _SPOT_CHECK, _TRUSTED_AFTER
 
 HEARTBEATS_A_SECOND = 2
 
@@ -32,6 +31,19 @@ def start_libraries(names):
 def recorder_of(hooks):
     owner = getattr(hooks.on_thread, "__self__", None)
     return owner if type(owner).__name__ == "Recorder" else None
+
+
+def count_measured(dask_worker):
+    """Count from now on the tasks whose memory is measured. Return the last count."""
+    recorder = next(filter(None, map(recorder_of, hooks_of(dask_worker).inner_first)))
+    runs, dask_worker.runs = getattr(dask_worker, "runs", []), []
+
+    def new_run(*args):
+        dask_worker.runs.append(None)
+        return type(recorder)._new_run(recorder, *args)
+
+    recorder._new_run = new_run
+    return len(runs)
 
 
 def alternate(dask_worker):
@@ -95,7 +107,9 @@ def main():
     ):
         client.run(start_libraries, options.libraries)
         run(client, 100)
+        client.run(count_measured)
         whole = run(client, count)
+        measured = on_worker(client, count_measured)
         client.run(alternate)
         run(client, count)
         samples = on_worker(client, lambda dask_worker: dask_worker.samples)
@@ -103,7 +117,6 @@ def main():
 
     (past, past_error), (through, error) = map(median_with_error, samples)
     # A median leaves out the few tasks whose memory is measured.
-    measured = _TRUSTED_AFTER + count / _SPOT_CHECK
     seconds = (through - past) * count + measuring * measured
     added = seconds / (whole - seconds) + heartbeat * HEARTBEATS_A_SECOND
     margin = math.hypot(past_error, error) * count / whole

@@ -64,6 +64,16 @@ def test_a_fault_of_a_gpu_without_a_worker(simulate_gpus, cluster, flags):
     assert "(idle)" in cards(cluster)[1]
 
 
+def test_an_idle_gpu_that_falls_off_the_bus_stays_in_the_report(simulate_gpus, cluster):
+    sim = simulate_gpus(2)
+    cluster.worker(*PRELOAD, "--devices", "0")
+    cluster.wait_for_plugins(1)
+    assert problems(cluster) == {}
+    sim.lose_gpu(1)
+    assert f"{sim.uuids[1]}) is lost" in only(cluster, "faulty GPU").message
+    assert "Faulty" in cards(cluster)[1]
+
+
 def test_a_repaired_gpu_stays_well_when_its_new_worker_retires(simulate_gpus, cluster):
     sim = simulate_gpus(1)
     first = cluster.worker(*PRELOAD)

@@ -288,7 +288,8 @@ def test_each_gpu_has_its_own_time_with_kernels(simulate_gpus):
         await client.submit(time.sleep, 0.5, resources={"GPU": 1})
         first, second = await gpus()
         assert 0.5 <= first["seconds"] * first["with-task"] < first["seconds"]
-        assert second["with-task"] == 0
+        await client.submit(time.sleep, 0.1)
+        assert (await gpus())[1]["with-task"] == second["with-task"] == 0
 
     def main():
         with mock.patch.object(pynvml, "nvmlDeviceGetUtilizationRates", utilisation):
@@ -317,13 +318,17 @@ def test_it_is_bounded_and_keeps_room_for_names_that_use_the_gpu(simulate_gpus):
     assert (rows[0]["name"], rows[0]["peak"]) == ("a|999", 9)
 
 
-def test_a_name_that_begins_to_use_the_gpu_late_is_measured_again(simulate_gpus):
+@pytest.mark.parametrize(("flood_seconds", "count"), [(60, 180), (0, 121)])
+def test_a_name_that_begins_to_use_the_gpu_late_is_measured_again(
+    simulate_gpus, flood_seconds, count
+):
     def task(n):
-        return n >= 120 and len(empty("numba", 1 + (n == 175)))
+        return n >= 120 and len(empty("numba", 1 + (n == count - 1)))
 
     async def scenario(client, worker):
-        for n in range(180):
-            await client.submit(task, n)
+        with mock.patch.object(recorder, "_FLOOD_SECONDS", flood_seconds):
+            for n in range(count):
+                await client.submit(task, n)
         assert await peaks(client) == {"task": 2}
 
     need("numba")

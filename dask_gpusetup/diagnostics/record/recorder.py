@@ -32,8 +32,10 @@ if TYPE_CHECKING:
 _MOST_NAMES = 512
 _LONGEST_NAME = 100
 #: Reading PyTorch's figures would add several percent to a trivial task. So once this
-#: many tasks of a name have used no device memory, only every so many are measured.
+#: many tasks of a name have used no device memory, only every so many are measured,
+#: for as long as they follow each other within `_FLOOD_SECONDS`.
 _TRUSTED_AFTER, _SPOT_CHECK = 100, 50
+_FLOOD_SECONDS = 0.01
 #: A peak is rounded up to this many significant bits, by under 2%. Each distinct value
 #: becomes a counter on the scheduler, so this bounds their number.
 _PEAK_BITS = 7
@@ -49,6 +51,8 @@ class _Name:
     peak: int = 0
     #: Whether the next is measured, even if it is not expected to need device memory.
     is_due: bool = True
+    #: When the last one began.
+    began: float = 0.0
     #: When the last task that used device memory ended, and its peak.
     latest: tuple[float, int] | None = None
 
@@ -169,9 +173,13 @@ class Recorder:
     async def _around(self, proceed: Proceed, ticket: Ticket) -> Any:
         name = self._schedule.name(ticket.key)[:_LONGEST_NAME]
         known, began, run = self._names.get(name), time.monotonic(), None
-        if known is None or ticket.needs_memory or known.is_due:
+        is_routine = known and not known.is_due and began < known.began + _FLOOD_SECONDS
+        if ticket.needs_memory or not is_routine:
             run = self._runs[ticket] = self._new_run(ticket.key, began)
-        clocks = [self._clocks[n] for n in ticket.gpus] if ticket.gpus else self._clocks
+        if known:
+            known.began = began
+        # A task that was given no GPU has the first as its current device.
+        clocks = [self._clocks[n] for n in ticket.gpus] or self._clocks[:1]
         for clock in clocks:
             if not clock.tasks:
                 clock.until = began

@@ -24,6 +24,9 @@ from dask_gpusetup.hardware.threads import in_daemon_thread
 _FATAL = {214, 226, 700, 702, 709, 710, *range(714, 720), 721, 810, 999}
 _CAPTURE_MODE_RELAXED = 2
 _latest: dict[str, Future[Any]] = {}
+#: By index, what each card was last seen as. A lost one no longer tells its UUID.
+_seen: dict[int, list[dict[str, Any]]] = {}
+_UNREAD: dict[str, Any] = {"total": None, "used": None, "busy": False, "processes": []}
 
 
 def in_thread(name: str, read: Callable[..., Any], *args: Any) -> Future[Any]:
@@ -127,13 +130,16 @@ def read_gpus() -> list[dict[str, Any]]:
     ask("Init")
     found = []
     for index in range(ask("DeviceGetCount") or 0):
-        if (card := ask("DeviceGetHandleByIndex", index)) is None:
+        card = ask("DeviceGetHandleByIndex", index)
+        if card is None or ask("DeviceGetUUID", card) is None:
+            found += [gpu | _UNREAD for gpu in _seen.get(index, ())]
             continue
         handles = [card]
         if (ask("DeviceGetMigMode", card) or [0])[0]:
             places = range(ask("DeviceGetMaxMigDeviceCount", card) or 0)
             handles = [ask("DeviceGetMigDeviceHandleByIndex", card, p) for p in places]
-        found += [read(index, handle) for handle in handles if handle is not None]
+        _seen[index] = [read(index, handle) for handle in handles if handle is not None]
+        found += [gpu.copy() for gpu in _seen[index]]
     ask("Shutdown")
     return [gpu for gpu in found if isinstance(gpu["uuid"], str)]
 
