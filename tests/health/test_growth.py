@@ -57,9 +57,10 @@ def test_a_large_cache_is_cleared_by_its_own_tasks_once_it_is_full():
     assert not any(flags([1, 0, 1], growth))
 
 
-def test_a_leak_in_large_steps_is_found_when_its_task_runs_out():
+@pytest.mark.parametrize("steps", [[30] * 3, [60]])
+def test_a_leak_in_large_steps_is_found_when_its_task_runs_out(steps):
     growth = Growth(0.5)
-    assert not any(flags([30] * 3, growth))
+    assert not any(flags(steps, growth))
     growth.ran_out("other")
     assert not growth.is_leak(ROOM)
     growth.ran_out("task")

@@ -7,7 +7,7 @@ from pathlib import Path
 import dask.array as da
 import numpy as np
 import pytest
-from distributed import wait
+from distributed import Event, wait
 
 from dask_gpusetup.runtime.departure import TOPIC
 from dask_gpusetup.testing import SimulatedGPU
@@ -92,6 +92,25 @@ def test_it_stays_for_a_result_that_cannot_move(simulate_gpus, cluster):
     del generator
     wait_until(lambda: old not in cluster.scheduler.workers, "the replacement")
     cluster.wait_for(1)
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:On worker .*:UserWarning")
+def test_clients_are_told_when_it_holds_back_an_awaited_task(simulate_gpus, cluster):
+    def wait_for_event():
+        Event("began").set()
+        return Event("go").wait()
+
+    simulate_gpus(1)
+    client = cluster.client
+    start(cluster, threads=2, max_tasks="1")
+    running = client.submit(wait_for_event)
+    Event("began").wait()
+    held = client.submit(abs, -1)
+    wait_until(lambda: "call secede()" in str(client.get_events("warn")))
+    assert not held.done()
+    Event("go").set()
+    assert client.gather([running, held]) == [True, 1]
 
 
 @pytest.mark.slow

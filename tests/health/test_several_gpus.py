@@ -28,6 +28,11 @@ def hold_on(ordinal, mebibytes):
         return int(allocate(mebibytes * MiB))
 
 
+def leak_on(client, ordinal, mebibytes):
+    steps = mebibytes // 4
+    client.gather(client.map(hold_on, [ordinal] * steps, [4] * steps, pure=False))
+
+
 def poison(ordinal):
     with driver.current_context(ordinal):
         queue_kernel(error=ILLEGAL_ADDRESS)
@@ -47,10 +52,10 @@ def test_a_leak_a_dead_context_and_a_fault_of_the_second_gpu(simulate_gpus, clus
     assert sim.uuids[0] not in own
 
     # The threshold is for each GPU: together these two are above it already.
-    client.submit(hold_on, 0, 40).result()
-    client.submit(hold_on, 1, 60).result()
+    leak_on(client, 0, 40)
+    leak_on(client, 1, 72)
     [leak] = wait_until(lambda: client.run(problems)[old], "the flag")
-    assert "holds 60.00 MiB on GPU" in leak["cause"]
+    assert "its memory grows" in leak["cause"]
     assert second in leak["cause"]
 
     client.run(poison, 1)
@@ -61,12 +66,12 @@ def test_a_leak_a_dead_context_and_a_fault_of_the_second_gpu(simulate_gpus, clus
     assert first not in event["reason"]
     assert client.run(uuids)[new] == own
 
-    assert report(client, 120).problems == []
+    assert [p.topic for p in report(client, 120).problems] == ["replaced worker"]
     sim.damage_memory(sim.uuids.index(second))
     assert f"{second}) has had uncorrectable ECC errors" in command.failure()
     cluster.wait_for(0)
     found = report(client, 120)
-    [problem] = found.problems
+    problem, _ = found.problems
     assert (problem.topic, second in problem.message) == ("faulty GPU", True)
     assert [gpu["uuid"] for gpu in found.gpus] == [second]
 
@@ -95,9 +100,9 @@ def test_leaks_are_found_after_spilling_is_removed(simulate_gpus, cluster, tmp_p
     )
     client.unregister_worker_plugin("spill")
 
-    client.submit(hold_on, 1, 60).result()
+    leak_on(client, 1, 72)
     [leak] = wait_until(lambda: client.run(problems)[address], "the flag")
-    assert "holds 60.00 MiB on GPU 1" in leak["cause"]
+    assert "MiB on GPU 1" in leak["cause"]
     assert "KeyError" not in command.output
 
 

@@ -70,7 +70,7 @@ class Growth:
     def ran_out(self, name: str) -> None:
         """Note that a task has failed for want of memory."""
         # A leak in large steps fills the GPU in fewer rises than models may take.
-        self._has_run_out |= self._causes[name] > 1 and not self._quiet
+        self._has_run_out |= name in self._causes and not self._quiet
 
     def is_leak(self, room: int) -> bool:
         if self._has_run_out and self.level > self._threshold * room:

@@ -21,6 +21,12 @@ _LONGEST_DELAY_SECONDS = 300
 #: An attempt is given up after this long if it holds a task back, since the running
 #: tasks may be waiting for that one.
 _DRAIN_SECONDS = 300
+#: How often to look whether a task is held back.
+_LOOK_SECONDS = 1
+_HOLDS_BACK = (
+    "HealthCheck is about to replace this worker, so new tasks wait for the running "
+    "ones, for at most {} s. If those wait for a new task, call secede() in them."
+)
 
 
 class Renewal:
@@ -103,7 +109,10 @@ class Renewal:
             # Ask Dask's state machine, so that the last task's result is stored too.
             return not (self._gate.schedule.running() and self._can_drain())
 
-        while not await self._gate.until(is_settled, _DRAIN_SECONDS):
-            if self._gate.schedule.waiting:
-                return False
+        gate, reason = self._gate, _HOLDS_BACK.format(_DRAIN_SECONDS)
+        while not await gate.until(is_settled, _LOOK_SECONDS):
+            if gate.schedule.waiting:
+                with gate.warning_if_slow(reason):
+                    if not await gate.until(is_settled, _DRAIN_SECONDS):
+                        return False
         return self._can_drain()
