@@ -14,7 +14,7 @@ sys.modules["rmm"] = None  # its allocators do not run on the simulator
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
 import modelled
-from harness import Figure, at_most, require, show, start
+from harness import Figure, at_most, pinned_block, require, show, start
 
 from dask_gpusetup.testing import SimulatedGPU
 
@@ -25,6 +25,8 @@ options = start(__doc__, gpus=GPUS, parts="pass, cost or job")
 
 from distributed import wait
 from modelled import bare_seconds, make, read, release, timed, workers
+
+from dask_gpusetup.hardware.cuda import copies, driver
 
 COUNT, ROOM, SIDE = 64, 16, 8
 ROUNDS = 1 if options.quick else 3
@@ -80,26 +82,46 @@ def socket_bytes(dask_worker):
     return sum(reply["compressed"] for reply in dask_worker.transfer_outgoing_log)
 
 
+def bare_cpu_seconds(count, size):
+    """CPU time for the two copies that any way through the host needs."""
+    host = pinned_block(size)
+    with driver.current_context():
+        sources = [copies.allocate_device(size) for _ in range(count)]
+        driver.call("cuMemcpyDtoH", host.address, sources[0].address, size)
+        began = time.process_time()
+        targets = [copies.allocate_device(size) for _ in range(count)]
+        for source, target in zip(sources, targets, strict=True):
+            driver.call("cuMemcpyDtoH", host.address, source.address, size)
+            driver.call("cuMemcpyHtoD", target.address, host.address, size)
+        return time.process_time() - began
+
+
 def show_cost():
     count, size = 16, max(SIZE, 64 * 2**20)
 
     def cost(is_ours):
         spent = []
         with workers(is_ours, (count + 2) * size, (2, 3)) as client:
-            for _ in range(2 + 2 * ROUNDS):
+            for _ in range(3 * ROUNDS + 1):
                 arrays = made_on(client, 0, count, size)
                 before = cpu_seconds(client)
                 _, results = read_on(client, 1, arrays, 0)
                 spent.append((cpu_seconds(client) - before) / (count * size / 1e9))
                 release(client, arrays + results)
             sent = sum(client.run(socket_bytes).values())
-        return sent / (len(spent) * count * size), statistics.median(spent[1:])
+            bare = min(
+                client.submit(bare_cpu_seconds, count // 2, size, pure=False).result()
+                for _ in range(ROUNDS)
+            )
+        part = sent / (len(spent) * count * size)
+        return part, statistics.median(spent[ROUNDS:]), bare / (count // 2 * size / 1e9)
 
-    (part, cpu), (their_part, their_cpu) = cost(True), cost(False)
+    (part, cpu, bare), (their_part, their_cpu, _) = cost(True), cost(False)
     what = "the part of the bytes that crosses a socket"
     rows = [
         Figure(what, part, their_part, "", "under 0.01", part < 0.01),
         at_most("CPU time for each GB, both sides, warm", cpu, their_cpu, "s", 0.2),
+        Figure("of which the two bare copies to and from the GPU", bare, bare, "s"),
     ]
     note = "It includes the simulator's own copies." if options.simulated else ""
     show(

@@ -33,10 +33,12 @@ from dask_gpusetup.routes.setup import GPUSetup as GPUSetup
 from dask_gpusetup.runtime.current_slot import current_slot as current_slot
 from dask_gpusetup.runtime.import_hook import on_import as on_import
 from dask_gpusetup.runtime.plugin import Piece as Piece
-from dask_gpusetup.scheduling.groups import WorkerGroup as WorkerGroup
-from dask_gpusetup.scheduling.groups import reserve_workers as reserve_workers
-from dask_gpusetup.scheduling.groups import restrict as restrict
-from dask_gpusetup.scheduling.groups import worker_groups as worker_groups
+from dask_gpusetup.scheduling.groups.cluster_groups import (
+    worker_groups as worker_groups,
+)
+from dask_gpusetup.scheduling.groups.group import WorkerGroup as WorkerGroup
+from dask_gpusetup.scheduling.restrictions import reserve_workers as reserve_workers
+from dask_gpusetup.scheduling.restrictions import restrict as restrict
 from dask_gpusetup.spill.registry import (
     register_device_type as register_device_type,
 )

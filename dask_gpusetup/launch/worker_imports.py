@@ -5,9 +5,12 @@ test imports this module, and checks that a worker needs no other of this packag
 """
 
 # ruff: noqa: F401
+import sys
+
 import cuda.bindings.driver
 import dask.multiprocessing
 
+import dask_gpusetup.diagnostics.record.recorder
 import dask_gpusetup.hardware.claims
 import dask_gpusetup.launch.nanny
 import dask_gpusetup.pieces.health_check.supervisor
@@ -15,6 +18,9 @@ import dask_gpusetup.pieces.spill_policy.install
 import dask_gpusetup.routes.preload
 import dask_gpusetup.runtime.children
 from dask_gpusetup.hooks import load_hook
+
+if "rmm" in sys.modules:  # Dask imports it wherever it is installed.
+    import dask_gpusetup.runtime.rmm_high_water
 
 load_hook("worker_set_up")
 load_hook("scheduler_plugin_needed")

@@ -50,7 +50,7 @@ def test_a_pages_examples_run(simulator, tmp_path, page):
 def test_a_first_example_runs_when_saved_as_a_script(simulator, tmp_path, page):
     """Workers import a saved script, which they do not with ``python -c``."""
     (tmp_path / "job.py").write_text(PAGES[page][0][1])
-    assert "GPU 0" in run([sys.executable, "job.py"], tmp_path)
+    assert re.search(r"GPU \d \(GPU-", run([sys.executable, "job.py"], tmp_path))
 
 
 @pytest.mark.slow
