@@ -6,6 +6,7 @@ import asyncio
 import copy
 import dataclasses
 import json
+import logging
 import os
 import sys
 from collections.abc import Mapping
@@ -161,6 +162,7 @@ class _Identities:
 
 
 def _run_worker(piece: Piece, assignment: DeviceAssignment) -> None:
+    logging.disable(logging.INFO)  # Dask's lines would bury a failure's message.
     asyncio.run(_check_on_worker(piece, assignment))
 
 
