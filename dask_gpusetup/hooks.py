@@ -16,6 +16,8 @@ _IMPLEMENTATIONS = {
     "worker_set_up": ["diagnostics.on_worker:publish"],
     # (runtime): a worker's pieces have changed.
     "pieces_changed": ["diagnostics.on_worker:follow_pieces"],
+    # Never called. A fork server loads it, so that its workers share the modules.
+    "imported_by_gpu_workers": ["diagnostics.record.recorder:Recorder"],
     # (runtime): a worker has come to need the scheduler plugin, or no longer does.
     "scheduler_plugin_needed": ["scheduling.install:follow_worker"],
     # (scheduler): a scheduler has the preload.

@@ -10,7 +10,6 @@ import sys
 import cuda.bindings.driver
 import dask.multiprocessing
 
-import dask_gpusetup.diagnostics.record.recorder
 import dask_gpusetup.hardware.claims
 import dask_gpusetup.launch.nanny
 import dask_gpusetup.pieces.health_check.supervisor
@@ -23,4 +22,5 @@ if "rmm" in sys.modules:  # Dask imports it wherever it is installed.
     import dask_gpusetup.runtime.rmm_high_water
 
 load_hook("worker_set_up")
+load_hook("imported_by_gpu_workers")
 load_hook("scheduler_plugin_needed")
