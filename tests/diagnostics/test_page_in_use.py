@@ -72,7 +72,7 @@ def test_spilling_on_a_second_gpu_in_a_narrow_window(simulate_gpus, page, tmp_pa
     plots = page.browser.execute_script(_PLOTS)
     assert len(plots) == 2
     for width, data_end, legend_start, end in plots:
-        assert width > 450
+        assert width > 800 / 2  # The rest varies with the labels of the ticks.
         assert data_end <= legend_start
         assert end <= 800
 

@@ -52,7 +52,7 @@ def plan(manager, *flags):
 
 def variables_in(text):
     """The set-up's variables, as a person reads them in any of the formats."""
-    text = re.sub("# The v1.*", "", text)
+    text = re.sub("# The encoded.*", "", text)
     return dict(re.findall(r"(\w*GPUSETUP_\w+)\W+(?:value: '?)?([\w.,-]+)", text))
 
 
