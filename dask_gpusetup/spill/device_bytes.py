@@ -7,6 +7,7 @@ from typing import Any
 
 from dask_gpusetup.hardware.cuda import copies, driver
 from dask_gpusetup.hardware.cuda.copies import Memory
+from dask_gpusetup.runtime.allocators.rmm import layers
 
 
 class DeviceBytes:
@@ -34,10 +35,7 @@ class DeviceBytes:
         rmm = sys.modules.get("rmm.mr")
         ordinal = driver.current_ordinal()
         resource = rmm.get_per_device_resource(ordinal) if rmm else None
-        if rmm and isinstance(resource, rmm.FailureCallbackResourceAdaptor):
-            inner = resource.upstream_mr
-            resource = inner if isinstance(inner, rmm.CudaMemoryResource) else resource
-        if rmm and resource and not isinstance(resource, rmm.CudaMemoryResource):
+        if rmm and resource and not _is_default(rmm, resource):
             address = resource.allocate(nbytes)
             memory = Memory(
                 address, copies.free_on, ordinal, resource.deallocate, address, nbytes
@@ -65,3 +63,11 @@ class DeviceBytes:
             "data": (self.address, False),
             "version": 3,
         }
+
+
+def _is_default(mr: Any, resource: Any) -> bool:
+    """Whether this is RMM's default resource, with at most `SpillPolicy`'s wrappers."""
+    from dask_gpusetup.runtime.rmm_high_water import HighWaterMark  # It imports RMM.
+
+    plain = mr.FailureCallbackResourceAdaptor, HighWaterMark, mr.CudaMemoryResource
+    return all(isinstance(layer, plain) for layer in layers(resource))

@@ -239,10 +239,12 @@ async def test_dasks_disk_tier_and_figures_and_a_close_that_moves_nothing():
             store = worker.data
             assert isinstance(store.host, SpillBuffer)
             assert store.fast
-            while store.fast:  # as Dask's memory monitor does
-                store.evict()
-                await asyncio.sleep(0)
-            assert status(worker)["host-bytes"] == status(worker)["pinned-bytes"] == 0
+            # As Dask's memory monitor does. Buffers are unpinned in another thread.
+            async with asyncio.timeout(120):
+                while store.fast or status(worker)["pinned-bytes"]:
+                    store.evict()
+                    await asyncio.sleep(0)
+            assert status(worker)["host-bytes"] == 0
 
             arrays = await client.gather(futures)
             assert list(map(checksum, arrays)) == list(map(expected, range(16)))
