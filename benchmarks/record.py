@@ -107,13 +107,13 @@ def main():
     ):
         client.run(start_libraries, options.libraries)
         run(client, 100)
+        heartbeat, measuring = on_worker(client, cost_apart)
         client.run(count_measured)
         whole = run(client, count)
         measured = on_worker(client, count_measured)
         client.run(alternate)
         run(client, count)
         samples = on_worker(client, lambda dask_worker: dask_worker.samples)
-        heartbeat, measuring = on_worker(client, cost_apart)
 
     (past, past_error), (through, error) = map(median_with_error, samples)
     # A median leaves out the few tasks whose memory is measured.

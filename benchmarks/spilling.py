@@ -10,6 +10,7 @@ import tempfile
 import time
 import tracemalloc
 from contextlib import asynccontextmanager
+from fractions import Fraction
 
 NO_RMM = (
     "RMM is hidden from both sides, so both allocate through Numba: with RMM, "
@@ -48,7 +49,8 @@ def count_calls(name):
     real = getattr(cuda_driver, name)
 
     def counted(*args):
-        calls["copies"] += 1
+        # In arrays, since a copy to pageable memory is made in several parts.
+        calls["copies"] += Fraction(args[2], SIZE)
         return real(*args)
 
     counted.__name__ = name
@@ -101,7 +103,7 @@ async def count_copies(policy):
         calls.clear()
         futures = client.map(new_array, range(COUNT))
         await wait(futures)
-        found["store"] = calls.pop("copies", 0)
+        found["store"] = float(calls.pop("copies", 0))
         assert found["store"] >= COUNT - ROOM, f"copies go uncounted: {found}"
 
         # The scheduler's connections do not deserialize: every copy is the sender's.
@@ -110,17 +112,17 @@ async def count_copies(policy):
         )
         for task in oldest[:ROOM]:
             await get_data_from_worker(scheduler.rpc, [task.key], worker.address)
-        found["send"] = calls.pop("copies", 0)
+        found["send"] = float(calls.pop("copies", 0))
 
         passes = []
         for _ in range(4):
             await wait(client.map(read, futures, pure=False))
-            passes.append(calls.pop("copies", 0))
+            passes.append(float(calls.pop("copies", 0)))
         found["pass"] = max(passes[1:])
 
         del futures
         await until(lambda: not worker.state.tasks)
-        found["release"] = calls.pop("copies", 0)
+        found["release"] = float(calls.pop("copies", 0))
     return found
 
 
