@@ -103,20 +103,24 @@ def median_with_error(values):
     return statistics.median(ordered), spread / 2
 
 
+def one_worker(setup):
+    return LocalCluster(
+        n_workers=1,
+        threads_per_worker=1,
+        host="127.0.0.1",
+        dashboard_address="127.0.0.1:0",
+        silence_logs=logging.ERROR,
+        plugins=[setup],
+    )
+
+
 def main():
     options = start(__doc__, gpus=1)
     count, idle_seconds = (500, 2.5) if options.quick else (10_000, 10.5)
     with (
         # The loop's profiler is a thread that would drown the periodic checks.
         dask.config.set({"distributed.worker.profile.enabled": False}),
-        LocalCluster(
-            n_workers=1,
-            threads_per_worker=1,
-            host="127.0.0.1",
-            dashboard_address="127.0.0.1:0",
-            silence_logs=logging.ERROR,
-            plugins=[BASE],
-        ) as cluster,
+        one_worker(BASE) as cluster,
         cluster.get_client() as client,
     ):
         client.run(prepare)

@@ -7,14 +7,12 @@ if tasks waited for all of it.
 """
 
 import importlib
-import logging
 import math
 import random
 import time
 
-from distributed import LocalCluster
 from harness import Figure, show, start
-from health_check import hooks_of, median_with_error, on_worker, run, timed
+from health_check import hooks_of, median_with_error, on_worker, one_worker, run, timed
 
 from dask_gpusetup import GPUSetup
 
@@ -95,14 +93,7 @@ def main():
     options = start(__doc__, gpus=1, libraries="start these first, such as torch")
     count = 500 if options.quick else 10_000
     with (
-        LocalCluster(
-            n_workers=1,
-            threads_per_worker=1,
-            host="127.0.0.1",
-            dashboard_address="127.0.0.1:0",
-            silence_logs=logging.ERROR,
-            plugins=[GPUSetup.from_profile()],
-        ) as cluster,
+        one_worker(GPUSetup.from_profile()) as cluster,
         cluster.get_client() as client,
     ):
         client.run(start_libraries, options.libraries)

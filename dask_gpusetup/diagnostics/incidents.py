@@ -7,11 +7,11 @@ from collections.abc import Iterator, Mapping
 from dask_gpusetup.diagnostics.finding import Finding
 from dask_gpusetup.diagnostics.text import as_time
 from dask_gpusetup.diagnostics.workers import Facts
+from dask_gpusetup.hardware.cuda.survey import UNREAD
 
 # How long a report goes on listing a replaced worker, or a host with no worker left.
 _REMEMBERED_SECONDS = 3600
 _MOST_LISTED = 3
-_UNMEASURED: Facts = {"total": None, "used": None, "busy": False, "processes": []}
 _FIND_THE_KERNEL = (
     "A task that is found guilty fails with a note, and `compute-sanitizer` finds its "
     "faulty kernel"
@@ -35,7 +35,7 @@ def with_incidents(gpus: list[Facts], facts: Facts) -> list[Facts]:
         return has_worker or (uuid in latest and latest[uuid][0]["age"] < event["age"])
 
     def entry(host: str, gpu: Facts) -> Facts:
-        unseen = {"host": host, **gpu, **_UNMEASURED, "workers": []}
+        unseen = {"host": host, **gpu, **UNREAD, "workers": []}
         return found.setdefault(gpu["uuid"], unseen)
 
     for event in facts.get("departures", ()):

@@ -90,10 +90,12 @@ class Prefetcher:
                     is_ready = spilled and spilled.needs_only(held)
                 for allocation in held:
                     tier.moves.fill(allocation)
-                # A whole value spares its task a trip through another thread.
+                # Rebuild the object now, or its task would wait for a thread to do so.
                 if entry and spilled and is_ready:
                     with self._evictor.evicting_nothing():
-                        self._loader.rebuild(key, entry, spilled, {}, {}, False)
+                        self._loader.rebuild(
+                            key, entry, spilled, linked={}, values={}, to_change=False
+                        )
         tier.background.empty_trash()
 
     @contextmanager

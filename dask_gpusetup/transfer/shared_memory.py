@@ -49,7 +49,7 @@ def neighbourhood() -> str:
 
 
 class Lender:
-    """A worker's open loans. Between them, they copy at most ``limit`` bytes.
+    """Holds a worker's open loans to ``limit`` copied bytes between them.
 
     Bytes that come from the device land in the file. Any others, such as spilled ones,
     must be copied there for each reply, while a socket would need no more memory.
@@ -82,7 +82,7 @@ class Loan:
 
     def lend(self, values: dict[Key, UndecodedValue]) -> dict[str, Any] | None:
         """Return what `read` takes, or None. Values that it lacks go by socket."""
-        values = {key: value for key, value in values.items() if self._fits(value)}
+        values = {k: value for k, value in values.items() if self._reserve(value)}
         if not values:
             return None
         frames = [memoryview(f) for value in values.values() for f in value.frames]
@@ -108,7 +108,8 @@ class Loan:
         where = os.getpid(), file.fd, file.name
         return {"file": where, "stamp": (start, token), "values": lent}
 
-    def _fits(self, value: UndecodedValue) -> bool:
+    def _reserve(self, value: UndecodedValue) -> bool:
+        """Reserve room to copy a value into the file. Return False if there is none."""
         frames = (memoryview(frame) for frame in value.frames)
         nbytes = sum(frame.nbytes for frame in frames if self._offset(frame) is None)
         if fits := self._lender.reserve(nbytes):

@@ -26,7 +26,8 @@ _CAPTURE_MODE_RELAXED = 2
 _latest: dict[str, Future[Any]] = {}
 #: By index, what each card was last seen as. A lost one no longer tells its UUID.
 _seen: dict[int, list[dict[str, Any]]] = {}
-_UNREAD: dict[str, Any] = {"total": None, "used": None, "busy": False, "processes": []}
+#: The readings of a GPU that cannot be asked.
+UNREAD: dict[str, Any] = {"total": None, "used": None, "busy": False, "processes": []}
 
 
 def in_thread(name: str, read: Callable[..., Any], *args: Any) -> Future[Any]:
@@ -132,7 +133,7 @@ def read_gpus() -> list[dict[str, Any]]:
     for index in range(ask("DeviceGetCount") or 0):
         card = ask("DeviceGetHandleByIndex", index)
         if card is None or ask("DeviceGetUUID", card) is None:
-            found += [gpu | _UNREAD for gpu in _seen.get(index, ())]
+            found += [gpu | UNREAD for gpu in _seen.get(index, ())]
             continue
         handles = [card]
         if (ask("DeviceGetMigMode", card) or [0])[0]:
