@@ -14,6 +14,7 @@ from distributed.spill import SpillBuffer
 from dask_gpusetup import ConfigError, Device, RMMPool, SetupError, Slot, SpillPolicy
 from dask_gpusetup.hardware.cuda import copies
 from dask_gpusetup.runtime.worker_runtime import WorkerRuntime
+from dask_gpusetup.spill.device_store import DeviceStore
 from dask_gpusetup.testing import SimulatedGPU
 from tests.harness import MiB, in_process
 from tests.on_worker import UPSTREAM
@@ -44,12 +45,22 @@ async def worker_with(*pieces, **options):
             yield client, worker
         finally:
             worker.data.clear()  # so that the pool can go with the worker
+            await emptied(worker)
 
 
 async def until(condition):
     async with asyncio.timeout(120):
         while not condition():
             await asyncio.sleep(0.01)
+
+
+async def emptied(worker):
+    """Wait until the worker has no values, and none is still being copied or freed."""
+    store = worker.data
+    await until(lambda: not store)
+    if isinstance(store, DeviceStore):
+        await until(lambda: not store.tier.ledger.allocations)
+        await store.in_thread(store.tier.background.free_now)
 
 
 async def fill(client, count, make=numba_array, nbytes=MiB):
@@ -124,7 +135,7 @@ async def test_copies_to_store_read_and_release(immutable, most):
         before = copies_made()
         await client.cancel(futures)
         del waiting
-        await until(lambda: not worker.data)
+        await emptied(worker)
         assert copies_made() == before
         assert status(worker)["device-bytes"] == status(worker)["host-bytes"] == 0
 
