@@ -19,7 +19,7 @@ from dask_gpusetup.spill.statistics import Traffic
 
 
 class Tasks:
-    """A store's interface for tasks. Only `read` and `make_room` block."""
+    """A store's interface for tasks. Only `read`, `make_room` and `catch_up` block."""
 
     def __init__(self, tier: DeviceTier, evictor: Evictor, loader: Loader) -> None:
         self._tier = tier
@@ -106,6 +106,12 @@ class Tasks:
         """Spill, so that inputs that are coming to the first GPU fit its limit."""
         note_arrival(sizes := {self._tier.accounts[0]: nbytes})
         self._evictor.reserve(sizes)
+
+    def catch_up(self) -> None:
+        """Return once every GPU is within its limit, or nothing more can spill."""
+        if not self._evictor.reserve({}, evict=False):
+            with self.waits.record(0):
+                self._evictor.reserve({})
 
     def _fit(self, key: Key, sizes: Sizes) -> None:
         tier, gpus = self._tier, dict.fromkeys(sizes, 0)

@@ -43,7 +43,9 @@ _FIELDS = {"update_data": ("data",), "actor_execute": ("args", "kwargs")}
 def reading_requests(worker: Worker, store: DeviceStore) -> Iterator[None]:
     """Within a block, these requests have an `UndecodedValue` for each device value.
 
-    A scattered value is stored in that form, on the host, until a task reads it.
+    A scattered value is stored in that form, on the host, until a task reads it. One
+    that arrives on the GPU, from a task or not over TCP, makes its sender wait until
+    the store is within its limit.
     """
     own_tasks = private(private(worker, "_ongoing_background_tasks"), "_ongoing_tasks")
 
@@ -61,12 +63,24 @@ def reading_requests(worker: Worker, store: DeviceStore) -> Iterator[None]:
             return await stock(client, data, **options)
         # To hash device data, Dask copies it to the host and back on the event loop.
         futures = await stock(client, data, **{**options, "hash": False})
-        await _mark(worker, store.device_keys(_keys_of(futures)))
+        await _mark(worker, keys := store.device_keys(_keys_of(futures)))
+        await keep_pace(keys)
         return futures
+
+    async def update_data(stock: Any, **message: Any) -> Any:
+        reply = stock(**message)
+        await keep_pace(message["data"])
+        return reply
+
+    async def keep_pace(keys: Iterable[Key]) -> None:
+        """Keep a sender from filling the GPU faster than the background spills."""
+        if any(map(store.is_device_value, keys)):
+            await store.in_thread(store.tasks.catch_up)
 
     with (
         patched(distributed.comm.tcp, "from_frames", read, expects="deserialize"),
         patched(Client, "_scatter", scatter, expects="data local_worker hash"),
+        patched(worker.handlers, "update_data", update_data, expects="data"),
     ):
         yield
 

@@ -6,7 +6,7 @@ import importlib
 import random
 
 import pytest
-from distributed import wait
+from distributed import Client, get_worker, wait, worker_client
 
 from dask_gpusetup import RMMPool, SpillPolicy
 from dask_gpusetup.hardware.cuda import driver
@@ -20,7 +20,13 @@ from tests.conftest import Machine
 from tests.gpu.ramps import libraries
 from tests.harness import MiB
 from tests.on_worker import UPSTREAM, driver_backed
-from tests.pieces.test_spill_policy import assert_intact, fill, until, worker_with
+from tests.pieces.test_spill_policy import (
+    assert_intact,
+    emptied,
+    fill,
+    until,
+    worker_with,
+)
 from tests.simulator.calls import require
 from tests.store.arrays import Pooled
 from tests.store.simulated import GPU_MEMORY, gpu_process, logged, on_gpu
@@ -99,7 +105,7 @@ async def test_a_pools_idle_bytes_are_not_free_for_a_library_outside_it(library)
         outside = await make(client, library, [10 * MiB] * 10)
         await until(lambda: worker.data.statistics().spill_count >= 4)
         await client.cancel(outside)
-        await until(lambda: not worker.data)
+        await emptied(worker)
 
         # Both halves of the GPU fill, and the oldest values are of the wrong half.
         spills = worker.data.statistics().spill_count
@@ -145,9 +151,44 @@ def test_values_that_split_a_caches_blocks_fail_no_task(simulate_gpus, library):
             for seed in seeds:
                 sizes = random.Random(seed).sample(range(1, memory // 10), 80)
                 await client.cancel(await make(client, library, sizes))
-                await until(lambda: not worker.data)
+                await emptied(worker)
 
     simulate_gpus([SimulatedGPU(memory)]).run(lambda: asyncio.run(main()))
+
+
+def scatter_each(client, store, library):
+    """Return the most that the store held when a ``scatter`` had returned."""
+    futures, most = [], 0
+    for _ in range(16):
+        futures.append(client.scatter(empty(library, 10 * MiB), hash=False))
+        most = max(most, store.statistics().device_bytes)
+    return most
+
+
+def scatter_in_task(library):
+    with worker_client() as client:
+        return scatter_each(client, get_worker().data, library)
+
+
+@pytest.mark.parametrize("sender", ["task", "client"])
+@libraries("cupy", "numba", "torch")
+def test_scatter_is_no_faster_than_spilling(simulate_gpus, library, sender):
+    def main():
+        # In one process nothing is serialized, so the values stay on the GPU.
+        with Client(
+            processes=False,
+            n_workers=1,
+            dashboard_address="127.0.0.1:0",
+            worker_dashboard_address="127.0.0.1:0",
+            scheduler_kwargs={"dashboard": False},
+        ) as client:
+            client.register_plugin(SpillPolicy())
+            if sender == "task":
+                return client.submit(scatter_in_task, library).result()
+            return scatter_each(client, client.cluster.workers[0].data, library)
+
+    gpu = SimulatedGPU(100 * MiB, copy_rate="200MiB")
+    assert 0 < simulate_gpus([gpu]).run(main) <= 80 * MiB
 
 
 @libraries("cupy", "torch")
