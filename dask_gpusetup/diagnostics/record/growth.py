@@ -13,7 +13,7 @@ import functools
 import sys
 import threading
 import weakref
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from typing import TYPE_CHECKING, Any
@@ -43,10 +43,10 @@ class Growth:
     """
 
     def __init__(self, ordinals: Sequence[int], store: DeviceStore | None) -> None:
-        self.peaks: Counter[int] = Counter()
+        self.peaks: dict[int, int] = defaultdict(int)
         self._store = store
         self._rise = Rise(ordinals)
-        self._used: Counter[int] = Counter()
+        self._used: dict[int, int] = defaultdict(int)
         #: The GPU and the size of each live allocation that the block has made.
         self._live: dict[object, tuple[int, int]] = {}
         self._cupy_hook: Any = None
@@ -68,9 +68,10 @@ class Growth:
         self._live.clear()
         if self._store is not None:
             self._store.tasks.waits.in_thread.observer = nullcontext
-        if risen := _high_water.end(self._rise):
+        for ordinal, risen in _high_water.end(self._rise).items():
             # What the store has gained meanwhile belongs to other tasks.
-            self.peaks += risen - (self._stored() - self._stored_before)
+            gained = self._stored()[ordinal] - self._stored_before[ordinal]
+            self.peaks[ordinal] += max(0, risen - max(0, gained))
 
     @contextmanager
     def _making_room(self) -> Iterator[None]:
@@ -78,11 +79,13 @@ class Growth:
         before = self._stored()
         with _high_water.leaving_out(self._rise):
             yield
-        self._stored_before.subtract(before - self._stored())
+        for ordinal, nbytes in self._stored().items():
+            if (spilled := before[ordinal] - nbytes) > 0:
+                self._stored_before[ordinal] -= spilled
 
-    def _stored(self) -> Counter[int]:
+    def _stored(self) -> dict[int, int]:
         gpus = () if self._store is None else self._store.tier.accounts
-        return Counter({gpu.ordinal: gpu.nbytes for gpu in gpus})
+        return defaultdict(int, {gpu.ordinal: gpu.nbytes for gpu in gpus})
 
     def allocated(self, name: object, ordinal: int, nbytes: int) -> None:
         self.freed(name)  # If the address is reused, another thread has freed it.

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import sys
 import threading
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
@@ -62,12 +62,12 @@ class HighWater:
             rise.start = self._read(rise.ordinals)
             self._rises.add(rise)
 
-    def end(self, rise: Rise) -> Counter[int]:
+    def end(self, rise: Rise) -> dict[int, int]:
         """Return the rise on each GPU where there was one, summed over libraries."""
         with self._lock:
             self._read(rise.ordinals)
             self._rises.discard(rise)
-        risen: Counter[int] = Counter()
+        risen: dict[int, int] = defaultdict(int)
         for place, most in rise.most.items():
             if (nbytes := most - rise.start.get(place, 0)) > 0:
                 risen[place[1]] += nbytes

@@ -5,7 +5,6 @@ from __future__ import annotations
 import json
 import socket
 import time
-from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -250,17 +249,19 @@ class Recorder:
     def _measure(self, call: Callable[[], Any], ticket: Ticket | None) -> Any:
         if (run := self._runs.get(ticket)) is None:
             return call()
-        inputs: Counter[int] = Counter()
+        used: dict[int, int] = {}
         if run.inputs and (store := self.store) is not None:
             with suppress(Exception):  # The task's outcome must not depend on this.
                 sizes = store.loader.bytes_of(run.inputs)
-                inputs.update({gpu.ordinal: n for gpu, n in sizes.items()})
+                used = {gpu.ordinal: n for gpu, n in sizes.items()}
         growth = Growth(driver.own_ordinals(), self.store)
         try:
             with growth:
                 return call()
         finally:
-            run.peak = max((inputs + growth.peaks).values(), default=0)
+            for ordinal, nbytes in growth.peaks.items():
+                used[ordinal] = used.get(ordinal, 0) + nbytes
+            run.peak = max(used.values(), default=0)
 
 
 def _rounded_up(nbytes: int) -> int:
