@@ -2,13 +2,15 @@
 
 Whole runs differ by far more than the 1% that is to be resolved. So tasks go through
 the record's hooks or past them at random, and the processor time of each is taken, on
-the event loop and on its thread. That and the record's part of a heartbeat are added as
-if tasks waited for all of it.
+the event loop and on its thread. Tasks whose memory is measured cost more, so they are
+timed apart, and weighed by their number in an ordinary run. All that and the record's
+part of a heartbeat are added as if tasks waited for it.
 """
 
 import importlib
 import math
 import random
+import statistics
 import time
 
 from harness import Figure, show, start
@@ -32,23 +34,29 @@ def recorder_of(hooks):
 
 
 def count_measured(dask_worker):
-    """Count from now on the tasks whose memory is measured. Return the last count."""
+    """Note from now on the tasks whose memory is measured. Return the last count."""
     recorder = next(filter(None, map(recorder_of, hooks_of(dask_worker).inner_first)))
-    runs, dask_worker.runs = getattr(dask_worker, "runs", []), []
+    runs, dask_worker.runs = getattr(dask_worker, "runs", set()), set()
 
-    def new_run(*args):
-        dask_worker.runs.append(None)
-        return type(recorder)._new_run(recorder, *args)
+    def new_run(key, *args):
+        dask_worker.runs.add(key)
+        return type(recorder)._new_run(recorder, key, *args)
 
     recorder._new_run = new_run
     return len(runs)
 
 
 def alternate(dask_worker):
+    from dask_gpusetup.diagnostics.record import recorder
+
+    # A task that follows a pause is measured, and is slow on either way. Left so, only
+    # one way's median would lose such tasks. Now every fiftieth is measured.
+    assert recorder._FLOOD_SECONDS
+    recorder._FLOOD_SECONDS = math.inf
     hooks, stock = hooks_of(dask_worker), dask_worker.execute
     ways = [[h for h in hooks.inner_first if not recorder_of(h)], hooks.inner_first]
     assert ways[0] != ways[1], "the record no longer hooks into the gate"
-    dask_worker.samples = samples = [[], []]
+    dask_worker.samples = samples = [[], [], []]
     on_thread = []
 
     def time_thread(call, ticket):
@@ -63,30 +71,18 @@ def alternate(dask_worker):
         outermost = type(ways[1][0])(on_thread=time_thread)
         hooks.inner_first = [*ways[way], outermost]
         event = await timed(stock(key, **options), on_loop)
-        samples[way].append(on_loop.pop() + on_thread.pop())
+        samples[way + (key in dask_worker.runs)].append(on_loop.pop() + on_thread.pop())
         return event
 
     dask_worker.execute = execute
 
 
-def cost_apart(dask_worker):
-    """The seconds that the record takes in a heartbeat, and to measure one task."""
-    from dask_gpusetup.diagnostics.record.growth import Growth
-    from dask_gpusetup.hardware.cuda import driver
-
+def heartbeat_seconds(dask_worker):
     recorder = next(filter(None, map(recorder_of, hooks_of(dask_worker).inner_first)))
-
-    def measure():
-        with Growth(driver.own_ordinals(), recorder.store):
-            pass
-
-    def mean_seconds(call):
-        began = time.thread_time()
-        for _ in range(1000):
-            call()
-        return (time.thread_time() - began) / 1000
-
-    return mean_seconds(recorder.count_time), mean_seconds(measure)
+    began = time.thread_time()
+    for _ in range(1000):
+        recorder.count_time()
+    return (time.thread_time() - began) / 1000
 
 
 def main():
@@ -98,7 +94,7 @@ def main():
     ):
         client.run(start_libraries, options.libraries)
         run(client, 100)
-        heartbeat, measuring = on_worker(client, cost_apart)
+        heartbeat = on_worker(client, heartbeat_seconds)
         client.run(count_measured)
         whole = run(client, count)
         measured = on_worker(client, count_measured)
@@ -106,15 +102,15 @@ def main():
         run(client, count)
         samples = on_worker(client, lambda dask_worker: dask_worker.samples)
 
-    (past, past_error), (through, error) = map(median_with_error, samples)
-    # A median leaves out the few tasks whose memory is measured.
-    seconds = (through - past) * count + measuring * measured
+    (past, past_error), (through, error) = map(median_with_error, samples[:2])
+    measuring = statistics.median(samples[2])
+    seconds = (through - past) * (count - measured) + (measuring - past) * measured
     added = seconds / (whole - seconds) + heartbeat * HEARTBEATS_A_SECOND
     margin = math.hypot(past_error, error) * count / whole
     target = f"adds {added:.2%} ± {margin:.2%}; under 1%"
     figures = [
         Figure("a task, on the loop and its thread", 1e6 * through, 1e6 * past, "µs"),
-        Figure("measuring a task's memory", 1e6 * measuring, 0, "µs"),
+        Figure("one whose memory is measured", 1e6 * measuring, 1e6 * past, "µs"),
         Figure("a heartbeat", 1e6 * heartbeat, 0, "µs"),
         Figure("all tasks", whole, whole / (1 + added), "s", target, added < 0.01),
     ]
