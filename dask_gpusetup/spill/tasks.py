@@ -17,9 +17,12 @@ from dask_gpusetup.spill.lookahead import Lookahead
 from dask_gpusetup.spill.running_task import Result, RunningTask
 from dask_gpusetup.spill.statistics import Traffic
 
+#: So many values that other code holds are quick to look at again.
+_FEW_HELD = 16
+
 
 class Tasks:
-    """A store's interface for tasks. Only `read`, `make_room` and `catch_up` block."""
+    """A store's interface for tasks. Only `read` and the `make_room` methods block."""
 
     def __init__(self, tier: DeviceTier, evictor: Evictor, loader: Loader) -> None:
         self._tier = tier
@@ -107,11 +110,20 @@ class Tasks:
         note_arrival(sizes := {self._tier.accounts[0]: nbytes})
         self._evictor.reserve(sizes)
 
-    def catch_up(self) -> None:
-        """Return once every GPU is within its limit, or nothing more can spill."""
-        if not self._evictor.reserve({}, evict=False):
+    def make_room_for(self, values: object) -> None:
+        """Spill, so that ``values``, which are on the GPU, can be stored."""
+        tier = self._tier
+        spans = tier.examine("scattered data", values, whole=True).spans or {}
+        sizes = tier.ledger.new_bytes(spans)
+        reserve = functools.partial(self._evictor.reserve, sizes, allocated=True)
+        if sizes and not reserve(evict=False):
+            with tier.lock:
+                # An earlier call may have let go of its values. If many are held, the
+                # caller keeps them, and a new look at each would take quadratic time.
+                if len(tier.ledger.staying) <= len(spans) + _FEW_HELD:
+                    tier.requeue_held()
             with self.waits.record(0):
-                self._evictor.reserve({})
+                reserve()
 
     def _fit(self, key: Key, sizes: Sizes) -> None:
         tier, gpus = self._tier, dict.fromkeys(sizes, 0)

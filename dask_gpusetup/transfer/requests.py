@@ -44,8 +44,8 @@ def reading_requests(worker: Worker, store: DeviceStore) -> Iterator[None]:
     """Within a block, these requests have an `UndecodedValue` for each device value.
 
     A scattered value is stored in that form, on the host, until a task reads it. One
-    that arrives on the GPU, from a task or not over TCP, makes its sender wait until
-    the store is within its limit.
+    that arrives on the GPU, from a task or not over TCP, waits for room first. Its
+    sender could otherwise fill the GPU faster than the background spills.
     """
     own_tasks = private(private(worker, "_ongoing_background_tasks"), "_ongoing_tasks")
 
@@ -61,21 +61,16 @@ def reading_requests(worker: Worker, store: DeviceStore) -> Iterator[None]:
         """A task's own ``scatter`` stores its values on its worker, as they are."""
         if options.get("local_worker") is not worker or not has_device_data(data):
             return await stock(client, data, **options)
+        await store.in_thread(store.tasks.make_room_for, data)
         # To hash device data, Dask copies it to the host and back on the event loop.
         futures = await stock(client, data, **{**options, "hash": False})
-        await _mark(worker, keys := store.device_keys(_keys_of(futures)))
-        await keep_pace(keys)
+        await _mark(worker, store.device_keys(_keys_of(futures)))
         return futures
 
     async def update_data(stock: Any, **message: Any) -> Any:
-        reply = stock(**message)
-        await keep_pace(message["data"])
-        return reply
-
-    async def keep_pace(keys: Iterable[Key]) -> None:
-        """Keep a sender from filling the GPU faster than the background spills."""
-        if any(map(store.is_device_value, keys)):
-            await store.in_thread(store.tasks.catch_up)
+        if store.has_gpu and has_device_data(message["data"]):
+            await store.in_thread(store.tasks.make_room_for, message["data"])
+        return stock(**message)
 
     with (
         patched(distributed.comm.tcp, "from_frames", read, expects="deserialize"),

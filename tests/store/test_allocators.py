@@ -170,9 +170,15 @@ def scatter_in_task(library):
         return scatter_each(client, get_worker().data, library)
 
 
-@pytest.mark.parametrize("sender", ["task", "client"])
+@pytest.mark.parametrize(
+    ("sender", "limit", "most"),
+    # A value above the limit stays while its call holds it, and may meet the next.
+    [("task", "auto", 80), ("client", "auto", 80), ("task", "5MiB", 20)],
+)
 @libraries("cupy", "numba", "torch")
-def test_scatter_is_no_faster_than_spilling(simulate_gpus, library, sender):
+def test_scatter_is_no_faster_than_spilling(
+    simulate_gpus, library, sender, limit, most
+):
     def main():
         # In one process nothing is serialized, so the values stay on the GPU.
         with Client(
@@ -182,13 +188,13 @@ def test_scatter_is_no_faster_than_spilling(simulate_gpus, library, sender):
             worker_dashboard_address="127.0.0.1:0",
             scheduler_kwargs={"dashboard": False},
         ) as client:
-            client.register_plugin(SpillPolicy())
+            client.register_plugin(SpillPolicy(limit))
             if sender == "task":
                 return client.submit(scatter_in_task, library).result()
             return scatter_each(client, client.cluster.workers[0].data, library)
 
     gpu = SimulatedGPU(100 * MiB, copy_rate="200MiB")
-    assert 0 < simulate_gpus([gpu]).run(main) <= 80 * MiB
+    assert 0 < simulate_gpus([gpu]).run(main) <= most * MiB
 
 
 @libraries("cupy", "torch")
