@@ -17,7 +17,7 @@ from dask_gpusetup.spill.lookahead import Lookahead
 from dask_gpusetup.spill.running_task import Result, RunningTask
 from dask_gpusetup.spill.statistics import Traffic
 
-#: So many values that other code holds are quick to look at again.
+#: How many unspillable allocations a ``scatter`` may check again, beyond its own count.
 _FEW_HELD = 16
 
 

@@ -44,8 +44,9 @@ def reading_requests(worker: Worker, store: DeviceStore) -> Iterator[None]:
     """Within a block, these requests have an `UndecodedValue` for each device value.
 
     A scattered value is stored in that form, on the host, until a task reads it. One
-    that arrives on the GPU, from a task or not over TCP, waits for room first. Its
-    sender could otherwise fill the GPU faster than the background spills.
+    that a task scatters, or that comes over UCX, WebSockets or ``inproc://``, is on the
+    GPU already. It is stored once there is room, or its sender could fill the GPU
+    faster than the background spills.
     """
     own_tasks = private(private(worker, "_ongoing_background_tasks"), "_ongoing_tasks")
 

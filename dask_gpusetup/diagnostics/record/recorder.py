@@ -100,8 +100,6 @@ class Recorder:
         self._counted_until = time.monotonic()
         #: By a GPU's place in the slot.
         self._clocks = [_Clock() for _ in driver.own_ordinals()]
-        #: A task that was given no GPU has the first as its current device.
-        self._first = self._clocks[:1]
         #: The number of the last heartbeat, its counters, and those of the next.
         self._beat = 0
         self._taken: Mapping[Any, float] = {}
@@ -179,7 +177,8 @@ class Recorder:
             run = self._runs[ticket] = self._new_run(ticket.key, began)
         if known:
             known.began = began
-        clocks = [self._clocks[n] for n in ticket.gpus] if ticket.gpus else self._first
+        # A task that was given no GPU has the first as its current device.
+        clocks = [self._clocks[n] for n in ticket.gpus] or self._clocks[:1]
         for clock in clocks:
             if not clock.tasks:
                 clock.until = began
