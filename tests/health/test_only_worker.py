@@ -144,6 +144,8 @@ def test_twelve_faulty_kernels_among_forty_tasks_fail_alone(simulate_gpus, clust
     wait(futures, timeout=170)
     failed = [future.status == "error" for future in futures]
     assert failed == [call[0] is work.poison for call in calls]
+    # A worker logs that it leaves after its task has failed.
+    wait_until_whole(cluster, 1)
     assert len(client.get_events(TOPIC)) == 12
 
 
