@@ -9,11 +9,12 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import Awaitable, Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from functools import partial
 from typing import Any
 
 from distributed import Worker
+from distributed.comm import CommClosedError
 from distributed.core import Status
 
 from dask_gpusetup.compat import private
@@ -101,6 +102,11 @@ class NannyPlugins:
             wanted = await run_remotely(scheduler.run_function, nanny_plugins)
         except (OSError, ValueError):  # The scheduler has gone, or blocks the request.
             return
+        # A nanny that closes hangs up first. Any other is asked again at the next call.
+        with suppress(CommClosedError):
+            await self._pass_on(wanted)
+
+    async def _pass_on(self, wanted: dict[str, bytes | None]) -> None:
         run = self._worker.rpc(str(self._worker.nanny)).run
         if self._known is None:
             # Another package's plugin may have come from a preload, and has to stay.
@@ -111,6 +117,6 @@ class NannyPlugins:
             }
         changes = dict.fromkeys(self._known.keys() - wanted.keys())
         changes |= {n: p for n, p in wanted.items() if p != self._known.get(n)}
-        self._known = wanted
         if changes:
             await run_remotely(run, change_plugins, changes)
+        self._known = wanted

@@ -123,12 +123,17 @@ class Departure:
                     resume_taking_tasks(worker)
                     raise
                 logger.exception("The worker leaves without handing its results on")
-            if error:
-                logger.critical("The worker ends: %s", error)
-                await _fail(worker, error)
-            else:
-                logger.warning("The worker is replaced: %s.", cause)
-                await _ask_for_successor(worker, keep)
+            try:
+                if error:
+                    logger.critical("The worker ends: %s", error)
+                    await _fail(worker, error)
+                else:
+                    logger.warning("The worker is replaced: %s.", cause)
+                    await _ask_for_successor(worker, keep)
+            except RuntimeError:
+                # A worker that something else has closed meanwhile cannot connect.
+                if not is_closing(worker):
+                    raise
             await worker.close(executor_wait=False, reason=f"gpusetup-{action}")
 
     def _give_up(self, lost: set[Key], until_closed: ExitStack) -> None:

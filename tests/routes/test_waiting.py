@@ -121,6 +121,32 @@ def test_a_wait_ends_with_a_signal_or_with_the_scheduler(simulate_gpus, cluster)
     assert not any("Traceback" in command.output for command in commands)
 
 
+HANGS_UP_ONCE = """
+def dask_setup(nanny):
+    stock = nanny.handlers["run"]
+
+    def hang_up(comm, **request):
+        nanny.handlers["run"] = stock
+        comm.abort()
+        open("hung up", "w").close()
+
+    nanny.handlers["run"] = hang_up
+"""
+
+
+@pytest.mark.slow
+def test_a_wait_outlasts_a_broken_connection_to_the_nanny(
+    simulate_gpus, cluster, tmp_path
+):
+    sim = simulate_gpus(1)
+    (tmp_path / "hangs_up.py").write_text(HANGS_UP_ONCE)
+    with closing(occupy(sim.uuids[0])):
+        cluster.worker(*WAIT, "--preload-nanny", "hangs_up.py", nanny=True)
+        wait_until((tmp_path / "hung up").exists)
+    cluster.wait_for(1)
+    assert cluster.client.submit(driver_uuid, resources=GPU).result() == sim.uuids[0]
+
+
 @pytest.mark.slow
 def test_a_setup_that_fails_after_the_wait_fails_the_command(simulate_gpus, cluster):
     with closing(occupy(simulate_gpus(1).uuids[0])):
