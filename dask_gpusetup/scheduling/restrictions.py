@@ -140,8 +140,7 @@ def reserve_workers(client: Client, resources: Iterable[str] | str = "GPU") -> A
     -----
     - A task that names its worker still runs there.
     - An unrestricted task whose input is device data runs on a CPU worker too, and gets
-      NumPy for CuPy and pandas for cuDF. Start CPU workers with ``--gpu-profile cpu``,
-      or such a host copy may take the place of the GPU's.
+      NumPy for CuPy and pandas for cuDF. The GPU worker keeps its own copy.
     - A step that only groups data from `restrict`, such as
       ``dask.delayed({"data": x, "label": y})``, stays on the workers with that data's
       resources. XGBoost relies on that to train on GPU workers.

@@ -45,6 +45,19 @@ def in_client(started):
     return started[1]
 
 
+def reserve(resources):
+    from dask_gpusetup import reserve_workers
+
+    reserve_workers(here.client, resources)
+
+
+@pytest.fixture(params=[False, True], ids=["free", "reserved"])
+def is_reserved(request, in_client):
+    in_client(reserve, ["GPU"] if request.param else [])
+    yield request.param
+    in_client(reserve, [])
+
+
 def persisted(data, chunks=None):
     import cupy
     import dask.array as da
@@ -78,21 +91,14 @@ def on_host(x):
 def compute_with_meta(is_reserved):
     import dask.array as da
 
-    from dask_gpusetup import reserve_workers
-
     scattered = [here.client.scatter(name, workers=[name]) for name in CPU_WORKERS]
     x = persisted(SMALL, (10, 20))
-    reserve_workers(here.client, ["GPU"] if is_reserved else [])
-    try:
-        for name, step in WITH_META.items():
-            assert float(step(da, x).sum().compute()) == step(np, SMALL).sum(), name
-            assert libraries(step(da, x)) == {"numpy" if is_reserved else "cupy"}, name
-    finally:
-        reserve_workers(here.client, [])
+    for name, step in WITH_META.items():
+        assert float(step(da, x).sum().compute()) == step(np, SMALL).sum(), name
+        assert libraries(step(da, x)) == {"numpy" if is_reserved else "cupy"}, name
     assert here.client.gather(scattered) == CPU_WORKERS
 
 
-@pytest.mark.parametrize("is_reserved", [False, True], ids=["free", "reserved"])
 def test_steps_that_hold_a_meta_give_the_sum_and_one_type(in_client, is_reserved):
     in_client(compute_with_meta, is_reserved)
 
@@ -310,8 +316,20 @@ def read_on_a_cpu_worker_and_tidy_up():
     return found, holders - set(GPU_WORKERS)
 
 
-def test_a_cpu_workers_copy_does_not_replace_the_gpus(in_client):
+def test_a_cpu_workers_copy_does_not_replace_the_gpus(in_client, is_reserved):
     assert in_client(read_on_a_cpu_worker_and_tidy_up) == ({"cupy"}, set())
+
+
+def scatter_to_any_worker():
+    import cupy
+
+    arrays = here.client.scatter([cupy.asarray(SMALL + n) for n in range(16)])
+    read = here.client.map(lambda a: type(a).__module__, arrays, resources={"GPU": 1})
+    return set(here.client.gather(read))
+
+
+def test_scattered_arrays_reach_a_gpu_task_as_they_were(in_client, is_reserved):
+    assert in_client(scatter_to_any_worker) == {"cupy"}
 
 
 def rechunk_a_structure():

@@ -38,8 +38,9 @@ _STIMULUS = "gpusetup-following"
 class Following(SchedulerPlugin):
     """Restricts a task with device data to GPU workers, unless it has restrictions.
 
-    It is among the scheduler's plugins only while the cluster is mixed. That is, while
-    workers with a GPU and workers without one both take tasks that ask for no resource.
+    It is among the scheduler's plugins only while the cluster is mixed, that is, has
+    workers with a GPU and workers without one. It then keeps device data on the former.
+    It restricts tasks only if a reservation leaves both kinds open to them.
     ``on_shuffle`` is called before a shuffle is restricted.
     """
 
@@ -52,16 +53,13 @@ class Following(SchedulerPlugin):
         #: While the cluster is mixed: the results in memory that hold device data.
         self._results: set[TaskState] = set()
         self._graphs = DeviceGraphs(demand.scheduler, self._results)
-        self._is_on = False
+        self._is_on = self._restricts = False
         self._while_on = ExitStack()
 
     def refresh(self) -> None:
         """Call this often, and whenever workers, groups or the reservation change."""
-        is_mixed = self._is_mixed()
-        if is_mixed and not self._is_on:
-            self._start()
-        elif self._is_on and not is_mixed:
-            self._stop()
+        is_mixed = self._has_both_kinds(frozenset())
+        self._switch(is_mixed, is_mixed and self._has_both_kinds(self._demand.reserved))
         self._graphs.update()
 
     def add_graph(self, keys: Collection[Any]) -> None:
@@ -70,12 +68,11 @@ class Following(SchedulerPlugin):
         self.refresh()  # a worker's tags change without notice
         if self._is_on:
             self._results.update(scattered_inputs(self._scheduler, keys))
-        if self._is_on and (may_hold_data or self._results):
+        if self._restricts and (may_hold_data or self._results):
             self._restrict_all(map(self._scheduler.tasks.__getitem__, keys))
 
     def remove(self) -> None:
-        if self._is_on:
-            self._stop()
+        self._switch(is_on=False, restricts=False)
         self._graphs.close()
 
     def transition(self, key: Any, start: str, finish: str, *_: Any, **__: Any) -> None:
@@ -97,9 +94,9 @@ class Following(SchedulerPlugin):
     def restart(self, scheduler: Scheduler) -> None:
         self._results.clear()
 
-    def _is_mixed(self) -> bool:
-        """Whether both GPU and CPU workers, present or startable, take any task."""
-        scheduler, reserved = self._scheduler, self._demand.reserved
+    def _has_both_kinds(self, reserved: frozenset[str]) -> bool:
+        """Whether there are unreserved GPU and CPU workers, present or startable."""
+        scheduler = self._scheduler
         with_gpu = scheduler.resources.get("GPU", {}).keys()
         names = (KEEPER, *reserved)
         closed = {w for name in names for w in scheduler.resources.get(name, ())}
@@ -113,6 +110,16 @@ class Following(SchedulerPlugin):
         }
         return bool((gpus or True in offered) and (cpus or False in offered))
 
+    def _switch(self, is_on: bool, restricts: bool) -> None:
+        if self._restricts and not restricts:
+            self._lift_restrictions()
+        if is_on and not self._is_on:
+            self._start()
+        elif self._is_on and not is_on:
+            self._stop()
+        if restricts and not self._restricts:
+            self._start_restricting()
+
     def _start(self) -> None:
         scheduler, self._is_on = self._scheduler, True
         scheduler.add_plugin(self)
@@ -121,18 +128,24 @@ class Following(SchedulerPlugin):
         self._results.update(scattered_inputs(scheduler, scheduler.tasks))
         self._while_on.enter_context(scattering_to_gpus(scheduler))
         self._while_on.enter_context(preferring_gpus(scheduler, self._results))
-        if self._results or self._graphs.tasks:
-            self._restrict_all(tasks)
-        # Dask gives a queued task to any worker, whatever it asks for.
-        queued = (t for t in self._graphs.followers if t.state == "queued")
-        again: dict[Any, Any] = {t.key: "released" for t in queued}
-        scheduler.transitions(again, _STIMULUS)
 
     def _stop(self) -> None:
         self._is_on = False
         self._while_on.close()
         self._scheduler.plugins.pop(self.name, None)
         self._results.clear()
+
+    def _start_restricting(self) -> None:
+        scheduler, self._restricts = self._scheduler, True
+        if self._results or self._graphs.tasks:
+            self._restrict_all(scheduler.tasks.values())
+        # Dask gives a queued task to any worker, whatever it asks for.
+        queued = (t for t in self._graphs.followers if t.state == "queued")
+        again: dict[Any, Any] = {t.key: "released" for t in queued}
+        scheduler.transitions(again, _STIMULUS)
+
+    def _lift_restrictions(self) -> None:
+        self._restricts = False
         ready: dict[Any, Any] = {}
         for task in self._graphs.followers:
             if task.resource_restrictions is ON_GPU:
@@ -150,7 +163,7 @@ class Following(SchedulerPlugin):
                 self._restrict(task)
 
     def _restrict(self, task: TaskState) -> None:
-        if not self._is_free(task):
+        if not self._restricts or not self._is_free(task):
             return
         # A P2P shuffle pins each output to a worker that may run its barrier. A
         # restriction on the output itself could rule that worker out.
