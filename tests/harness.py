@@ -120,7 +120,12 @@ class Cluster(ExitStack):
             return len(self.scheduler.running) == len(self.scheduler.workers) == count
 
         wait_until(ready, f"{count} workers")
-        return list(self.scheduler.workers)
+        workers = list(self.scheduler.workers)
+        # A nanny hears of its worker's start later than the scheduler, and until then
+        # takes its death for a failed start. It answers no request before that.
+        ask = {"msg": {"op": "identity"}, "nanny": True, "on_error": "ignore"}
+        self.client.sync(self.scheduler.broadcast, callback_timeout=90, **ask)
+        return workers
 
     def wait_for_plugins(self, count):
         """`wait_for`, and for the scheduler's plugins, which come before any task."""
