@@ -32,7 +32,7 @@ NAMES = {
     "scheduler": """_replica_lock unrunnable queued running idle idle_task_count
         client_comms send_all worker_send handle_worker_status_change get_comm_cost
         bulk_schedule_unrunnable_after_adding_worker
-        stimulus_queue_slots_maybe_opened _task_to_msg""",
+        stimulus_queue_slots_maybe_opened _task_to_msg _track_retire_worker""",
     "scheduler.extensions['amm']": "_find_dropper _find_recipient",
     "scheduler.extensions['stealing']": "in_flight in_flight_tasks move_task_request",
     "scheduler.http_application": "applications",

@@ -23,7 +23,6 @@ from dask_gpusetup.scheduling.plugin.device_tasks import (
     sealed,
     why_unreadable,
 )
-from dask_gpusetup.scheduling.plugin.replicas import name_gpu_holders
 from dask_gpusetup.transfer.signs import libraries_in_pickle
 
 #: The restriction that is given to a *follower*, a task with device data: it needs a
@@ -38,9 +37,6 @@ _has_data = ContextVar("has_data", default=False)
 def check_names(scheduler: Scheduler) -> None:
     private(scheduler, "_task_to_msg")
     private(distributed.scheduler, "deserialize")
-    if amm := scheduler.extensions.get("amm"):
-        for name in ("_find_dropper", "_find_recipient"):
-            private(amm, name)
 
 
 class DeviceGraphs:
@@ -50,9 +46,8 @@ class DeviceGraphs:
     process has imported such a library.
     """
 
-    def __init__(self, scheduler: Scheduler, results: set[TaskState]) -> None:
-        """``results`` is the caller's live set of the results with device data."""
-        self._scheduler, self._results = scheduler, results
+    def __init__(self, scheduler: Scheduler) -> None:
+        self._scheduler = scheduler
         #: The tasks of such graphs. Of those that came earlier, any may be one.
         self.tasks = WeakSet(scheduler.tasks.values() if loaded_signs() else ())
         #: Those of graphs with device data. A GPU worker can unpickle any other.
@@ -75,7 +70,7 @@ class DeviceGraphs:
 
     def update(self) -> None:
         """Patch the sending of tasks for just as long as there are such tasks."""
-        is_needed = bool(self.tasks or self.followers or self._results)
+        is_needed = bool(self.tasks or self.followers)
         if is_needed and self._sending is None:
             self._sending = ExitStack()
             patch = patched(self._scheduler, "_task_to_msg", self._send, expects="ts")
@@ -92,8 +87,6 @@ class DeviceGraphs:
 
     def _send(self, original: Any, ts: TaskState) -> Any:
         message = original(ts)
-        if self._results:
-            name_gpu_holders(message, ts, self._results)
         if ts.resource_restrictions is ON_GPU:
             # A worker starts tasks with resources in order, so this one would wait
             # behind any that waits for a whole GPU.

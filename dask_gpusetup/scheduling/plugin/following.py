@@ -20,7 +20,7 @@ from dask_gpusetup.scheduling.plugin.demand import Demand, takes_any_task
 from dask_gpusetup.scheduling.plugin.device_graphs import ON_GPU, DeviceGraphs
 from dask_gpusetup.scheduling.plugin.device_tasks import holds_device_data
 from dask_gpusetup.scheduling.plugin.messages import KEEPER
-from dask_gpusetup.scheduling.plugin.replicas import preferring_gpus
+from dask_gpusetup.scheduling.plugin.replicas import Replicas
 from dask_gpusetup.scheduling.plugin.scattered import (
     scattered_inputs,
     scattering_to_gpus,
@@ -52,7 +52,8 @@ class Following(SchedulerPlugin):
         self._on_shuffle = on_shuffle
         #: While the cluster is mixed: the results in memory that hold device data.
         self._results: set[TaskState] = set()
-        self._graphs = DeviceGraphs(demand.scheduler, self._results)
+        self._graphs = DeviceGraphs(demand.scheduler)
+        self._replicas: Replicas | None = None
         self._is_on = self._restricts = False
         self._while_on = ExitStack()
 
@@ -80,7 +81,6 @@ class Following(SchedulerPlugin):
         task = self._scheduler.tasks[key]
         if finish == "memory" and _is_device_data(task):
             self._results.add(task)
-            self._graphs.update()
             for dependent in task.dependents:
                 self._restrict(dependent)
         elif finish == "processing" and "GPU" in (task.resource_restrictions or ()):
@@ -117,6 +117,8 @@ class Following(SchedulerPlugin):
             self._start()
         elif self._is_on and not is_on:
             self._stop()
+        if self._replicas:
+            self._replicas.refresh()
         if restricts and not self._restricts:
             self._start_restricting()
 
@@ -127,10 +129,11 @@ class Following(SchedulerPlugin):
         self._results.update(t for t in tasks if t.who_has and _is_device_data(t))
         self._results.update(scattered_inputs(scheduler, scheduler.tasks))
         self._while_on.enter_context(scattering_to_gpus(scheduler))
-        self._while_on.enter_context(preferring_gpus(scheduler, self._results))
+        self._replicas = Replicas(scheduler, self._results)
+        self._while_on.callback(self._replicas.close)
 
     def _stop(self) -> None:
-        self._is_on = False
+        self._is_on, self._replicas = False, None
         self._while_on.close()
         self._scheduler.plugins.pop(self.name, None)
         self._results.clear()

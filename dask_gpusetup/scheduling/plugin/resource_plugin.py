@@ -68,6 +68,10 @@ def _check_names(scheduler: Scheduler) -> None:
     if stealing := scheduler.extensions.get("stealing"):
         for name in ("in_flight", "in_flight_tasks", "move_task_request"):
             private(stealing, name)
+    private(scheduler, "_track_retire_worker")
+    if amm := scheduler.extensions.get("amm"):
+        for name in ("_find_dropper", "_find_recipient"):
+            private(amm, name)
     check_names(scheduler)
 
 
