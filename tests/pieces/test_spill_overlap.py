@@ -19,7 +19,7 @@ from tests.pieces.test_spill_policy import (
 )
 from tests.simulator.calls import cu, host_function, ok, side_stream
 from tests.store.arrays import Cached, checksum, expected, numba_array, pattern
-from tests.store.simulated import GPU_MEMORY, gpu_process, on_gpu
+from tests.store.simulated import GPU_MEMORY, gpu_process, on_gpu, spill
 
 __all__ = ["gpu_process"]
 
@@ -166,7 +166,12 @@ async def test_nothing_waits_for_a_later_tasks_kernel(nthreads):
 
     name = f"kernel-{nthreads}"
     async with worker_with(SpillPolicy(2 * MiB), nthreads=nthreads) as (client, worker):
-        arrays = await fill(client, 16)
+        arrays = await fill(client, 15)
+        # A value that was found held is fenced anew, and so after the later kernel.
+        for array in arrays:
+            await asyncio.to_thread(spill, worker.data, array.key)
+        await wait(on_device := client.submit(numba_array, 15))
+        arrays.append(on_device)
         await wait(made := client.submit(write_later, 99))
         task = client.submit(endless_kernel, name, made)
         await reached(name)

@@ -26,7 +26,7 @@ from dask_gpusetup.spill.limits import Limit
 from dask_gpusetup.testing import SimulatedGPU, Simulator
 from dask_gpusetup.transfer.encoder import Recipient
 from dask_gpusetup.transfer.sending import outgoing
-from tests.harness import MiB
+from tests.harness import MiB, wait_until
 
 GPU_MEMORY = 128 * MiB
 
@@ -155,3 +155,13 @@ def round_trip(value):
         now = store.statistics()
         assert (now.device_bytes, now.host_bytes, messages) == (0, 0, [])
         return store["x"]
+
+
+def spill(store, key, may_stay=False):
+    """Spill a result. Its task's thread holds it for a moment after it is reported."""
+
+    def has_left():
+        store.spill_on_demand(2**30)
+        return may_stay or store.is_spilled(key)
+
+    wait_until(has_left, f"{key} to leave the device")

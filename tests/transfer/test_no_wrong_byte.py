@@ -101,7 +101,9 @@ def stored(workers, recipe, tier):
         value = workers.submit("gpu", make)
         wait(value)
     else:
-        value = workers.spilled(make, to_disk=tier == "disk")
+        value = workers.spilled(
+            make, to_disk=tier == "disk", may_stay=not can_spill(recipe)
+        )
         now = workers.run("gpu", lambda dask_worker: dask_worker.data.statistics())
         assert not (can_spill(recipe) and now.device_bytes)
         assert not (tier == "disk" and now.host_bytes)

@@ -15,7 +15,7 @@ from dask_gpusetup.transfer import decoder, sending
 from tests.harness import LOOPBACK, MiB, wait_until
 from tests.simulator.calls import require
 from tests.store.arrays import Labelled, checksum, expected, numba_array, pattern
-from tests.store.simulated import gpu_process, logged, on_gpu
+from tests.store.simulated import gpu_process, logged, on_gpu, spill
 from tests.transfer import values
 from tests.transfer.values import Opaque
 from tests.transfer.workers import started
@@ -305,7 +305,7 @@ async def test_a_value_that_arrives_at_a_full_gpu_waits_on_the_host():
         await client.register_plugin(SpillPolicy(None))
         array = client.submit(numba_array, 1, 4 * MiB, workers=["a"])
         await wait(array)
-        await asyncio.to_thread(sender.data.spill_on_demand, MiB)  # it shares the GPU
+        await asyncio.to_thread(spill, sender.data, array.key)  # it shares the GPU
         release_caches()
         neighbour = copies.allocate_device(driver.free_memory() - MiB)
         with pytest.raises(Exception, match=r"(?i)out.of.memory"):

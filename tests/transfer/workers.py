@@ -8,6 +8,7 @@ from distributed import Future, wait
 
 from dask_gpusetup import DeviceAssignment, GPUSetup, SpillPolicy
 from tests.harness import Cluster, MiB, wait_until
+from tests.store.simulated import spill
 
 # These workers can import only the modules of the tests that do not use the package.
 WITHOUT_PACKAGE = "import sys; sys.modules['dask_gpusetup'] = None"
@@ -59,20 +60,20 @@ class Workers:
     def result(self, name, function, *args):
         return self.submit(name, function, *args).result(120)
 
-    def spilled(self, function, *args, to_disk=False):
+    def spilled(self, function, *args, to_disk=False, may_stay=False):
         """A future on `gpu` whose value has left the device."""
 
-        def move(store):
-            store.spill_on_demand(2**30)
+        def move(store, key):
+            spill(store, key, may_stay)
             while to_disk and store.fast:
                 assert store.evict() >= 0
 
-        async def spill(dask_worker):  # the event loop would only start the writes
-            await asyncio.to_thread(move, dask_worker.data)
+        async def in_thread(key, dask_worker):  # the loop would only start the writes
+            await asyncio.to_thread(move, dask_worker.data, key)
 
         future = self.submit("gpu", function, *args)
         wait(future)
-        self.run("gpu", spill)
+        self.run("gpu", in_thread, future.key)
         return future
 
     def run(self, name, function, *args):
