@@ -162,6 +162,7 @@ def spill(store, key, may_stay=False):
 
     def has_left():
         store.spill_on_demand(2**30)
-        return may_stay or store.is_spilled(key)
+        # A value of empty arrays has nothing to spill.
+        return may_stay or store.is_spilled(key) or not store.statistics().device_bytes
 
     wait_until(has_left, f"{key} to leave the device")
