@@ -12,7 +12,9 @@ from tests.health.test_only_worker import FORK_SERVER, Counter
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:Worker .*")]
 
 
-def test_a_restart_does_not_wait_for_a_caretaker_to_return(simulate_gpus, cluster):
+@pytest.fixture
+def kept(simulate_gpus, cluster):
+    """A value that a caretaker holds, beside the worker that is to take it back."""
     simulate_gpus(1)
     client, scheduler = cluster.client, cluster.scheduler
     cluster.worker(*PRELOAD, nanny=True, env=FORK_SERVER)
@@ -23,9 +25,22 @@ def test_a_restart_does_not_wait_for_a_caretaker_to_return(simulate_gpus, cluste
     client.run(work.poison_and_return, None)
     wait_until(lambda: old not in scheduler.workers and scheduler.running)
     assert (len(scheduler.workers), kept.status) == (2, "finished")
-    client.restart(timeout=60)
-    assert len(scheduler.workers) == 1
-    assert client.submit(work.healthy, 0).result()
+    return kept
+
+
+def test_a_restart_does_not_wait_for_a_caretaker_to_return(kept, cluster):
+    cluster.client.restart(timeout=60)
+    assert len(cluster.scheduler.workers) == 1
+    assert cluster.client.submit(work.healthy, 0).result()
+
+
+def test_a_shuffle_goes_around_a_caretaker(kept, cluster):
+    rows = da.arange(32, chunks=8).reshape(4, 8)
+    with dask.config.set({"array.chunk-size": "64B"}):  # or it joins the rows first
+        shuffled = cluster.client.persist(rows.rechunk((4, 1), method="p2p"))
+    wait(shuffled, timeout=40)
+    assert shuffled.sum().compute() == sum(range(32))
+    assert len(cluster.scheduler.workers) == 2
 
 
 def held_up(block, path):

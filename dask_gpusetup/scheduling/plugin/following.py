@@ -6,7 +6,7 @@ therefore see CuPy's arrays in some blocks and NumPy's in others.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import ExitStack
 from typing import Any
 
@@ -41,15 +41,13 @@ class Following(SchedulerPlugin):
     It is among the scheduler's plugins only while the cluster is mixed, that is, has
     workers with a GPU and workers without one. It then keeps device data on the former.
     It restricts tasks only if a reservation leaves both kinds open to them.
-    ``on_shuffle`` is called before a shuffle is restricted.
     """
 
     name = f"{NAME}-following"
 
-    def __init__(self, demand: Demand, on_shuffle: Callable[[], None]) -> None:
+    def __init__(self, demand: Demand) -> None:
         self._demand = demand
         self._scheduler = demand.scheduler
-        self._on_shuffle = on_shuffle
         #: While the cluster is mixed: the results in memory that hold device data.
         self._results: set[TaskState] = set()
         self._graphs = DeviceGraphs(demand.scheduler)
@@ -175,7 +173,6 @@ class Following(SchedulerPlugin):
             if _is_barrier(each):
                 if each.state == "queued":  # to release it would end its shuffle
                     continue
-                self._on_shuffle()
                 # An output may be fused with its transfer into the next shuffle.
                 pending += (b for out in each.dependents for b in _barriers_after(out))
             each.resource_restrictions = ON_GPU

@@ -69,8 +69,8 @@ def _at_least(first: dict[str, float], second: dict[str, float]) -> dict[str, fl
     return first | {k: max(amount, first.get(k, 0)) for k, amount in second.items()}
 
 
-def restrict_tasks(scheduler: Scheduler, keys: Iterable[Any]) -> bool:
-    """Give new tasks the resources of their functions. Return True if any got some."""
+def restrict_tasks(scheduler: Scheduler, keys: Iterable[Any]) -> None:
+    """Give new tasks the resources of their functions."""
     restricted = []
     for key in keys:
         task = scheduler.tasks[key]
@@ -83,7 +83,6 @@ def restrict_tasks(scheduler: Scheduler, keys: Iterable[Any]) -> bool:
             if other.state == "released" and not other.resource_restrictions:
                 other.resource_restrictions = task.resource_restrictions
                 restricted.append(other)
-    return bool(restricted)
 
 
 def _companions(task: TaskState) -> Iterable[TaskState]:

@@ -102,9 +102,9 @@ def valid_shuffles(scheduler: Scheduler) -> AbstractContextManager[None]:
         barrier = scheduler.tasks[barrier_key(spec.id)]
         before = barrier.worker_restrictions
         valid = scheduler.valid_workers(barrier)
-        if valid is None:  # any worker, but one that is leaving may never run a task
+        if valid is None:  # any worker, but only these are sure to run a task
             workers = scheduler.workers.values()
-            valid = {w for w in workers if w.status is not Status.closing_gracefully}
+            valid = {w for w in workers if w.status in (Status.running, Status.paused)}
         if valid:
             barrier.worker_restrictions = {worker.address for worker in valid}
         try:

@@ -49,9 +49,10 @@ def add_plugin(user: str, dask_scheduler: Scheduler) -> str | None:
             timer.callback()  # A plugin that was just unregistered cleans up first.
         try:
             _check_names(dask_scheduler)
+            plugin = ResourcePlugin(dask_scheduler)
         except SetupError as error:
             return error.cause
-        dask_scheduler.add_plugin(ResourcePlugin(dask_scheduler), name=NAME)
+        dask_scheduler.add_plugin(plugin, name=NAME)
     plugin_state(user, True, dask_scheduler)
     return None
 
@@ -76,7 +77,7 @@ def _check_names(scheduler: Scheduler) -> None:
 
 
 class ResourcePlugin(SchedulerPlugin):
-    """Until a feature is used, this is only a timer that looks at unrunnable tasks.
+    """Until a feature is used, this only looks at unrunnable tasks and new shuffles.
 
     Graphs are searched once a restricted function has been seen, transitions are
     counted while there are groups, and methods are patched while workers are reserved.
@@ -86,20 +87,22 @@ class ResourcePlugin(SchedulerPlugin):
 
     def __init__(self, scheduler: Scheduler) -> None:
         self.scheduler = scheduler
+        self._undo = ExitStack()
+        if "shuffle" in scheduler.plugins:
+            self._undo.enter_context(valid_shuffles(scheduler))
         self.demand = Demand(scheduler)
         self._warner = UnschedulableWarner(self.demand)
         self._reservation = Reservation(scheduler)
         self._grouping = Grouping(scheduler)
         self._retirement = Retirement(scheduler)
         self._starts = Starts(scheduler)
-        self._patches_shuffles = self._patches_restarts = False
+        self._patches_restarts = False
         #: The addresses of the workers that need it, and "" for any other user.
         self.users: set[str] = set()
         self._keepers: set[str] = set()
         self._for_groups = ExitStack()
-        self._undo = ExitStack()
         self._undo.callback(self._for_groups.close)
-        self._following = Following(self.demand, self._patch_shuffles)
+        self._following = Following(self.demand)
         self._undo.callback(self._following.remove)
         handlers: dict[str, Any] = {
             "gpusetup_ping": lambda: True,
@@ -126,7 +129,6 @@ class ResourcePlugin(SchedulerPlugin):
         self._following.refresh()
         self._warner.check()
         for worker in staying_for_actors(self.scheduler):
-            self._patch_shuffles()
             restart_shuffles(self.scheduler, worker)
         if self.demand.supplies:
             self._retirement.drains.check()
@@ -206,18 +208,11 @@ class ResourcePlugin(SchedulerPlugin):
         return None
 
     def _set_reservation(self, asked: frozenset[str]) -> None:
-        self._patch_shuffles()
         self._reservation.set(asked | {KEEPER} if self._keepers else asked)
-
-    def _patch_shuffles(self) -> None:
-        if not self._patches_shuffles and "shuffle" in self.scheduler.plugins:
-            self._undo.enter_context(valid_shuffles(self.scheduler))
-            self._patches_shuffles = True
 
     def update_graph(self, scheduler: Scheduler, **graph: Any) -> None:
         if any_function_is_restricted():
-            if restrict_tasks(scheduler, graph["tasks"]):
-                self._patch_shuffles()
+            restrict_tasks(scheduler, graph["tasks"])
             self._grouping.restrict(graph["tasks"])
         self._following.add_graph(graph["tasks"])
 
