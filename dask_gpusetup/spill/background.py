@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+import asyncio
+import functools
 import threading
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 from dask_gpusetup.errors import logger
 from dask_gpusetup.hardware.cuda import copies
 from dask_gpusetup.spill import captures
 
+T = TypeVar("T")
 Lane = Literal["spill", "prefetch", "disk", "free", "pin"]
 #: Less device memory than this is not worth waking a thread for.
 _LITTLE = 2**20
@@ -32,7 +35,7 @@ class Background:
         self._loop_thread: int | None = None
         self._lanes: dict[Lane, ThreadPoolExecutor] = {}
         #: Runs what the event loop awaits, with so many threads that no job queues.
-        self.waiters = _waiters()
+        self._waiters = _waiters()
         self._queued: set[Callable[..., object]] = set()
         self._trash: deque[object] = deque()
         #: How many objects in the trash are known to be small, and their total bytes.
@@ -73,6 +76,19 @@ class Background:
             job(*args)
         else:
             self.submit(lane, job, *args)
+
+    async def in_thread(self, function: Callable[..., T], *args: Any) -> T:
+        """Await ``function`` in a thread that keeps neither ``args`` nor the result.
+
+        A pool's thread drops its job only when it next runs, after it has woken the
+        event loop. Until then, a value that the job refers to could not spill.
+        """
+        call = [functools.partial(function, *args)]
+        result: list[T] = []
+        await asyncio.get_running_loop().run_in_executor(
+            self._waiters, lambda: result.append(call.pop()())
+        )
+        return result.pop()
 
     def discard(self, owner: object, nbytes: int | None = None) -> None:
         """Keep the owner of device or pinned memory alive until `empty_trash`.
@@ -124,9 +140,9 @@ class Background:
         """Let each thread end after its last job."""
         self._loop_thread = None
         lanes, self._lanes = self._lanes, {}
-        for pool in (*lanes.values(), self.waiters):
+        for pool in (*lanes.values(), self._waiters):
             pool.shutdown(wait=False)
-        self.waiters = _waiters()
+        self._waiters = _waiters()
 
     def _free_after_captures(self) -> None:
         captures.wait()  # RMM's pool uses the default stream to free

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import asyncio
 import threading
 from collections.abc import Callable, Iterable, Iterator, MutableMapping, Sequence
 from contextvars import ContextVar
@@ -250,8 +249,7 @@ class DeviceStore(MutableMapping[Key, Any]):
 
     async def in_thread(self, function: Callable[..., T], *args: Any) -> T:
         """Call a function that may wait for the GPU, the disk or a move."""
-        loop = asyncio.get_running_loop()
-        return await loop.run_in_executor(self._background.waiters, function, *args)
+        return await self._background.in_thread(function, *args)
 
     def spill_on_demand(self, nbytes: int, position: int = 0) -> bool:
         """Make room on a GPU after an allocation failed; say whether to try again."""

@@ -1,8 +1,11 @@
 """Only what the store alone holds may move."""
 
+import asyncio
 import ctypes
 import gc
 import importlib
+import threading
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -275,3 +278,30 @@ def test_a_hold_that_has_ended_is_no_longer_reported(kept):
     wait_until(lambda: store.maintain() or not store.staying(), "the next check")
     assert store.statistics().spill_count == 0
     assert checksum(array_in(store["x"])) == expected(1)
+
+
+@pytest.mark.parametrize("role", ["argument", "result"])
+@on_gpu
+async def test_a_thread_that_has_answered_the_loop_holds_no_value(role):
+    store, loop = DeviceStore({}, Limit(None)), asyncio.get_running_loop()
+    store["x"] = numba_array(1)
+    is_awaited, has_a_core = threading.Event(), threading.Event()
+    wake_loop = loop.call_soon_threadsafe
+
+    def wake_and_stall(*args):
+        wake_loop(*args)
+        has_a_core.wait()
+
+    def job(value):
+        is_awaited.wait()
+        return store["x"] if role == "result" else None
+
+    loop.call_soon(is_awaited.set)
+    try:
+        with mock.patch.object(loop, "call_soon_threadsafe", wake_and_stall):
+            await store.in_thread(job, store["x"] if role == "argument" else None)
+        assert store.spill_on_demand(1)
+    finally:
+        has_a_core.set()
+    assert store.is_spilled("x")
+    assert checksum(store["x"]) == expected(1)
