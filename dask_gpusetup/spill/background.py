@@ -83,6 +83,7 @@ class Background:
         A pool's thread drops its job only when it next runs, after it has woken the
         event loop. Until then, a value that the job refers to could not spill.
         """
+        # The job refers only to these lists, which are empty when this returns.
         call = [functools.partial(function, *args)]
         result: list[T] = []
         await asyncio.get_running_loop().run_in_executor(

@@ -285,15 +285,15 @@ def test_a_hold_that_has_ended_is_no_longer_reported(kept):
 async def test_a_thread_that_has_answered_the_loop_holds_no_value(role):
     store, loop = DeviceStore({}, Limit(None)), asyncio.get_running_loop()
     store["x"] = numba_array(1)
-    is_awaited, has_a_core = threading.Event(), threading.Event()
+    is_awaited, may_go_on = threading.Event(), threading.Event()
     wake_loop = loop.call_soon_threadsafe
 
     def wake_and_stall(*args):
         wake_loop(*args)
-        has_a_core.wait()
+        may_go_on.wait()
 
     def job(value):
-        is_awaited.wait()
+        is_awaited.wait()  # or the loop may find the job done, and need no waking
         return store["x"] if role == "result" else None
 
     loop.call_soon(is_awaited.set)
@@ -302,6 +302,6 @@ async def test_a_thread_that_has_answered_the_loop_holds_no_value(role):
             await store.in_thread(job, store["x"] if role == "argument" else None)
         assert store.spill_on_demand(1)
     finally:
-        has_a_core.set()
+        may_go_on.set()
     assert store.is_spilled("x")
     assert checksum(store["x"]) == expected(1)
